@@ -1,0 +1,1 @@
+"""Policies, and running them in environments: collecting, recording and evaluating."""

@@ -1,0 +1,96 @@
+"""Noise for deterministic policies."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+from gymnasium.spaces import Box
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from offline_rl.acting.policy import TrainablePolicy, initial_state
+from offline_rl.batch import Batch
+from offline_rl.options import Fraction, Options
+from offline_rl.schedules import value_at
+from offline_rl.spaces import Simplex
+
+
+class ExplorationConfig(Options):
+    type: Literal["gaussian", "ornstein_uhlenbeck"] = "gaussian"
+    """The noise added to actions. On a Simplex, actions are drawn from a Dirichlet around the actor's instead."""
+    random_timesteps: NonNegativeInt = 1000
+    """Steps of uniformly random actions at the start."""
+    stddev: NonNegativeFloat = 0.1
+    """Deviation of Gaussian noise, as a fraction of half the action range."""
+    ou_theta: Fraction = 0.15
+    """How fast Ornstein-Uhlenbeck noise returns to 0."""
+    ou_sigma: NonNegativeFloat = 0.2
+    """Deviation of its increments."""
+    ou_base_scale: NonNegativeFloat = 0.1
+    """Its size, as a fraction of the action range."""
+    initial_scale: NonNegativeFloat = 1.0
+    """Factor on the noise when the random steps end."""
+    final_scale: NonNegativeFloat = 1.0
+    """The factor from `scale_timesteps` later on."""
+    scale_timesteps: PositiveInt = 10_000
+    """Steps over which it moves between the two."""
+
+
+class NoisyPolicy:
+    """Adds exploration noise. Ornstein-Uhlenbeck noise is part of the state: one per environment, reset per episode.
+
+    It reports no `action_logp`: after clipping, these actions have no usable density.
+    """
+
+    def __init__(self, policy: TrainablePolicy, space: Box, config: ExplorationConfig, seed: int) -> None:
+        self.policy, self.space, self.config = policy, space, config
+        self.rng = np.random.default_rng(seed)
+        self.steps = 0
+        width = space.high.astype(np.float64) - space.low
+        self.bounded = width < 1e9
+        self.width = np.where(self.bounded, width, 1.0)
+        self.correlated = config.type == "ornstein_uhlenbeck" and not isinstance(space, Simplex)
+
+    def initial_state(self) -> Sequence[np.ndarray]:
+        inner = [part[0] for part in initial_state(self.policy, 1)]
+        return [*inner, np.zeros(self.space.shape)] if self.correlated else inner
+
+    def get_weights(self) -> tuple[Any, int]:
+        return self.policy.get_weights(), self.steps
+
+    def set_weights(self, weights: tuple[Any, int]) -> None:
+        self.policy.set_weights(weights[0])
+        self.steps = weights[1]
+
+    @property
+    def scale(self) -> float:
+        config, start = self.config, self.config.random_timesteps
+        points = [[start, config.initial_scale], [start + config.scale_timesteps, config.final_scale]]
+        return value_at(points, self.steps)
+
+    def compute_actions(
+        self, batch: Batch, state: Sequence[np.ndarray], explore: bool
+    ) -> tuple[np.ndarray, Sequence[np.ndarray], Mapping[str, Any]]:
+        config = self.config
+        inner_state, drift = (state[:-1], list(state[-1:])) if self.correlated else (state, [])
+        actions, inner_state, extras = self.policy.compute_actions(batch, inner_state, False)
+        if explore:
+            normal = self.rng.standard_normal(actions.shape)
+            if isinstance(self.space, Simplex):
+                actions = self._on_simplex(actions)
+            elif self.steps < config.random_timesteps:
+                uniform = self.space.low + self.width * self.rng.random(actions.shape)
+                actions = np.where(self.bounded, uniform, normal)
+            elif self.correlated:
+                drift = [(1 - config.ou_theta) * drift[0] + config.ou_sigma * normal]
+                actions = actions + self.scale * config.ou_base_scale * self.width * drift[0]
+            else:
+                actions = actions + self.scale * config.stddev * self.width / 2 * normal
+        actions = np.minimum(np.maximum(actions, self.space.low), self.space.high).astype(np.float32)
+        return actions, [*inner_state, *drift], extras
+
+    def _on_simplex(self, actions: np.ndarray) -> np.ndarray:
+        if self.steps < self.config.random_timesteps:
+            return self.rng.dirichlet(np.ones(self.space.shape), len(actions))
+        # A share of 1/2 then varies by about `stddev` of half its range, like a Gaussian-noised action.
+        concentration = 1 / max(self.scale * self.config.stddev, 1e-4) ** 2
+        return np.stack([self.rng.dirichlet(concentration * mean + 0.1) for mean in actions])

@@ -1,0 +1,48 @@
+"""Acting with a model."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from offline_rl.acting.numpy_actor import NumpyActor
+from offline_rl.acting.policy import Agent
+from offline_rl.batch import Batch, Tree
+from offline_rl.models.model import Model
+from offline_rl.readers.tensors import to_numpy, to_tensors
+
+
+class ModelPolicy:
+    """Samples from a model's distribution when exploring, and takes its mode otherwise."""
+
+    def __init__(self, model: Model, seed: int = 0) -> None:
+        self.model = model
+        self.rng = np.random.default_rng(seed)
+        self._numpy_actor = NumpyActor(model) if NumpyActor.supports(model) else None
+
+    def initial_state(self) -> Sequence[np.ndarray]:
+        return to_numpy(self.model.initial_state())
+
+    def compute_actions(
+        self, batch: Batch, state: Sequence[np.ndarray], explore: bool
+    ) -> tuple[Tree, Sequence[np.ndarray], Mapping[str, Any]]:
+        if self._numpy_actor:
+            return self._numpy_actor(batch["obs"], self.rng if explore else None), (), {}
+        with torch.no_grad():
+            inputs, state = to_tensors((batch, tuple(state)), self.model.device)
+            if state:
+                distribution, _, state, _ = self.model(inputs, state)
+            else:
+                distribution = self.model.distribution(inputs)
+            return to_numpy(distribution.sample() if explore else distribution.mode()), to_numpy(state), {}
+
+    def get_weights(self) -> dict[str, np.ndarray]:
+        return {name: to_numpy(tensor).copy() for name, tensor in self.model.state_dict().items()}
+
+    def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
+        self.model.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
+
+    def agent(self) -> Agent:
+        model = self.model
+        return Agent(self, model.observation_space, model.action_space, model.config.lstm_use_prev_reward)

@@ -1,0 +1,83 @@
+"""The plain fully connected policy in NumPy, where choosing an action takes a fraction of torch's time."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box, Discrete
+from torch import nn
+
+from offline_rl import spaces
+from offline_rl.models.encoders import Encoder
+from offline_rl.models.heads import BoxHead, CategoricalHead, GaussianHead
+from offline_rl.models.model import Model
+
+_ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "tanh": np.tanh,
+    "relu": lambda x: np.maximum(x, 0),
+}
+
+
+def _view(tensor: torch.Tensor) -> np.ndarray:
+    return tensor.detach().numpy()
+
+
+class NumpyActor:
+    """Shares its memory with the model's weights, so it follows every update made in place.
+
+    Build it after the optimizers, which move the weights into one buffer.
+    """
+
+    @staticmethod
+    def supports(model: Model) -> bool:
+        obs, action, head = model.observation_space, model.action_space, model.head.parts[0]
+        plain_box = (
+            type(head) in (BoxHead, GaussianHead)
+            and isinstance(action, Box)
+            and len(action.shape) == 1
+            and model.config.free_log_std
+            and (not model.config.squash_actions or (action.is_bounded() and model.config.normalize_actions))
+        )
+        return (
+            not model.config.custom_model
+            and type(model) is Model
+            and type(model.actor.encoder) is Encoder
+            and model.device.type == "cpu"
+            and not model.is_recurrent
+            and model.config.fcnet_activation in _ACTIVATIONS
+            and isinstance(obs, Box)
+            and not spaces.is_image(obs)
+            and (plain_box or isinstance(action, Discrete))
+        )
+
+    def __init__(self, model: Model) -> None:
+        self.head, standardize = model.head.parts[0], model.preprocess.parts[0]
+        self.shift, self.scale, self.limit = (
+            _view(standardize.get_buffer(x)) for x in ("shift", "scale", "limit")
+        )
+        output = self.head.logits if isinstance(self.head, CategoricalHead) else self.head.mean
+        layers = [*(layer for layer in model.actor.modules() if isinstance(layer, nn.Linear)), output]
+        *self.hidden, self.output = [(_view(layer.weight).T, _view(layer.bias)) for layer in layers]
+        self.activation = _ACTIVATIONS[model.config.fcnet_activation]
+        if isinstance(self.head, BoxHead):
+            self.center, self.radius = _view(self.head.scale.center), _view(self.head.scale.radius)
+            self.squashed = _view(self.head.scale.bounded) if self.head.squash else None
+            self.log_std = _view(self.head.log_std) if isinstance(self.head, GaussianHead) else None
+        self.start = int(model.action_space.start) if isinstance(model.action_space, Discrete) else None
+
+    def __call__(self, obs: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
+        """Actions sampled with `rng`, or without it the modes."""
+        x = (obs.astype(np.float32, copy=False) - self.shift) * self.scale
+        x = np.minimum(np.maximum(x, -self.limit), self.limit).reshape(len(obs), -1)
+        for weight, bias in self.hidden:
+            x = self.activation(x.dot(weight) + bias)
+        x = x.dot(self.output[0]) + self.output[1]
+        if self.start is not None:
+            return (x + rng.gumbel(size=x.shape) if rng else x).argmax(axis=1) + self.start
+        if self.squashed is not None:
+            x = np.where(self.squashed, np.tanh(x), x)
+        if rng and self.log_std is not None:
+            x = x + np.exp(self.log_std.clip(*GaussianHead.LOG_STD_RANGE)) * rng.standard_normal(
+                x.shape, np.float32
+            )
+        return self.center + self.radius * x

@@ -1,0 +1,98 @@
+"""What it takes to act."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import gymnasium
+import numpy as np
+from gymnasium.spaces import Space
+
+from offline_rl import spaces
+from offline_rl.batch import Batch, Tree, take
+from offline_rl.errors import OfflineRLError
+
+Actor = Callable[[Any], Any]
+"""From one raw observation to one action. If it has a `reset()`, that is called before each episode."""
+
+
+class Policy(Protocol):
+    """Chooses actions for several environments at once.
+
+    To be trained by `train`, a policy also has `learn_on_batch(batch) -> metrics`, `get_weights()` and
+    `set_weights(weights)`, and its class is called with the observation space and the action space. One with
+    memory also has `initial_state()`, a list of arrays without a batch axis.
+    """
+
+    def compute_actions(
+        self, batch: Batch, state: Sequence[np.ndarray], explore: bool
+    ) -> tuple[Tree, Sequence[np.ndarray], Mapping[str, Any]]:
+        """Actions in the environment's units, the next state, and extras, each with one row per environment.
+
+        `batch["obs"]` holds raw observations. A policy with state also gets `prev_actions`, `prev_rewards`
+        and `is_first`. Every extra becomes a column of the batches that it learns from.
+        """
+
+
+class TrainablePolicy(Policy, Protocol):
+    """A policy whose weights can be saved, and sent to workers."""
+
+    def get_weights(self) -> Any: ...
+
+    def set_weights(self, weights: Any) -> None: ...
+
+
+def initial_state(policy: Policy, count: int) -> tuple[np.ndarray, ...]:
+    parts = policy.initial_state() if hasattr(policy, "initial_state") else ()
+    return tuple(np.repeat(np.asarray(part)[None], count, axis=0) for part in parts)
+
+
+class Agent:
+    """A policy in one environment: `reset()` starts an episode, and `agent(obs)` gives the deterministic action.
+
+    A model that reads the previous reward needs it too, as `agent(obs, reward)`. One that reads the previous
+    action assumes that its own was taken, unless it is told `agent(obs, reward, action)`.
+    """
+
+    def __init__(
+        self, policy: Policy, observation_space: Space, action_space: Space, needs_reward: bool = False
+    ) -> None:
+        self.policy, self.needs_reward = policy, needs_reward
+        self.observation_space, self.action_space = observation_space, action_space
+        self.reset()
+
+    def for_env(self, env: gymnasium.Env) -> "Agent":
+        """The same policy, answering in the dtypes and bounds of an environment that it fits."""
+        spaces.check_fit(
+            "The policy",
+            (self.observation_space, self.action_space),
+            (env.observation_space, env.action_space),
+        )
+        return Agent(self.policy, env.observation_space, env.action_space, self.needs_reward)
+
+    def reset(self) -> None:
+        self._state = initial_state(self.policy, 1)
+        self._actions: Tree = None
+
+    def __call__(self, obs: Any, reward: float | None = None, action: Any = None) -> Any:
+        try:
+            batch = Batch(obs=spaces.stack(self.observation_space, [obs]))
+        except (ValueError, KeyError, IndexError, TypeError) as error:
+            raise OfflineRLError(
+                f"The policy takes one observation of {self.observation_space}: {error}"
+            ) from None
+        if self._state:
+            batch.update(self._previous_step(reward, action))
+        actions, state, _ = self.policy.compute_actions(batch, self._state, False)
+        self._state, self._actions = tuple(state), spaces.clip(self.action_space, actions)
+        return take(self._actions, 0)
+
+    def _previous_step(self, reward: float | None, action: Any) -> Batch:
+        first = self._actions is None
+        if self.needs_reward and reward is None and not first:
+            raise OfflineRLError("This policy reads the previous reward. Call it as policy(obs, reward).")
+        taken = self._actions if action is None else spaces.stack(self.action_space, [action])
+        return Batch(
+            prev_actions=spaces.zeros(self.action_space, 1) if first else taken,
+            prev_rewards=np.array([reward or 0.0], np.float32),
+            is_first=np.array([first]),
+        )

@@ -1,0 +1,82 @@
+"""Options that several algorithms share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from gymnasium.spaces import Space
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from offline_rl.data.dataset import Dataset
+from offline_rl.models.config import ModelConfig
+from offline_rl.options import Fraction, Options, Points
+
+
+@dataclass(frozen=True)
+class Task:
+    """All that defaults may depend on. The environment's name is not part of it."""
+
+    observation_space: Space
+    action_space: Space
+    steps: int
+    demos: Dataset | None = None
+    initialized: bool = False
+    """Whether the policy comes from another run."""
+    workers: int = 0
+    given: Mapping[str, Any] = field(default_factory=dict)
+    """The options that the user, or the run to start from, has settled."""
+
+    @property
+    def starts_skilled(self) -> bool:
+        return self.demos is not None or self.initialized
+
+
+class RunConfig(Options):
+    report_interval: PositiveInt = 1000
+    """Steps between rows of metrics, each with a checkpoint. By default a twentieth of the run."""
+    evaluation_interval: NonNegativeInt = 0
+    """Steps between evaluations; 0 turns them off. By default a tenth of the run, given an environment."""
+    evaluation_duration: PositiveInt = 20
+    """Episodes per evaluation, from the same seeds every time."""
+    num_threads: NonNegativeInt = 0
+    """Torch's threads on the CPU; 0 chooses by the size of the model."""
+
+    def idle_options(self, task: Task) -> dict[str, str]:
+        """Keys, or beginnings of keys, that have no effect here, each with the reason."""
+        return {} if self.evaluation_interval else {"evaluation_duration": "evaluation is off"}
+
+
+class AlgorithmConfig(RunConfig):
+    model: ModelConfig = ModelConfig()
+
+    def idle_options(self, task: Task) -> dict[str, str]:
+        return super().idle_options(task) | self.model.idle_options(task.observation_space, task.action_space)
+
+
+class ImitationConfig(Options):
+    """The options under `imitation.`: how an online learner uses `--demos`."""
+
+    weight: NonNegativeFloat | Points = 0.0
+    """Weight of the imitation loss: a constant, or `[[step, weight], ...]`."""
+    batch_size: PositiveInt = 256
+    """Demonstrated steps per imitation loss."""
+    clone_updates: NonNegativeInt = 0
+    """Updates of behaviour cloning before the first step in the environment."""
+    clone_lr: PositiveFloat = 1e-3
+    """Their learning rate, which decays to 0."""
+    exploration_std: NonNegativeFloat = 0.0
+    """A Gaussian's starting deviation, as a fraction of that of the demonstrated actions; 0 lets imitation fit it."""
+
+
+class OnlineConfig(AlgorithmConfig):
+    gamma: Fraction = 0.99
+    """Discount."""
+    num_envs: PositiveInt = 1
+    """Environments per process."""
+    critic_warmup_steps: NonNegativeInt = 0
+    """Steps at the start during which only the critic learns, so that its first guesses do not spoil a clone."""
+    imitation: ImitationConfig = ImitationConfig()
+
+    def idle_options(self, task: Task) -> dict[str, str]:
+        unused = {"imitation.": "there are no demonstrations"} if task.demos is None else {}
+        return super().idle_options(task) | unused

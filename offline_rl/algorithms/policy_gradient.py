@@ -1,0 +1,194 @@
+"""What PPO and A3C share: advantages, a state-value critic, schedules, and the recipe for demonstrations."""
+
+from typing import Any, Self
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box
+from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
+from torch import Tensor
+
+from offline_rl import spaces
+from offline_rl.acting.collector import fragment_ends
+from offline_rl.algorithms.base import Algorithm, ParameterGroup, decayed, excluding
+from offline_rl.algorithms.config import OnlineConfig, Task
+from offline_rl.batch import Batch
+from offline_rl.models.model import Losses, Model
+from offline_rl.models.preprocessing import CLIP, RunningMoments
+from offline_rl.options import Fraction, Points
+from offline_rl.readers.tensors import gather, to_numpy, to_tensors
+from offline_rl.returns import advantages_and_targets
+from offline_rl.schedules import value_at
+
+
+class PolicyGradientConfig(OnlineConfig):
+    lr: PositiveFloat = 1e-3
+    """The policy's learning rate."""
+    vf_lr: PositiveFloat = 1e-3
+    """The critic's, where it has its own network."""
+    final_lr_fraction: Fraction = 0.0
+    """Both rates fall linearly to this fraction of themselves."""
+    lr_schedule: Points = Field(default=[])
+    """`[[step, rate], ...]` for the policy, in place of `lr` and its decay."""
+    grad_clip: NonNegativeFloat = 0.5
+    """Greatest gradient norm, per optimizer; 0 turns clipping off."""
+    use_critic: bool = True
+    """Subtract a learned value from returns, and bootstrap from it."""
+    use_gae: bool = True
+    """Use generalised advantage estimation, instead of bootstrapped returns."""
+    lambda_: Fraction = Field(default=0.95, alias="lambda")
+    """Its trace decay."""
+    vf_loss_coeff: NonNegativeFloat = 1.0
+    """Weight of the value loss."""
+    entropy_coeff: NonNegativeFloat = 0.0
+    """Weight of the entropy bonus."""
+    entropy_coeff_schedule: Points = Field(default=[])
+    """`[[step, weight], ...]`, in place of `entropy_coeff`."""
+    normalize_rewards: bool = True
+    """Divide rewards by the running deviation of the discounted return."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.use_gae and not self.use_critic:
+            raise ValueError("use_gae needs a critic, so set use_gae=false along with use_critic=false")
+        if self.model.action_distribution == "deterministic":
+            raise ValueError("a policy gradient needs a model.action_distribution with a likelihood")
+        return self
+
+    def idle_options(self, task: Task) -> dict[str, str]:
+        idle = super().idle_options(task)
+        if self.lr_schedule:
+            idle["lr"] = "lr_schedule is set"
+        if self.entropy_coeff_schedule:
+            idle["entropy_coeff"] = "entropy_coeff_schedule is set"
+        if not self.use_gae:
+            idle["lambda"] = "use_gae is off"
+        if self.model.vf_share_layers or not self.use_critic:
+            idle |= dict.fromkeys(("vf_lr", "critic_warmup_steps"), "no critic has a network of its own")
+        return idle
+
+
+class PolicyGradient(Algorithm):
+    config: PolicyGradientConfig
+    entropy_coeff: Tensor
+
+    def __init__(self, config: PolicyGradientConfig, model: Model) -> None:
+        super().__init__(config, model)
+        self.separate_critic = model.has_separate_value and config.use_critic
+        self.return_moments = RunningMoments()
+        self._return_so_far: dict[int, float] = {}
+        self.register_buffer("entropy_coeff", torch.tensor(config.entropy_coeff), persistent=False)
+        self.has_entropy_bonus = bool(config.entropy_coeff or config.entropy_coeff_schedule)
+
+    @classmethod
+    def defaults(cls, task: Task) -> dict[str, Any]:
+        defaults: dict[str, Any] = {"num_envs": 8}
+        if task.starts_skilled:
+            defaults |= {"critic_warmup_steps": task.steps * 3 // 100, "gamma": 0.995}
+        if task.demos is not None:
+            defaults |= _imitation_recipe(task)
+        return defaults
+
+    def parameter_groups(self) -> dict[str, ParameterGroup]:
+        value = self.model.value_parameters() if self.separate_critic else []
+        groups = {"policy": excluding(self.model.parameters(), value), "value": value}
+        return {
+            name: ParameterGroup(group, self.config.grad_clip, 1e-5)
+            for name, group in groups.items()
+            if group
+        }
+
+    def by_group(self, policy_loss: Tensor, value_loss: Tensor) -> Losses:
+        if self.separate_critic:
+            return {"policy": policy_loss, "value": value_loss}
+        return {"policy": policy_loss + value_loss}
+
+    def learning_rates(self, steps: int, total_steps: int) -> dict[str, float]:
+        config = self.config
+        policy, value = (
+            decayed(x, config.final_lr_fraction, steps, total_steps) for x in (config.lr, config.vf_lr)
+        )
+        return {"policy": value_at(config.lr_schedule or policy, steps), "value": value}
+
+    def advance(self, steps: int) -> dict[str, float]:
+        coeff = value_at(self.config.entropy_coeff_schedule or self.config.entropy_coeff, steps)
+        self.entropy_coeff.fill_(coeff)
+        return {"entropy_coeff": coeff}
+
+    def resting_groups(self, steps: int, updates: int) -> set[str]:
+        return {"policy"} if self.separate_critic and steps < self.config.critic_warmup_steps else set()
+
+    def observe_rewards(self, batch: Batch) -> None:
+        """Take collected rewards into the scale that `postprocess` divides by."""
+        if not self.config.normalize_rewards:
+            return
+        so_far, gamma, returns = self._return_so_far, self.config.gamma, []
+        ends = batch["terminateds"] | batch["truncateds"]
+        for episode, reward, ended in zip(batch["eps_id"].tolist(), batch["rewards"].tolist(), ends.tolist()):
+            returns.append(gamma * so_far.pop(episode, 0.0) + reward)
+            if not ended:
+                so_far[episode] = returns[-1]
+        self.return_moments.update(np.array(returns))
+
+    @torch.no_grad()
+    def postprocess(self, batch: Batch) -> Batch:
+        """Add to collected steps what the model that acted says of them, and their advantages.
+
+        One pass over all rows gives the same numbers as a pass per step would, at a fraction of the cost.
+        """
+        config, device = self.config, self.model.device
+        steps = to_tensors(batch, device)
+        distribution, value, state, _ = self.model(steps)
+        values = to_numpy(value) if config.use_critic else np.zeros(batch.count, np.float32)
+        cuts, next_values = fragment_ends(batch), np.roll(values, -1)
+        if config.use_critic:
+            last = gather(
+                (steps.select("new_obs", "actions", "rewards"), state), np.flatnonzero(cuts), device
+            )
+            following = Batch(
+                obs=last[0]["new_obs"], prev_actions=last[0]["actions"], prev_rewards=last[0]["rewards"]
+            )
+            next_values[cuts] = to_numpy(self.model(following, last[1]).value)
+        rewards = batch["rewards"]
+        if config.normalize_rewards:
+            rewards = np.clip(rewards / (float(self.return_moments.variance.sqrt()) + 1e-8), -CLIP, CLIP)
+        advantages, targets = advantages_and_targets(
+            rewards,
+            values,
+            next_values,
+            batch["terminateds"],
+            cuts,
+            config.gamma,
+            config.lambda_ if config.use_gae else 1.0,
+        )
+        return Batch(
+            batch,
+            action_logp=to_numpy(distribution.log_prob(steps["actions"])),
+            action_dist_inputs=to_numpy(distribution.inputs),
+            vf_preds=values,
+            advantages=advantages,
+            value_targets=targets if config.use_critic else np.zeros_like(targets),
+        )
+
+
+def explained_variance(batch: Batch, values: Tensor) -> Tensor:
+    """`1 - Var(target - V) / Var(target)`, at least -1, without padding, and 0 for constant targets."""
+    targets = batch["value_targets"]
+    residual, total = (batch.mean((x - batch.mean(x)).square()) for x in (targets - values.detach(), targets))
+    return (1 - residual / total.clamp(min=1e-12)).clamp(min=-1) * (total > 1e-12)
+
+
+def _imitation_recipe(task: Task) -> dict[str, Any]:
+    """Clone, explore gently, and let go of the teacher. `docs/demonstrations.md` gives the reasons."""
+    leaves = spaces.leaf_spaces(task.action_space)
+    continuous = sum(spaces.flat_size(leaf) for leaf in leaves if isinstance(leaf, Box))
+    spread = 0.25
+    # A Gaussian's log-likelihood sums squared errors over dimensions and divides them by twice the variance.
+    weight = 0.35 * 2 * spread**2 / continuous if continuous else 0.35
+    return {
+        "model.fcnet_hiddens": [128, 128],
+        "model.fcnet_activation": "relu",
+        "imitation.clone_updates": 0 if task.initialized else min(4000, max(task.steps // 4, 1)),
+        "imitation.exploration_std": spread if continuous else 0.0,
+        "imitation.weight": [[0, weight], [task.steps // 2, 0]],
+    }

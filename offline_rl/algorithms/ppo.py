@@ -1,0 +1,96 @@
+"""Proximal policy optimisation (Schulman et al. 2017, eq. 7 to 9).
+
+ratio = pi(a | s) / pi_old(a | s)
+policy loss = mean(-min(ratio * A, clip(ratio) * A) - entropy_coeff * H + kl_coeff * KL(pi_old || pi))
+value loss = vf_loss_coeff * mean((V - target)^2)
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor
+
+from offline_rl.algorithms.base import Objective
+from offline_rl.algorithms.config import Task
+from offline_rl.algorithms.policy_gradient import PolicyGradient, PolicyGradientConfig, explained_variance
+from offline_rl.batch import Batch
+from offline_rl.models.model import Model
+
+
+class PPOConfig(PolicyGradientConfig):
+    train_batch_size: PositiveInt = 2048
+    """Steps collected between rounds of updates, over all environments and workers."""
+    sgd_minibatch_size: PositiveInt = 256
+    """Steps per update."""
+    num_sgd_iter: PositiveInt = 10
+    """Passes over each train batch."""
+    clip_param: PositiveFloat = 0.2
+    """How far the probability ratio may move from 1 and still earn a gradient."""
+    vf_clip_param: NonNegativeFloat = 0.0
+    """Cap on each squared value error, beyond which it has no gradient; 0 turns it off."""
+    kl_stop: NonNegativeFloat = 0.1
+    """End a round of updates once the policy has moved this far in KL; 0 turns it off."""
+    kl_coeff: NonNegativeFloat = 0.0
+    """Starting weight of the KL penalty; 0 turns it off."""
+    kl_target: PositiveFloat = 0.01
+    """The KL toward which that weight adapts."""
+
+    def idle_options(self, task: Task) -> dict[str, str]:
+        return super().idle_options(task) | ({} if self.kl_coeff else {"kl_target": "kl_coeff is 0"})
+
+
+class PPO(PolicyGradient):
+    Config = PPOConfig
+    config: PPOConfig
+    kl_coeff: Tensor
+
+    def __init__(self, config: PPOConfig, model: Model) -> None:
+        super().__init__(config, model)
+        self.register_buffer("kl_coeff", torch.tensor(config.kl_coeff))
+
+    @classmethod
+    def defaults(cls, task: Task) -> dict[str, Any]:
+        return super().defaults(task) | ({"lr": 3e-4} if task.starts_skilled else {})
+
+    def postprocess(self, batch: Batch) -> Batch:
+        batch = super().postprocess(batch)
+        advantages = batch["advantages"]
+        return Batch(batch, advantages=(advantages - advantages.mean()) / max(advantages.std(), 1e-4))
+
+    def losses(self, batch: Batch, wanted: Collection[str] = ()) -> Objective:
+        config = self.config
+        distribution, value, _, _ = self.model(batch)
+
+        log_ratio = batch.masked(distribution.log_prob(batch["actions"]) - batch["action_logp"])
+        ratio, advantages = log_ratio.exp(), batch["advantages"]
+        clipped = ratio.clamp(1 - config.clip_param, 1 + config.clip_param)
+        loss = policy_loss = -batch.mean(torch.minimum(ratio * advantages, clipped * advantages))
+
+        with torch.set_grad_enabled(self.has_entropy_bonus and torch.is_grad_enabled()):
+            entropy = batch.mean(distribution.entropy())
+        if self.has_entropy_bonus:
+            loss = loss - self.entropy_coeff * entropy
+        if config.kl_coeff:
+            kl = batch.mean(distribution.with_inputs(batch["action_dist_inputs"]).kl(distribution))
+            loss = loss + self.kl_coeff * kl
+        else:  # estimated from the actions taken, which is enough for stopping early
+            kl = batch.mean(ratio.detach() - 1 - log_ratio.detach())
+
+        errors = (value - batch["value_targets"]).square()
+        if config.vf_clip_param:
+            errors = errors.clamp(max=config.vf_clip_param)
+        vf_loss = batch.mean(errors) if config.use_critic else torch.zeros_like(loss)
+        value_loss = config.vf_loss_coeff * vf_loss
+
+        metrics = {"policy_loss": policy_loss, "vf_loss": vf_loss, "entropy": entropy, "kl": kl}
+        metrics |= {"total_loss": loss + value_loss, "vf_explained_var": explained_variance(batch, value)}
+        return Objective(self.by_group(loss, value_loss), metrics)
+
+    def adapt_kl_coeff(self, kl: float) -> float:
+        if kl > 2 * self.config.kl_target:
+            self.kl_coeff *= 1.5
+        elif kl < 0.5 * self.config.kl_target:
+            self.kl_coeff *= 0.5
+        return float(self.kl_coeff)

@@ -1,0 +1,124 @@
+"""Batches: named columns of equal length, nested for Dict and Tuple spaces."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+Tree = Any
+"""An array or tensor, or dicts and tuples of them nested in any way."""
+
+
+def tree_map(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
+    """Apply `function` to the corresponding leaves of trees that share one structure."""
+    if isinstance(tree, dict):
+        mapped = {key: tree_map(function, tree[key], *[other[key] for other in others]) for key in tree}
+        return Batch(mapped) if isinstance(tree, Batch) else mapped
+    if isinstance(tree, tuple):
+        return tuple(tree_map(function, *members) for members in zip(tree, *others, strict=True))
+    return function(tree, *others)
+
+
+def named_leaves(tree: Tree, name: str = "") -> Iterator[tuple[str, Any]]:
+    """Leaves with their dotted names. Keys are sorted, so that equal trees give equal orders."""
+    if isinstance(tree, dict | tuple):
+        for key in sorted(tree) if isinstance(tree, dict) else range(len(tree)):
+            yield from named_leaves(tree[key], f"{name}.{key}" if name else str(key))
+    else:
+        yield name, tree
+
+
+def leaves(tree: Tree) -> list[Any]:
+    if isinstance(tree, dict):
+        return [leaf for key in sorted(tree) for leaf in leaves(tree[key])]
+    if isinstance(tree, tuple):
+        return [leaf for member in tree for leaf in leaves(member)]
+    return [tree]
+
+
+def with_leaves(structure: Tree, values: Iterator[Any]) -> Tree:
+    """The inverse of `leaves`: `structure` refilled from `values`."""
+    if isinstance(structure, dict):
+        return {key: with_leaves(structure[key], values) for key in sorted(structure)}
+    if isinstance(structure, tuple):
+        return tuple(with_leaves(member, values) for member in structure)
+    return next(values)
+
+
+def take(tree: Tree, index: Any) -> Tree:
+    """The rows `index` of every leaf."""
+    return tree_map(lambda leaf: leaf[index], tree)
+
+
+def concatenate(trees: Sequence[Tree]) -> Tree:
+    return trees[0] if len(trees) == 1 else tree_map(lambda *parts: np.concatenate(parts), *trees)
+
+
+def object_column(values: Sequence[Any]) -> np.ndarray:
+    """One Python object per row, even where the objects are themselves sequences."""
+    return np.fromiter(values, dtype=object, count=len(values))
+
+
+def as_column(values: Any) -> Tree:
+    """Per-row values as a column: a numeric array where they form one, otherwise objects."""
+    if isinstance(values, Mapping):
+        return {key: as_column(member) for key, member in values.items()}
+    if isinstance(values, tuple):
+        return tuple(as_column(member) for member in values)
+    if not isinstance(values, list):
+        array = np.asarray(values)
+        if array.ndim == 0 or array.dtype.kind in "biuf" or (array.dtype == object and array.ndim == 1):
+            return array
+        return object_column(array.tolist() if array.dtype.kind in "USO" else list(array))
+    if values and isinstance(values[0], str | bytes | dict):
+        return object_column(values)
+    try:
+        array = np.array(values)
+    except ValueError:  # rows of different shapes
+        return object_column(values)
+    return array if array.dtype.kind in "biuf" else object_column(values)
+
+
+class Batch(dict[str, Any]):
+    """Columns with a common leading shape: `[B]` for steps, or `[B, T]` for sequences.
+
+    Sequences have a `mask` column, 1 on real steps and 0 on padding. Leaves are NumPy arrays or torch
+    tensors; text and other objects always stay NumPy object arrays.
+    """
+
+    @property
+    def count(self) -> int:
+        """The number of rows, B."""
+        return len(next(leaf for column in self.values() for leaf in leaves(column)))
+
+    def rows(self, index: Any) -> "Batch":
+        return take(self, index)
+
+    def select(self, *names: str) -> "Batch":
+        """Those of the named columns that exist."""
+        return Batch({name: self[name] for name in names if name in self})
+
+    def without(self, *names: str) -> "Batch":
+        return Batch({name: column for name, column in self.items() if name not in names})
+
+    def info(self, key: str, default: float = 0.0) -> Any:
+        """One entry of every step's `infos` as numbers, `[B]` or `[B, T]`; a tensor if the batch holds tensors."""
+        infos = self["infos"]
+        values = np.array([info.get(key, default) for info in infos.ravel()], np.float32)
+        values = values.reshape(*infos.shape, *values.shape[1:])
+        like = leaves(self["obs"])[0]
+        return values if isinstance(like, np.ndarray) else like.new_empty(0).float().new_tensor(values)
+
+    def masked(self, values: Any) -> Any:
+        """One value per step, with 0 on padding."""
+        return values * self["mask"] if "mask" in self else values
+
+    def mean(self, values: Any) -> Any:
+        """The mean of one value per step, leaving out padding."""
+        if "mask" not in self:
+            return values.mean()
+        return self.sum(values) / self["mask"].sum().clip(min=1)
+
+    def sum(self, values: Any) -> Any:
+        """The sum of one value per step, leaving out padding."""
+        return self.masked(values).sum()

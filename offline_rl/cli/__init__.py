@@ -1,0 +1,23 @@
+"""The `offline-rl` command. Each command imports what it needs when it runs, so `--help` is instant."""
+
+import click
+
+from offline_rl import __version__
+from offline_rl.cli import datasets, policies
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__, prog_name="offline-rl")
+def main() -> None:
+    """Record experience, check and convert it, and train policies that outgrow their demonstrations.
+
+    \b
+    Example:
+      offline-rl record MountainCar-v0 --policy expert --noise 0.3 --episodes 20 --out demos.parquet
+      offline-rl train ppo --env MountainCar-v0 --demos demos.parquet --steps 200000 --out run
+      offline-rl evaluate run
+    """
+
+
+for command in (*policies.COMMANDS, *datasets.COMMANDS):
+    main.add_command(command)

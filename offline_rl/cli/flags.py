@@ -1,0 +1,99 @@
+"""Flags that several commands have."""
+
+import re
+from typing import Any
+
+import click
+
+from offline_rl.cli.shell import stacked
+
+
+def _pairs(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
+    pairs = [tuple(part.strip() for part in text.partition("=")) for text in given]
+    for text, (key, _, value) in zip(given, pairs):
+        if not key or not value:
+            raise click.BadParameter(f"write '{text}' as {parameter.metavar}.")
+    return {key: value for key, _, value in pairs}
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(
+        r"(\d+(?:\.\d+)?(?:e\d\d?)?)\s*([KMGT]?)(?:i?B)?", text.replace("_", ""), re.IGNORECASE
+    )
+    if not match or not (size := int(float(match[1]) * 1024 ** " KMGT".index(match[2].upper() or " "))):
+        raise click.BadParameter(f"'{text}' is not a size above 0, such as 2000000 or 2G.")
+    return size
+
+
+def _limits(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> dict[str, int]:
+    return {name: _size(value) for name, value in _pairs(context, parameter, given).items()}
+
+
+seed = click.option(
+    "--seed", type=click.IntRange(min=0), default=0, show_default=True, help="Seed for everything random."
+)
+overwrite = click.option("--overwrite", is_flag=True, help="Replace an existing output.")
+env_for_spaces = click.option(
+    "--env", metavar="ENV", help="Take the spaces from this environment, and fit the data to them."
+)
+salvage = click.option("--salvage", is_flag=True, help="Leave out damaged episodes, and report them.")
+
+reading = stacked(
+    click.option(
+        "--map",
+        "columns",
+        metavar="OURS=THEIRS",
+        multiple=True,
+        callback=_pairs,
+        help="Name a column, as in obs=x,y or actions=motor_*.",
+    ),
+    click.option("--policy", metavar="NAME", help="The policy to take from a multi-agent RLlib file."),
+    click.option(
+        "--action-units",
+        type=click.Choice(["env", "normalized"]),
+        help="Restore RLlib's normalized actions, given --env.",
+    ),
+    click.option(
+        "--horizon", type=click.IntRange(min=1), help="The time limit, where the file does not mark it."
+    ),
+    click.option(
+        "--episode-per-file",
+        is_flag=True,
+        help="Take each file as one episode, where nothing marks the ends.",
+    ),
+    click.option(
+        "--limit",
+        "limits",
+        metavar="NAME=SIZE",
+        multiple=True,
+        callback=_limits,
+        help="Change line_bytes, unpacked_bytes, depth or memory_bytes.",
+    ),
+)
+
+READING = ("columns", "policy", "action_units", "horizon", "episode_per_file", "limits")
+
+writing = stacked(
+    click.option(
+        "--format",
+        "file_format",
+        metavar="FORMAT",
+        help="The format, where the suffix does not say: minari, or that of shards.",
+    ),
+    click.option(
+        "--shard-bytes",
+        metavar="SIZE",
+        callback=lambda _, __, text: text and _size(text),
+        help="Size of each shard in a folder.  [default: 64M]",
+    ),
+    overwrite,
+)
+
+
+def given(options: dict[str, Any]) -> dict[str, Any]:
+    """The flags that were set."""
+    return {
+        name: value
+        for name, value in options.items()
+        if value is not None and value is not False and value != {}
+    }

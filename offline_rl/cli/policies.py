@@ -1,0 +1,190 @@
+"""The commands that run policies."""
+
+from typing import Any
+
+import click
+
+import offline_rl
+from offline_rl.cli import flags
+from offline_rl.cli.shell import Result, command, note, number, progress_bar, show_totals, table
+
+_MEASURES = {
+    "evaluation/return_mean": "the highest evaluated return",
+    "validation_loss": "the lowest validation loss",
+    "steps": "being the last",
+}
+
+
+@command(show_totals)
+@click.argument("env")
+@click.option(
+    "--policy",
+    default="random",
+    show_default=True,
+    help="expert, random, a run's folder, or module:name of a callable.",
+)
+@click.option(
+    "--episodes", type=click.IntRange(min=1), default=10, show_default=True, help="How many to record."
+)
+@click.option(
+    "--out", metavar="PATH", required=True, help="A .jsonl or .parquet file, or a folder/ for shards."
+)
+@flags.seed
+@click.option(
+    "--noise",
+    type=click.FloatRange(0, 1),
+    default=0.0,
+    help="Probability that a random action replaces the policy's.",
+)
+@click.option("--append", is_flag=True, help="Add to PATH, with new ids and new seeds.")
+@click.option("--workers", type=click.IntRange(min=0), default=0, help="Play in this many processes.")
+@flags.writing
+def record(env: str, policy: str, **options: Any) -> Result:
+    """Record a policy's episodes.
+
+    ENV is a Gymnasium id, module:Id, or module:name of a function that makes an environment.
+
+    \b
+    Examples:
+      offline-rl record CartPole-v1 --policy expert --noise 0.2 --episodes 50 --out demos.jsonl
+      offline-rl record Pendulum-v1 --policy my_module:controller --episodes 20 --out demos.parquet
+    """
+    with progress_bar("episodes", options["episodes"]) as progress:
+        return offline_rl.record(env, policy, progress=progress, **options)
+
+
+def _show_run(result: Result) -> None:
+    best, measure = result["best"], result["best_by"]
+    click.echo(
+        f"Trained for {result['steps']:,} steps in {result['seconds']:.0f} s. The run is in {result['run']}"
+    )
+    value = "" if measure == "steps" else f", {number(best[measure])}"
+    click.echo(f"Its policy is that of step {best['steps']:,}, chosen for {_MEASURES[measure]}{value}.")
+    if result["demos_return_mean"] is not None:
+        click.echo(f"The demonstrations' mean return is {number(result['demos_return_mean'])}.")
+
+
+def _note_row(row: Result) -> None:
+    shown = {"episode_reward_mean": "training return", "evaluation/return_mean": "evaluated return"}
+    shown |= {"evaluation/success_rate": "success rate", "validation_loss": "validation loss"}
+    if "episode_reward_mean" not in row:
+        shown = {"policy_loss": "loss", "actor_loss": "actor loss", "critic_loss": "critic loss"} | shown
+    note(
+        f"step {row['steps']:>9,}"
+        + "".join(f"   {label} {number(row[key])}" for key, label in shown.items() if key in row)
+    )
+
+
+@command(_show_run)
+@click.argument("algo")
+@click.option(
+    "--env",
+    metavar="ENV",
+    help="The environment to learn in, or for the offline learners to be evaluated in.",
+)
+@click.option(
+    "--demos", metavar="PATH", multiple=True, help="Demonstrations, in any format. May be repeated."
+)
+@click.option(
+    "--steps",
+    type=click.IntRange(min=1),
+    required=True,
+    help="Steps in the environment; updates for the offline learners.",
+)
+@click.option("--out", metavar="RUN", required=True, help="The folder to write.")
+@flags.seed
+@click.option("--device", metavar="auto|cpu|cuda", default="auto", show_default=True, help="Where to train.")
+@click.option("--init", metavar="RUN", help="Start from another run's policy, of any algorithm.")
+@click.option(
+    "--workers",
+    type=click.IntRange(min=0),
+    help="Collect in this many processes.  [default: 2 for a3c, else 0]",
+)
+@click.option("--config", metavar="FILE.toml", help="Read options from a file.")
+@click.option(
+    "--set",
+    "assignments",
+    metavar="KEY=VALUE",
+    multiple=True,
+    help="Set an option, over --config. The value is TOML.",
+)
+@flags.overwrite
+@flags.reading
+def train(
+    algo: str, demos: tuple[str, ...], config: str | None, assignments: tuple[str, ...], **arguments: Any
+) -> Result:
+    """Train a policy.
+
+    ALGO is ppo, a3c, ddpg, td3 or bc, or module:name of your own policy class.
+
+    \b
+    Examples:
+      offline-rl train bc --demos demos.parquet --steps 5000 --out clone
+      offline-rl train ppo --env MountainCar-v0 --demos demos.parquet --steps 200000 --out run
+      offline-rl train td3 --env Pendulum-v1 --steps 20000 --out run --set actor_hiddens=[64,64]
+    """
+    from offline_rl.options import dotted, parse_assignment, read_toml
+
+    from_file = read_toml(config) if config else {}
+    from_file.pop("run", None)  # a run's own config.toml serves as well
+    options = dotted(from_file) | dict(map(parse_assignment, assignments))
+    reading = flags.given({name: arguments.pop(name) for name in flags.READING})
+    if reading and not demos:
+        raise click.UsageError(
+            "--map, --policy, --action-units, --horizon, --episode-per-file and --limit are for --demos."
+        )
+    sources = [offline_rl.stream(path, env=arguments["env"], **reading) for path in demos] or None
+    with progress_bar("steps", arguments["steps"]) as progress:
+        trainer = offline_rl.Trainer(algo, demos=sources, options=options, progress=progress, **arguments)
+        for row in trainer:
+            _note_row(row)
+    run = trainer.run
+    (best, measure), last = run.best(), run.metrics()[-1]
+    summary = {
+        "run": arguments["out"],
+        "steps": last["steps"],
+        "seconds": last["seconds"],
+        "best_by": measure,
+    }
+    return summary | {"best": best, "last": last, "demos_return_mean": run.settings.get("demos_return_mean")}
+
+
+def _show_evaluation(result: Result) -> None:
+    facts = {
+        "Episodes": result["episodes"],
+        "Return": f"{number(result['return_mean'])} ± {number(result['return_std'])}",
+        "Range": f"{number(result['return_min'])} to {number(result['return_max'])}",
+        "Length": result["length_mean"],
+    }
+    if result["success_rate"] is not None:
+        facts["Success"] = f"{result['success_rate']:.0%}"
+    table(facts.items())
+
+
+@command(_show_evaluation)
+@click.argument("run")
+@click.option("--env", metavar="ENV", help="The environment, if not the one that the run trained in.")
+@click.option(
+    "--episodes", type=click.IntRange(min=1), default=100, show_default=True, help="How many to play."
+)
+@flags.seed
+@click.option(
+    "--checkpoint",
+    metavar="best|last|STEPS",
+    default="best",
+    show_default=True,
+    help="Which policy of the run.",
+)
+def evaluate(run: str, checkpoint: str, **options: Any) -> Result:
+    """Score a run's policy on fresh episodes.
+
+    \b
+    Example:
+      offline-rl evaluate run --episodes 100 --json
+    """
+    with progress_bar("episodes", options["episodes"]) as progress:
+        chosen = int(checkpoint) if checkpoint.isdecimal() else checkpoint
+        return offline_rl.evaluate(run, checkpoint=chosen, progress=progress, **options).as_dict()
+
+
+COMMANDS = (record, train, evaluate)

@@ -1,0 +1,149 @@
+"""What all commands share: output, progress, and turning mistakes into messages."""
+
+import contextlib
+import functools
+import json
+import math
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import click
+
+from offline_rl.errors import OfflineRLError, OfflineRLWarning
+
+Result = dict[str, Any]
+Decorator = Callable[[Callable[..., Any]], Any]
+
+
+def command(show: Callable[[Result], None], name: str | None = None) -> Decorator:
+    """Make a command of a function that gives a result. `show` prints it for people, and `--json` for programs."""
+
+    def decorate(function: Callable[..., Result]) -> click.Command:
+        @functools.wraps(function)
+        def run(as_json: bool, **arguments: Any) -> None:
+            # Whatever environments and users' code print stays out of the result.
+            with _friendly_errors(), _messages_on_stderr(), contextlib.redirect_stdout(sys.stderr):
+                result = function(**arguments)
+            if as_json:
+                click.echo(json.dumps(_finite(result)))
+            else:
+                show(result)
+            if result.get("valid") is False:
+                sys.exit(1)
+
+        made = click.command(name)(run)
+        made.params.append(
+            click.Option(["--json", "as_json"], is_flag=True, help="Print the result as one JSON object.")
+        )
+        return made
+
+    return decorate
+
+
+def stacked(*decorators: Decorator) -> Decorator:
+    return lambda function: functools.reduce(
+        lambda inner, decorate: decorate(inner), reversed(decorators), function
+    )
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(member) for key, member in value.items()}
+    if isinstance(value, list):
+        return [_finite(member) for member in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+@contextlib.contextmanager
+def _friendly_errors() -> Iterator[None]:
+    try:
+        yield
+    except OfflineRLError as error:
+        raise click.ClickException(printable(str(error))) from None
+    except OSError as error:
+        raise click.ClickException(f"{error.filename or 'A file'}: {error.strerror or error}.") from None
+    except MemoryError:
+        raise click.ClickException(
+            "Out of memory. Lower --limit memory_bytes, or the sizes of batches and buffers."
+        ) from None
+    except KeyboardInterrupt:
+        click.echo("Interrupted.", err=True)
+        sys.exit(130)
+
+
+@contextlib.contextmanager
+def _messages_on_stderr() -> Iterator[None]:
+    import logging
+
+    class Handler(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            note(record.getMessage())
+
+    told = set()
+
+    def show_warning(message: Any, category: type[Warning], *place: Any) -> None:
+        if (text := str(message)) not in told:
+            told.add(text)
+            note(f"Warning: {click.unstyle(text)}")
+
+    logger, handler = logging.getLogger("offline_rl"), Handler()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", OfflineRLWarning)
+        warnings.showwarning = show_warning  # type: ignore[assignment]
+        try:
+            yield
+        finally:
+            logger.removeHandler(handler)
+
+
+def printable(text: str) -> str:
+    """Text from a file must not steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def note(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def progress_bar(unit: str, total: int | None = None) -> Iterator[Callable[[int], None] | None]:
+    """A function to call with each advance, or None where there is no terminal to draw on."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    count = "{task.completed:,.0f}" + (f" of {total:,}" if total else "") + f" {unit}"
+    clock = progress.TimeRemainingColumn() if total else progress.TimeElapsedColumn()
+    columns = progress.BarColumn(), progress.TextColumn(count), clock
+    with progress.Progress(
+        *columns, console=Console(stderr=True), transient=True, refresh_per_second=4
+    ) as bar:
+        yield functools.partial(bar.advance, bar.add_task("", total=total))
+
+
+def number(value: Any) -> str:
+    if value is None:
+        return "-"
+    if isinstance(value, float):
+        return f"{value:,.1f}" if 100 <= abs(value) < 1e9 else f"{value:.4g}"
+    return f"{value:,}" if type(value) is int else printable(str(value))
+
+
+def table(rows: Iterable[Sequence[Any]], header: Sequence[str] = ()) -> None:
+    """Plain aligned columns, which neither wrap nor cut what they hold."""
+    cells = [list(header)] * bool(header) + [[number(value) for value in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    for index, row in enumerate(cells):
+        line = "  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip()
+        click.secho(line, bold=True if header and not index else None)
+
+
+def show_totals(result: Result) -> None:
+    mean = "" if result["return_mean"] is None else f", mean return {number(result['return_mean'])}"
+    click.echo(f"Wrote {result['episodes']:,} episodes ({result['steps']:,} steps{mean}) to {result['path']}")

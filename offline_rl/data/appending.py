@@ -1,0 +1,208 @@
+"""Adding episodes to a dataset one at a time, so that a crash loses none that is finished."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from offline_rl import files
+from offline_rl.data import formats, layout, objects, writing
+from offline_rl.data.dataset import Dataset
+from offline_rl.data.formats import journal, jsonl
+from offline_rl.data.header import Header
+from offline_rl.data.loading import assemble
+from offline_rl.data.options import Reading, ReadOptions
+from offline_rl.errors import DataError
+
+_LOSSLESS = ("jsonl", "json", "parquet", "jsonl.gz", "json.gz", "jsonl.zst", "json.zst")
+
+
+class _Log:
+    """A file to which a record is added whole or not at all."""
+
+    def __init__(self, path: Path) -> None:
+        self.file = path.open("ab", buffering=0)
+        self.size = path.stat().st_size
+
+    def add(self, record: bytes) -> None:
+        try:
+            remaining = memoryview(record)
+            while remaining:
+                remaining = remaining[self.file.write(remaining) :]
+        except BaseException:  # a full disk, or Ctrl-C
+            with contextlib.suppress(OSError):
+                self.file.truncate(self.size)
+            raise
+        self.size += len(record)
+
+    def close(self) -> None:
+        with self.file:
+            os.fsync(self.file.fileno())
+
+
+class _File:
+    """Plain JSON Lines grows in place. The other formats grow in a journal, which `close` folds in."""
+
+    def __init__(self, path: Path, file_format: str) -> None:
+        self.path, self.format, self.journal = path, file_format, journal.path_for(path)
+        self.in_place = file_format in ("jsonl", "json")
+        self.log: _Log | None = None
+
+    @property
+    def size(self) -> int:
+        return self.log.size if self.log else 0
+
+    def repair(self) -> None:
+        """Deal with what a crash left."""
+        if self.in_place and self.path.exists():
+            _end_in_a_whole_line(self.path)
+        self._fold()
+
+    def remove(self) -> None:
+        self.journal.unlink(missing_ok=True)
+        self.path.unlink(missing_ok=True)
+
+    def add(self, episode: Dataset) -> None:
+        self.log = self.log or _Log(self.path if self.in_place else self.journal)
+        if self.in_place:
+            self.log.add(b"".join(jsonl.encode(episode)))
+        else:
+            self.log.add((b"" if self.log.size else journal.opening(self.path)) + journal.record(episode))
+
+    def close(self) -> None:
+        if self.log:
+            self.log.close()
+            self.log = None
+            self._fold()
+
+    def _fold(self) -> None:
+        if not self.journal.exists():
+            return
+        datasets = _stored(self.path)
+        if first := next(datasets, None):
+            with files.replacing(self.path) as partial:
+                formats.WRITERS[self.format](itertools.chain([first], datasets), partial)
+        self.journal.unlink()
+
+
+class Appender:
+    """Writes episodes to a file, or to rolling shards in a folder that other writers may share."""
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        header: Header,
+        *,
+        append: bool,
+        overwrite: bool,
+        file_format: str | None,
+        shard_bytes: int | None,
+    ) -> None:
+        self.path, self.format, self.is_folder = writing.destination(path, file_format)
+        if self.format not in _LOSSLESS:
+            raise DataError(f"Record to .jsonl or .parquet, and convert that to {self.format} afterwards.")
+        if append and overwrite:
+            raise DataError("--append and --overwrite contradict each other. Choose one.")
+        if shard_bytes is not None and not self.is_folder:
+            raise DataError(f"--shard-bytes is for a folder of shards. End {self.path} in /.")
+        self.next_id, self.shard_bytes = 0, shard_bytes or writing.SHARD_BYTES
+        self._names = writing.shard_names(self.format)
+        self._core: layout.Layout = {}
+        self._replaced: list[_File] = []
+        with contextlib.ExitStack() as lock, self._reporting():
+            if self.is_folder:
+                self.path.mkdir(parents=True, exist_ok=True)
+                self._file = _File(self.path / next(self._names), self.format)
+                self._replaced = [
+                    _File(old, "") for old in self.path.glob(writing.SHARD_PATTERN) if overwrite
+                ]
+            else:
+                lock.enter_context(files.sole_writer(self.path))
+                self._file = _File(self.path, self.format)
+                self._replaced = [self._file] if overwrite else []
+                for existing in () if append or overwrite else (self.path, self._file.journal):
+                    files.refuse_existing(existing, "Use --append to add to it or --overwrite to replace it")
+            if append:
+                self._continue_from(header)
+            self._lock = lock.pop_all()
+
+    def _continue_from(self, header: Header) -> None:
+        for dataset in _stored(self.path):
+            try:
+                if dataset.header.observation_space is None:
+                    raise DataError("it records no spaces. Convert it first, with --env")
+                if None not in (dataset.env_id, header.env_id) and dataset.env_id != header.env_id:
+                    raise DataError(f"it was recorded in {dataset.env_id}, not {header.env_id}")
+                if (dataset.observation_space, dataset.action_space) != (
+                    header.observation_space,
+                    header.action_space,
+                ):
+                    raise DataError(f"its spaces are {dataset.observation_space} and {dataset.action_space}")
+            except DataError as error:
+                raise DataError(
+                    f"Cannot append to {self.path}: {error}. Or record to another path."
+                ) from None
+            self._core = layout.layout_of(dataset.batch.select(*layout.CORE))
+            ids = dataset["eps_id"]
+            self.next_id = (
+                self.next_id + dataset.episodes
+                if ids.dtype == object
+                else max(self.next_id, int(ids.max()) + 1)
+            )
+        if not self.is_folder:
+            self._file.repair()
+
+    def add(self, episode: Dataset) -> None:
+        if self._core:
+            try:
+                layout.widen(self._core, layout.layout_of(episode.batch.select(*layout.CORE)))
+            except DataError as error:
+                raise DataError(f"Cannot append to {self.path}: {error}. Record to another path.") from None
+        with self._reporting():
+            while self._replaced:  # only now, so that a recording that fails at once costs nothing
+                self._replaced.pop().remove()
+            self._file.add(episode)
+            if self.is_folder and self._file.size >= self.shard_bytes:
+                self._file.close()
+                self._file = _File(self.path / next(self._names), self.format)
+
+    def close(self) -> None:
+        with self._lock, self._reporting():
+            self._file.close()
+
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise DataError(
+                f"Cannot write {self.path}: {error.strerror or error}. The episodes written so far are safe; "
+                "carry on with --append."
+            ) from None
+
+
+def _stored(path: Path) -> Iterator[Dataset]:
+    """What a recording holds so far, unchecked: a NaN is the user's to deal with, and no reason to lose the rest."""
+    if not path.exists() and not journal.path_for(path).exists():
+        return
+    reading = Reading(ReadOptions(), quiet=True)
+    for chunk in assemble(formats.read(str(path), reading), reading, reading.limits.memory_bytes):
+        yield chunk.dataset
+
+
+def _end_in_a_whole_line(path: Path) -> None:
+    with path.open("r+b") as file:
+        end = position = file.seek(0, os.SEEK_END)
+        start = 0
+        while position and not start:
+            file.seek(position := max(position - 2**20, 0))
+            if (found := file.read(2**20).rfind(b"\n")) >= 0:
+                start = position + found + 1
+        if start < end:
+            file.seek(start)
+            try:
+                objects.parse_json(file.read())
+                file.write(b"\n")
+            except ValueError:
+                file.truncate(start)

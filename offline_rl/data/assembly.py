@@ -1,0 +1,211 @@
+"""From fragments to datasets of whole episodes, holding a bounded number of steps at a time."""
+
+import bisect
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from offline_rl.batch import Batch, tree_map
+from offline_rl.data import layout
+from offline_rl.data.boundaries import BY_ID, FILE, NUMBER, SERIAL, Segmenter, ends, group
+from offline_rl.data.columns import LONE_DONE, standardize
+from offline_rl.data.dataset import Dataset
+from offline_rl.data.fragments import Fragment
+from offline_rl.data.header import Header
+from offline_rl.data.options import Place, Reading
+from offline_rl.errors import DataError
+
+_HAS_T = "$has_t"
+_WORKING = (SERIAL, FILE, NUMBER, LONE_DONE, _HAS_T)
+
+
+@dataclass
+class Chunk:
+    """Whole episodes, and where each of their rows came from."""
+
+    dataset: Dataset
+    files: list[Place]
+    origins: Batch
+
+    def place_of(self, row: int) -> Place:
+        return self.files[self.origins[FILE][row]]._replace(number=int(self.origins[NUMBER][row]))
+
+    def select(self, episodes: np.ndarray) -> "Chunk":
+        return Chunk(
+            self.dataset.select(episodes), self.files, self.origins.rows(self.dataset.rows_of(episodes))
+        )
+
+
+class Assembler:
+    """Gathers fragments until they fill `budget` bytes, then gives the episodes that are complete."""
+
+    def __init__(self, reading: Reading, budget: float, env_horizon: int | None = None) -> None:
+        self.reading, self.budget = reading, budget
+        self.horizon = reading.options.horizon or env_horizon
+        self.segmenter = Segmenter(reading, env_horizon)
+        self.files: list[Place] = []
+        self.header: Header | None = None
+        self.core: layout.Layout = {}
+        self.held: list[Batch] = []
+        self.held_over = 0  # rows that the previous round found unfinished
+        self.unfinished: dict[Any, tuple[int, int, int]] = {}  # of episodes given out: file, first and last t
+        self.time_limits_are_marked = False
+        self.first_lone_done: Place | None = None
+
+    def __call__(self, fragments: Iterable[Fragment]) -> Iterator[Chunk]:
+        size, threshold = 0, self.budget
+        for raw in fragments:
+            if (fragment := standardize(raw, self.reading)) and (batch := self._admit(fragment)):
+                self.held.append(batch)
+                size += layout.size_in_bytes(batch)
+            if size > threshold:
+                yield from self._release(final=False)
+                # Scattered rows have to wait. Reading at least half as much again keeps the cost linear.
+                size, threshold = 0, max(self.budget, sum(map(layout.size_in_bytes, self.held)) / 2)
+        yield from self._release(final=True)
+        if self.first_lone_done and not self.time_limits_are_marked:
+            message = (
+                "a lone done flag does not say whether an episode terminated or met a time limit. "
+                "Such ends are taken as terminations; if some are time limits, give the limit with --horizon N"
+            )
+            self.reading.doubt(self.first_lone_done, "doubtful end", message)
+
+    def _admit(self, fragment: Fragment) -> Batch | None:
+        """The fragment's rows with every core column, if they agree with those before them."""
+        batch, count = fragment.batch, fragment.batch.count
+        try:
+            core = layout.layout_of(batch.select("obs", "actions", "rewards"))
+            if "new_obs" in batch:
+                layout.widen({"new_obs": core["obs"]}, layout.layout_of(batch.select("new_obs")))
+            core = layout.widen(self.core or core, core)
+            header = fragment.header
+            if self.reading.options.env is not None:  # its spaces will replace these
+                header = Header(None, None, header.env_id, header.metadata)
+            self.header, self.core = self.header.merged(header) if self.header else header, core
+        except DataError as error:
+            self.reading.damage(fragment.place, str(error))
+            return None
+
+        self.time_limits_are_marked |= "truncateds" in batch
+        serials = self.segmenter(fragment)
+        if not self.files or self.files[-1][:2] != fragment.place[:2]:
+            self.files.append(fragment.place)
+        none = np.zeros(count, bool)
+        defaults = {"new_obs": batch["obs"], "has_new_obs": ~none if "new_obs" in batch else none}
+        defaults |= {
+            "terminateds": none,
+            "truncateds": none,
+            "eps_id": serials,
+            "t": np.zeros(count, np.int64),
+        }
+        numbers = np.full(count, fragment.place.number) if fragment.numbers is None else fragment.numbers
+        origins = {SERIAL: serials, FILE: np.full(count, len(self.files) - 1, np.int32), NUMBER: numbers}
+        origins |= {LONE_DONE: batch.get(LONE_DONE, none), _HAS_T: ~none if "t" in batch else none}
+        return Batch(defaults | batch.without("episode_starts") | origins)
+
+    def _release(self, final: bool) -> Iterator[Chunk]:
+        if not self.held:
+            return
+        batch, self.held = layout.join(self.held), []
+        order, offsets = group(batch, bool(batch[_HAS_T].all()))
+        arrival = np.arange(batch.count) if order is None else order
+        found = Dataset(batch if order is None else batch.rows(order), offsets, self.header)
+        del batch
+        if not final:
+            waiting = self._waiting(found, arrival)
+            rows = found.rows_of(waiting)
+            self.held_over = len(rows)
+            if len(rows):
+                self.held = [found.batch.rows(rows[np.argsort(arrival[rows])])]
+                found = found.select(~waiting)
+        if self.reading.problems and found.episodes:
+            found = self._without_damaged(found)
+        if found.episodes:
+            self._check_not_resumed(found)
+            yield self._completed(found)
+
+    def _waiting(self, found: Dataset, arrival: np.ndarray) -> np.ndarray:
+        """Which episodes may yet get more rows: those that got some in this round, and are not evidently whole."""
+        batch, first, last = found.batch, found.offsets[:-1], found.offsets[1:] - 1
+        whole = ends(batch)[last] & (~batch[_HAS_T][last] | (batch["t"][last] == found.lengths - 1))
+        latest = np.maximum.reduceat(arrival, first)
+        by_id = batch[SERIAL][first] == BY_ID
+        return (by_id & ~whole & (latest >= self.held_over)) | (latest == len(arrival) - 1)
+
+    def _check_not_resumed(self, found: Dataset) -> None:
+        """Refuse to split an episode whose rows lie further apart than the memory limit."""
+        if self.budget == float("inf"):
+            return
+        batch, first, last = found.batch, found.offsets[:-1], found.offsets[1:] - 1
+        t, ended = batch["t"], ends(batch)
+        whole = ended[last] & (t[first] == 0)
+        for i in np.flatnonzero((batch[SERIAL][first] == BY_ID) & (~whole | bool(self.unfinished))):
+            a, b = first[i], last[i]
+            key = (batch["eps_id"][a], str(batch["agent_index"][a]) if "agent_index" in batch else None)
+            if before := self.unfinished.pop(key, None):
+                apart = t[a] > before[2] or t[b] < before[1]
+                if apart if batch[_HAS_T][a] else before[0] == batch[FILE][a]:
+                    place = self.files[batch[FILE][a]]._replace(number=int(batch[NUMBER][a]))
+                    what = f"the distance between the rows of episode {key[0]}"
+                    raise DataError(f"{place}: {self.reading.limits.exceeded('memory_bytes', what)}.")
+            if not whole[i]:
+                self.unfinished[key] = (int(batch[FILE][b]), int(t[a]), int(t[b]))
+
+    def _without_damaged(self, found: Dataset) -> Dataset:
+        """Leave out the episodes that may have had steps in a place that could not be read."""
+        batch, first, last = found.batch, found.offsets[:-1], found.offsets[1:] - 1
+        t, has_t = batch["t"], batch[_HAS_T][first]
+        lacks_start, lacks_end = ~has_t | (t[first] > t.min()), ~ends(batch)[last]
+        gapped = has_t & (t[last] - t[first] + 1 != found.lengths)
+        damaged = gapped.copy()
+        for index, file in enumerate(self.files):
+            bad = sorted(
+                p.place.number
+                for p in self.reading.problems
+                if p.place[:2] == file[:2] and p.kind == "damaged"
+            )
+            read = np.unique(batch[NUMBER][batch[FILE] == index]).tolist() if bad else []
+            for i in np.flatnonzero(batch[FILE][first] == index) if bad else ():
+                a, b = int(batch[NUMBER][first[i]]), int(batch[NUMBER][last[i]])
+                if a == b and batch[SERIAL][first[i]] != BY_ID and found.lengths[i] > 1:
+                    continue  # the whole episode lies in one sound place
+                before, after = bisect.bisect_left(read, a), bisect.bisect_right(read, b)
+                low = (read[before - 1] if before else 0) if lacks_start[i] else a
+                high = (read[after] if after < len(read) else float("inf")) if lacks_end[i] else b
+                inside = bisect.bisect_left(bad, b) - bisect.bisect_right(bad, a)
+                around = bisect.bisect_left(bad, high) - bisect.bisect_right(bad, low)
+                damaged[i] |= around > (inside if has_t[i] else 0)
+        self.reading.dropped_episodes += int(damaged.sum())
+        return found.select(~damaged)
+
+    def _completed(self, found: Dataset) -> Chunk:
+        batch, first, last = Batch(found.batch), found.offsets[:-1], found.offsets[1:] - 1
+        if not batch[_HAS_T].all():
+            batch["t"] = np.where(
+                batch[_HAS_T], batch["t"], np.arange(found.steps) - np.repeat(first, found.lengths)
+            )
+        if not batch["has_new_obs"].all():  # take it from the following step, within the episode only
+            rows = np.setdiff1d(np.flatnonzero(~batch["has_new_obs"]), last, assume_unique=True)
+            rows = rows[batch["t"][rows + 1] == batch["t"][rows] + 1]
+            batch["new_obs"], batch["has_new_obs"] = (
+                tree_map(np.copy, batch["new_obs"]),
+                batch["has_new_obs"].copy(),
+            )
+            tree_map(lambda new, obs: new.__setitem__(rows, obs[rows + 1]), batch["new_obs"], batch["obs"])
+            batch["has_new_obs"][rows] = True
+        if (lone := batch[LONE_DONE][last]).any():
+            if self.horizon:
+                limited = np.isin(np.arange(found.steps), last[lone & (found.lengths == self.horizon)])
+                batch["terminateds"], batch["truncateds"] = (
+                    batch["terminateds"] & ~limited,
+                    batch["truncateds"] | limited,
+                )
+            else:
+                self.first_lone_done = self.first_lone_done or Place(
+                    self.files[batch[FILE][last[lone][0]]].file
+                )
+        columns = batch.without(*_WORKING, *(("has_new_obs",) if batch["has_new_obs"].all() else ()))
+        ordered = Batch(columns.select(*layout.CORE) | columns)
+        return Chunk(Dataset(ordered, found.offsets, found.header), self.files, batch.select(FILE, NUMBER))

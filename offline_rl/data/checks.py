@@ -1,0 +1,100 @@
+"""Faults in data that can be read. Each check gives the episodes that have the fault, with its first place in each."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from offline_rl import spaces
+from offline_rl.batch import Batch, named_leaves
+from offline_rl.data.assembly import Chunk
+from offline_rl.data.boundaries import continues, ends
+from offline_rl.data.options import Problem
+
+Findings = Iterator[tuple[int, Problem]]
+
+
+def _first_in_each_episode(chunk: Chunk, faulty: np.ndarray) -> Iterator[tuple[int, int, str]]:
+    """The episode, its first faulty row, and words for that step."""
+    rows, dataset = np.flatnonzero(faulty), chunk.dataset
+    episodes, firsts, counts = np.unique(
+        np.searchsorted(dataset.offsets, rows, "right") - 1, True, return_counts=True
+    )
+    for episode, row, count in zip(episodes.tolist(), rows[firsts].tolist(), counts.tolist()):
+        more = f" and {count - 1} more steps" if count > 1 else ""
+        yield episode, row, f"episode {dataset['eps_id'][row]}, t={dataset['t'][row]}{more}"
+
+
+def non_finite(chunk: Chunk) -> Findings:
+    for name, column in named_leaves(chunk.dataset.batch.select("obs", "actions", "rewards", "new_obs")):
+        if column.dtype.kind == "f" and not (finite := np.isfinite(column)).all():
+            faulty = ~finite.reshape(len(column), -1).all(axis=1)
+            if name.startswith("new_obs"):  # the same value is the next step's obs, and is reported there
+                last = np.isin(np.arange(len(column)), chunk.dataset.offsets[1:] - 1)
+                obs = dict(named_leaves(chunk.dataset["obs"], "new_obs"))[name]
+                faulty &= last | np.roll(np.isfinite(obs).reshape(len(obs), -1).all(axis=1), -1)
+            for episode, row, step in _first_in_each_episode(chunk, faulty):
+                value = "NaN, or a missing value," if np.isnan(column[row]).any() else "an infinite value"
+                message = f"{name} is not finite: it holds {value} at {step}"
+                yield episode, Problem(chunk.place_of(row), "not finite", message)
+
+
+def outside_spaces(chunk: Chunk) -> Findings:
+    dataset, header = chunk.dataset, chunk.dataset.header
+    for column, space in (
+        ("obs", header.observation_space),
+        ("new_obs", header.observation_space),
+        ("actions", header.action_space),
+    ):
+        if space is None:
+            continue
+        for (name, values), leaf in zip(named_leaves(dataset[column], column), spaces.leaf_spaces(space)):
+            faulty = spaces.outside(leaf, values)
+            if column == "new_obs":
+                faulty &= np.isin(np.arange(dataset.steps), dataset.offsets[1:] - 1)
+            for episode, row, step in _first_in_each_episode(chunk, faulty):
+                shown = np.array2string(values[row], threshold=8, precision=4).replace("\n", "")
+                message = f"{name} is {shown}, outside the bounds of {leaf}, at {step}"
+                yield episode, Problem(chunk.place_of(row), "outside the space", message)
+
+
+def broken_continuity(chunk: Chunk) -> Findings:
+    dataset = chunk.dataset
+    rows, last = np.arange(dataset.steps - 1), np.isin(np.arange(dataset.steps - 1), dataset.offsets[1:] - 1)
+    known = dataset["has_new_obs"][:-1] if "has_new_obs" in dataset else True
+    continued = continues(dataset.batch, rows, rows + 1)
+    # Where episodes start from few states, or nothing moves, a match across the end is chance.
+    starts = dataset.offsets[1:-1]
+    always = (
+        len(starts) > 1
+        and continued[last].all()
+        and not continues(_as_new(dataset.batch), starts[:-1], starts[1:]).any()
+    )
+    checks = (
+        (~continued & ~last & known, "discontinuous", "new_obs does not continue into the next step's obs"),
+        (last & known & always, "discontinuous", "the final new_obs is the next episode's first obs"),
+        (~last & (np.diff(dataset["t"].astype(np.int64)) != 1), "missing steps", "t jumps"),
+        (
+            ~last & ends(dataset.batch)[:-1],
+            "doubtful end",
+            "an end flag is set before the episode's last step",
+        ),
+    )
+    for faulty, kind, text in checks:
+        for episode, row, step in _first_in_each_episode(chunk, faulty):
+            yield episode, Problem(chunk.place_of(row), kind, f"{text}, at {step}")
+
+
+def _as_new(batch: Batch) -> Batch:
+    return Batch(obs=batch["obs"], new_obs=batch["obs"])
+
+
+def missing_ends(chunk: Chunk) -> Findings:
+    dataset = chunk.dataset
+    unflagged = np.isin(np.arange(dataset.steps), dataset.offsets[1:] - 1) & ~ends(dataset.batch)
+    for episode, row, step in _first_in_each_episode(chunk, unflagged):
+        yield (
+            episode,
+            Problem(
+                chunk.place_of(row), "missing end", f"the episode is unfinished: no end flag is set at {step}"
+            ),
+        )

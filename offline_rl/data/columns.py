@@ -1,0 +1,146 @@
+"""Giving a fragment our column names and types."""
+
+import dataclasses
+
+import numpy as np
+
+from offline_rl.batch import Batch, Tree, leaves, named_leaves, object_column, tree_map
+from offline_rl.data import layout, names, values
+from offline_rl.data.fragments import BadRows, Fragment
+from offline_rl.data.options import Reading
+from offline_rl.errors import DataError
+
+LONE_DONE = "$lone_done"
+"""Marks the steps that a `done` flag ends without saying why."""
+
+
+def standardize(fragment: Fragment, reading: Reading) -> Fragment | None:
+    """The fragment in our terms. Rows that cannot be read are reported, and then left out."""
+    while fragment.batch and fragment.batch.count:
+        try:
+            if fragment.is_ours and not reading.options.columns:
+                _require_core(fragment.batch, list(fragment.batch))
+                return fragment
+            return dataclasses.replace(fragment, batch=_standard(fragment, reading))
+        except BadRows as bad:
+            if fragment.numbers is None:
+                row, message = next(iter(bad.messages.items()))
+                reading.damage(fragment.place, f"{message}, at its step {row}")
+                break
+            for row, message in bad.messages.items():
+                reading.damage(fragment.place_of(row), message)
+            kept = np.delete(np.arange(fragment.batch.count), list(bad.messages))
+            fragment = dataclasses.replace(
+                fragment, batch=fragment.batch.rows(kept), numbers=fragment.numbers[kept]
+            )
+        except DataError as error:
+            reading.damage(fragment.place, str(error))
+            break
+    return None
+
+
+def _require_core(batch: Batch, found: list[str]) -> None:
+    for name in ("obs", "actions"):
+        if name not in batch or not leaves(batch[name]):
+            raise DataError(
+                f"no column holds {name}. Name it with --map {name}=COLUMN. The columns: {', '.join(found)}"
+            )
+
+
+def _standard(fragment: Fragment, reading: Reading) -> Batch:
+    raw, batch = fragment.batch, Batch()
+    for name, recipe in names.recipes(list(raw), reading.options.columns).items():
+        if name in names.VECTORS or isinstance(recipe, list):
+            batch[name] = names.build(
+                recipe, lambda theirs: values.numbers(raw[theirs], theirs), _side_by_side
+            )
+        else:
+            batch[name] = names.build(recipe, raw.__getitem__, _side_by_side)
+    _require_core(batch, list(raw))
+    if not fragment.is_ours:
+        for name in batch.keys() & names.VECTORS:
+            batch[name] = _usual_rank(batch[name], name)
+    if "rewards" in batch:
+        rewards = values.scalars(values.numbers(batch["rewards"], "rewards"), "rewards")
+        batch["rewards"] = rewards if rewards.dtype.kind == "f" else rewards.astype(np.float64)
+    for name in batch.keys() & {"terminateds", "truncateds", "dones", "episode_starts", "has_new_obs"}:
+        batch[name] = values.flags(batch[name], name)
+    if "eps_id" in batch:
+        batch["eps_id"] = values.ids(batch["eps_id"], "eps_id")
+    if "t" in batch:
+        _step_numbers(batch)
+    if "infos" in batch:
+        _info_dicts(batch)
+    _interpret_dones(batch)
+    return batch
+
+
+def _side_by_side(columns: list[Tree]) -> np.ndarray:
+    return np.concatenate([leaf.reshape(len(leaf), -1) for leaf in leaves(tuple(columns))], axis=1)
+
+
+def _usual_rank(column: Tree, name: str) -> Tree:
+    """As in Gymnasium: one whole-numbered action is a Discrete, `[N]`, and one real number a Box, `[N, 1]`."""
+    if not isinstance(column, np.ndarray):
+        return column
+    if column.dtype.kind == "f":
+        return column[:, None] if column.ndim == 1 else column
+    return column[:, 0] if name == "actions" and column.shape[1:] == (1,) else column
+
+
+def _step_numbers(batch: Batch) -> None:
+    t = values.scalars(values.numbers(batch["t"], "t"), "t")
+    if t.dtype.kind == "f":
+        if not np.isfinite(t).all():
+            values.each(int, t.tolist(), "t", "a step number")
+        if (t != np.rint(t)).any():  # a clock, not a count
+            batch["source_t"] = batch.pop("t")
+            return
+    batch["t"] = t if t.dtype.kind in "iu" else t.astype(np.int64)
+
+
+def _info_dicts(batch: Batch) -> None:
+    """One dict per step, from columns by key or from values of any kind."""
+    rows = layout.as_objects(batch["infos"])
+    if not all(type(row) is dict for row in rows):
+        rows = object_column(
+            [row if isinstance(row, dict) else {} if row is None else {"value": row} for row in rows]
+        )
+    batch["infos"] = rows
+
+
+def _interpret_dones(batch: Batch) -> None:
+    """Split `dones` into terminations and time limits, as far as other columns tell them apart."""
+    if "truncateds" not in batch and "infos" in batch:
+        limited = [info.get("TimeLimit.truncated") for info in batch["infos"]]
+        if any(flag is not None for flag in limited):
+            batch["truncateds"] = np.array([bool(flag) for flag in limited])
+    if "dones" not in batch or ("terminateds" in batch and "truncateds" in batch):
+        return
+    dones = batch.pop("dones")
+    if "terminateds" in batch:
+        batch["truncateds"] = dones & ~batch["terminateds"]
+    elif "truncateds" in batch:
+        batch["terminateds"] = dones & ~batch["truncateds"]
+    else:
+        batch["terminateds"] = batch[LONE_DONE] = dones
+
+
+def check_lengths(batch: Batch) -> None:
+    lengths = {name: len(leaf) if np.ndim(leaf) else 0 for name, leaf in named_leaves(batch)}
+    usual = max(set(lengths.values()), key=list(lengths.values()).count, default=0)
+    for name, length in lengths.items():
+        if length != usual:
+            raise DataError(f"the columns are ragged: {name} has {length} rows, and the others {usual}")
+
+
+def split_final_observation(batch: Batch, obs_name: str, steps: int) -> Batch:
+    """Where an episode has one more observation than steps, make `new_obs` of it. Other such columns lose their first row."""
+    obs = batch[obs_name]
+    if len(leaves(obs)[0]) != steps + 1:
+        return batch
+    longer = {
+        name: column for name, column in batch.items() if all(len(x) == steps + 1 for x in leaves(column))
+    }
+    batch = Batch(batch, **tree_map(lambda leaf: leaf[1:], longer))
+    return Batch({"new_obs": batch[obs_name]} | batch | {obs_name: tree_map(lambda leaf: leaf[:-1], obs)})

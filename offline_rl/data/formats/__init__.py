@@ -1,0 +1,167 @@
+"""One module per format. This one recognises files by their content, and writers by a path's suffix."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from offline_rl.data import sources, text
+from offline_rl.data.dataset import Dataset
+from offline_rl.data.formats import (
+    csv_export,
+    csv_files,
+    hdf5,
+    journal,
+    json_files,
+    jsonl,
+    lerobot,
+    minari,
+    npz,
+    parquet,
+)
+from offline_rl.data.fragments import Fragment
+from offline_rl.data.options import Place, Reading
+from offline_rl.data.sources import Source
+from offline_rl.errors import DataError, OfflineRLError, summary
+
+Reader = Callable[[Source, Reading], Iterator[Fragment]]
+Writer = Callable[[Iterable[Dataset], Path], None]
+
+_BY_FIRST_BYTES: dict[bytes, Reader] = {
+    b"PAR1": parquet.read,
+    b"ARROW1": parquet.read,
+    b"\xff\xff\xff\xff": parquet.read,
+    b"\x89HDF": hdf5.read,
+    b"PK": npz.read,
+    journal.MAGIC: journal.read,
+}
+_REFUSED = {
+    b"version https://git-lfs": "it is a Git LFS pointer, not the data. Fetch that with `git lfs pull`",
+    b"\x93NUMPY": "it is a single array. Save observations, actions and the rest together, with numpy.savez",
+    b"\xd0\xcf\x11\xe0": "it is an Excel workbook. Save the sheet as CSV",
+    **{
+        bytes([0x80, protocol]): "it is a pickle, which could run code. Save it as NPZ or Parquet"
+        for protocol in (2, 3, 4, 5)
+    },
+}
+# Formats that are a folder: each is known by one file in it.
+_BY_MARKER = (minari, lerobot)
+_DATA_SUFFIXES = {
+    ".json",
+    ".jsonl",
+    ".ndjson",
+    ".csv",
+    ".tsv",
+    ".parquet",
+    ".arrow",
+    ".h5",
+    ".hdf5",
+    ".npz",
+    ".gz",
+    ".zst",
+}
+_NOTE_SUFFIXES = {".md", ".rst", ".py", ".ipynb", ".yaml", ".yml", ".toml", ".html"}
+
+WRITERS: dict[str, Writer] = {
+    "jsonl": jsonl.write,
+    "json": jsonl.write,
+    "jsonl.gz": functools.partial(jsonl.write, codec="gzip"),
+    "json.gz": functools.partial(jsonl.write, codec="gzip"),
+    "jsonl.zst": functools.partial(jsonl.write, codec="zstd"),
+    "json.zst": functools.partial(jsonl.write, codec="zstd"),
+    "parquet": parquet.write,
+    "csv": csv_export.write,
+    "npz": npz.write,
+    "hdf5": hdf5.write,
+    "h5": hdf5.write,
+    "minari": minari.write,
+}
+
+
+def read(path: str, reading: Reading) -> Iterator[Fragment]:
+    """Everything under a path."""
+    found, claimed = sources.find(path, reading.limits), set()
+    for source in found:
+        for folder_format in _BY_MARKER:
+            if members := folder_format.members(source, found):
+                claimed |= {member.name for member in members}
+                with _reporting(source, reading):
+                    yield from folder_format.read(source, members, reading)
+    for source in found:
+        if source.name not in claimed:
+            with _reporting(source, reading):
+                if reader := _recognize(source, reading):
+                    yield from reader(source, reading)
+    if (policy := reading.options.policy) and policy not in reading.policies_seen:
+        choices = ", ".join(sorted(reading.policies_seen)) or "none, since it is not a multi-agent RLlib file"
+        raise DataError(f"{path} has no policy '{policy}' for --policy. It has {choices}.")
+
+
+@contextlib.contextmanager
+def _reporting(source: Source, reading: Reading) -> Iterator[None]:
+    """Whatever stops a reader is told as damage to its file."""
+    try:
+        yield
+    except DataError as error:
+        if str(error).startswith(source.name):
+            raise
+        reading.damage(Place(source.name), str(error))
+    except OfflineRLError:
+        raise
+    except (
+        OSError,
+        EOFError,
+        ValueError,
+        TypeError,
+        LookupError,
+        ArithmeticError,
+        RuntimeError,
+        MemoryError,
+        *sources.ERRORS,
+    ) as error:
+        reading.damage(Place(source.name), f"it is damaged, cut off or malformed ({summary(error)})")
+
+
+def _recognize(source: Source, reading: Reading) -> Reader | None:
+    """The reader for a file, or None for one that turned up in a folder and is not data."""
+    head, suffix = source.head(), source.path.suffix.lower()
+    must_read = not source.found_by_search or suffix in _DATA_SUFFIXES
+    if not head:
+        if source.found_by_search and must_read:
+            reading.doubt(Place(source.name), "empty file", "it is empty, and is skipped")
+        return None
+    for first_bytes, reason in _REFUSED.items():
+        if head.startswith(first_bytes):
+            if must_read:
+                raise DataError(reason)
+            return None
+    for first_bytes, reader in _BY_FIRST_BYTES.items():
+        if head.startswith(first_bytes):
+            return reader if must_read or reader is not npz.read or suffix not in (".xlsx", ".docx") else None
+    if not must_read and suffix in _NOTE_SUFFIXES:
+        return None
+    beginning = text.beginning(source)
+    content = "".join(
+        line for line in beginning.splitlines(True) if not line.lstrip().startswith(("#", "//"))
+    ).lstrip()
+    if re.match(r'\{\s*("|\}|$)|\[\s*([\[\]{]|$)', content) or (
+        content[:1] in ("{", "[") and "json" in suffix
+    ):
+        if source.found_by_search and json_files.is_side_file(source, reading):
+            return None
+        return json_files.read if must_read or re.search(r'"(type|obs|state|act)', content) else None
+    if "\0" in beginning:
+        if must_read:
+            raise DataError("its format is not recognised. docs/formats.md lists those that can be read")
+        return None
+    if not content:
+        return json_files.read  # only blank lines so far
+    return csv_files.read if must_read or csv_files.has_header(beginning, reading) else None
+
+
+def format_of(path: Path, requested: str | None = None) -> str | None:
+    """The format to write: the one requested, or the one that the suffix names."""
+    if requested is not None and requested not in WRITERS:
+        raise DataError(f"Unknown format '{requested}'. Choose from {', '.join(WRITERS)}.")
+    return requested or next((name for name in WRITERS if path.name.lower().endswith(f".{name}")), None)

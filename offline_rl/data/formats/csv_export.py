@@ -1,0 +1,59 @@
+"""Writing CSV: one row per step, with vectors spread over columns and anything deeper as JSON in a cell."""
+
+import csv
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from offline_rl.batch import Batch, named_leaves
+from offline_rl.data import names, objects
+from offline_rl.data.dataset import Dataset
+from offline_rl.data.formats.csv_cells import escaped
+from offline_rl.data.formats.limited import same_columns
+from offline_rl.errors import warn
+
+_CELLS_PER_BLOCK = 500_000
+
+
+def write(datasets: Iterable[Dataset], path: Path) -> None:
+    warn(
+        "CSV cannot hold spaces, dtypes or the environment's id, and a Tuple comes back as a Dict. Read it with --env."
+    )
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file)
+        for index, batch in enumerate(same_columns(datasets, "CSV")):
+            if not index:
+                writer.writerow(escaped(title) for title, _ in _cells(batch.rows(slice(1))))
+            rows = max(_CELLS_PER_BLOCK // max(sum(leaf[:1].size for _, leaf in named_leaves(batch)), 1), 1)
+            for start in range(0, batch.count, rows):
+                writer.writerows(zip(*(cells for _, cells in _cells(batch.rows(slice(start, start + rows))))))
+
+
+def _cells(batch: Batch) -> Iterator[tuple[str, list[str]]]:
+    for column, tree in batch.items():
+        for name, leaf in named_leaves(tree, column):
+            if leaf.dtype == object:
+                yield (
+                    name,
+                    ["" if x is None else escaped(x) if isinstance(x, str) else _json(x) for x in leaf],
+                )
+            elif leaf.ndim == 1:
+                yield name, _numbers(leaf)
+            elif leaf.ndim == 2 and column in names.VECTORS:
+                yield from (
+                    (f"{name}_{i}" if name == column else f"{name}[{i}]", _numbers(x))
+                    for i, x in enumerate(leaf.T)
+                )
+            else:
+                yield name, [_json(row.tolist()) for row in leaf]
+
+
+def _numbers(column: np.ndarray) -> list[str]:
+    cells = column.astype(str).tolist()
+    # To a spreadsheet, "-inf" is a formula.
+    return ["-1e999" if cell == "-inf" else cell for cell in cells] if column.dtype.kind == "f" else cells
+
+
+def _json(value: object) -> str:
+    return objects.dumps(value).decode()

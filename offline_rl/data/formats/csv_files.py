@@ -1,0 +1,166 @@
+"""CSV as programs, people and spreadsheets save it."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from offline_rl.batch import Batch
+from offline_rl.data import names, text
+from offline_rl.data.formats.csv_cells import CellParser
+from offline_rl.data.fragments import BadRows, Fragment
+from offline_rl.data.options import Place, Reading
+from offline_rl.data.sources import Source
+from offline_rl.errors import DataError
+
+_DELIMITERS = (",", ";", "\t", "|", " ")
+_LINES_ABOVE_HEADER = 100
+_CELLS_PER_FRAGMENT = 200_000
+
+
+class _Header(NamedTuple):
+    index: int
+    delimiter: str
+    cells: list[str]
+
+
+def has_header(beginning: str, reading: Reading) -> bool:
+    lines = beginning.splitlines()[:_LINES_ABOVE_HEADER]
+    found = _find_header(lines, reading)
+    return found is not None and _score(found.cells, reading) >= 100 and found.delimiter != " "
+
+
+def read(source: Source, reading: Reading) -> Iterator[Fragment]:
+    csv.field_size_limit(max(csv.field_size_limit(), min(reading.limits.line_bytes, 2**31 - 1)))
+    lines = (text.decoded(line) for _, line in text.lines(source, reading.limits, keep_blank=True))
+    top = list(itertools.islice(lines, _LINES_ABOVE_HEADER))
+    header = _find_header(top, reading)
+    if header is None:
+        raise DataError("its format is not recognised. A CSV file needs a row of column names")
+    titles = [cell if cell and not re.fullmatch(r"Unnamed: \d+", cell) else "" for cell in header.cells]
+    if repeated := [title for title in titles if title and titles.count(title) > 1]:
+        raise DataError(f"line {header.index + 1} names the column '{repeated[0]}' twice. Rename one")
+    roles = {
+        name: ours
+        for ours, recipe in names.recipes([t for t in titles if t], reading.options.columns).items()
+        for name in names.sources(recipe)
+    }
+    parser = CellParser(header.delimiter, reading.limits)
+    rows = _rows(itertools.chain(top[header.index + 1 :], lines), header, source.name, reading)
+    while block := _take(rows, reading.part_bytes // 16):
+        while block:
+            numbers, cells = zip(*block)
+            try:
+                columns = list(zip(*cells))
+                parser.look_at(
+                    column for title, column in zip(titles, columns) if roles.get(title) in parser.NUMERIC
+                )
+                batch = Batch(
+                    {
+                        title or f"column_{i}": parser.column(column, title, roles.get(title))
+                        for i, (title, column) in enumerate(zip(titles, columns))
+                        if title or (i and any(column))  # an unnamed first column is pandas' index
+                    }
+                )
+            except BadRows as bad:
+                for row, message in bad.messages.items():
+                    reading.damage(Place(source.name, "line", numbers[row]), message)
+                block = [entry for row, entry in enumerate(block) if row not in bad.messages]
+            else:
+                yield Fragment(batch, Place(source.name, "line", numbers[0]), np.array(numbers))
+                break
+
+
+def _take(rows: Iterator[tuple[int, list[str]]], characters: int) -> list[tuple[int, list[str]]]:
+    block, cells = [], 0
+    for entry in rows:
+        block.append(entry)
+        cells, characters = cells + len(entry[1]), characters - sum(map(len, entry[1]))
+        if cells >= _CELLS_PER_FRAGMENT or characters < 0:
+            break
+    return block
+
+
+def _rows(
+    lines: Iterable[str], header: _Header, file: str, reading: Reading
+) -> Iterator[tuple[int, list[str]]]:
+    """Rows as wide as the header, each with the line on which it starts."""
+    reader = csv.reader(_spaced(lines, header.delimiter), delimiter=header.delimiter, skipinitialspace=True)
+    width, named = (
+        len(header.cells),
+        len(list(itertools.dropwhile(lambda cell: not cell, reversed(header.cells)))),
+    )
+    while True:
+        number = header.index + 2 + reader.line_num
+        try:
+            row = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            return reading.damage(Place(file, "line", number), f"it is not valid CSV ({error})")
+        if not any(map(str.strip, row)) or (row[0].startswith("#") and len(row) != width):
+            continue
+        if row[-1].strip() == header.cells[-1] and _cleaned(row) == header.cells:  # files joined end to end
+            continue
+        if len(row) != width:
+            if len(row) < named or any(map(str.strip, row[width:])):
+                reading.damage(
+                    Place(file, "line", number),
+                    f"the row is ragged: it has {len(row)} cells, and the header {width}",
+                )
+                continue
+            row = (row + [""] * width)[:width]
+        yield number, row
+
+
+def _spaced(lines: Iterable[str], delimiter: str) -> Iterable[str]:
+    return lines if delimiter != " " else (line.strip() + "\n" for line in lines)
+
+
+def _cleaned(cells: list[str]) -> list[str]:
+    cleaned = [cell.strip().strip("\ufeff\u200b").removeprefix("'") for cell in cells]
+    return (
+        [cleaned[0].removeprefix("#").strip() or cleaned[0], *cleaned[1:]] if cleaned else []
+    )  # numpy.savetxt's header
+
+
+def _find_header(lines: list[str], reading: Reading) -> _Header | None:
+    """The first of the lines and delimiters that name the most of our columns; failing that, the widest."""
+    candidates = []
+    for (index, line), delimiter in itertools.product(enumerate(lines), _DELIMITERS):
+        if delimiter in line and re.search(r"[^\W\d]{2}|^\W*[^\W\d]", line[:10_000]) and len(line) < 2**22:
+            try:
+                cells = _cleaned(
+                    next(
+                        csv.reader(
+                            _spaced([line.removeprefix("# ")], delimiter),
+                            delimiter=delimiter,
+                            skipinitialspace=True,
+                        )
+                    )
+                )
+            except csv.Error:
+                continue
+            if not any(re.fullmatch(r"-?\d*[.,]\d+|\[.*", cell) for cell in cells):
+                score = _score(cells, reading)
+                candidates.append(
+                    (
+                        (score >= 100, delimiter != " ", score, len(cells), -index),
+                        _Header(index, delimiter, cells),
+                    )
+                )
+    best = max(candidates, default=None)
+    return best[1] if best and (best[0][0] or best[0][1]) else None
+
+
+def _score(cells: list[str], reading: Reading) -> int:
+    """How many of our columns the cells name, and 100 more if they include observations and actions."""
+    try:
+        recipes = names.recipes(cells, reading.options.columns)
+    except DataError:
+        return 0
+    found = recipes.keys() & names.ALIASES
+    return len(found) + 100 * ({"obs", "actions"} <= found)

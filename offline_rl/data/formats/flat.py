@@ -1,0 +1,74 @@
+"""Named arrays with a row per step, as in D4RL's HDF5 files and in NPZ files."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from offline_rl.batch import Batch, as_column, take
+from offline_rl.data import names
+from offline_rl.data.formats import records
+from offline_rl.data.formats.limited import nested
+from offline_rl.data.fragments import Fragment
+from offline_rl.data.options import Place, Reading
+from offline_rl.errors import DataError
+
+
+class Column(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    read: Callable[[int], np.ndarray]
+    """Gives the next so many rows."""
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+
+def read(columns: dict[str, Column], file: str, reading: Reading) -> Iterator[Fragment]:
+    columns = {
+        name: column for name, column in columns.items() if column.shape and not name.startswith("metadata/")
+    }
+    recipes = names.recipes(list(nested(columns)), reading.options.columns)
+    roles = {name: ours for ours, recipe in recipes.items() for name in names.sources(recipe)}
+    role = {name: roles[name.partition("/")[0]] for name in columns}
+    for needed in ("obs", "actions"):
+        if needed not in role.values():
+            raise DataError(
+                f"no array holds {needed}. Name it with --map {needed}=NAME. The arrays: {', '.join(columns)}"
+            )
+    steps, observations = (
+        next(columns[name].shape[0] for name in columns if role[name] == ours) for ours in ("actions", "obs")
+    )
+    if observations == steps + 1:  # one episode, with its final observation
+        whole = nested({name: column.read(column.shape[0]) for name, column in columns.items()})
+        yield records.episode_fragment(whole, Place(file), reading, alone=True)
+        return
+    for name in [name for name, column in columns.items() if column.shape[0] != steps]:
+        if role[name] in names.ALIASES and role[name] != "infos":
+            raise DataError(
+                f"the arrays are ragged: {name} has {columns[name].shape[0]} rows, and the actions {steps}"
+            )
+        if name != "episode_returns":
+            reading.doubt(
+                Place(file), f"left out {name}", f"{name} does not have a row per step, and is left out"
+            )
+        del columns[name]
+    row_bytes = max(sum(column.row_bytes for column in columns.values()), 1)
+    if row_bytes > reading.limits.unpacked_bytes:
+        raise reading.limits.exceeded("unpacked_bytes", "the size of a row")
+    by_episode = any(
+        role[name] == "rewards" and len(x.shape) > 1 and x.shape[1] > 1 for name, x in columns.items()
+    )
+    size = min(max(reading.part_bytes // row_bytes, 1), 50_000)
+    for start in range(0, steps, size):
+        count = min(size, steps - start)
+        batch = nested({name: column.read(count) for name, column in columns.items()})
+        if by_episode:  # [episodes, T, ...]
+            for row in range(count):
+                yield records.episode_fragment(take(batch, row), Place(file, "episode", start + row), reading)
+        else:
+            yield Fragment(
+                Batch(as_column(batch)), Place(file, "row", start), np.arange(start, start + count)
+            )

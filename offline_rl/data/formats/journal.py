@@ -1,0 +1,68 @@
+"""Finished episodes, appended beside a file that cannot be appended to, until they are folded into it.
+
+A journal is `MAGIC`, the fingerprint of the file as it was, and then records: a length, a CRC-32, an Arrow stream.
+"""
+
+import struct
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import pyarrow as pa
+
+from offline_rl.data.dataset import Dataset
+from offline_rl.data.formats.tables import table_fragments
+from offline_rl.data.fragments import Fragment
+from offline_rl.data.options import Place, Reading
+from offline_rl.data.sources import JOURNAL_SUFFIX, Source
+
+MAGIC = b"offline-rl journal 1\n"
+_NUMBERS = struct.Struct("<QI")
+
+
+def path_for(path: Path) -> Path:
+    return path.with_name(path.name + JOURNAL_SUFFIX)
+
+
+def opening(path: Path) -> bytes:
+    """How a journal for `path` begins. Once the file has changed, the journal is known to be folded in."""
+    if not path.exists():
+        return MAGIC + _NUMBERS.pack(0, 0)
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - 2**16, 0))
+        return MAGIC + _NUMBERS.pack(path.stat().st_size, zlib.crc32(file.read()))
+
+
+def record(dataset: Dataset) -> bytes:
+    table, sink = dataset.to_arrow(), pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as stream:
+        stream.write_table(table)
+    payload = sink.getvalue().to_pybytes()
+    return _NUMBERS.pack(len(payload), zlib.crc32(payload)) + payload
+
+
+def read(source: Source, reading: Reading) -> Iterator[Fragment]:
+    with source.open() as file:
+        begins = file.read(len(MAGIC) + _NUMBERS.size)
+        base = (
+            source.local.with_suffix("") if source.local and source.local.suffix == JOURNAL_SUFFIX else None
+        )
+        if base and base.exists() and begins != opening(base):
+            return
+        message = "the recording is still running or was interrupted; its finished episodes are read from this journal"
+        reading.doubt(Place(source.name), "interrupted", message)
+        number = 0
+        while len(numbers := file.read(_NUMBERS.size)) == _NUMBERS.size:
+            size, checksum = _NUMBERS.unpack(numbers)
+            payload = file.read(min(size, source.size if source.local else reading.limits.unpacked_bytes))
+            place = Place(source.name, "episode", number := number + 1)
+            if not size or len(payload) < size:
+                return  # torn by the crash
+            if zlib.crc32(payload) != checksum:
+                reading.damage(place, "the record is damaged")
+                continue
+            table = pa.ipc.open_stream(payload).read_all()
+            for fragment in table_fragments([table], table.schema, source.name, reading):
+                yield Fragment(
+                    fragment.batch, place, is_episode=True, header=fragment.header, is_ours=fragment.is_ours
+                )

@@ -1,0 +1,142 @@
+"""Our JSON Lines: one episode per line, as RLlib's `SampleBatch` of plain numbers."""
+
+import contextlib
+import json
+import math
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import orjson
+import pyarrow as pa
+
+from offline_rl.batch import Batch, Tree, leaves, object_column, tree_map
+from offline_rl.data import header, layout, objects
+from offline_rl.data.columns import check_lengths
+from offline_rl.data.dataset import Dataset
+from offline_rl.data.formats.records import column_of
+from offline_rl.data.fragments import Fragment
+from offline_rl.data.layout import OBJECT, TEXT, Leaf
+from offline_rl.data.options import Place
+from offline_rl.errors import DataError
+
+# The description comes first, so that even a torn line shows whose it is.
+LINE_START = b'{"type":"SampleBatch","infos":[{"' + header.KEY.encode() + b'":'
+# The one float32 whose shortest decimal form, read as a double and then narrowed, gives its neighbour.
+_DOUBLE_ROUNDED = np.array(0x15AE43FD, np.uint32).view(np.float32)
+
+
+def write(datasets: Iterable[Dataset], path: Path, codec: str | None = None) -> None:
+    with (
+        path.open("wb") as file,
+        pa.CompressedOutputStream(file, codec) if codec else contextlib.nullcontext(file) as out,
+    ):
+        for dataset in datasets:
+            for line in encode(dataset):
+                out.write(line)
+
+
+def encode(dataset: Dataset) -> Iterator[bytes]:
+    """One line for each episode."""
+    description = dataset.description()
+    # A line's own `type` is taken, so a column of that name goes under another.
+    batch = Batch({"$type" if name == "type" else name: column for name, column in dataset.batch.items()})
+    batch = tree_map(_storable, batch)
+    floats = [leaf for leaf in leaves(batch) if leaf.dtype.kind == "f"]
+    strict = all(np.isfinite(leaf).all() for leaf in floats)
+    infos, columns = batch.get("infos"), batch.without("infos")
+    for start, stop in zip(dataset.offsets[:-1].tolist(), dataset.offsets[1:].tolist()):
+        rows = [{}] * (stop - start) if infos is None else infos[start:stop].tolist()
+        if header.KEY in rows[0]:
+            rows[0] = {objects.VALUE: rows[0], objects.TYPES: "nested"}
+        rows[0] = {header.KEY: description, **rows[0]}
+        line = {"type": "SampleBatch", "infos": rows, **columns.rows(slice(start, stop))}
+        if strict:
+            yield orjson.dumps(
+                line, default=np.ndarray.tolist, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
+            )
+        else:  # orjson would write null for NaN and both infinities alike
+            yield json.dumps(line, default=np.ndarray.tolist, separators=(",", ":")).encode() + b"\n"
+
+
+def _storable(leaf: np.ndarray) -> np.ndarray:
+    if leaf.dtype == object:
+        return object_column([objects.encode(value) for value in leaf])
+    if leaf.dtype == np.float32 and (np.abs(leaf) == _DOUBLE_ROUNDED).any():
+        return leaf.astype(np.float64)
+    return np.ascontiguousarray(
+        leaf, np.float32 if leaf.dtype == np.float16 else leaf.dtype.newbyteorder("=")
+    )
+
+
+def is_ours(record: Any) -> bool:
+    infos = record.get("infos") if isinstance(record, dict) else None
+    return isinstance(infos, list) and bool(infos) and isinstance(infos[0], dict) and header.KEY in infos[0]
+
+
+def is_torn(line: bytes) -> bool:
+    """Whether a last line that does not parse is the beginning of one of ours."""
+    return not line.endswith(b"\n") and LINE_START.startswith(line[: len(LINE_START)].rstrip(b"\0"))
+
+
+class Decoder:
+    """Remembers the previous line's description, which is nearly always the next one's too."""
+
+    def __init__(self) -> None:
+        self.description: Any = None
+
+    def __call__(self, record: dict[str, Any], place: Place) -> Fragment:
+        infos = record["infos"]
+        if (description := infos[0].pop(header.KEY)) != self.description:
+            self.header, self.layout = header.parse(description)
+            self.description = description
+        if infos[0].get(objects.TYPES) == "nested":
+            infos[0] = infos[0][objects.VALUE]
+        record.pop("type", None)
+        if "$type" in record:
+            record["type"] = record.pop("$type")
+        if "infos" not in self.layout and not any(infos):
+            del record["infos"]
+        names = [
+            *(name for name in self.layout if name in record),
+            *(name for name in record if name not in self.layout),
+        ]
+        batch = Batch({name: _restored(record[name], self.layout.get(name), name) for name in names})
+        check_lengths(batch)
+        return Fragment(batch, place, is_episode=True, header=self.header, is_ours=True)
+
+
+def _restored(values: Any, expected: Tree, name: str) -> Tree:
+    if expected is None:  # added by someone else
+        return column_of(values)
+    try:
+        if isinstance(expected, dict):
+            return {key: _restored(values[key], member, f"{name}.{key}") for key, member in expected.items()}
+        if isinstance(expected, tuple):
+            return tuple(
+                _restored(x, member, f"{name}.{i}")
+                for i, (x, member) in enumerate(zip(values, expected, strict=True))
+            )
+        if expected.dtype in (TEXT, OBJECT):
+            return object_column([objects.decode(value) for value in values])
+        return _array(values, expected)
+    except (ValueError, TypeError, KeyError, IndexError, OverflowError, AttributeError):
+        raise DataError(
+            f"{name} does not have the shape and type that the line states: {layout.describe(expected)}"
+        ) from None
+
+
+def _array(values: list[Any], expected: Leaf) -> np.ndarray:
+    dtype = np.dtype(expected.dtype)
+    with np.errstate(over="ignore", invalid="ignore"):
+        array = np.array(values, dtype if dtype.kind == "f" or dtype == np.uint64 else None)
+        if array.dtype != dtype:
+            exact, array = array, array.astype(dtype)
+            if (exact != array).any():
+                raise ValueError
+    if not math.prod(expected.shape):
+        return array.reshape(len(values), *expected.shape)
+    if array.shape[1:] != expected.shape or not array.ndim:
+        raise ValueError
+    return array

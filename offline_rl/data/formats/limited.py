@@ -1,0 +1,115 @@
+"""For targets that hold less than a dataset does: leaving columns out, and saying so."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from offline_rl.batch import Batch, Tree, object_column
+from offline_rl.data import layout, values
+from offline_rl.data.dataset import Dataset
+from offline_rl.errors import DataError, warn
+
+D4RL_NAMES = {
+    "obs": "observations",
+    "new_obs": "next_observations",
+    "terminateds": "terminals",
+    "truncateds": "timeouts",
+}
+
+
+class Omissions:
+    """Warns once of each column that is left out."""
+
+    def __init__(self, target: str) -> None:
+        self.target, self.told = target, set[str]()
+
+    def __call__(self, column: str, reason: str) -> None:
+        if column not in self.told:
+            self.told.add(column)
+            warn(
+                f"{self.target} cannot hold the column '{column}', {reason}, so it is left out. Parquet and JSON Lines can."
+            )
+
+
+def same_columns(datasets: Iterable[Dataset], target: str) -> Iterator[Batch]:
+    """Batches that all have the first one's columns."""
+    omit, first = Omissions(target), None
+    for dataset in datasets:
+        own = layout.layout_of(dataset.batch)
+        first = first or own
+        for name in own.keys() - first.keys():
+            omit(name, "which only later episodes have")
+        wider = layout.widen(first, own)
+        yield layout.cast(dataset.batch, {name: wider[name] for name in first})
+
+
+def numeric_infos(infos: np.ndarray, omit: Omissions, path: str = "infos") -> dict[str, Tree]:
+    """The entries that every step has, as numbers of one shape."""
+    columns = {}
+    for key in dict.fromkeys(key for info in infos for key in info):
+        cells = [info.get(key) for info in infos]
+        usable = isinstance(key, str) and key not in ("", ".") and "/" not in key
+        if usable and all(isinstance(cell, dict) for cell in cells):
+            columns[key] = numeric_infos(object_column(cells), omit, f"{path}.{key}")
+        elif usable and (array := values.numeric_array(cells)) is not None:
+            columns[key] = array
+        else:
+            omit(f"{path}.{key}", "which is not numbers of one shape at every step")
+    return columns
+
+
+def flat_arrays(datasets: Iterable[Dataset], target: str) -> Iterator[dict[str, np.ndarray]]:
+    """Numeric arrays under D4RL's names, with `/` for nesting. Every chunk has the same keys as the first."""
+    warn(
+        f"{target} cannot hold spaces or the environment's id, and a Tuple comes back as a Dict. Read it with --env."
+    )
+    omit, first = Omissions(target), None
+    for number, dataset in enumerate(datasets):
+        batch = Batch(dataset.batch)
+        if "infos" in batch:
+            batch["infos"] = numeric_infos(batch["infos"], omit)
+        if batch["eps_id"].dtype == object:
+            omit("eps_id", "as text; episodes are numbered instead")
+            batch["eps_id"] = np.repeat((number << 32) + np.arange(dataset.episodes), dataset.lengths)
+        arrays = {}
+        for column, tree in batch.items():
+            for name, leaf in _paths(tree, D4RL_NAMES.get(column, column)):
+                if leaf.dtype == object:
+                    omit(name, "which holds text or objects")
+                else:
+                    arrays[name] = leaf
+        first = first or {name: (leaf.dtype, leaf.shape[1:]) for name, leaf in arrays.items()}
+        if "has_new_obs" in first:
+            arrays.setdefault("has_new_obs", np.ones(dataset.steps, bool))
+        for name, (dtype, shape) in first.items():
+            if (
+                name not in arrays
+                or arrays[name].shape[1:] != shape
+                or (arrays[name].dtype != dtype and (arrays[name].astype(dtype) != arrays[name]).any())
+            ):
+                raise DataError(
+                    f"{target} cannot hold '{name}', which changes from episode to episode. Write Parquet instead."
+                )
+        for name in arrays.keys() - first.keys():
+            omit(name, "which only later episodes have")
+        yield {name: arrays[name].astype(dtype, copy=False) for name, (dtype, _) in first.items()}
+
+
+def _paths(tree: Tree, path: str) -> Iterator[tuple[str, np.ndarray]]:
+    if isinstance(tree, np.ndarray):
+        yield path, tree
+    else:
+        for key, member in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from _paths(member, f"{path}/{key}")
+
+
+def nested(arrays: dict[str, Tree]) -> Batch:
+    """The inverse of naming with `/`."""
+    root: dict[str, Tree] = {}
+    for path, array in arrays.items():
+        *groups, name = path.split("/")
+        group = root
+        for key in groups:
+            group = group.setdefault(key, {})
+        group[name] = array
+    return Batch(root)

@@ -1,0 +1,214 @@
+"""Minari's folders: `data/metadata.json` beside one HDF5 file, or beside a folder of Arrow or Parquet per episode."""
+
+import contextlib
+import io
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+import pyarrow as pa
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
+
+from offline_rl import files, spaces
+from offline_rl.batch import Batch, Tree, as_column, leaves, take, tree_map
+from offline_rl.data import arrow, layout
+from offline_rl.data.boundaries import continues
+from offline_rl.data.columns import check_lengths
+from offline_rl.data.dataset import Dataset
+from offline_rl.data.formats import hdf5, limited, parquet
+from offline_rl.data.fragments import Fragment
+from offline_rl.data.header import Header
+from offline_rl.data.options import Limits, Place, Reading
+from offline_rl.data.sources import Source
+from offline_rl.data.tally import Tally
+from offline_rl.environments import is_registered
+from offline_rl.errors import DataError, warn
+from offline_rl.imports import optional
+
+_WRITTEN_AS_VERSION = "0.5.0"
+
+
+def members(source: Source, found: list[Source]) -> list[Source]:
+    """The files of the dataset that `source` describes, if it is a Minari dataset's metadata."""
+    if (
+        source.path.name != "metadata.json"
+        or b'"total_episodes"' not in (head := source.head(2**24))
+        or b'_space"' not in head
+    ):
+        return []
+    return [other for other in found if other.path.is_relative_to(source.path.parent)]
+
+
+def read(source: Source, parts: list[Source], reading: Reading) -> Iterator[Fragment]:
+    metadata = json.loads(source.read(reading.limits))
+    observation_space, action_space = (
+        _space(json.loads(metadata[name])) for name in ("observation_space", "action_space")
+    )
+    env_spec = metadata.get("env_spec")
+    header = Header(observation_space, action_space, json.loads(env_spec)["id"] if env_spec else None)
+    count = 0
+    for file, episode in _episodes(parts, reading):
+        steps = len(episode["rewards"])
+        obs = _shaped(observation_space, episode["observations"], "observations", reading.limits)
+        batch = Batch(
+            obs=take(obs, slice(-1)),
+            actions=_shaped(action_space, episode["actions"], "actions", reading.limits),
+            rewards=episode["rewards"],
+            new_obs=take(obs, slice(1, None)),
+            terminateds=np.asarray(episode["terminations"], bool),
+            truncateds=np.asarray(episode["truncations"], bool),
+        )
+        infos = episode.get("infos")
+        if isinstance(infos, dict) and leaves(infos):  # the first row is the reset's
+            batch["infos"] = layout.as_objects(tree_map(lambda x: x[len(x) - steps :], as_column(infos)))  # noqa: B023
+        check_lengths(batch)
+        yield Fragment(batch, Place(file, "episode", count), is_episode=True, header=header, is_ours=True)
+        count += 1
+    if count < metadata["total_episodes"]:
+        raise DataError(
+            f"it lists {metadata['total_episodes']} episodes, but {count} are there. Copy the dataset again"
+        )
+
+
+def _episodes(parts: list[Source], reading: Reading) -> Iterator[tuple[str, dict[str, Tree]]]:
+    for file in parts:
+        if file.head(4) == b"\x89HDF":
+            with hdf5.opened(file, reading.limits) as root:
+                yield from (
+                    (file.name, hdf5.load(group, reading.limits)) for group in hdf5.children(root).values()
+                )
+        elif file.path.name.startswith("part-"):
+            with parquet.open_tables(file, reading) as (schema, tables):
+                episode = arrow.from_table(pa.Table.from_batches(tables, schema), {})
+            # The last row holds the final observation and info, and padding in the other columns.
+            yield file.name, episode | episode.without("observations", "infos").rows(slice(-1))
+
+
+def _shaped(space: Space, column: Tree, name: str, limits: Limits) -> Tree:
+    def decoded(leaf: np.ndarray) -> np.ndarray:
+        # JPEGs of equal length form a plain array of bytes, which their first two give away.
+        is_jpeg = leaf.dtype == object or (
+            leaf.dtype == np.uint8
+            and leaf.ndim == 2
+            and leaf.shape[1] > 100
+            and (leaf[:, :3] == (255, 216, 255)).all()
+        )
+        return (
+            np.stack([_jpeg(bytes(cell), limits.unpacked_bytes // len(leaf), limits) for cell in leaf])
+            if is_jpeg
+            else leaf
+        )
+
+    return spaces.conform(space, tree_map(decoded, column), name)
+
+
+def _jpeg(data: bytes, allowance: int, limits: Limits) -> np.ndarray:
+    image = optional("PIL.Image", "hdf5").open(io.BytesIO(data), formats=["JPEG"])
+    if 3 * image.width * image.height > allowance:
+        raise limits.exceeded("unpacked_bytes", "the size of an episode's images")
+    return np.asarray(image)
+
+
+def _space(description: dict[str, Any]) -> Space:
+    match description["type"]:
+        case "Box":
+            shape, dtype = tuple(description["shape"]), np.dtype(description["dtype"])
+            return Box(
+                np.array(description["low"], dtype), np.array(description["high"], dtype), shape, dtype.type
+            )
+        case "Discrete":
+            return Discrete(description["n"], start=description.get("start", 0))
+        case "MultiDiscrete":
+            return MultiDiscrete(
+                description["nvec"], description.get("dtype", "int64"), start=description.get("start")
+            )
+        case "MultiBinary":
+            return MultiBinary(description["n"])
+        case "Dict":
+            return Dict({key: _space(member) for key, member in description["subspaces"].items()})
+        case "Tuple":
+            return Tuple(_space(member) for member in description["subspaces"])
+    raise DataError(f"its space of type {description['type']} is not supported")
+
+
+def _describe(space: Any) -> dict[str, Any]:
+    if isinstance(space, Dict):
+        return {"type": "Dict", "subspaces": {key: _describe(member) for key, member in space.spaces.items()}}
+    if isinstance(space, Tuple):
+        return {"type": "Tuple", "subspaces": [_describe(member) for member in space.spaces]}
+    if isinstance(space, Box):
+        return {
+            "type": "Box",
+            "dtype": str(space.dtype),
+            "shape": space.shape,
+            "low": space.low.tolist(),
+            "high": space.high.tolist(),
+        }
+    described = spaces.to_json(space)
+    return described | {"nvec": described["n"]} if isinstance(space, MultiDiscrete) else described
+
+
+def write(datasets: Iterable[Dataset], path: Path) -> None:
+    (path / "data").mkdir(parents=True)
+    omit, tally, count, shortened = limited.Omissions("Minari"), Tally(), 0, 0
+    with (path / "data/main_data.hdf5").open("w+b") as file, optional("h5py", "hdf5").File(file, "w") as root:
+        for dataset in tally.counting(datasets):
+            for column in dataset.batch.without(*layout.CORE, "infos", "has_new_obs"):
+                omit(column, "since it stores no extra columns")
+            if "rewards" not in dataset:
+                raise DataError("Minari needs rewards, and this dataset has none. Write Parquet instead.")
+            for episode in dataset:
+                shortened += "has_new_obs" in episode and not episode["has_new_obs"][-1]
+                _store(root.create_group(f"episode_{count}"), _episode(episode, omit))
+                root[f"episode_{count}"].attrs.update(id=count, total_steps=episode.count)
+                count += 1
+    if shortened:
+        warn(
+            f"Minari cannot mark a final observation as unknown. In {shortened:,} episodes it repeats the one before."
+        )
+    assert tally.header
+    metadata = {
+        "dataset_id": files.final_name(path),
+        "total_episodes": count,
+        "total_steps": int(tally.lengths.sum()),
+        "data_format": "hdf5",
+        "jpeg_encoding": False,
+        "observation_space": json.dumps(_describe(tally.spaces[0])),
+        "action_space": json.dumps(_describe(tally.spaces[1])),
+        "minari_version": _WRITTEN_AS_VERSION,
+    }
+    if (env_id := tally.header.env_id) and is_registered(env_id):
+        with contextlib.suppress(ValueError, TypeError):  # a spec that holds a function has no JSON form
+            metadata["env_spec"] = gymnasium.spec(env_id).to_json()
+    (path / "data/metadata.json").write_text(json.dumps(metadata), encoding="utf-8")
+
+
+def _episode(episode: Batch, omit: limited.Omissions) -> dict[str, Tree]:
+    infos = limited.numeric_infos(episode["infos"], omit) if "infos" in episode else {}
+    if not continues(episode, np.arange(episode.count - 1), np.arange(1, episode.count)).all():
+        omit("new_obs", "where it differs from the next step's obs")
+    return {
+        "observations": tree_map(
+            lambda obs, new: np.concatenate([obs, new[-1:]]), episode["obs"], episode["new_obs"]
+        ),
+        "actions": episode["actions"],
+        "rewards": episode["rewards"],
+        "terminations": episode["terminateds"],
+        "truncations": episode["truncateds"],
+        "infos": tree_map(
+            lambda x: np.concatenate([np.zeros_like(x[:1]), x]), infos
+        ),  # no reset's info was recorded
+    }
+
+
+def _store(group: Any, members: dict[str, Tree]) -> None:
+    for name, member in members.items():
+        if isinstance(member, tuple):
+            member = {f"_index_{i}": part for i, part in enumerate(member)}
+        if isinstance(member, dict):
+            _store(group.create_group(name), member)
+        else:
+            group.create_dataset(name, data=member)

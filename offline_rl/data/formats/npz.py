@@ -1,0 +1,90 @@
+"""NPZ: flat arrays under any of the usual names, and the layouts of Stable Baselines 2 and imitation."""
+
+import contextlib
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from offline_rl.batch import Batch, as_column
+from offline_rl.data import sources
+from offline_rl.data.dataset import Dataset
+from offline_rl.data.formats import flat, limited
+from offline_rl.data.formats.npy import NpyReader
+from offline_rl.data.fragments import Fragment
+from offline_rl.data.options import Place, Reading
+from offline_rl.data.sources import Source
+from offline_rl.errors import DataError
+
+
+def read(source: Source, reading: Reading) -> Iterator[Fragment]:
+    with source.open_seekable(reading.limits) as file, zipfile.ZipFile(file) as archive:
+        if "[Content_Types].xml" in archive.namelist():
+            raise DataError("it is a workbook or another office document. Save the sheet as CSV")
+        arrays, skipped = {}, []
+        for info in archive.infolist():
+            member = sources.guarded(archive.open(info), info.compress_size, reading.limits)
+            reader, name = NpyReader(member, reading.limits), info.filename.removesuffix(".npy")
+            if reader.is_plain:
+                arrays[name] = reader
+            else:
+                skipped.append(name)
+        if skipped:
+            message = f"{', '.join(skipped)} holds pickled objects, which could run code, and is left out"
+            reading.doubt(Place(source.name), "left out", message)
+        if {"obs", "acts", "indices"} <= arrays.keys():
+            yield from _imitation(arrays, source.name)
+        else:
+            columns = {name: flat.Column(x.shape, x.dtype, x.read) for name, x in arrays.items()}
+            yield from flat.read(columns, source.name, reading)
+
+
+def _imitation(arrays: dict[str, NpyReader], name: str) -> Iterator[Fragment]:
+    """`indices` are the starts of all episodes but the first, and each has one more observation than steps."""
+    lengths = np.diff(arrays["indices"].read_all(), prepend=0, append=arrays["acts"].shape[0]).tolist()
+    if min(lengths) < 0 or arrays["obs"].shape[0] != sum(lengths) + len(lengths):
+        raise DataError("its indices do not match the numbers of observations and actions")
+    terminal = arrays["terminal"].read_all() if "terminal" in arrays else np.zeros(len(lengths), bool)
+    per_step = {
+        key: x
+        for key, x in arrays.items()
+        if key not in ("obs", "indices", "terminal") and x.shape[:1] == (sum(lengths),)
+    }
+    for episode, length in enumerate(lengths):
+        obs = as_column(arrays["obs"].read(length + 1))
+        batch = Batch(
+            as_column({key: reader.read(length) for key, reader in per_step.items()}),
+            obs=obs[:-1],
+            new_obs=obs[1:],
+        )
+        batch["dones"] = (np.arange(length) == length - 1) & bool(
+            terminal[episode]
+        )  # true at time limits too
+        yield Fragment(batch, Place(name, "episode", episode), is_episode=True)
+
+
+def write(datasets: Iterable[Dataset], path: Path) -> None:
+    """An array's header states its length, so each is gathered in a temporary file first."""
+    with contextlib.ExitStack() as stack:
+        spools, empties, steps = {}, {}, 0
+        for arrays in limited.flat_arrays(datasets, "NPZ"):
+            for name, array in arrays.items():
+                if name not in spools:
+                    spools[name], empties[name] = (
+                        stack.enter_context(tempfile.TemporaryFile(dir=path.parent)),
+                        array[:0].copy(),
+                    )
+                spools[name].write(array.tobytes())
+            steps += len(arrays["t"])
+        with zipfile.ZipFile(path, "w") as archive:
+            for name, spool in spools.items():
+                header = np.lib.format.header_data_from_array_1_0(empties[name])
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array_header_1_0(
+                        member, header | {"shape": (steps, *empties[name].shape[1:])}
+                    )
+                    spool.seek(0)
+                    shutil.copyfileobj(spool, member)

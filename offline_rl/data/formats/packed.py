@@ -1,0 +1,148 @@
+"""RLlib's packed values: base64 of an LZ4 frame of a pickle, read without running anything that the pickle names.
+
+Even NumPy's own constructors are not called, since crafted arguments can make them read arbitrary memory. The
+names that arrays use resolve to stand-ins, which check their arguments and build plain numeric arrays.
+"""
+
+import base64
+import io
+import pickle
+import pickletools
+from typing import Any
+
+import lz4.frame
+import numpy as np
+
+from offline_rl.batch import object_column
+from offline_rl.data.options import Limits
+from offline_rl.errors import DataError
+
+PREFIX = "BCJNG"  # an LZ4 frame's magic number, in base64
+
+
+def unpack(text: str, name: str, limits: Limits) -> Any:
+    try:
+        frame = base64.b64decode(text)
+        size = lz4.frame.get_frame_info(frame)["content_size"]
+        if size > limits.unpacked_bytes:
+            raise limits.exceeded("unpacked_bytes", f"the unpacked size of {name}, {size:,} bytes,")
+        data = _decompress(frame, name, limits)
+        _check_memo(data)
+        return _Builder(limits, len(data)).build(_Unpickler(io.BytesIO(data), encoding="latin1").load())
+    except DataError:
+        raise
+    except Exception as error:
+        raise DataError(
+            f"{name} is neither a list nor a valid packed column ({type(error).__name__}: {error})"
+        ) from None
+
+
+def _decompress(frame: bytes, name: str, limits: Limits) -> bytes:
+    """In pieces, because the stated size may be absent or untrue."""
+    decompressor, pieces, size = lz4.frame.LZ4FrameDecompressor(), [], 0
+    piece_size = min(2**24, 256 * len(frame))  # LZ4 shrinks nothing further than that
+    while not decompressor.eof:
+        pieces.append(decompressor.decompress(frame, max_length=piece_size))
+        frame = b""
+        if (size := size + len(pieces[-1])) > limits.unpacked_bytes:
+            raise limits.exceeded("unpacked_bytes", f"the unpacked size of {name}")
+        if not pieces[-1] and not decompressor.eof:
+            raise ValueError("the frame is cut off")
+    return b"".join(pieces)
+
+
+def _check_memo(data: bytes) -> None:
+    """The unpickler allocates whatever sizes and memo slots a pickle states. This pass finds untrue ones first."""
+    for opcode, argument, _ in pickletools.genops(data):
+        if opcode.name.startswith("EXT") or (
+            opcode.name in ("PUT", "LONG_BINPUT", "FRAME") and (argument or 0) > len(data)
+        ):
+            raise ValueError(f"the pickle has an invalid {opcode.name}")
+
+
+class _Dtype:
+    def __init__(self, code: str, *flags: object) -> None:
+        self.code, self.order = code, "="
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.order = state[1]
+
+    def resolve(self) -> np.dtype:
+        dtype = np.dtype(str(self.code))
+        if dtype.kind not in "biufUSO":
+            raise DataError(f"packed arrays of {dtype} are not allowed")
+        return dtype.newbyteorder(self.order)
+
+
+class _Array:
+    def __init__(self, *arguments: Any) -> None:
+        self.data, self.dtype, self.shape, self.order = (
+            arguments[:4] if len(arguments) >= 4 else (None, None, (), "C")
+        )
+        self.axes = arguments[4] if len(arguments) > 4 else None
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.shape, self.dtype, fortran, self.data = state[-4:]
+        self.order = "F" if fortran else "C"
+
+
+def _scalar(dtype: _Dtype, data: Any) -> _Array:
+    return _Array(data, dtype, (), "C")
+
+
+_STAND_INS = {
+    ("numpy", "dtype"): _Dtype,
+    ("numpy", "ndarray"): _Array,
+    ("numpy.core.numeric", "_frombuffer"): _Array,
+    ("numpy.core.multiarray", "_reconstruct"): _Array,
+    ("numpy.core.multiarray", "scalar"): _scalar,
+    ("collections", "OrderedDict"): dict,
+    ("_codecs", "encode"): lambda text, _: str(text).encode("latin1"),  # bytes, under protocol 2
+}
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        stand_in = _STAND_INS.get((module.replace("._core", ".core"), name))
+        if stand_in is None:
+            raise DataError(
+                f"a packed column names {module}.{name}, which is not allowed: only arrays are unpacked"
+            )
+        return lambda *arguments: stand_in(*arguments)  # a fresh function, so that a pickle cannot alter ours
+
+
+class _Builder:
+    """Replaces the stand-ins with arrays. A pickle can repeat its parts, so it counts what it builds."""
+
+    def __init__(self, limits: Limits, size: int) -> None:
+        self.limits, self.allowance, self.values_left = limits, limits.unpacked_bytes, 100 * size
+
+    def build(self, value: Any, depth: int = 0) -> Any:
+        self.values_left -= 1
+        if depth > self.limits.depth:
+            raise self.limits.exceeded("depth", "the depth of nesting")
+        if self.allowance < 0 or self.values_left < 0:
+            raise self.limits.exceeded("unpacked_bytes", "the unpacked size")
+        if isinstance(value, dict):
+            return {str(key): self.build(member, depth + 1) for key, member in value.items()}
+        if isinstance(value, list | tuple):
+            return type(value)(self.build(member, depth + 1) for member in value)
+        if isinstance(value, _Array):
+            return self._array(value, depth)
+        if value is None or isinstance(value, bool | int | float | str | bytes):
+            return value
+        raise ValueError("the pickle holds something other than data")
+
+    def _array(self, array: _Array, depth: int) -> Any:
+        dtype = array.dtype.resolve()
+        if dtype.kind == "O":
+            flat = object_column(self.build(list(array.data), depth + 1))
+        else:
+            flat = np.frombuffer(
+                array.data.encode("latin1") if isinstance(array.data, str) else array.data, dtype
+            )
+            flat = flat.astype(dtype.newbyteorder("="), copy=False)
+        self.allowance -= flat.nbytes
+        if array.order == "K" and array.axes is not None:
+            return flat.reshape(array.shape).transpose(array.axes)
+        return flat.reshape(array.shape, order="F" if array.order == "F" else "C")[()]

@@ -1,0 +1,124 @@
+"""Parquet and Arrow files. Ours is Parquet with one row per step, and the description in the schema's metadata."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from offline_rl import files
+from offline_rl.data import arrow, layout
+from offline_rl.data.dataset import Dataset
+from offline_rl.data.formats.tables import table_fragments
+from offline_rl.data.fragments import Fragment
+from offline_rl.data.options import Reading
+from offline_rl.data.sources import Source
+from offline_rl.errors import DataError
+
+_ROW_GROUP_BYTES = 16 * 2**20
+
+
+def read(source: Source, reading: Reading) -> Iterator[Fragment]:
+    with open_tables(source, reading) as (schema, tables):
+        yield from table_fragments(tables, schema, source.name, reading)
+
+
+@contextlib.contextmanager
+def open_tables(source: Source, reading: Reading) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBatch]]]:
+    """The schema of a Parquet file, an Arrow file or an Arrow stream, and its rows a part at a time."""
+    head = source.head(6)
+    with pa.OSFile(str(source.local)) if source.local else source.open_seekable(reading.limits) as file:
+        try:
+            if head.startswith(b"PAR1"):
+                parquet = pq.ParquetFile(
+                    file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
+                )
+                yield parquet.schema_arrow, _batches(parquet, reading)
+            elif head == b"ARROW1":
+                reader = pa.ipc.open_file(file)
+                yield reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+            else:
+                stream = pa.ipc.open_stream(file)
+                yield stream.schema, iter(stream)
+        except (pa.ArrowException, OSError) as error:
+            raise DataError(
+                f"the file is damaged or incomplete ({error}). Copy or download it again"
+            ) from None
+
+
+def _batches(file: pq.ParquetFile, reading: Reading) -> Iterator[pa.RecordBatch]:
+    limits, metadata = reading.limits, file.metadata
+    for index in range(metadata.num_row_groups):
+        group = metadata.row_group(index)
+        columns = [group.column(i) for i in range(group.num_columns)]
+        # Repeats take no room in the file, so count the values too.
+        size = sum(max(column.total_uncompressed_size, 4 * column.num_values) for column in columns)
+        row_bytes = max(size // max(group.num_rows, 1), 1)
+        if row_bytes > limits.unpacked_bytes:
+            raise limits.exceeded("unpacked_bytes", "the unpacked size of a row")
+        rows = max(min(4 * _ROW_GROUP_BYTES, reading.part_bytes) // row_bytes, 1)
+        yield from file.iter_batches(int(rows), row_groups=[index])
+
+
+def write(datasets: Iterable[Dataset], path: Path) -> None:
+    writer = None
+    try:
+        for dataset in _regrouped(datasets):
+            own = layout.layout_of(dataset.batch)
+            if writer is None:
+                columns, description = own, dataset.description()
+                writer = _open(path, arrow.to_table(dataset.batch.rows(slice(0)), description).schema)
+            elif (wider := layout.widen(columns, own)) != columns:
+                # A file has one schema, so what is already written is copied into the wider one.
+                writer.close()
+                description = description | {"columns": layout.to_json(wider)["dict"]}
+                writer, columns = _rewritten(path, columns, wider, description), wider
+            batch = dataset.batch if own == columns else layout.cast(dataset.batch, columns)
+            rows = max(_ROW_GROUP_BYTES * dataset.steps // max(layout.size_in_bytes(batch), 1), 1)
+            writer.write_table(arrow.to_table(batch, description), row_group_size=rows)
+    finally:
+        if writer is not None:
+            writer.close()
+
+
+def _open(path: Path, schema: pa.Schema) -> pq.ParquetWriter:
+    # Dictionaries and statistics help with ids and flags, and only cost time on measured numbers.
+    plain = [
+        field.name
+        for field in schema
+        if not pa.types.is_nested(field.type) and not pa.types.is_floating(field.type)
+    ]
+    return pq.ParquetWriter(
+        path, schema, use_dictionary=plain, write_statistics=plain, write_page_checksum=True
+    )
+
+
+def _rewritten(path: Path, old: layout.Layout, new: layout.Layout, description: dict) -> pq.ParquetWriter:
+    narrow = path.replace(files.beside(path, "narrow"))
+    try:
+        with pq.ParquetFile(narrow) as file:
+            groups = (
+                layout.cast(arrow.from_table(file.read_row_group(i), old), new)
+                for i in range(file.num_row_groups)
+            )
+            first = arrow.to_table(next(groups), description)
+            writer = _open(path, first.schema)
+            writer.write_table(first)
+            for batch in groups:
+                writer.write_table(arrow.to_table(batch, description))
+        return writer
+    finally:
+        narrow.unlink()
+
+
+def _regrouped(datasets: Iterable[Dataset]) -> Iterator[Dataset]:
+    """Join small datasets, so that row groups are not tiny."""
+    held, size = [], 0
+    for dataset in datasets:
+        held.append(dataset)
+        if (size := size + layout.size_in_bytes(dataset.batch)) >= _ROW_GROUP_BYTES:
+            yield Dataset.concatenate(held)
+            held, size = [], 0
+    if held:
+        yield Dataset.concatenate(held)

@@ -1,0 +1,97 @@
+"""Steps and episodes given as Python values, as JSON and episode-per-row tables have them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from offline_rl.batch import Batch, Tree, as_column, leaves, object_column
+from offline_rl.data import names, values
+from offline_rl.data.columns import check_lengths, split_final_observation
+from offline_rl.data.fragments import Fragment
+from offline_rl.data.options import Place, Reading
+
+_SEQUENCES = (list, np.ndarray)
+
+
+def column_of(cells: Any) -> Tree:
+    """A list of per-step values, or a dict of such lists, as a column. Values are never changed to fit an array."""
+    if isinstance(cells, dict):
+        return {key: column_of(member) for key, member in cells.items()}
+    if isinstance(cells, tuple):
+        return tuple(column_of(member) for member in cells)
+    if not isinstance(cells, list):
+        return as_column(cells)
+    column = as_column(cells)
+    if (
+        column.dtype.kind == "f"
+        and column.ndim == 1
+        and np.abs(column).max(initial=0, where=np.isfinite(column)) >= 2**53
+    ):
+        return object_column(cells)  # large whole numbers would be rounded
+    return column
+
+
+def rows_fragment(rows: Sequence[Mapping[str, Any]], numbers: Sequence[int], place: Place) -> Fragment:
+    """Steps that come one per record. A key that a step lacks is None there."""
+    keys = dict.fromkeys(key for row in rows for key in row)
+    batch = Batch({key: column_of([row.get(key) for row in rows]) for key in keys})
+    return Fragment(batch, place._replace(number=numbers[0]), np.array(numbers))
+
+
+def _find(record: Mapping[str, Any], ours: str, reading: Reading) -> str | None:
+    recipe = names.recipes(list(record), reading.options.columns).get(ours)
+    return None if recipe is None else names.sources(recipe)[0]
+
+
+def _length(value: Any) -> int | None:
+    while isinstance(value, dict) and value:
+        value = next(iter(value.values()))
+    return len(value) if isinstance(value, list) or np.ndim(value) else None
+
+
+def holds_episode(record: Mapping[str, Any], reading: Reading) -> bool:
+    """Whether a record's values are lists over time, rather than one step's."""
+    obs, actions = (record.get(_find(record, name, reading) or "") for name in ("obs", "actions"))
+    steps, observations = _length(actions), _length(obs)
+    if steps is None or observations is None:
+        return False
+    nested = isinstance(obs, _SEQUENCES) and len(obs) > 0 and isinstance(obs[0], (*_SEQUENCES, dict))
+    scalars = [
+        record[key]
+        for name in ("rewards", "terminateds", "dones", "t")
+        if (key := _find(record, name, reading))
+    ]
+    if scalars:
+        lengths = [_length(value) or 0 for value in scalars]
+        return max(lengths) > 1 or (lengths[0] == 1 and steps == 1 and nested and observations <= 2)
+    return nested and observations in (steps, steps + 1)
+
+
+def episode_fragment(
+    record: Mapping[str, Any], place: Place, reading: Reading, alone: bool = False
+) -> Fragment:
+    """A record of lists over time. It is one episode unless it has a list of ids, or is `alone` and has end flags."""
+    roles = {
+        key: ours
+        for ours, recipe in names.recipes(list(record), reading.options.columns).items()
+        for key in names.sources(recipe)
+    }
+    steps = _length(record.get(_find(record, "actions", reading) or "")) or 0
+    batch = Batch()
+    for key, value in record.items():
+        ours, length = roles[key], _length(value)
+        if length in (steps, steps + 1) or (length is not None and ours in names.ALIASES):
+            batch[key] = column_of(value)
+        elif ours in ("terminateds", "truncateds", "dones"):  # says how the episode ended
+            batch[key] = (np.arange(steps) == steps - 1) & values.flags(object_column([value]), key)
+        else:  # said once, of the whole episode
+            batch[key if ours != "t" else f"episode_{key}"] = column_of([value] * steps)
+    if (obs := _find(record, "obs", reading)) and leaves(batch[obs]) and steps:
+        batch = split_final_observation(batch, obs, steps)
+    check_lengths(batch)
+    has_ids = _length(record.get(_find(record, "eps_id", reading) or "")) is not None
+    has_markers = any(
+        _find(record, name, reading) for name in ("terminateds", "truncateds", "dones", "t", "episode_starts")
+    )
+    return Fragment(batch, place, is_episode=not has_ids and not (alone and has_markers))

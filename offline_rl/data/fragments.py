@@ -1,0 +1,38 @@
+"""What a format's reader gives: rows as the file has them, not yet named our way or grouped into episodes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from offline_rl.batch import Batch
+from offline_rl.data.header import Header
+from offline_rl.data.options import Place
+from offline_rl.errors import DataError
+
+NO_HEADER = Header()
+
+
+@dataclass
+class Fragment:
+    batch: Batch
+    place: Place
+    """Of the whole fragment, or with `numbers` of its first row."""
+    numbers: np.ndarray | None = None
+    """Each row's own line or row number, where rows have one."""
+    is_episode: bool = False
+    """Whether the file's structure makes this exactly one episode."""
+    header: Header = NO_HEADER
+    is_ours: bool = False
+    """Written by this package, so that names and dtypes stand as they are."""
+    from_rllib: bool = False
+
+    def place_of(self, row: int) -> Place:
+        return self.place if self.numbers is None else self.place._replace(number=int(self.numbers[row]))
+
+
+class BadRows(DataError):
+    """Some rows of a column cannot be read. Whoever knows where they lie adds the place."""
+
+    def __init__(self, messages: dict[int, str]) -> None:
+        super().__init__(next(iter(messages.values())))
+        self.messages = messages

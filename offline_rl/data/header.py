@@ -1,0 +1,72 @@
+"""What a dataset knows about itself, and the description in which our files store that."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from gymnasium.spaces import Space
+
+from offline_rl import spaces
+from offline_rl.data import layout, objects
+from offline_rl.errors import DataError
+
+FORMAT_VERSION = 1
+KEY = "offline_rl"
+
+
+@dataclass(frozen=True)
+class Header:
+    """Spaces are None where only the data tells them."""
+
+    observation_space: Space | None = None
+    action_space: Space | None = None
+    env_id: str | None = None
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+    def merged(self, other: "Header") -> "Header":
+        """The header of two sets of episodes together. What they disagree on is dropped, unless it is a space."""
+        if other is self:
+            return self
+        both = []
+        for name in ("observation_space", "action_space"):
+            ours, theirs = getattr(self, name), getattr(other, name)
+            if ours is not None and theirs is not None and ours != theirs:
+                raise DataError(f"the {name} changes from {ours} to {theirs}. Name the one to use with --env")
+            both.append(theirs if ours is None else ours)
+        ids = {self.env_id, other.env_id} - {None}
+        agreed = {
+            key: value
+            for key, value in (other.metadata | self.metadata).items()
+            if objects.encode(other.metadata.get(key, value)) == objects.encode(value)
+        }
+        return Header(both[0], both[1], ids.pop() if len(ids) == 1 else None, agreed)
+
+
+def describe(header: Header, inferred: tuple[Space, Space], columns: layout.Layout) -> dict[str, Any]:
+    """The description that `docs/format.md` specifies."""
+    return {
+        "format_version": FORMAT_VERSION,
+        "env_id": header.env_id,
+        "observation_space": spaces.to_json(
+            inferred[0] if header.observation_space is None else header.observation_space
+        ),
+        "action_space": spaces.to_json(inferred[1] if header.action_space is None else header.action_space),
+        "spaces_inferred": header.observation_space is None or header.action_space is None,
+        "columns": layout.to_json(columns)["dict"],
+        "metadata": objects.encode(header.metadata),
+    }
+
+
+def parse(description: Any) -> tuple[Header, layout.Layout]:
+    try:
+        if (version := description["format_version"]) != FORMAT_VERSION:
+            raise DataError(f"it has format version {version}. Upgrade offline-rl to read it")
+        columns = layout.from_json({"dict": description["columns"]})
+        both: list[Space | None] = [None, None]
+        if not description["spaces_inferred"]:
+            both = [spaces.from_json(description[name]) for name in ("observation_space", "action_space")]
+        env_id, metadata = description["env_id"], dict(objects.decode(description["metadata"]))
+        return Header(both[0], both[1], None if env_id is None else str(env_id), metadata), columns
+    except DataError:
+        raise
+    except Exception as error:
+        raise DataError(f"its description '{KEY}' is damaged ({type(error).__name__}: {error})") from None

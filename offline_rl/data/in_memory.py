@@ -1,0 +1,77 @@
+"""Datasets from arrays, Arrow tables and pandas frames, by the same rules as from files."""
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from offline_rl.batch import Batch, Tree, as_column, object_column, tree_map
+from offline_rl.data import header, layout, values
+from offline_rl.data.columns import check_lengths
+from offline_rl.data.dataset import Dataset
+from offline_rl.data.formats.tables import table_fragments
+from offline_rl.data.fragments import Fragment
+from offline_rl.data.header import Header
+from offline_rl.data.loading import assemble, joined, sound_datasets
+from offline_rl.data.options import Place, Reading, ReadOptions
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def from_arrays(columns: Mapping[str, Any], known: Header) -> Dataset:
+    batch = Batch(as_column(columns))
+    check_lengths(batch)
+    exact = all(
+        name in batch and (name == "eps_id" or layout.OBJECT not in str(layout.layout_of(batch.select(name))))
+        for name in layout.CORE
+    ) and all(batch[name].dtype == bool and batch[name].ndim == 1 for name in ("terminateds", "truncateds"))
+    fragment = _fragment(batch, "the arrays", known, exact and batch["rewards"].ndim == 1)
+    dataset = _dataset([fragment], Reading(ReadOptions()), "the arrays")
+    if known.observation_space is None and known.action_space is None:
+        return dataset
+    return dataset.with_spaces(dataset.observation_space, dataset.action_space)
+
+
+def from_arrow(table: pa.Table, options: Mapping[str, Any]) -> Dataset:
+    reading = Reading(ReadOptions.of(options))
+    return _dataset(table_fragments([table], table.schema, "the table", reading), reading, "the table")
+
+
+def from_pandas(frame: "pd.DataFrame", options: Mapping[str, Any]) -> Dataset:
+    is_ours = header.KEY in frame.attrs
+    known, layouts = header.parse(frame.attrs[header.KEY]) if is_ours else (Header(), {})
+    frame = frame.reset_index(drop=not any(frame.index.names))
+    batch = Batch(
+        {str(name): _column(frame[name].to_numpy(), layouts.get(name), str(name)) for name in frame.columns}
+    )
+    return _dataset(
+        [_fragment(batch, "the frame", known, is_ours)], Reading(ReadOptions.of(options)), "the frame"
+    )
+
+
+def _column(cells: np.ndarray, expected: Tree, name: str) -> Tree:
+    if cells.dtype != object:
+        return as_column(cells)
+    if isinstance(expected, dict | tuple):
+        keys = expected if isinstance(expected, dict) else range(len(expected))
+        members = {
+            key: _column(object_column([cell[key] for cell in cells]), expected[key], name) for key in keys
+        }
+        return members if isinstance(expected, dict) else tuple(members.values())
+    if expected == layout.Leaf(layout.OBJECT):
+        return cells
+    if expected == layout.Leaf(layout.TEXT):  # pandas shows missing text as NaN
+        return object_column([cell if isinstance(cell, str) else None for cell in cells])
+    array = values.numeric_array(cells.tolist())
+    return cells if array is None else array
+
+
+def _fragment(batch: Batch, name: str, known: Header, is_ours: bool) -> Fragment:
+    numbers = np.arange(batch.count if batch else 0)
+    return Fragment(tree_map(np.asarray, batch), Place(name, "row"), numbers, header=known, is_ours=is_ours)
+
+
+def _dataset(fragments: Iterable[Fragment], reading: Reading, name: str) -> Dataset:
+    return joined(list(sound_datasets(assemble(fragments, reading, float("inf")), reading, name)), [name])

@@ -1,0 +1,159 @@
+"""Finding our columns under the names that other tools and people give them."""
+
+import fnmatch
+import functools
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from offline_rl.errors import DataError, suggestion
+
+# In order of preference: where a file has both `obs` and `state`, the second is an extra column.
+ALIASES = {
+    "obs": ("obs", "observation", "observations", "state", "states"),
+    "new_obs": (
+        *("new_obs", "next_obs", "next_observation", "next_observations", "next_state", "next_states"),
+        *("obs_next", "new_state", "new_observation"),
+    ),
+    "actions": ("actions", "action", "acts", "act"),
+    "rewards": ("rewards", "reward", "rews", "rew", "next.reward"),
+    "terminateds": (
+        "terminateds",
+        "terminated",
+        "terminal",
+        "terminals",
+        "terminations",
+        "termination",
+        "is_terminal",
+    ),
+    "truncateds": ("truncateds", "truncated", "timeout", "timeouts", "truncations", "truncation"),
+    "dones": ("dones", "done", "next.done"),
+    "episode_starts": ("episode_starts", "episode_start"),
+    "eps_id": (
+        "eps_id",
+        "episode_id",
+        "episode_index",
+        "episode",
+        "episode_number",
+        "traj_id",
+        "trajectory_id",
+    ),
+    "t": ("t", "frame_index", "step", "timestep", "time_step", "step_index"),
+    "infos": ("infos", "info"),
+    "action_logp": ("action_logp",),
+}
+VECTORS = ("obs", "new_obs", "actions")
+
+Recipe = Any
+"""How to make a column: a name in the file, a list of names to set side by side, or a dict of recipes."""
+
+
+def simplified(name: str) -> str:
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", name.strip())
+    return re.sub(r"[\s\-]+", "_", spaced.lower()).replace("/", ".")
+
+
+def natural_order(text: str) -> list[Any]:
+    """A sort key under which `_10` follows `_9`."""
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]{1,30})", text))]
+
+
+def recipes(names: list[str], mapping: Mapping[str, str]) -> dict[str, Recipe]:
+    """By our name, the recipe of every column. A column that is not recognised keeps its own name."""
+    return _recipes(tuple(names), tuple(mapping.items()))
+
+
+@functools.lru_cache(maxsize=64)
+def _recipes(names: tuple[str, ...], mapping: tuple[tuple[str, str], ...]) -> dict[str, Recipe]:
+    found = {ours: _mapped(ours, theirs, names) for ours, theirs in mapping}
+    free = [name for name in names if name not in sources(found)]
+    for ours, aliases in ALIASES.items():
+        if ours not in found:
+            finders = [_exact, _spread] if ours in VECTORS else [_exact]
+            if recipe := next(
+                filter(None, (find(alias, free) for alias in aliases for find in finders)), None
+            ):
+                found[ours] = recipe
+                free = [name for name in free if name not in sources(recipe)]
+    return found | {f"source_{name}" if name in found else name: name for name in free}
+
+
+def sources(recipe: Recipe) -> list[str]:
+    if isinstance(recipe, dict):
+        return [name for member in recipe.values() for name in sources(member)]
+    return recipe if isinstance(recipe, list) else [recipe]
+
+
+def build(recipe: Recipe, column: Callable[[str], Any], side_by_side: Callable[[list[Any]], Any]) -> Any:
+    if isinstance(recipe, dict):
+        return {key: build(member, column, side_by_side) for key, member in recipe.items()}
+    return side_by_side([column(name) for name in recipe]) if isinstance(recipe, list) else column(recipe)
+
+
+def _exact(alias: str, names: list[str] | tuple[str, ...]) -> str | None:
+    return alias if alias in names else next((name for name in names if simplified(name) == alias), None)
+
+
+def _spread(stem: str, names: list[str] | tuple[str, ...]) -> Recipe:
+    """A value spread over columns: `obs_0`, `obs_1`, ... make a vector, and `obs.a`, `obs.b` a Dict."""
+    numbered = re.compile(re.escape(stem) + r"[_.\[]?([0-9]{1,9})\]?")
+    if matches := [(int(m[1]), name) for name in names if (m := numbered.fullmatch(simplified(name)))]:
+        numbers = sorted(number for number, _ in matches)
+        if numbers[0] > 1 or numbers != list(range(numbers[0], numbers[0] + len(numbers))):
+            raise DataError(
+                f"the columns of {stem} are numbered {', '.join(map(str, numbers[:20]))}, with a gap or a repeat. "
+                "Restore the missing ones, or list the columns with --map"
+            )
+        if not any(
+            simplified(name).startswith(f"{stem}.") and not numbered.fullmatch(simplified(name))
+            for name in names
+        ):
+            return [name for _, name in sorted(matches)]
+    members = [name for name in names if simplified(name).startswith(f"{stem}.")]
+    nested = _nest(
+        {re.split(r"[./]", name.strip(), maxsplit=stem.count(".") + 1)[-1]: name for name in members}
+    )
+    return nested["state"] if list(nested) == ["state"] else nested  # LeRobot's lone `observation.state`
+
+
+def _nest(members: dict[str, str]) -> dict[str, Recipe]:
+    groups: dict[str, dict[str, str]] = {}
+    for path, name in members.items():
+        key, dot, rest = path.partition(".")
+        if not dot and (indexed := re.fullmatch(r"(.+)\[([0-9]{1,9})\]", key)):
+            key, rest = indexed[1], f"[{indexed[2]}]"
+        groups.setdefault(key, {})[rest] = name
+    nested: dict[str, Recipe] = {}
+    for key, group in groups.items():
+        if "" in group:
+            nested[key] = group[""]
+        elif all(rest.startswith("[") for rest in group):
+            nested[key] = [group[rest] for rest in sorted(group, key=natural_order)]
+        else:
+            nested[key] = _nest(group)
+    return nested
+
+
+def _mapped(ours: str, theirs: str, names: tuple[str, ...]) -> Recipe:
+    if near := next((name for name, aliases in ALIASES.items() if ours != name and ours in aliases), None):
+        raise DataError(
+            f"--map {ours}={theirs}: our name for that column is '{near}'. Write --map {near}={theirs}"
+        )
+    if whole := _exact(theirs, names) or _exact(simplified(theirs), names):
+        return whole
+    found: list[Recipe] = []
+    for part in (part.strip() for part in theirs.split(",")):
+        matching = sorted((name for name in names if fnmatch.fnmatchcase(name, part)), key=natural_order)
+        recipe = (
+            _exact(part, names)
+            or _exact(simplified(part), names)
+            or matching
+            or _spread(simplified(part), names)
+        )
+        if not recipe:
+            hint = suggestion(part, names)
+            raise DataError(
+                f"--map {ours}={theirs}: there is no column '{part}'.{hint} It has {', '.join(names)}"
+            )
+        found.append(recipe)
+    return found[0] if len(found) == 1 else [name for recipe in found for name in sources(recipe)]

@@ -1,0 +1,196 @@
+"""Recording from the user's own loop, or from around an environment."""
+
+import copy
+import os
+from collections.abc import Mapping
+from typing import Any, Self
+
+import gymnasium
+import numpy as np
+from gymnasium.spaces import Space
+
+from offline_rl import spaces
+from offline_rl.batch import Batch, Tree, concatenate, object_column, tree_map
+from offline_rl.data import layout
+from offline_rl.data.appending import Appender
+from offline_rl.data.dataset import Dataset
+from offline_rl.data.formats.records import column_of
+from offline_rl.data.header import Header
+from offline_rl.environments import env_id
+from offline_rl.errors import DataError
+
+
+class EpisodeBuilder:
+    """Copies steps as they come, since environments and callers reuse their arrays."""
+
+    def __init__(self, header: Header) -> None:
+        self.header = header
+        self.steps: list[dict[str, Any]] = []
+
+    def add(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        new_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        info: Any,
+        extras: Mapping[str, Any],
+    ) -> None:
+        if reserved := sorted(extras.keys() & {*layout.CORE, "infos", "has_new_obs"}):
+            raise DataError(f"'{reserved[0]}' is the name of a built-in column. Give the extra another name.")
+        self.steps.append(
+            {
+                "obs": one_row(self.header.observation_space, obs, "the observation"),
+                "actions": one_row(self.header.action_space, action, "the action"),
+                "rewards": None if reward is None else float(np.asarray(reward).item()),
+                "new_obs": one_row(self.header.observation_space, new_obs, "the next observation"),
+                "terminateds": bool(terminated),
+                "truncateds": bool(truncated),
+                "infos": copy.deepcopy(dict(info)) if info else {},
+                **(copy.deepcopy(extras) if extras else {}),
+            }
+        )
+
+    def finish(self, eps_id: int) -> Dataset:
+        """The episode so far. One that no flag has ended is marked truncated."""
+        steps, self.steps = self.steps, []
+        steps[-1]["truncateds"] |= not steps[-1]["terminateds"]
+        columns = {
+            name: [step.get(name) for step in steps] for name in {name: 0 for step in steps for name in step}
+        }
+        batch = Batch({name: concatenate(columns.pop(name)) for name in ("obs", "actions", "new_obs")})
+        batch.update(eps_id=np.full(len(steps), eps_id), t=np.arange(len(steps)))
+        infos = columns.pop("infos")
+        if None in (rewards := columns["rewards"]):
+            if any(reward is not None for reward in rewards):
+                raise DataError(
+                    "Some steps of the episode have a reward and others None. Give one for all, or for none."
+                )
+            del columns["rewards"]
+        batch.update({name: column_of(values) for name, values in columns.items()})
+        if any(infos):
+            batch["infos"] = object_column(infos)
+        return Dataset(Batch(batch.select(*layout.CORE) | batch), np.array([0, len(steps)]), self.header)
+
+
+def one_row(space: Any, value: Any, name: str) -> Tree:
+    """A copy of one value of a space, as a column of one row."""
+    if (
+        isinstance(value, np.ndarray | np.generic)
+        and value.dtype == space.dtype
+        and value.shape == space.shape
+    ):
+        return np.array(value)[None]
+    try:
+        return spaces.conform(
+            space, tree_map(lambda _, x: np.array(x)[None], spaces.space_tree(space), value), name
+        )
+    except (ValueError, TypeError, LookupError):
+        raise DataError(f"{name.capitalize()} {value!r} is not a value of {space}.") from None
+
+
+class Recorder:
+    """Writes steps as you take them. Each episode is safe on disk as soon as it ends.
+
+    `env` gives the spaces and the id; without one, pass the two spaces. `path` ends in `.jsonl` or `.parquet`,
+    or in `/` for rolling shards of `file_format`.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        env: gymnasium.Env | None = None,
+        *,
+        observation_space: Space | None = None,
+        action_space: Space | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        append: bool = False,
+        overwrite: bool = False,
+        file_format: str | None = None,
+        shard_bytes: int | None = None,
+    ) -> None:
+        if env is not None:
+            observation_space = env.observation_space if observation_space is None else observation_space
+            action_space = env.action_space if action_space is None else action_space
+        if observation_space is None or action_space is None:
+            raise DataError("A Recorder needs an environment, or observation_space and action_space.")
+        spaces.space_tree(gymnasium.spaces.Tuple([observation_space, action_space]))
+        header = Header(
+            observation_space, action_space, None if env is None else env_id(env), dict(metadata or {})
+        )
+        self._episode = EpisodeBuilder(header)
+        self._appender: Appender | None = Appender(
+            path, header, append=append, overwrite=overwrite, file_format=file_format, shard_bytes=shard_bytes
+        )
+
+    def add(
+        self,
+        obs: Any,
+        action: Any,
+        reward: float | None,
+        new_obs: Any,
+        terminated: bool,
+        truncated: bool = False,
+        info: Mapping[str, Any] | None = None,
+        **extras: Any,
+    ) -> None:
+        """One step. Either flag ends the episode. Keyword extras, such as `action_logp`, become columns."""
+        if self._appender is None:
+            raise DataError("This Recorder is closed. Open another with append=True.")
+        self._episode.add(obs, action, reward, new_obs, terminated, truncated, info, extras)
+        if terminated or truncated:
+            self.end_episode()
+
+    def end_episode(self) -> None:
+        """End the episode here, as truncated."""
+        if self._appender and self._episode.steps:
+            self._appender.add(self._episode.finish(self._appender.next_id))
+            self._appender.next_id += 1
+
+    def discard_episode(self) -> None:
+        """Forget the steps of the episode that is under way."""
+        self._episode.steps.clear()
+
+    def close(self) -> None:
+        if appender := self._appender:
+            try:
+                self.end_episode()
+            finally:
+                self._appender = None
+                appender.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class RecordExperience(gymnasium.Wrapper):
+    """Records every step that passes through it, until it is closed. Takes the keywords of `Recorder`."""
+
+    def __init__(self, env: gymnasium.Env, path: str | os.PathLike[str], **options: Any) -> None:
+        super().__init__(env)
+        self.recorder = Recorder(path, env, **options)
+        self._obs: Any = None
+
+    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        self.recorder.end_episode()
+        obs, info = self.env.reset(**kwargs)
+        self._obs = copy.deepcopy(obs)
+        return obs, info
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        given = copy.deepcopy(action)
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        self.recorder.add(self._obs, given, float(reward), obs, terminated, truncated, info)
+        self._obs = copy.deepcopy(obs)
+        return obs, reward, terminated, truncated, info
+
+    def close(self) -> None:
+        try:
+            self.recorder.close()
+        finally:
+            super().close()

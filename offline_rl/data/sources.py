@@ -1,0 +1,220 @@
+"""From a path, glob or URI to the files in it, archives opened in place."""
+
+import fnmatch
+import functools
+import glob
+import io
+import re
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
+
+import pyarrow as pa
+
+from offline_rl.data.names import natural_order
+from offline_rl.data.options import Limits
+from offline_rl.errors import DataError, suggestion
+
+JOURNAL_SUFFIX = ".journal"
+_CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh": "bz2", b"\x04\x22\x4d\x18": "lz4"}
+ERRORS = (zipfile.BadZipFile, tarfile.TarError, zlib.error, pa.ArrowException)
+"""What the libraries for archives and compression raise on damaged input."""
+_MAX_GROWTH = 200
+_MAX_ARCHIVE_DEPTH = 3
+
+
+@dataclass(frozen=True)
+class Source:
+    """One file. `open` gives its bytes, already unpacked if it was compressed."""
+
+    name: str
+    open: Callable[[], IO[bytes]]
+    size: int
+    """Bytes as stored."""
+    found_by_search: bool = False
+    """Whether it turned up in a folder or an archive, and so may be a note rather than data."""
+    local: Path | None = None
+    """Where it is on disk, if it can be read from there as it is."""
+
+    @property
+    def path(self) -> PurePosixPath:
+        return PurePosixPath(self.name.replace("\\", "/"))
+
+    def head(self, size: int = 512) -> bytes:
+        with self.open() as file:
+            return file.read(size)
+
+    def read(self, limits: Limits) -> bytes:
+        with self.open() as file:
+            blocks, size = [], 0
+            while block := file.read(2**20):
+                blocks.append(block)
+                if (size := size + len(block)) > limits.unpacked_bytes:
+                    raise limits.exceeded("unpacked_bytes", "its size")
+            return b"".join(blocks)
+
+    def open_seekable(self, limits: Limits) -> IO[bytes]:
+        file = self.open()
+        if file.seekable():
+            return file
+        file.close()
+        return io.BytesIO(self.read(limits))
+
+
+def find(path: str, limits: Limits) -> list[Source]:
+    """The files that a path names, in natural order, without hidden ones."""
+    found = _remote(path) if re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+://", path) else _local(path)
+    return [inner for source in _in_order(found) for inner in _unwrapped(source, limits)]
+
+
+def without_credentials(path: str) -> str:
+    """A path as it may be shown or stored."""
+    return re.sub(r"//[^/]*@", "//", path).partition("?")[0] if "://" in path else path
+
+
+def _in_order(sources: list[Source]) -> list[Source]:
+    return sorted(sources, key=lambda source: natural_order(source.name))
+
+
+def _is_hidden(relative: str) -> bool:
+    return any(part.startswith((".", "~$")) or part == "__MACOSX" for part in PurePosixPath(relative).parts)
+
+
+def _local(text: str) -> list[Source]:
+    path = Path(text).expanduser()
+    names = [str(path), f"{path}{JOURNAL_SUFFIX}"]
+    matches, searched = [Path(name) for name in names if Path(name).exists()], False
+    if not matches and glob.has_magic(text):
+        matches = [Path(match) for name in names for match in glob.glob(name, recursive=True)]  # noqa: PTH207
+        searched = True
+    if not matches:
+        siblings = [str(other) for other in path.parent.iterdir()] if path.parent.is_dir() else []
+        problem = "matches no file" if searched else "does not exist"
+        raise DataError(f"{text} {problem}.{suggestion(str(path), siblings) or ' Check the path.'}")
+    files: dict[Path, bool] = {}
+    for match in matches:
+        inside = (file for file in match.rglob("*") if not _is_hidden(file.relative_to(match).as_posix()))
+        files |= dict.fromkeys(filter(Path.is_file, inside), True) if match.is_dir() else {match: searched}
+    return [
+        Source(str(file), functools.partial(file.open, "rb"), file.stat().st_size, found, file)
+        for file, found in files.items()
+    ]
+
+
+def _remote(uri: str) -> list[Source]:
+    from pyarrow import fs
+
+    shown = without_credentials(uri)
+    try:
+        system, path = fs.FileSystem.from_uri(uri)
+        if isinstance(system, fs.LocalFileSystem):
+            return _local(path)
+        root = path.partition("*")[0].rpartition("/")[0] if "*" in path else path
+        infos = [system.get_file_info(root)]
+        if searched := infos[0].type == fs.FileType.Directory:
+            infos = system.get_file_info(fs.FileSelector(root, recursive=True))
+    except (OSError, ValueError, pa.ArrowException) as error:
+        raise DataError(f"Cannot open {shown}: {str(error).replace(uri, shown)}") from None
+    wanted = [
+        info
+        for info in infos
+        if info.is_file
+        and not _is_hidden(info.path[len(root) :])
+        and (root == path or fnmatch.fnmatch(info.path, path))
+    ]
+    if not wanted:
+        raise DataError(f"{shown} does not exist, or holds no file. Check the address.")
+    scheme = uri.partition("://")[0]
+
+    def opener(name: str) -> Callable[[], IO[bytes]]:
+        return lambda: system.open_input_file(name)
+
+    return [Source(f"{scheme}://{info.path}", opener(info.path), info.size, searched) for info in wanted]
+
+
+def _unwrapped(source: Source, limits: Limits, depth: int = 0) -> Iterator[Source]:
+    """The file itself, its decompressed content, or the members of the archive that it is."""
+    try:
+        head = source.head()
+        codec = next((name for magic, name in _CODECS.items() if head.startswith(magic)), None)
+        if codec:
+            opener = functools.partial(_decompressed, source, codec, limits)
+            inner = [Source(source.name, opener, source.size, source.found_by_search)]
+        elif head.startswith(b"PK"):
+            inner = _zip_members(source, limits)
+        elif head[257:262] == b"ustar":
+            inner = _tar_members(source, limits)
+        else:
+            inner = [source]
+    except (OSError, EOFError, RuntimeError, ValueError, DataError, *ERRORS) as error:
+        reason = getattr(error, "strerror", None) or f"it is damaged or incomplete ({error})"
+        raise DataError(
+            f"Cannot read {source.name}: {error if isinstance(error, DataError) else reason}."
+        ) from None
+    for member in _in_order(inner):
+        if member is source:
+            yield source
+        elif depth == _MAX_ARCHIVE_DEPTH:
+            raise DataError(
+                f"{source.name} is packed more than {_MAX_ARCHIVE_DEPTH} times over. Unpack it first."
+            )
+        else:
+            yield from _unwrapped(member, limits, depth + 1)
+
+
+def _decompressed(source: Source, codec: str, limits: Limits) -> IO[bytes]:
+    return guarded(pa.CompressedInputStream(source.open(), codec), source.size, limits)
+
+
+def _zip_members(source: Source, limits: Limits) -> list[Source]:
+    archive = zipfile.ZipFile(source.open_seekable(limits))
+    members = [info for info in archive.infolist() if not info.is_dir() and not _is_hidden(info.filename)]
+    if all(info.filename.endswith(".npy") for info in members) or "[Content_Types].xml" in archive.namelist():
+        return [source]  # an NPZ or an office document: one file, not an archive of files
+
+    def opener(info: zipfile.ZipInfo) -> Callable[[], IO[bytes]]:
+        return lambda: guarded(archive.open(info), info.compress_size, limits)
+
+    return [
+        Source(f"{source.name}/{info.filename}", opener(info), info.compress_size, True) for info in members
+    ]
+
+
+def _tar_members(source: Source, limits: Limits) -> list[Source]:
+    archive: Any = tarfile.open(fileobj=source.open_seekable(limits))  # noqa: SIM115 - members are read later
+    members = [info for info in archive if info.isreg() and not info.issparse() and not _is_hidden(info.name)]
+    return [
+        Source(f"{source.name}/{info.name}", functools.partial(archive.extractfile, info), info.size, True)
+        for info in members
+    ]
+
+
+def guarded(unpacked: IO[bytes], stored_size: int, limits: Limits) -> IO[bytes]:
+    """A stream that refuses to grow without bound."""
+    return io.BufferedReader(
+        _Guard(unpacked, max(limits.unpacked_bytes, _MAX_GROWTH * stored_size), limits), 2**16
+    )
+
+
+class _Guard(io.RawIOBase):
+    def __init__(self, file: IO[bytes], allowance: int, limits: Limits) -> None:
+        self.file, self.allowance, self.limits = file, allowance, limits
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.file.read(len(buffer))
+        self.allowance -= len(data)
+        if self.allowance < 0:
+            raise self.limits.exceeded("unpacked_bytes", "its decompressed size")
+        buffer[: len(data)] = data
+        return len(data)
+
+    def close(self) -> None:
+        self.file.close()
+        super().close()

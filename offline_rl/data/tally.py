@@ -1,0 +1,69 @@
+"""Running totals over chunks of a dataset."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Space
+
+from offline_rl.batch import Batch, tree_map
+from offline_rl.data import layout
+from offline_rl.data.dataset import Dataset
+from offline_rl.data.header import Header
+from offline_rl.errors import DataError
+
+
+class Tally:
+    """Counts episodes as they pass, and works out the spaces of the whole."""
+
+    def __init__(self) -> None:
+        self.header: Header | None = None
+        self.layout: layout.Layout = {}
+        self.terminated = self.truncated = 0
+        self._lengths: list[np.ndarray] = []
+        self._returns: list[np.ndarray] = []
+        self._extremes: list[Batch] = []
+
+    def add(self, dataset: Dataset) -> None:
+        own, last = layout.layout_of(dataset.batch), dataset.offsets[1:] - 1
+        try:
+            self.layout = layout.widen(self.layout or own, own)
+            self.header = self.header.merged(dataset.header) if self.header else dataset.header
+        except DataError as error:
+            raise DataError(f"The datasets do not fit together: {error}.") from None
+        self.terminated += int(dataset["terminateds"][last].sum())
+        self.truncated += int((dataset["truncateds"][last] & ~dataset["terminateds"][last]).sum())
+        self._lengths.append(dataset.lengths)
+        if "rewards" in dataset:
+            self._returns.append(dataset.returns)
+        if self.header.observation_space is None or self.header.action_space is None:
+            columns = dataset.batch.select("obs", "new_obs", "actions")
+            self._extremes.append(tree_map(lambda x: np.stack([x.min(axis=0), x.max(axis=0)]), columns))
+
+    def counting(self, datasets: Iterable[Dataset]) -> Iterator[Dataset]:
+        for dataset in datasets:
+            self.add(dataset)
+            yield dataset
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.concatenate(self._lengths)
+
+    @property
+    def returns(self) -> np.ndarray | None:
+        return np.concatenate(self._returns) if self._returns else None
+
+    @property
+    def spaces(self) -> tuple[Space, Space]:
+        extremes = Dataset(
+            layout.join(self._extremes) if self._extremes else Batch(), np.zeros(1), self.header
+        )
+        return extremes.observation_space, extremes.action_space
+
+    def totals(self) -> dict[str, Any]:
+        lengths, returns = self.lengths, self.returns
+        return {
+            "steps": int(lengths.sum()),
+            "episodes": len(lengths),
+            "return_mean": None if returns is None else float(returns.mean()),
+        }

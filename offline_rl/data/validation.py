@@ -1,0 +1,94 @@
+"""Checking a dataset from end to end."""
+
+import collections
+import hashlib
+from typing import Any
+
+import numpy as np
+
+from offline_rl.batch import leaves
+from offline_rl.data import checks
+from offline_rl.data.assembly import Chunk
+from offline_rl.data.checks import Findings
+from offline_rl.data.loading import PathLike, Stream
+from offline_rl.data.options import Place, Problem, Reading
+
+LISTED_PER_KIND = 100
+
+
+def validate(path: PathLike | list[PathLike], **options: Any) -> dict[str, Any]:
+    """Find every fault, as `offline-rl validate --json` prints them. `valid` says whether there is none.
+
+    `counts` covers all faults, and `faults` lists the first hundred of each kind. Takes the options of `load`.
+    """
+    source = Stream(path, **options)
+    reading = Reading(source.options, tolerates=True, quiet=True)
+    counts: collections.Counter[str] = collections.Counter()
+    listed: list[Problem] = []
+
+    def note(problem: Problem) -> None:
+        counts[problem.kind] += 1
+        if counts[problem.kind] <= LISTED_PER_KIND:
+            listed.append(problem)
+
+    steps = episodes = 0
+    all_checks = (
+        checks.non_finite,
+        checks.outside_spaces,
+        checks.broken_continuity,
+        checks.missing_ends,
+        _Duplicates(),
+    )
+    for chunk in source.chunks(reading, source.options.limits.memory_bytes):
+        steps, episodes = steps + chunk.dataset.steps, episodes + chunk.dataset.episodes
+        for _, problem in (finding for check in all_checks for finding in check(chunk)):
+            note(problem)
+    for problem in (*reading.problems, *(doubt for doubt in reading.doubts if doubt.kind == "doubtful end")):
+        note(problem)
+    listed.sort(key=lambda problem: (problem.kind != "damaged", problem.place))
+    return {
+        "valid": not counts,
+        "steps": steps,
+        "episodes": episodes,
+        "counts": dict(counts),
+        "faults": [_as_dict(problem) for problem in listed],
+        "warnings": [_as_dict(doubt) for doubt in reading.doubts if doubt.kind != "doubtful end"],
+    }
+
+
+def _as_dict(problem: Problem) -> dict[str, Any]:
+    file, unit, number = problem.place
+    return {
+        "kind": problem.kind,
+        "file": file,
+        "position": f"{unit} {number}" if unit else None,
+        "message": str(problem),
+    }
+
+
+class _Duplicates:
+    """Episodes whose observations, actions and rewards all equal those of an earlier one."""
+
+    def __init__(self) -> None:
+        self.seen: dict[bytes, Place] = {}
+
+    def __call__(self, chunk: Chunk) -> Findings:
+        dataset = chunk.dataset
+        columns = leaves(dataset.batch.select("obs", "actions", "rewards"))
+        # With few states, as in a grid world, equal episodes are to be expected.
+        if not any(leaf.dtype.kind == "f" or leaf.ndim > 2 for leaf in leaves(dataset["obs"])):
+            return
+        with np.errstate(over="ignore"):  # at one precision, whichever format each copy came through
+            columns = [np.ascontiguousarray(x, np.float32 if x.dtype.kind == "f" else None) for x in columns]
+        for episode, (start, stop) in enumerate(zip(dataset.offsets[:-1], dataset.offsets[1:])):
+            digest = hashlib.blake2b(
+                b"".join(x[start:stop].tobytes() for x in columns), digest_size=16
+            ).digest()
+            place = chunk.place_of(start)
+            if digest in self.seen:
+                message = (
+                    f"episode {dataset['eps_id'][start]} is a duplicate of the one at {self.seen[digest]}"
+                )
+                yield episode, Problem(place, "duplicate", message)
+            else:
+                self.seen[digest] = place

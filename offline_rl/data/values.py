@@ -1,0 +1,137 @@
+"""Turning a foreign column's values into numbers, flags and ids, or saying which rows cannot be."""
+
+import collections
+import reprlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from offline_rl.batch import Tree, object_column
+from offline_rl.data.fragments import BadRows
+
+_WORDS = {
+    **dict.fromkeys(("true", "t", "yes", "y", "1", "1.0", "wahr", "vrai", "verdadero"), True),
+    **dict.fromkeys(("false", "f", "no", "n", "0", "0.0", "falsch", "faux", "falso"), False),
+}
+
+
+def each(convert: Callable[[Any], Any], column: Any, name: str, expected: str) -> list[Any]:
+    """Convert row by row, to find all that fail."""
+    converted, failures = [], {}
+    for row, value in enumerate(column):
+        try:
+            converted.append(convert(value))
+        except (ValueError, TypeError, KeyError, OverflowError):
+            shown = (
+                "nothing" if value is None or (isinstance(value, str) and not value) else reprlib.repr(value)
+            )
+            failures[row] = f"{name} holds {shown}, which is not {expected}"
+    if failures:
+        raise BadRows(failures)
+    return converted
+
+
+def numbers(column: Tree, name: str) -> Tree:
+    """A column of numbers, nested where its rows are dicts or are lists of unlike members. A null becomes NaN."""
+    if isinstance(column, dict):
+        return {key: numbers(member, f"{name}.{key}") for key, member in column.items()}
+    if isinstance(column, tuple):
+        return tuple(numbers(member, f"{name}.{i}") for i, member in enumerate(column))
+    if column.dtype != object:
+        return column
+    rows = column.tolist()
+    if (array := numeric_array(rows)) is not None:
+        return array
+    forms = [_form(row) for row in rows]
+    usual = collections.Counter(forms).most_common(1)[0][0]
+    if usual[0] == "shape":
+        rows = each(_numbers_of, rows, name, "a number" if not usual[1] else "an array of numbers")
+    if odd := {
+        i: f"{name} has {_text(form)}, where other steps have {_text(usual)}"
+        for i, form in enumerate(forms)
+        if form != usual
+    }:
+        raise BadRows(odd)
+    if usual[0] == "keys":
+        return numbers({key: object_column([row[key] for row in rows]) for key in rows[0]}, name)
+    if usual[0] == "members":
+        return numbers(tuple(object_column(member) for member in zip(*rows)), name)
+    return np.array(rows)
+
+
+def numeric_array(values: Any) -> np.ndarray | None:
+    try:
+        array = np.array(values)
+    except (ValueError, OverflowError):
+        return None
+    return array if array.dtype.kind in "biuf" else None
+
+
+def _form(row: Any) -> tuple[str, tuple[Any, ...] | int]:
+    if isinstance(row, dict):
+        return "keys", tuple(sorted(row))
+    try:
+        if not isinstance(row, tuple) and not (
+            isinstance(row, list) and any(isinstance(x, dict) for x in row)
+        ):
+            return "shape", np.shape(row)
+    except ValueError:
+        pass
+    return "members", len(row)
+
+
+def _text(form: tuple[str, Any]) -> str:
+    return f"{form[1]} members" if form[0] == "members" else f"the {form[0]} {form[1]}"
+
+
+def _numbers_of(row: Any) -> np.ndarray:
+    if (array := numeric_array(row)) is not None:
+        return array
+    try:
+        return np.array(row, np.int64) if np.array(row).dtype.kind == "U" else np.array(row, np.float64)
+    except ValueError:
+        return np.array(row, np.float64)
+
+
+def scalars(column: Tree, name: str) -> np.ndarray:
+    """One value per step, given as `[N]` or `[N, 1]`."""
+    if isinstance(column, np.ndarray) and column.size == len(column):
+        return column.reshape(-1)
+    raise BadRows({0: f"{name} must hold one value per step"})
+
+
+def flags(column: Tree, name: str) -> np.ndarray:
+    column = scalars(column, name)
+    if column.dtype == bool or (column.dtype != object and ((column == 0) | (column == 1)).all()):
+        return column.astype(bool, copy=False)
+    return np.array(each(_flag, column.tolist(), name, "true or false"), bool)
+
+
+def _flag(value: Any) -> bool:
+    return _flag(*value) if isinstance(value, list | np.ndarray) else _WORDS[str(value).strip().lower()]
+
+
+def ids(column: Tree, name: str) -> np.ndarray:
+    """Integers where all are, and otherwise text."""
+    column = scalars(column, name)
+    if column.dtype.kind in "iu":
+        return column
+    values = each(
+        _id, column.tolist(), name, "a usable id: text, or a whole number that has not been rounded"
+    )
+    if all(isinstance(value, int) and abs(value) < 2**63 for value in values):
+        return np.array(values, np.int64)
+    return object_column([str(value) for value in values])
+
+
+def _id(value: Any) -> int | str:
+    if isinstance(value, bytes):
+        return value.decode()
+    if isinstance(value, float):
+        if abs(value) >= 2**53 or value != value:
+            raise ValueError
+        return int(value) if value.is_integer() else str(value)
+    if value is None or value == "":
+        raise ValueError
+    return int(value) if isinstance(value, int | np.integer) else str(value)

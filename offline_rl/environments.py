@@ -1,0 +1,99 @@
+"""Making environments from what users name."""
+
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, TypeAlias
+
+import gymnasium
+from gymnasium.spaces import Space
+
+from offline_rl import imports
+from offline_rl.errors import OfflineRLError, located, summary
+from offline_rl.spaces import flat_size, space_tree
+
+EnvLike: TypeAlias = str | Callable[[], gymnasium.Env]
+"""A Gymnasium id, `module:Id`, `module:factory`, or a function that makes an environment."""
+
+
+def make_env(env: EnvLike, render_mode: str | None = None) -> gymnasium.Env:
+    if isinstance(env, gymnasium.Env):
+        raise OfflineRLError("Give an environment's id, or a function that makes one, not an instance.")
+    options: dict = {"render_mode": render_mode} if render_mode else {}
+    try:
+        factory = _factory(env)
+        made = factory(**options) if factory else gymnasium.make(str(env), **options)
+    except OfflineRLError:
+        raise
+    except gymnasium.error.UnregisteredEnv as error:
+        raise OfflineRLError(
+            f"Unknown environment '{env}': {error} For one that a package registers, write module:Id."
+        ) from error
+    except Exception as error:
+        raise OfflineRLError(
+            f"Cannot make the environment '{imports.name_of(env)}': {summary(error)}"
+        ) from error
+    if not isinstance(made, gymnasium.Env):
+        raise OfflineRLError(f"'{imports.name_of(env)}' gave a {type(made).__name__}, not a gymnasium.Env.")
+    space_tree(made.observation_space)
+    space_tree(made.action_space)
+    return made
+
+
+def _factory(env: EnvLike) -> Callable[..., gymnasium.Env] | None:
+    if not isinstance(env, str):
+        return env
+    module, _, name = env.partition(":")
+    if not name:
+        return None
+    if "-" in name or "/" in name:  # an id, not a Python name
+        imports.import_module(module)
+        return None
+    try:
+        return imports.resolve(env)
+    except OfflineRLError:
+        if name in gymnasium.registry:
+            return None
+        raise
+
+
+def env_spaces(env: EnvLike) -> tuple[Space, Space]:
+    """The observation space and the action space."""
+    with make_env(env) as made:
+        return made.observation_space, made.action_space
+
+
+def env_id(env: gymnasium.Env) -> str | None:
+    return env.spec.id if env.spec else None
+
+
+def is_registered(name: str | None) -> bool:
+    """Whether an id from a dataset is safe to make: it names no module, and Gymnasium already knows it."""
+    return name is not None and ":" not in name and name in gymnasium.registry
+
+
+class environment_failure:  # a class, because it is entered at every step and generators are slower
+    """Turns an exception in the block into a message that says where in the environment it arose."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        if isinstance(error, Exception) and not isinstance(error, OfflineRLError):
+            raise OfflineRLError(f"The environment failed with {located(error)}") from error
+
+
+class MaskFromInfo(gymnasium.Wrapper):
+    """For environments that give legal actions as `info["action_mask"]`: moves the mask into the observation."""
+
+    def __init__(self, env: gymnasium.Env) -> None:
+        super().__init__(env)
+        mask = gymnasium.spaces.MultiBinary(flat_size(env.action_space))
+        self.observation_space = gymnasium.spaces.Dict(action_mask=mask, observation=env.observation_space)
+
+    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        obs, info = self.env.reset(**kwargs)
+        return {"action_mask": info["action_mask"], "observation": obs}, info
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        return {"action_mask": info["action_mask"], "observation": obs}, reward, terminated, truncated, info

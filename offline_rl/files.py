@@ -1,0 +1,75 @@
+"""Writing files so that a crash leaves them whole or untouched."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+
+from offline_rl.errors import OfflineRLError
+
+
+def beside(path: Path, purpose: str) -> Path:
+    """A hidden helper file for `path`. Readers of the folder skip hidden files."""
+    return path.with_name(f".{path.name}.{purpose}")
+
+
+def final_name(partial: Path) -> str:
+    """The name that a path from `replacing` is going to have."""
+    return partial.name.removeprefix(".").removesuffix(".partial")
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def sole_writer(path: Path) -> Iterator[None]:
+    """Refuse a second writer. The lock ends with its process, however that ends."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock_path = beside(path, "lock")
+    lock = filelock.FileLock(lock_path, blocking=False, thread_local=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise OfflineRLError(
+            f"Another process is writing {path}. Wait for it, or choose another path."
+        ) from None
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            lock_path.unlink()
+        lock.release()
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Give a temporary path, for a file or a folder, that becomes `path` only if the block succeeds."""
+    partial = beside(path, "partial")
+    remove(partial)
+    try:
+        yield partial
+        for file in partial.rglob("*") if partial.is_dir() else [partial]:
+            if file.is_file():
+                with file.open("r+b") as written:
+                    os.fsync(written.fileno())
+        if partial.is_dir() and path.exists():  # a folder cannot be renamed over another
+            remove(replaced := beside(path, "replaced"))
+            path.rename(replaced)
+            partial.rename(path)
+            remove(replaced)
+        else:
+            partial.replace(path)
+    finally:
+        remove(partial)
+
+
+def refuse_existing(path: Path, remedy: str = "Use --overwrite to replace it") -> None:
+    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+        raise OfflineRLError(f"{path} already exists. {remedy}, or choose another path.")

@@ -1,0 +1,1 @@
+"""Networks: encoders, memory, action distributions, the actor-critic model and its custom losses."""

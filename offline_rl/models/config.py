@@ -1,0 +1,87 @@
+"""The options under `model.`."""
+
+from typing import Any, Literal, Self
+
+from gymnasium.spaces import Box, Space
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+
+from offline_rl import spaces
+from offline_rl.options import Options
+
+Activation = Literal["tanh", "relu", "elu", "silu"]
+
+
+class ModelConfig(Options):
+    fcnet_hiddens: list[PositiveInt] = Field(default=[64, 64])
+    """Widths of the encoder's layers."""
+    fcnet_activation: Activation = "tanh"
+    """Activation after each of them."""
+    post_fcnet_hiddens: list[PositiveInt] = Field(default=[])
+    """Widths of further layers, after the encoder and the memory."""
+    conv_filters: list[list[PositiveInt]] = Field(default=[])
+    """`[channels, kernel, stride]` per convolution of an image; empty chooses by its size."""
+    weight_init: Literal["orthogonal", "xavier"] = "orthogonal"
+    """How layers start. `orthogonal` also starts the action head near zero."""
+    vf_share_layers: bool = False
+    """Whether the value head reads the policy's network, memory included, instead of its own."""
+
+    action_distribution: Literal["gaussian", "beta", "deterministic"] = "gaussian"
+    """For Box actions. Discrete kinds are categorical, and a Simplex is Dirichlet."""
+    free_log_std: bool = True
+    """Whether a Gaussian's deviation is a parameter of its own, instead of depending on the state."""
+    squash_actions: bool = False
+    """Pass the mean of bounded actions through tanh. Otherwise actions are clipped."""
+    normalize_actions: bool = True
+    """Let networks read and write bounded actions in [-1, 1]. Batches hold environment units either way."""
+    normalize_observations: bool = True
+    """Standardise vectors: by the demonstrations if there are any, otherwise by running statistics."""
+    action_mask_key: str = "action_mask"
+    """The entry of a Dict observation that marks legal discrete actions with 1."""
+
+    use_lstm: bool = False
+    """Put an LSTM after the encoder."""
+    lstm_cell_size: PositiveInt = 64
+    """Its width."""
+    lstm_use_prev_action: bool = False
+    """Feed the memory the previous action."""
+    lstm_use_prev_reward: bool = False
+    """Feed the memory the previous reward."""
+    max_seq_len: PositiveInt = 20
+    """Length of the sequences that a recurrent model trains on."""
+    burn_in: NonNegativeInt = 10
+    """Steps that rebuild the state before a sequence from demonstrations or replay; at most `max_seq_len` are used."""
+    time_major: bool = Field(default=False, alias="_time_major")
+    """Give `forward_rnn` its inputs as `[T, B, F]`."""
+
+    custom_model: str = ""
+    """`module:name` of a `Model`, a `RecurrentNetwork`, or any `nn.Module` to use as the encoder."""
+    custom_model_config: dict[str, Any] = Field(default={})
+    """Keyword arguments for it."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if any(len(layer) != 3 for layer in self.conv_filters):
+            raise ValueError("each entry of model.conv_filters is [channels, kernel, stride]")
+        if self.custom_model_config and not self.custom_model:
+            raise ValueError("model.custom_model_config needs model.custom_model")
+        if (self.lstm_use_prev_action or self.lstm_use_prev_reward) and not (
+            self.use_lstm or self.custom_model
+        ):
+            raise ValueError("the previous action and reward feed a memory, so set model.use_lstm=true")
+        return self
+
+    def idle_options(self, observation_space: Space, action_space: Space) -> dict[str, str]:
+        """Keys that have no effect on this model, each with the reason."""
+        idle = {}
+        if not self.use_lstm:
+            idle["lstm_cell_size"] = "model.use_lstm is off"
+        if not (self.use_lstm or self.custom_model):
+            idle |= dict.fromkeys(("max_seq_len", "burn_in", "_time_major"), "the model has no memory")
+        if not any(map(spaces.is_image, spaces.leaf_spaces(observation_space))):
+            idle["conv_filters"] = "the observations hold no image"
+        if not any(isinstance(leaf, Box) for leaf in spaces.leaf_spaces(action_space)):
+            for_boxes = ("action_distribution", "free_log_std", "squash_actions", "normalize_actions")
+            idle |= dict.fromkeys(for_boxes, "the actions hold no Box")
+        elif self.action_distribution != "gaussian":
+            idle["free_log_std"] = "the distribution is not Gaussian"
+        return {f"model.{key}": reason for key, reason in idle.items()}

@@ -1,0 +1,229 @@
+"""The model that every algorithm trains."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from gymnasium.spaces import Space
+from torch import Tensor, nn
+
+from offline_rl import imports, spaces
+from offline_rl.batch import Batch
+from offline_rl.data.loading import Sources, as_dataset
+from offline_rl.errors import OfflineRLError, summary
+from offline_rl.models.config import ModelConfig
+from offline_rl.models.distributions import Distribution
+from offline_rl.models.encoders import Encoder
+from offline_rl.models.heads import ActionHead, output_layer
+from offline_rl.models.layers import MLP
+from offline_rl.models.preprocessing import Preprocessor
+from offline_rl.models.recurrent import LSTM, PreviousStep, RecurrentNetwork, State
+from offline_rl.models.tower import Tower
+from offline_rl.readers.reader import Reader
+from offline_rl.readers.steps import BatchShape
+from offline_rl.readers.tensors import to_tensors
+
+Losses = dict[str, Tensor]
+
+
+class ModelOutput(NamedTuple):
+    """Everything that one forward pass gives, with the batch's leading shape, `[B]` or `[B, T]`."""
+
+    distribution: Distribution
+    value: Tensor
+    state: State
+    features: Tensor
+
+
+class Model(nn.Module):
+    """A policy and a value function over raw observations and actions in the environment's units.
+
+    Subclass it to change the losses (`custom_loss`, `custom_optimizers`, `metrics`) or the networks
+    (`build_encoder`, `build_memory`, `forward`). A subclass takes `model.custom_model_config` as keywords.
+    """
+
+    def __init__(
+        self, observation_space: Space, action_space: Space, config: ModelConfig | None = None
+    ) -> None:
+        super().__init__()
+        self.observation_space, self.action_space = observation_space, action_space
+        self.config = config = config or ModelConfig()
+        self.preprocess = Preprocessor(observation_space)
+        self.actor = self.build_tower(config.fcnet_hiddens, config.post_fcnet_hiddens)
+        self.head = ActionHead(self.actor.output_size, action_space, config)
+        self.value_tower = (
+            None
+            if config.vf_share_layers
+            else self.build_tower(config.fcnet_hiddens, config.post_fcnet_hiddens)
+        )
+        self.value_head = output_layer((self.value_tower or self.actor).output_size, 1, config, gain=1.0)
+        self._actor_states = len(self.actor.initial_state())
+        self._masked = self._has_action_mask()
+
+    # Networks
+
+    def build_encoder(self, widths: Sequence[int]) -> nn.Module:
+        """A module from preprocessed observations, with one batch axis, to `[B, features]`."""
+        custom = _custom_class(self.config)
+        if custom and not issubclass(custom, Model | RecurrentNetwork):
+            return _construct(custom, self.config, self.observation_space)
+        return Encoder(self.observation_space, widths, self.config)
+
+    def build_memory(self, input_size: int) -> RecurrentNetwork | None:
+        config, custom = self.config, _custom_class(self.config)
+        if custom and issubclass(custom, RecurrentNetwork):
+            if config.use_lstm:
+                raise OfflineRLError(f"{config.custom_model} is recurrent already. Leave model.use_lstm off.")
+            memory = _construct(custom, config, input_size)
+            memory.time_major = memory.time_major or config.time_major
+            return memory
+        return LSTM(input_size, config.lstm_cell_size, config.time_major) if config.use_lstm else None
+
+    def build_tower(self, widths: Sequence[int], post_widths: Sequence[int]) -> Tower:
+        """A new network from observations to features, of the kind that the actor has."""
+        encoder, previous = self.build_encoder(widths), PreviousStep(self.action_space, self.config)
+        with torch.no_grad():  # one pass finds the widths, so that users' modules need not state them
+            features = encoder.eval()(self.preprocess(to_tensors(spaces.zeros(self.observation_space, 2))))
+            if features.ndim != 2:
+                raise OfflineRLError(f"An encoder must give [batch, features], not {list(features.shape)}.")
+            if memory := self.build_memory(features.shape[1] + previous.output_size):
+                state = tuple(torch.stack([part, part]) for part in memory.initial_state())
+                inputs = torch.zeros(2, features.shape[1] + previous.output_size)
+                features, _ = memory.eval()(inputs, state, torch.ones(2, dtype=torch.int64))
+            elif previous.output_size:
+                raise OfflineRLError("The previous action and reward feed a memory. Set model.use_lstm=true.")
+        return Tower(encoder, previous, memory, MLP(features.shape[1], post_widths, self.config))
+
+    def _has_action_mask(self) -> bool:
+        key, choices = self.config.action_mask_key, sum(self.head.choices)
+        mask = spaces.action_mask(spaces.space_tree(self.observation_space), key)
+        if mask is not None and choices and getattr(mask, "shape", None) != (choices,):
+            raise OfflineRLError(
+                f"The observation's '{key}' is {mask}, but a mask for {self.action_space} has shape ({choices},). "
+                "If it is no mask, set model.action_mask_key to another name."
+            )
+        return mask is not None and choices > 0
+
+    # Forward
+
+    def initial_state(self) -> State:
+        """The state at the start of an episode, without a batch axis."""
+        return self.actor.initial_state() + (self.value_tower.initial_state() if self.value_tower else ())
+
+    def forward(self, batch: Batch, state: State | None = None) -> ModelOutput:
+        """Run steps `[B]` or sequences `[B, T]` from `state`. Nothing is cached between calls.
+
+        Without `state`, they start from the batch's `state_in` or `burn_in`, or else as new episodes. Padded
+        sequences then give no final state back, because finding it takes a call per step.
+        """
+        wants_state = state is not None or "mask" not in batch
+        state = tuple(state or batch.get("state_in", ()))
+        features, after = self.actor(
+            batch, self.preprocess, state[: self._actor_states], stop_at_padding=wants_state
+        )
+        value_features = features
+        if self.value_tower:
+            value_features, value_after = self.value_tower(
+                batch, self.preprocess, state[self._actor_states :], stop_at_padding=wants_state
+            )
+            after += value_after
+        distribution, value = (
+            self.head(features, self.action_mask(batch["obs"])),
+            self.value_head(value_features),
+        )
+        return ModelOutput(distribution, value.squeeze(-1), after if wants_state else (), features)
+
+    def distribution(self, batch: Batch) -> Distribution:
+        """`self(batch).distribution`, without the cost of the value network."""
+        if self.overrides("forward"):
+            return self(batch).distribution
+        features, _ = self.actor(
+            batch, self.preprocess, tuple(batch.get("state_in", ()))[: self._actor_states]
+        )
+        return self.head(features, self.action_mask(batch["obs"]))
+
+    def action_mask(self, obs: Any) -> Tensor | None:
+        return obs[self.config.action_mask_key] if self._masked else None
+
+    # Hooks
+
+    def custom_loss(self, losses: Losses, batch: Batch) -> Losses:
+        """Called once per update, with one loss per optimizer and the train batch. Return them, changed or extended.
+
+        `losses["policy"]` moves the policy. `losses["value"]`, present where the critic has its own network,
+        moves only the critic. A further name needs an optimizer of that name from `custom_optimizers`.
+        """
+        return losses
+
+    def custom_optimizers(self) -> Mapping[str, torch.optim.Optimizer]:
+        """Optimizers for the losses that `custom_loss` adds, by name."""
+        return {}
+
+    def metrics(self) -> Mapping[str, Tensor | float]:
+        """Numbers to log under `model/` after an update. Keep tensors as they are: `.item()` waits for the device."""
+        return {}
+
+    # Conveniences
+
+    @property
+    def device(self) -> torch.device:
+        return self.value_head.weight.device
+
+    @property
+    def is_recurrent(self) -> bool:
+        return bool(self.initial_state())
+
+    @property
+    def has_separate_value(self) -> bool:
+        """Whether the value can be trained without moving the policy."""
+        return self.value_tower is not None and not self.overrides("forward")
+
+    def overrides(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(Model, method)
+
+    def value_parameters(self) -> list[nn.Parameter]:
+        return [*(self.value_tower.parameters() if self.value_tower else ()), *self.value_head.parameters()]
+
+    def batch_shape(self, n_step: int = 0, gamma: float = 1.0) -> BatchShape:
+        """How this model reads steps that hold no states: singly, or as sequences with burn-in."""
+        seq_len = self.config.max_seq_len if self.is_recurrent else 0
+        return BatchShape(seq_len, min(self.config.burn_in, seq_len), n_step, gamma)
+
+    def make_reader(self, input_files: Sources, batch_size: int = 256, seed: int | None = None) -> Reader:
+        """A reader whose batches this model takes: fitted to its spaces, on its device, in sequences if need be."""
+        demos = as_dataset(input_files, (self.observation_space, self.action_space))
+        if self.config.lstm_use_prev_reward and "rewards" not in demos.batch:
+            raise OfflineRLError("The demonstrations have no rewards. Turn model.lstm_use_prev_reward off.")
+        needed = ("obs", "actions", "rewards") if self.is_recurrent else ("obs", "actions")
+        columns = needed if type(self) is Model else None
+        return Reader(
+            demos, batch_size, seed=seed, device=self.device, shape=self.batch_shape(), columns=columns
+        )
+
+
+def build_model(observation_space: Space, action_space: Space, config: ModelConfig) -> Model:
+    custom = _custom_class(config)
+    if custom and issubclass(custom, Model):
+        return _construct(custom, config, observation_space, action_space, config).eval()
+    return Model(observation_space, action_space, config).eval()
+
+
+def _custom_class(config: ModelConfig) -> type[nn.Module] | None:
+    if not config.custom_model:
+        return None
+    custom = imports.resolve(config.custom_model)
+    if not (isinstance(custom, type) and issubclass(custom, nn.Module)):
+        raise OfflineRLError(
+            f"model.custom_model must name a subclass of nn.Module, and {config.custom_model} is none."
+        )
+    return custom
+
+
+def _construct(custom: type, config: ModelConfig, *arguments: Any) -> Any:
+    try:
+        return custom(*arguments, **config.custom_model_config)
+    except TypeError as error:
+        given = ", ".join([*(type(argument).__name__ for argument in arguments), *config.custom_model_config])
+        raise OfflineRLError(
+            f"Cannot build {config.custom_model}({given}): {summary(error)}. Check model.custom_model_config."
+        ) from error

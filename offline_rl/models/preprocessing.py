@@ -1,0 +1,171 @@
+"""Raw values to the floats that networks read. It lives in the model, so it travels with the weights."""
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box, Space
+from torch import Tensor, nn
+
+from offline_rl import spaces
+from offline_rl.batch import Tree, leaves, with_leaves
+
+CLIP = 10.0
+
+
+def buffer(values: np.ndarray | float, dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.tensor(np.array(values), dtype=dtype)
+
+
+class RunningMoments(nn.Module):
+    """The mean and variance of all that it has seen (Chan et al.'s pairwise update)."""
+
+    count: Tensor
+    mean: Tensor
+    variance: Tensor
+
+    def __init__(self, shape: tuple[int, ...] = ()) -> None:
+        super().__init__()
+        self.register_buffer("count", torch.zeros((), dtype=torch.float64))
+        self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
+        self.register_buffer("variance", torch.ones(shape, dtype=torch.float64))
+
+    def update(self, rows: np.ndarray) -> None:
+        mean, variance = (
+            buffer(moment(rows, axis=0, dtype=np.float64), torch.float64).to(self.mean.device)
+            for moment in (np.mean, np.var)
+        )
+        self.count += len(rows)
+        share, shift = len(rows) / self.count, mean - self.mean
+        self.mean += share * shift
+        self.variance.copy_((1 - share) * (self.variance + share * shift**2) + share * variance)
+
+
+class Standardize(nn.Module):
+    """`(x - mean) / std`, clipped. Until it has seen data it changes nothing."""
+
+    shift: Tensor
+    scale: Tensor
+    limit: Tensor
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.moments = RunningMoments(shape)
+        self.register_buffer("shift", torch.zeros(shape))
+        self.register_buffer("scale", torch.ones(shape))
+        self.register_buffer("limit", torch.tensor(torch.finfo(torch.float32).max))
+
+    def update(self, rows: np.ndarray) -> None:
+        self.moments.update(rows)
+        std = self.moments.variance.sqrt()
+        self.shift.copy_(self.moments.mean)
+        # An input that never varied has no scale to go by, and dividing by the floor would amplify its noise.
+        self.scale.copy_(torch.where(std > 1e-6, 1 / (std + 1e-3), 1.0))
+        self.limit.fill_(CLIP)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ((x - self.shift) * self.scale).clamp(-self.limit, self.limit)
+
+
+class OneHot(nn.Module):
+    """Discrete values as one-hot vectors; those of a MultiDiscrete are joined end to end."""
+
+    component: Tensor
+    category: Tensor
+
+    def __init__(self, space: Space) -> None:
+        super().__init__()
+        counts, starts = spaces.category_counts(space).ravel(), spaces.bounds(space)[0].ravel()
+        self.rank, self.components = len(space.shape or ()), len(counts)
+        categories = np.concatenate([np.arange(count) + int(start) for count, start in zip(counts, starts)])
+        component = np.repeat(np.arange(len(counts)), counts.astype(int))
+        self.register_buffer("component", buffer(component, torch.int64), persistent=False)
+        self.register_buffer("category", buffer(categories, torch.int64), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.reshape(*x.shape[: x.ndim - self.rank], self.components)
+        return (x.index_select(-1, self.component) == self.category).float()
+
+
+class Pixels(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x / 255
+
+
+class Floats(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.float()
+
+
+class Preprocessor(nn.Module):
+    """Keeps an observation's structure: vectors standardised, byte images in [0, 1], discrete leaves one-hot."""
+
+    def __init__(self, space: Space) -> None:
+        super().__init__()
+        self.structure = spaces.space_tree(space)
+        self.parts = nn.ModuleList(self._part(leaf) for leaf in leaves(self.structure))
+
+    @staticmethod
+    def _part(leaf: Space) -> nn.Module:
+        if spaces.is_categorical(leaf):
+            return OneHot(leaf)
+        if spaces.is_image(leaf) and leaf.dtype == np.uint8:
+            return Pixels()
+        return Standardize(leaf.shape) if isinstance(leaf, Box) else Floats()
+
+    def update(self, obs: Tree) -> None:
+        """Take a column of raw observations into the statistics."""
+        for part, rows in zip(self.parts, leaves(obs)):
+            if isinstance(part, Standardize):
+                part.update(rows)
+
+    def forward(self, obs: Tree) -> Tree:
+        return with_leaves(self.structure, (part(x) for part, x in zip(self.parts, leaves(obs))))
+
+
+class ActionScale(nn.Module):
+    """The one map between the environment's units and the networks', which span [-1, 1] where bounded."""
+
+    center: Tensor
+    radius: Tensor
+    low: Tensor
+    high: Tensor
+    half_range: Tensor
+    bounded: Tensor
+
+    def __init__(self, space: Box, normalize: bool) -> None:
+        super().__init__()
+        low, high = (np.clip(bound.astype(np.float64), -1e30, 1e30) for bound in (space.low, space.high))
+        # Some environments write "no bound" as the greatest float.
+        bounded = (high > low) & (high - low < 1e9)
+        scaled = bounded & normalize
+        self.register_buffer("center", buffer(np.where(scaled, (low + high) / 2, 0)))
+        self.register_buffer("radius", buffer(np.where(scaled, (high - low) / 2, 1)))
+        # Bounds belong to the environment, not to the weights.
+        self.register_buffer("low", buffer(low), persistent=False)
+        self.register_buffer("high", buffer(high), persistent=False)
+        self.register_buffer("half_range", buffer(np.where(bounded, (high - low) / 2, 1)), persistent=False)
+        self.register_buffer("bounded", buffer(bounded, torch.bool), persistent=False)
+        self.normalize, self.all_bounded = normalize, bool(bounded.all())
+
+    def fit(self, actions: np.ndarray) -> None:
+        """Dimensions without bounds take their scale from demonstrated actions."""
+        if self.normalize:
+            mean, std = (buffer(x).to(self.center.device) for x in (actions.mean(0), actions.std(0)))
+            self.center.copy_(torch.where(self.bounded, self.center, mean))
+            self.radius.copy_(torch.where(self.bounded | (std == 0), self.radius, 2 * std))
+
+    def to_env(self, x: Tensor) -> Tensor:
+        return torch.addcmul(self.center, x, self.radius)
+
+    def squash(self, x: Tensor) -> Tensor:
+        """To the environment's units through tanh, in the dimensions that have bounds."""
+        if self.all_bounded and self.normalize:
+            return self.to_env(x.tanh())
+        squashed = (self.low + self.high) / 2 + self.half_range * x.tanh()
+        return torch.where(self.bounded, squashed, self.to_env(x))
+
+    def clip(self, actions: Tensor) -> Tensor:
+        return actions.clamp(self.low, self.high)
+
+    def forward(self, actions: Tensor) -> Tensor:
+        """From the environment's units."""
+        return (actions - self.center) / self.radius

@@ -1,0 +1,102 @@
+"""A ring buffer of the learner's own experience."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from offline_rl.batch import Batch, tree_map
+from offline_rl.readers.priorities import Priorities
+from offline_rl.readers.steps import NO_ROW, BatchShape, Steps
+from offline_rl.readers.tensors import to_tensors
+
+
+class ReplayBuffer:
+    """Keeps the latest `capacity` steps on the device.
+
+    With `alpha` above 0 a row is drawn in proportion to `(|TD error| + eps)^alpha`, and its importance weight
+    is `(N * P)^-beta` over the greatest such weight in the buffer. A sequence counts as its first row.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        shape: BatchShape,
+        *,
+        seed: int,
+        device: torch.device,
+        alpha: float = 0.0,
+        beta: float = 0.4,
+        eps: float = 1e-6,
+    ) -> None:
+        self.capacity, self.shape, self.device = capacity, shape, device
+        self.alpha, self.beta, self.eps = alpha, beta, eps
+        self.rng = np.random.default_rng(seed)
+        self.priorities = Priorities(capacity) if alpha or shape.seq_len else None
+        self.max_priority = 1.0
+        self.added = 0
+        self.steps: Steps
+        self._last_row_of: dict[int, int] = {}  # by open episode, counted without wrapping
+
+    def __len__(self) -> int:
+        return min(self.added, self.capacity)
+
+    def add(self, batch: Batch) -> np.ndarray:
+        """Store steps from a collector, joined to their episodes by `eps_id`. Gives the new rows that can be drawn."""
+        batch = batch.rows(slice(-self.capacity, None)) if batch.count > self.capacity else batch
+        columns = batch.without("eps_id", "t")
+        if not self.added:
+            empty = tree_map(lambda leaf: np.zeros((self.capacity, *leaf.shape[1:]), leaf.dtype), columns)
+            self.steps = Steps(empty, self.device)
+        rows = np.arange(self.added, self.added + batch.count) % self.capacity
+        self._write(rows, columns)
+        self._link(batch)
+        drawable = batch["t"] % max(self.shape.seq_len, 1) == 0
+        if self.priorities:
+            self.priorities[rows] = drawable * self.max_priority**self.alpha
+        self.added += batch.count
+        return rows[drawable]
+
+    def _write(self, rows: np.ndarray, columns: Batch) -> None:
+        steps = self.steps
+        orphans = steps.next_row[rows]
+        steps.previous_row[orphans[orphans != NO_ROW]] = NO_ROW
+        steps.next_row[rows] = steps.previous_row[rows] = NO_ROW
+        steps.rewards[rows], steps.terminateds[rows] = columns["rewards"], columns["terminateds"]
+        index = torch.from_numpy(rows).to(self.device)
+
+        def write(stored: Any, new: Any) -> None:
+            if isinstance(stored, np.ndarray):
+                stored[rows] = new
+            else:
+                stored.index_copy_(0, index, new)
+
+        tree_map(write, steps.columns, to_tensors(columns, self.device))
+
+    def _link(self, batch: Batch) -> None:
+        oldest = self.added + batch.count - self.capacity
+        ends = batch["terminateds"] | batch["truncateds"]
+        for row, (episode, ended) in enumerate(zip(batch["eps_id"].tolist(), ends), self.added):
+            previous = self._last_row_of.pop(episode, None)
+            if previous is not None and previous >= oldest:
+                self.steps.link(np.array(previous % self.capacity), np.array(row % self.capacity))
+            if not ended:
+                self._last_row_of[episode] = row
+
+    def sample(self, count: int) -> tuple[Batch, np.ndarray]:
+        """A batch of `count` rows with their importance `weights`, and where the rows lie."""
+        if self.priorities:
+            rows = self.priorities.sample(count, self.rng)
+            weights = (self.priorities[rows] / self.priorities.least) ** -self.beta
+        else:
+            rows, weights = self.rng.integers(len(self), size=count), np.ones(count)
+        batch = self.steps.batch(rows, self.shape)
+        batch["weights"] = to_tensors(weights[:, None] if self.shape.seq_len else weights, self.device)
+        return batch, rows
+
+    def update_priorities(self, rows: np.ndarray, td_errors: torch.Tensor) -> None:
+        if self.priorities and self.alpha:
+            priorities = td_errors.abs().reshape(len(rows), -1).amax(1).cpu().numpy() + self.eps
+            if np.isfinite(priorities).all():  # a diverged critic is reported by the run, not from here
+                self.priorities[rows] = priorities.astype(float) ** self.alpha
+                self.max_priority = max(self.max_priority, float(priorities.max()))

@@ -1,0 +1,177 @@
+"""Recording a policy's episodes to a file."""
+
+import contextlib
+import copy
+import functools
+import math
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from offline_rl import imports
+from offline_rl.acting.episodes import play
+from offline_rl.acting.experts import expert_for
+from offline_rl.acting.policy import Actor, Agent
+from offline_rl.acting.random_actions import RandomActions
+from offline_rl.batch import leaves, take
+from offline_rl.data.appending import Appender
+from offline_rl.data.dataset import Dataset
+from offline_rl.data.header import Header
+from offline_rl.data.recorder import EpisodeBuilder, one_row
+from offline_rl.data.tally import Tally
+from offline_rl.environments import EnvLike, env_id, make_env
+from offline_rl.errors import DataError, OfflineRLError, warn
+from offline_rl.processes import WorkerPool
+from offline_rl.seeding import derive_seed, seed_globals
+
+PolicyLike = str | os.PathLike[str] | Actor
+
+
+def record(
+    env: EnvLike,
+    policy: PolicyLike = "random",
+    *,
+    episodes: int,
+    out: str | os.PathLike[str],
+    seed: int = 0,
+    noise: float = 0.0,
+    append: bool = False,
+    overwrite: bool = False,
+    workers: int = 0,
+    file_format: str | None = None,
+    shard_bytes: int | None = None,
+    progress: Callable[[int], None] | None = None,
+) -> dict[str, Any]:
+    """Play episodes and write each as it ends. Gives the totals of what was recorded.
+
+    `policy` is "expert", "random", a run, `module:name`, or a callable from one observation to one action. With
+    probability `noise` a random action replaces the policy's. An episode depends only on `seed` and its id.
+    """
+    if episodes < 1 or seed < 0 or workers < 0 or not 0 <= noise <= 1:
+        raise OfflineRLError(
+            "--episodes must be at least 1, --seed and --workers at least 0, and --noise within 0 and 1."
+        )
+    if noise and policy == "random":
+        warn("--noise has no effect on a policy that is random already.")
+    make_player = functools.partial(_Player, env, policy, noise, seed)
+    tally = Tally()
+    with contextlib.ExitStack() as stack:
+        player = stack.enter_context(contextlib.closing(make_player()))
+        appender = Appender(
+            out,
+            player.header,
+            append=append,
+            overwrite=overwrite,
+            file_format=file_format,
+            shard_bytes=shard_bytes,
+        )
+        stack.callback(appender.close)
+        ids = range(appender.next_id, appender.next_id + episodes)
+        if workers:
+            played = _in_workers(stack.enter_context(WorkerPool(make_player, min(workers, episodes))), ids)
+        else:
+            played = map(player.episode, ids)
+        for episode in played:
+            appender.add(episode)
+            tally.add(episode)
+            if progress:
+                progress(1)
+    return {"path": os.fspath(out), **tally.totals()}
+
+
+def _in_workers(pool: WorkerPool, ids: range) -> Iterator[Dataset]:
+    """Episodes in the order of their ids, so that the file is the same for any number of workers."""
+    waiting, idle, finished = iter(ids), list(range(len(pool))), {}
+    for wanted in ids:
+        while wanted not in finished:
+            while idle and (eps_id := next(waiting, None)) is not None:
+                pool.submit(idle.pop(), "episode", eps_id)
+            worker, episode = pool.next_result()
+            finished[episode["eps_id"][0]] = episode
+            idle.append(worker)
+        yield finished.pop(wanted)
+
+
+class _Player:
+    def __init__(self, env: EnvLike, policy: PolicyLike, noise: float, seed: int, worker: int = 0) -> None:
+        self.env, self.noise, self.seed = make_env(env), noise, seed
+        self.random = RandomActions(self.env.action_space)
+        self.actor = self.random if policy == "random" else _actor(policy, self.env)
+        # Of a user's function we cannot know how likely its choices were.
+        self.is_deterministic = policy == "expert" or isinstance(self.actor, Agent)
+        self.owns_generators = isinstance(policy, str) or worker > 0
+        name = (
+            Path(policy).name
+            if isinstance(policy, str | os.PathLike)
+            else getattr(policy, "__name__", type(policy).__name__)
+        )
+        metadata = {"policy": name, "noise": noise, "seed": seed}
+        self.header = Header(self.env.observation_space, self.env.action_space, env_id(self.env), metadata)
+
+    def episode(self, eps_id: int) -> Dataset:
+        seed = derive_seed(self.seed, "episode", eps_id)
+        self.random.seed(derive_seed(seed, "noise"))
+        if self.owns_generators:
+            seed_globals(derive_seed(seed, "policy"))
+        builder = EpisodeBuilder(self.header)
+        for step in play(self.env, self.actor, seed, self._take):
+            builder.add(
+                self._obs,
+                self._action,
+                step.reward,
+                step.new_obs,
+                step.terminated,
+                step.truncated,
+                step.info,
+                self._extras,
+            )
+        return builder.finish(eps_id)
+
+    def _take(self, obs: Any, intended: Any) -> Any:
+        """The action to take. It and the observation are noted here, before the environment can change them."""
+        space = self.env.action_space
+        try:
+            intended = take(one_row(space, intended, "the action"), 0)
+        except DataError as error:
+            raise OfflineRLError(f"The policy's answer does not fit the environment: {error}") from None
+        action = self.random(obs) if self.noise and self.random.rng.random() < self.noise else intended
+        logp = self._log_prob(obs, action, intended)
+        self._obs, self._action = copy.deepcopy(obs), copy.deepcopy(action)
+        self._extras = {} if logp is None else {"action_logp": logp}
+        return action
+
+    def _log_prob(self, obs: Any, action: Any, intended: Any) -> float | None:
+        """None where it is not known, or where a point mass among continuous actions leaves no density."""
+        if self.actor is self.random or self.noise == 1:
+            return self.random.log_prob(obs)
+        if not (self.is_deterministic and self.random.is_discrete):
+            return None
+        as_intended = all(np.array_equal(a, b) for a, b in zip(leaves(action), leaves(intended)))
+        return math.log(
+            (1 - self.noise) * as_intended + self.noise * math.exp(self.random.log_prob(obs) or 0)
+        )
+
+    def close(self) -> None:
+        self.env.close()
+
+
+def _actor(policy: PolicyLike, env: gymnasium.Env) -> Actor:
+    if policy == "expert":
+        return expert_for(env)
+    if isinstance(policy, os.PathLike) or (isinstance(policy, str) and Path(policy).expanduser().exists()):
+        from offline_rl.training.run import load_policy  # only this needs torch
+
+        return load_policy(Path(policy)).for_env(env)
+    if isinstance(policy, str) and ":" not in policy:
+        raise OfflineRLError(
+            f"--policy {policy}: there is no such run. Give expert, random, a run's folder or module:name."
+        )
+    actor = imports.resolve(policy)
+    actor = actor() if isinstance(actor, type) else actor
+    if not callable(actor):
+        raise OfflineRLError(f"--policy {policy} must be callable, from one observation to one action.")
+    return actor

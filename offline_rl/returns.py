@@ -1,0 +1,46 @@
+"""Returns and advantages, as pure functions of arrays with time on the first axis."""
+
+import numpy as np
+
+
+def discounted_sums(values: np.ndarray, discounts: np.ndarray) -> np.ndarray:
+    """`sums[t] = values[t] + discounts[t] * sums[t + 1]`, with nothing after the last step."""
+    sums, following = [], 0.0
+    for value, discount in zip(values[::-1].tolist(), discounts[::-1].tolist()):
+        following = value + discount * following
+        sums.append(following)
+    return np.array(sums[::-1], np.float32)
+
+
+def advantages_and_targets(
+    rewards: np.ndarray,
+    values: np.ndarray,
+    next_values: np.ndarray,
+    terminateds: np.ndarray,
+    cuts: np.ndarray,
+    gamma: float,
+    lambda_: float,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Generalised advantage estimation (Schulman et al. 2016, eq. 16), and the critic's targets.
+
+    Two masks do two jobs. `terminateds` stops bootstrapping, because nothing follows a terminal state.
+    `cuts` marks every row whose successor is not the next row (terminations, time limits and the ends of
+    fragments), and stops the trace. With `lambda_` 1 this is the bootstrapped return minus the value.
+    """
+    deltas = rewards + gamma * np.where(terminateds, 0, next_values) - values
+    advantages = discounted_sums(deltas, np.where(cuts | terminateds, 0, gamma * lambda_))
+    return advantages, advantages + values
+
+
+def n_step(
+    rewards: np.ndarray, terminateds: np.ndarray, usable: np.ndarray, gamma: float
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Sum windows `[n, ...]` of consecutive steps, of which a leading part is `usable`.
+
+    Gives each window's discounted reward, its number of steps k, and the factor `gamma^k * (1 - terminated)`
+    for the value that follows it. A window cut short by a time limit is thus discounted by its own length.
+    """
+    powers = gamma ** np.arange(len(rewards), dtype=np.float32).reshape(-1, *[1] * (rewards.ndim - 1))
+    lengths = usable.sum(axis=0)
+    discounts = np.where((terminateds & usable).any(axis=0), 0, gamma**lengths)
+    return np.where(usable, powers * rewards, 0).sum(axis=0), lengths, discounts.astype(np.float32)

@@ -1,0 +1,1 @@
+"""From algorithms to runs: optimizers, training loops, workers and the run folder."""

@@ -1,0 +1,141 @@
+"""A3C's loop: workers collect and compute gradients, and each gradient is applied as it arrives."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from offline_rl.acting.model_policy import ModelPolicy
+from offline_rl.algorithms.a3c import A3C
+from offline_rl.batch import Batch
+from offline_rl.models.model import build_model
+from offline_rl.processes import WorkerPool
+from offline_rl.readers.tensors import to_numpy, to_tensors
+from offline_rl.seeding import derive_seed, seed_globals
+from offline_rl.training.collectors import local_collector
+from offline_rl.training.learner import Learner
+from offline_rl.training.loops.base import OnlineLoop
+from offline_rl.training.loops.rollouts import training_batch
+from offline_rl.training.plan import Plan
+from offline_rl.training.preparation import build_algorithm
+
+
+class Contribution(NamedTuple):
+    gradients: dict[str, np.ndarray]
+    metrics: dict[str, float]
+    steps: Batch
+    """The columns that feed the running statistics."""
+    finished: list[tuple[float, int]]
+    buffers: list[np.ndarray]
+    """A user's buffers, such as batch norm's statistics, which change in the pass that the worker made."""
+
+
+class GradientWorker:
+    """Has its own environments, seed and reader of demonstrations. Without a `learner` it builds one."""
+
+    def __init__(self, plan: Plan, number: int, learner: Learner | None = None) -> None:
+        if learner is None:
+            seed_globals(derive_seed(plan.seed, "worker", number))
+            algorithm = build_algorithm(plan, build_model(*plan.spaces, plan.config.model))
+            learner = Learner(
+                algorithm, plan.task.steps, plan.task.demos, derive_seed(plan.seed, "imitation", number)
+            )
+        self.learner, self.tensors = learner, _shared_tensors(learner)
+        policy = ModelPolicy(learner.algorithm.model, derive_seed(plan.seed, "policy", number))
+        self.collector = local_collector(
+            str(plan.env), policy, plan.config.num_envs, plan.seed, number, learner.is_custom
+        )
+
+    def contribute(self, weights: list[np.ndarray], steps_so_far: int, steps: int) -> Contribution:
+        a3c = self.learner.algorithm
+        assert isinstance(a3c, A3C)
+        for tensor, array in zip(self.tensors, weights):
+            tensor.copy_(torch.from_numpy(array))
+        self.learner.advance(steps_so_far)
+        collected = self.collector.collect(steps)
+        gradients, objective = self.learner.gradients(training_batch(a3c.postprocess(collected), a3c.model))
+        return Contribution(
+            to_numpy(gradients),
+            {name: float(value) for name, value in objective.metrics.items()},
+            collected.select("obs", "rewards", "terminateds", "truncateds", "eps_id"),
+            self.collector.take_finished(),
+            [to_numpy(buffer) for buffer in _learned_buffers(self.learner)],
+        )
+
+    def close(self) -> None:
+        self.collector.close()
+
+
+class AsynchronousLoop(OnlineLoop):
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
+        self.tensors = _shared_tensors(self.learner)
+        self.requested = 0
+        self.asked_at: dict[int, int] = {}  # the update whose weights each worker has
+        self.pool = self.local = None
+        if plan.task.workers:
+            factory = functools.partial(GradientWorker, dataclasses.replace(plan, init=None))
+            self.pool = WorkerPool(factory, plan.task.workers, plan.python_names)
+        else:
+            self.local = GradientWorker(plan, 0, self.learner)
+
+    def iterate(self) -> None:
+        a3c = self.learner.algorithm
+        assert isinstance(a3c, A3C)
+        self.advance_schedules()
+        if self.local:
+            contribution = self.local.contribute([], self.steps, self._next_fragment())
+        else:
+            contribution = self._next_arrival()
+        self.averages.add(
+            contribution.metrics | self.learner.apply(to_tensors(contribution.gradients, self.model.device))
+        )
+        for buffer, array in zip(_learned_buffers(self.learner), contribution.buffers):
+            buffer.copy_(torch.from_numpy(array))
+        a3c.observe_rewards(contribution.steps)
+        self.track_observations(contribution.steps)
+        self.count_episodes(contribution.finished)
+        self.steps += contribution.steps.count
+
+    def _next_arrival(self) -> Contribution:
+        """Give the current weights to the workers that have reported, and wait for whichever is done first."""
+        assert self.pool
+        for worker in range(len(self.pool)):
+            if worker not in self.asked_at and self.requested < self.plan.task.steps:
+                weights = [to_numpy(tensor) for tensor in self.tensors]
+                self.pool.submit(worker, "contribute", weights, self.steps, self._next_fragment())
+                self.asked_at[worker] = self.learner.updates
+        worker, contribution = self.pool.next_result()
+        self.averages.add({"gradient_staleness": self.learner.updates - self.asked_at.pop(worker)})
+        self.latest["worker_restarts"] = self.pool.restarts
+        return contribution
+
+    def _next_fragment(self) -> int:
+        envs = self.config.num_envs
+        steps = envs * min(
+            self.config.rollout_fragment_length, -(-(self.plan.task.steps - self.requested) // envs)
+        )
+        self.requested += steps
+        return steps
+
+    def report(self) -> dict[str, float]:
+        norm = torch.linalg.vector_norm(torch.cat([adam.flat for adam in self.learner.adams.values()]))
+        return super().report() | {"var_gnorm": float(norm)}
+
+    def close(self) -> None:
+        for owner in (self.pool, self.local):
+            if owner:
+                owner.close()
+
+
+def _shared_tensors(learner: Learner) -> list[torch.Tensor]:
+    """All that a worker needs in order to act and to compute gradients as the learner would."""
+    frozen = [parameter.data for parameter in learner.algorithm.parameters() if not parameter.requires_grad]
+    return [*(adam.flat for adam in learner.adams.values()), *frozen, *learner.algorithm.buffers()]
+
+
+def _learned_buffers(learner: Learner) -> list[torch.Tensor]:
+    named = learner.algorithm.model.named_buffers() if learner.is_custom else ()
+    return [buffer for name, buffer in named if not name.startswith("preprocess.")]

@@ -1,0 +1,117 @@
+"""What the trainer asks of a loop, and what the loops of the built-in algorithms share."""
+
+import collections
+import logging
+import time
+from typing import Any
+
+import numpy as np
+
+from offline_rl.acting.model_policy import ModelPolicy
+from offline_rl.acting.policy import Agent
+from offline_rl.batch import Batch
+from offline_rl.training.learner import Learner
+from offline_rl.training.metrics import Averages
+from offline_rl.training.plan import Plan
+from offline_rl.training.preparation import clone, prepare_learner, prepare_model
+from offline_rl.training.transfer import critic_parts
+
+log = logging.getLogger(__name__)
+
+
+class Loop:
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.config = plan, plan.config
+        self.steps = 0
+        self.seconds = 0.0
+        """Time spent training."""
+        self.starts_trained = plan.init is not None
+        self.averages = Averages()
+        self.latest: dict[str, float] = {}
+        """Metrics that are reported as they stand, not averaged."""
+        self.episodes = 0
+        self._recent_episodes: collections.deque[tuple[float, int]] = collections.deque(maxlen=100)
+
+    @property
+    def remaining(self) -> int:
+        return self.plan.task.steps - self.steps
+
+    def iterate(self) -> None:
+        """Do the smallest unit of work, and move `steps` on."""
+        raise NotImplementedError
+
+    def agent(self) -> Agent:
+        raise NotImplementedError
+
+    def weights(self) -> dict[str, Any]:
+        """What a checkpoint holds."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        pass
+
+    def count_episodes(self, finished: list[tuple[float, int]]) -> None:
+        self.episodes += len(finished)
+        self._recent_episodes.extend(finished)
+
+    def report(self) -> dict[str, float]:
+        """The metrics since the last report."""
+        metrics = self.averages.take() | self.latest
+        if self.episodes:
+            returns, lengths = np.mean(self._recent_episodes, axis=0).tolist()
+            metrics |= {
+                "episodes": self.episodes,
+                "episode_reward_mean": returns,
+                "episode_len_mean": lengths,
+            }
+        return metrics
+
+
+class LearnerLoop(Loop):
+    learner: Learner
+
+    def agent(self) -> Agent:
+        return ModelPolicy(self.learner.algorithm.model).agent()
+
+    def weights(self) -> dict[str, Any]:
+        algorithm = self.learner.algorithm
+        return {
+            name: part.state_dict()
+            for name, part in ({"model": algorithm.model} | critic_parts(algorithm)).items()
+        }
+
+    def report(self) -> dict[str, float]:
+        return {"updates": self.learner.updates} | super().report()
+
+
+class OnlineLoop(LearnerLoop):
+    """Clones first if it is asked to, and says when each later phase begins."""
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
+        demos, imitation = plan.task.demos, self.config.imitation
+        self.model = prepare_model(plan, demos)
+        if demos is not None and imitation.clone_updates:
+            started = time.perf_counter()
+            self.averages.add(clone(self.model, demos, imitation, plan.seed))
+            self.seconds, self.starts_trained = time.perf_counter() - started, True
+        self.learner = prepare_learner(plan, self.model)
+        self.latest = self.learner.advance(0)
+        self.tracks_observations = self.config.model.normalize_observations and not plan.task.starts_skilled
+        self._phase = ""
+
+    def advance_schedules(self) -> None:
+        self.latest |= self.learner.advance(self.steps)
+        if "policy" in self.learner.algorithm.resting_groups(self.steps, 0):
+            phase = "Warming up the critic"
+        elif self.latest.get("imitation_weight"):
+            phase = "Learning from rewards and demonstrations"
+        else:
+            phase = "Learning from rewards"
+        if phase != self._phase:
+            log.info("%s, from step %s.", phase, f"{self.steps:,}")
+            self._phase = phase
+
+    def track_observations(self, batch: Batch) -> None:
+        if self.tracks_observations:
+            self.model.preprocess.update(batch["obs"])

@@ -1,0 +1,74 @@
+"""PPO's loop: collect a batch, then pass over it several times."""
+
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from gymnasium.spaces import Space
+
+from offline_rl.acting.model_policy import ModelPolicy
+from offline_rl.algorithms.ppo import PPO
+from offline_rl.batch import Batch
+from offline_rl.models.config import ModelConfig
+from offline_rl.models.model import build_model
+from offline_rl.readers.tensors import gather
+from offline_rl.seeding import derive_seed
+from offline_rl.training.collectors import make_collector
+from offline_rl.training.loops.base import OnlineLoop
+from offline_rl.training.loops.rollouts import training_batch
+from offline_rl.training.plan import Plan
+
+_LOSS_COLUMNS = (
+    *("obs", "actions", "action_logp", "action_dist_inputs", "advantages", "value_targets"),
+    *("mask", "state_in", "prev_actions", "prev_rewards", "is_first"),
+)
+
+
+def model_policy(both: tuple[Space, Space], config: ModelConfig, seed: int) -> ModelPolicy:
+    return ModelPolicy(build_model(*both, config), seed)
+
+
+class OnPolicyLoop(OnlineLoop):
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
+        self.rng = np.random.default_rng(derive_seed(plan.seed, "minibatches"))
+        policy = ModelPolicy(self.model, derive_seed(plan.seed, "policy"))
+        for_workers = functools.partial(model_policy, plan.spaces, self.config.model)
+        self.collector = make_collector(plan, policy, for_workers, infos=self.learner.is_custom)
+
+    def iterate(self) -> None:
+        ppo, config = self.learner.algorithm, self.config
+        assert isinstance(ppo, PPO)
+        self.advance_schedules()
+        collected = self.collector.collect(min(config.train_batch_size, self.remaining))
+        self.count_episodes(self.collector.take_finished())
+        ppo.observe_rewards(collected)
+        batch = ppo.postprocess(collected)
+        batch = training_batch(
+            batch if self.learner.is_custom else batch.select(*_LOSS_COLUMNS, "eps_id"), self.model
+        )
+
+        kls = []
+        for minibatch in self._minibatches(batch, collected.count):
+            metrics = self.learner.update(minibatch).metrics
+            self.averages.add(metrics)
+            kls.append(metrics["kl"])
+            if config.kl_stop and float(kls[-1]) > config.kl_stop:
+                break
+        if config.kl_coeff and "policy" not in ppo.resting_groups(self.steps, 0):
+            ppo.adapt_kl_coeff(float(torch.stack(kls).mean()))
+        self.latest["cur_kl_coeff"] = float(ppo.kl_coeff)
+        self.track_observations(collected)
+        self.steps += collected.count
+
+    def _minibatches(self, batch: Batch, steps: int) -> Iterator[Batch]:
+        """Shuffled minibatches of one size. The rows that are left over differ from pass to pass."""
+        size = int(np.clip(self.config.sgd_minibatch_size * batch.count // steps, 1, batch.count))
+        for _ in range(self.config.num_sgd_iter):
+            shuffled = gather(batch, self.rng.permutation(batch.count), self.model.device)
+            for start in range(0, batch.count - size + 1, size):
+                yield shuffled.rows(slice(start, start + size))
+
+    def close(self) -> None:
+        self.collector.close()

@@ -1,0 +1,53 @@
+"""Averaging metrics between rows without waiting for the device."""
+
+import collections
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from offline_rl.errors import OfflineRLError
+
+
+class Averages:
+    def __init__(self) -> None:
+        self._pending: dict[str, list[Any]] = collections.defaultdict(list)
+        self._sums: dict[str, float] = collections.defaultdict(float)
+        self._counts: collections.Counter[str] = collections.Counter()
+        self._added = 0
+
+    def add(self, metrics: Mapping[str, Any]) -> None:
+        for name, value in metrics.items():
+            self._pending[name].append(value)
+        self._added += 1
+        if self._added % 500 == 0:
+            self.settle()
+
+    def settle(self) -> None:
+        """Read what has been added, and stop the run if a loss is not finite."""
+        pending, self._pending = self._pending, collections.defaultdict(list)
+        for name, values in pending.items():
+            try:
+                total = (
+                    torch.stack(values).sum() if torch.is_tensor(values[0]) else np.sum(values, dtype=float)
+                )
+            except (TypeError, ValueError):
+                raise OfflineRLError(f"The metric '{name}' must be a number, not {values[0]!r}.") from None
+            self._sums[name] += float(total)
+            self._counts[name] += len(values)
+        broken = [name for name, total in self._sums.items() if "loss" in name and not math.isfinite(total)]
+        if broken:
+            raise OfflineRLError(
+                f"Training diverged: {', '.join(broken)} is no longer finite. The run keeps its last good "
+                "checkpoint. Lower the learning rate, or set grad_clip."
+            )
+
+    def take(self) -> dict[str, float]:
+        """The means since the last call."""
+        self.settle()
+        means = {name: total / self._counts[name] for name, total in self._sums.items()}
+        self._sums.clear()
+        self._counts.clear()
+        return means

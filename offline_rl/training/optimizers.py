@@ -1,0 +1,82 @@
+"""Optimizers that take their gradient as one vector, which is cheap to clip, send and apply."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from offline_rl.algorithms.base import ParameterGroup
+
+
+class Optimizer:
+    parameters: list[nn.Parameter]
+
+    def gradient(self, loss: Tensor) -> Tensor:
+        """The gradient for these parameters alone. No other parameter is touched, whatever the loss depends on."""
+        parts = torch.autograd.grad(loss, self.parameters, retain_graph=True, materialize_grads=True)
+        return torch.cat([part.reshape(-1) for part in parts])
+
+    def step(self, gradient: Tensor) -> Tensor:
+        """Apply a gradient, and give its norm before any clipping."""
+        raise NotImplementedError
+
+    def state_dict(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+
+class FlatAdam(Optimizer):
+    """Adam in one kernel call, on one buffer of which the parameters become views.
+
+    For small networks `torch.optim.Adam` spends several times longer in Python than the kernel takes.
+    """
+
+    def __init__(self, group: ParameterGroup) -> None:
+        self.parameters = [parameter for parameter in group.parameters if parameter.requires_grad]
+        self.grad_clip, self.eps = group.grad_clip, group.eps
+        self.flat = torch.cat([parameter.detach().reshape(-1) for parameter in self.parameters])
+        for parameter, view in zip(self.parameters, self.flat.split([p.numel() for p in self.parameters])):
+            parameter.data = view.view_as(parameter)
+        self.mean, self.variance = torch.zeros_like(self.flat), torch.zeros_like(self.flat)
+        self.count, self.lr = self.flat.new_zeros(()), self.flat.new_zeros(())
+
+    def step(self, gradient: Tensor) -> Tensor:
+        norm = torch.linalg.vector_norm(gradient)
+        if self.grad_clip:
+            gradient = gradient * (self.grad_clip / norm.clamp(min=self.grad_clip))
+        self.count += 1
+        torch._fused_adam_(
+            [self.flat], [gradient], [self.mean], [self.variance], [], [self.count],
+            lr=self.lr, beta1=0.9, beta2=0.999, weight_decay=0.0, eps=self.eps, amsgrad=False, maximize=False,
+        )  # fmt: skip
+        return norm
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"mean": self.mean, "variance": self.variance, "count": self.count}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, tensor in self.state_dict().items():
+            tensor.copy_(state[name])
+
+
+class CustomOptimizer(Optimizer):
+    """Any `torch.optim` optimizer that a model supplies for a loss of its own."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self.optimizer = optimizer
+        self.parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+
+    def step(self, gradient: Tensor) -> Tensor:
+        for parameter, part in zip(self.parameters, gradient.split([p.numel() for p in self.parameters])):
+            parameter.grad = part.view_as(parameter)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return torch.linalg.vector_norm(gradient)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.optimizer.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict(state)

@@ -1,0 +1,141 @@
+"""Settling everything that a run needs, so that a mistake is found before any training starts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from gymnasium.spaces import Space
+from pydantic import Field, PositiveInt
+
+from offline_rl import imports, spaces
+from offline_rl.algorithms import ALGORITHMS
+from offline_rl.algorithms.config import AlgorithmConfig, OnlineConfig, RunConfig, Task
+from offline_rl.data.loading import Sources
+from offline_rl.environments import EnvLike, env_spaces
+from offline_rl.errors import OfflineRLError, suggestion, warn
+from offline_rl.options import dotted
+from offline_rl.training.demonstrations import check_legal, load_demonstrations
+from offline_rl.training.hardware import choose_device
+from offline_rl.training.run import Run
+from offline_rl.training.transfer import inherited_options
+
+
+class CustomPolicyConfig(RunConfig):
+    train_batch_size: PositiveInt = 2048
+    """Steps collected for each call of `learn_on_batch`."""
+    num_envs: PositiveInt = 1
+    """Environments per process."""
+    policy_config: dict[str, Any] = Field(default={})
+    """Keyword arguments for the policy's class."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    algorithm: str
+    """A built-in algorithm, or the `module:name` of a policy class."""
+    env: str | None
+    task: Task
+    config: Any
+    seed: int
+    device: torch.device
+    init: Run | None
+
+    @property
+    def spaces(self) -> tuple[Space, Space]:
+        return self.task.observation_space, self.task.action_space
+
+    @property
+    def python_names(self) -> list[str]:
+        """What a worker has to find by `module:name`."""
+        model = self.config.model.custom_model if isinstance(self.config, AlgorithmConfig) else ""
+        return [self.algorithm, self.env or "", model]
+
+
+def make_plan(
+    algorithm: str | type,
+    env: EnvLike | None,
+    demos: Sources | None,
+    steps: int,
+    seed: int,
+    device: str,
+    init: Run | None,
+    workers: int | None,
+    options: Mapping[str, Any],
+) -> Plan:
+    name = imports.name_of(algorithm)
+    config_class = _config_class(name)
+    online = issubclass(config_class, OnlineConfig | CustomPolicyConfig)
+    if steps < 1 or seed < 0 or (workers or 0) < 0:
+        raise OfflineRLError("--steps must be at least 1, and --seed and --workers at least 0.")
+    if online and env is None:
+        raise OfflineRLError(
+            f"{name} learns in an environment. Name one with --env, or use bc, which needs none."
+        )
+    if not online and demos is None:
+        raise OfflineRLError(f"{name} learns from recorded steps. Give them with --demos.")
+    if not online and workers:
+        raise OfflineRLError(f"{name} collects nothing, so it has no use for --workers.")
+    given = dotted(options)
+    if "model.custom_model" in given:
+        given["model.custom_model"] = imports.name_of(given["model.custom_model"])
+    config_class.check_keys(given)
+
+    both = env_spaces(env) if env is not None else (init.spaces if init else None)
+    if both:
+        _check_support(name, both[1])
+    if init and both:
+        spaces.check_fit(f"The run {init.path}", init.spaces, both)
+    dataset = None if demos is None else load_demonstrations(demos, both)
+    if both is None:
+        assert dataset is not None
+        both = dataset.observation_space, dataset.action_space
+        _check_support(name, both[1])
+
+    settled = (inherited_options(init, name) if init else {}) | given
+    workers = workers if workers is not None else 2 * (name == "a3c")
+    task = Task(*both, steps, dataset, init is not None, workers, settled)
+    defaults = {"report_interval": max(steps // 20, 1), "evaluation_interval": 0}
+    if env is not None:
+        defaults["evaluation_interval"] = 2 * defaults["report_interval"]
+    if name in ALGORITHMS:
+        defaults |= ALGORITHMS[name].defaults(task)
+    config = config_class.build(defaults, settled)
+    if config.evaluation_interval and env is None:
+        raise OfflineRLError("evaluation_interval needs an environment. Name one with --env, or set it to 0.")
+    _warn_of_idle_options(config, task, given, dotted(config_class().as_dict()) | defaults)
+    if dataset is not None and isinstance(config, AlgorithmConfig):
+        check_legal(dataset, config.model.action_mask_key)
+    env_name = None if env is None else imports.name_of(env)
+    return Plan(name, env_name, task, config, seed, choose_device(device, config, task), init)
+
+
+def _config_class(name: str) -> type[RunConfig]:
+    if name in ALGORITHMS:
+        return ALGORITHMS[name].Config
+    if ":" not in name:
+        hint = suggestion(name.lower(), ALGORITHMS)
+        raise OfflineRLError(f"Unknown algorithm '{name}'.{hint} Choose from {', '.join(ALGORITHMS)}.")
+    policy = imports.resolve(name)
+    for method in ("compute_actions", "learn_on_batch", "get_weights", "set_weights"):
+        if not hasattr(policy, method):
+            raise OfflineRLError(f"To be trained, the policy {name} needs a method {method}.")
+    return CustomPolicyConfig
+
+
+def _check_support(name: str, action_space: Space) -> None:
+    if name in ALGORITHMS and not ALGORITHMS[name].supports(action_space):
+        able = ", ".join(other for other, algorithm in ALGORITHMS.items() if algorithm.supports(action_space))
+        raise OfflineRLError(
+            f"{name} cannot choose actions from {action_space}. These algorithms can: {able}."
+        )
+
+
+def _warn_of_idle_options(
+    config: RunConfig, task: Task, given: Mapping[str, Any], defaults: Mapping[str, Any]
+) -> None:
+    for pattern, reason in config.idle_options(task).items():
+        for key, value in given.items():
+            matches = key.startswith(pattern) if pattern.endswith(".") else key == pattern
+            if matches and value != defaults.get(key):
+                warn(f"The option '{key}' has no effect, because {reason}.")

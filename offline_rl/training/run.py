@@ -1,0 +1,187 @@
+"""The run folder, and the policies that come out of it. `docs/runs.md` describes its files."""
+
+import functools
+import json
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+import tomli_w
+import torch
+from gymnasium.spaces import Space
+
+from offline_rl import files, imports, spaces
+from offline_rl.acting.evaluation import Evaluation, score
+from offline_rl.acting.model_policy import ModelPolicy
+from offline_rl.acting.policy import Agent
+from offline_rl.environments import EnvLike, is_registered, make_env
+from offline_rl.errors import OfflineRLError
+from offline_rl.models.config import ModelConfig
+from offline_rl.models.model import Model, build_model
+from offline_rl.options import read_toml
+from offline_rl.training import tensor_files
+
+FORMAT_VERSION = 1
+Checkpoint = Literal["best", "last"] | int
+Row = dict[str, Any]
+
+
+class Run:
+    """A folder that `train` wrote. It names no file outside itself that loading needs, so it can be moved."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        if not is_run(self.path):
+            problem = "has no config.toml of a run" if self.path.exists() else "does not exist"
+            raise OfflineRLError(f"{self.path} {problem}. Give the folder that `train --out` made.")
+        self.options = read_toml(self.path / "config.toml")
+        self.settings: dict[str, Any] = self.options.pop("run")
+        if self.settings.get("format_version") != FORMAT_VERSION:
+            version = self.settings.get("format_version")
+            raise OfflineRLError(f"{self.path} has format version {version}. Upgrade offline-rl to open it.")
+
+    @classmethod
+    def create(
+        cls, path: Path, settings: dict[str, Any], options: dict[str, Any], both: tuple[Space, Space]
+    ) -> "Run":
+        try:
+            config = tomli_w.dumps(options | {"run": {"format_version": FORMAT_VERSION, **settings}})
+        except TypeError as error:
+            raise OfflineRLError(
+                f"Options must be numbers, text, lists or tables, to fit config.toml: {error}"
+            ) from None
+        for name in ("checkpoints", "metrics.jsonl"):
+            files.remove(path / name)
+        (path / "checkpoints").mkdir(parents=True)
+        described = dict(zip(("observation_space", "action_space"), map(spaces.to_json, both)))
+        for name, text in {
+            "spaces.json": json.dumps(described),
+            "metrics.jsonl": "",
+            "config.toml": config,
+        }.items():
+            with files.replacing(path / name) as partial:
+                partial.write_text(text, encoding="utf-8")
+        return cls(path)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    @functools.cached_property
+    def spaces(self) -> tuple[Space, Space]:
+        """The observation space and the action space."""
+        try:
+            described = json.loads((self.path / "spaces.json").read_bytes())
+            return spaces.from_json(described["observation_space"]), spaces.from_json(
+                described["action_space"]
+            )
+        except (OSError, ValueError, KeyError) as error:
+            raise OfflineRLError(f"{self.path / 'spaces.json'} is missing or damaged ({error}).") from None
+
+    @property
+    def has_custom_policy(self) -> bool:
+        return ":" in self.settings["algorithm"]
+
+    # Metrics and checkpoints
+
+    def add(self, row: Row, weights: Any) -> None:
+        """The checkpoint goes first, so that every row has one."""
+        tensor_files.save(self._checkpoint_path(row["steps"]), weights)
+        finite = {
+            name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in row.items()
+        }
+        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
+            file.write(json.dumps(finite) + "\n")
+
+    def metrics(self) -> list[Row]:
+        path = self.path / "metrics.jsonl"
+        try:
+            *lines, _torn = path.read_text(encoding="utf-8").split("\n")
+            return [json.loads(line) for line in lines if line.strip()]
+        except (OSError, ValueError) as error:
+            raise OfflineRLError(f"{path} is missing or damaged ({error}). Copy the run again.") from None
+
+    def best(self) -> tuple[Row, str]:
+        """The row of the best checkpoint, and the metric that chose it. An earlier row wins a tie."""
+        rows = self.metrics()
+        if not rows:
+            raise OfflineRLError(f"{self.path} has no checkpoint yet. Let the run go on for longer.")
+        for measure, sign in (("evaluation/return_mean", -1), ("validation_loss", 1)):
+            if scored := [
+                (sign * row[measure], i) for i, row in enumerate(rows) if row.get(measure) is not None
+            ]:
+                return rows[min(scored)[1]], measure
+        return rows[-1], "steps"
+
+    def weights(self, checkpoint: Checkpoint = "best") -> Any:
+        best, _ = self.best()
+        known = [row["steps"] for row in self.metrics()]
+        steps = {"best": best["steps"], "last": known[-1]}.get(str(checkpoint), checkpoint)
+        if steps not in known:
+            raise OfflineRLError(
+                f"{self.path} has no checkpoint {checkpoint}. Choose best, last or one of {known}."
+            )
+        return tensor_files.load(self._checkpoint_path(int(steps)))
+
+    def _checkpoint_path(self, steps: int) -> Path:
+        return self.path / "checkpoints" / f"step-{steps:09d}.safetensors"
+
+    # Policies
+
+    def load_model(self, checkpoint: Checkpoint = "best") -> Model:
+        """The model, on the CPU and in evaluation mode."""
+        if self.has_custom_policy:
+            raise OfflineRLError(f"{self.path} holds a user-written policy, not a model. Use load_policy.")
+        with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random numbers alone
+            model = build_model(*self.spaces, ModelConfig.build(self.options["model"]))
+        try:
+            model.load_state_dict(self.weights(checkpoint)["model"])
+        except RuntimeError as error:
+            raise OfflineRLError(
+                f"The weights in {self.path} do not fit the model in its config.toml: {error}"
+            ) from None
+        return model
+
+    def load_policy(self, checkpoint: Checkpoint = "best") -> Agent:
+        if not self.has_custom_policy:
+            return ModelPolicy(self.load_model(checkpoint)).agent()
+        policy = imports.resolve(self.settings["algorithm"])(*self.spaces, **self.options["policy_config"])
+        policy.set_weights(self.weights(checkpoint)["policy"])
+        return Agent(policy, *self.spaces)
+
+
+def is_run(path: Path) -> bool:
+    return (path / "config.toml").is_file() and isinstance(read_toml(path / "config.toml").get("run"), dict)
+
+
+def load_policy(run: str | Path | Run, checkpoint: Checkpoint = "best") -> Agent:
+    """A run's policy: `policy.reset()` starts an episode, and `policy(obs)` gives the deterministic action.
+
+    `checkpoint` is "best", "last" or a step count.
+    """
+    return Run(Path(run)).load_policy(checkpoint)
+
+
+def evaluate(
+    run: str | Path | Run,
+    env: EnvLike | None = None,
+    *,
+    episodes: int = 100,
+    seed: int = 0,
+    checkpoint: Checkpoint = "best",
+    progress: Callable[[int], None] | None = None,
+) -> Evaluation:
+    """Score a run's policy in `env`, by default the one that it trained in. Episode i starts from `seed + i`."""
+    if episodes < 1:
+        raise OfflineRLError("Evaluate at least 1 episode.")
+    run = Run(Path(run))
+    from_data = run.settings.get("demos_env_id")
+    env = env or run.settings.get("env") or (from_data if is_registered(from_data) else None)
+    if env is None:
+        raise OfflineRLError(f"{run.path} was trained without an environment. Name one with --env.")
+    policy = run.load_policy(checkpoint)
+    with make_env(env) as made:
+        return score(made, policy.for_env(made), range(seed, seed + episodes), progress)
