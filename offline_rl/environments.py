@@ -1,5 +1,6 @@
 """Making environments from what users name."""
 
+import contextlib
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any, TypeAlias
@@ -29,9 +30,7 @@ def make_env(env: EnvLike, render_mode: str | None = None) -> gymnasium.Env:
             f"Unknown environment '{env}': {error} For one that a package registers, write module:Id."
         ) from error
     except Exception as error:
-        raise OfflineRLError(
-            f"Cannot make the environment '{imports.name_of(env)}': {summary(error)}"
-        ) from error
+        raise OfflineRLError(f"Cannot make the environment '{imports.name_of(env)}': {summary(error)}") from error
     if not isinstance(made, gymnasium.Env):
         raise OfflineRLError(f"'{imports.name_of(env)}' gave a {type(made).__name__}, not a gymnasium.Env.")
     space_tree(made.observation_space)
@@ -58,7 +57,7 @@ def _factory(env: EnvLike) -> Callable[..., gymnasium.Env] | None:
 
 def env_spaces(env: EnvLike) -> tuple[Space, Space]:
     """The observation space and the action space."""
-    with make_env(env) as made:
+    with contextlib.closing(make_env(env)) as made:
         return made.observation_space, made.action_space
 
 

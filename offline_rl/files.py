@@ -37,9 +37,7 @@ def sole_writer(path: Path) -> Iterator[None]:
     try:
         lock.acquire()
     except filelock.Timeout:
-        raise OfflineRLError(
-            f"Another process is writing {path}. Wait for it, or choose another path."
-        ) from None
+        raise OfflineRLError(f"Another process is writing {path}. Wait for it, or choose another path.") from None
     try:
         yield
     finally:

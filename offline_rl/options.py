@@ -11,9 +11,7 @@ from offline_rl.errors import OfflineRLError, suggestion
 
 
 def _check_points(points: list[list[float]]) -> list[list[float]]:
-    if any(len(point) != 2 or point[1] < 0 for point in points) or points != sorted(
-        points, key=lambda p: p[0]
-    ):
+    if any(len(point) != 2 or point[1] < 0 for point in points) or points != sorted(points, key=lambda p: p[0]):
         raise ValueError("write [[step, value], ...] with rising steps and values of 0 or more")
     return points
 
@@ -68,8 +66,8 @@ class Options(BaseModel):
             problem = error.errors()[0]
             reason = problem["msg"].removeprefix("Value error, ")
             path = ".".join(map(str, problem["loc"]))
-            key = next((name for name in cls.dotted_keys() if f"{path}.".startswith(f"{name}.")), None)
-            where = f"Option '{key}' cannot be {problem['input']!r}" if key else "These options conflict"
+            wrong = next((name for name in cls.dotted_keys() if f"{path}.".startswith(f"{name}.")), None)
+            where = f"Option '{wrong}' cannot be {problem['input']!r}" if wrong else "These options conflict"
             raise OfflineRLError(f"{where}: {reason}.") from None
 
     def as_dict(self) -> dict[str, Any]:

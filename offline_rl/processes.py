@@ -147,9 +147,7 @@ def _serve(descriptor: int) -> None:
                     worker = factory(number)
                 answer = pickle.dumps((True, getattr(worker, method)(*arguments)), pickle.HIGHEST_PROTOCOL)
             except Exception as error:
-                answer = pickle.dumps(
-                    (False, str(error) if isinstance(error, OfflineRLError) else located(error))
-                )
+                answer = pickle.dumps((False, str(error) if isinstance(error, OfflineRLError) else located(error)))
             connection.send_bytes(answer)
     if worker is not None:
         worker.close()

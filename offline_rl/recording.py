@@ -62,12 +62,7 @@ def record(
     with contextlib.ExitStack() as stack:
         player = stack.enter_context(contextlib.closing(make_player()))
         appender = Appender(
-            out,
-            player.header,
-            append=append,
-            overwrite=overwrite,
-            file_format=file_format,
-            shard_bytes=shard_bytes,
+            out, player.header, append=append, overwrite=overwrite, file_format=file_format, shard_bytes=shard_bytes
         )
         stack.callback(appender.close)
         ids = range(appender.next_id, appender.next_id + episodes)
@@ -151,9 +146,7 @@ class _Player:
         if not (self.is_deterministic and self.random.is_discrete):
             return None
         as_intended = all(np.array_equal(a, b) for a, b in zip(leaves(action), leaves(intended)))
-        return math.log(
-            (1 - self.noise) * as_intended + self.noise * math.exp(self.random.log_prob(obs) or 0)
-        )
+        return math.log((1 - self.noise) * as_intended + self.noise * math.exp(self.random.log_prob(obs) or 0))
 
     def close(self) -> None:
         self.env.close()

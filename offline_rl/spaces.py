@@ -213,7 +213,7 @@ def outside(space: Any, column: np.ndarray, tolerance: float = 1e-5) -> np.ndarr
     low, high = bounds(space)
     if column.dtype.kind == "f":
         low, high = low - tolerance * (1 + np.abs(low)), high + tolerance * (1 + np.abs(high))
-    return ((column < low) | (column > high)).reshape(len(column), -1).any(axis=1)
+    return np.count_nonzero(((column < low) | (column > high)).reshape(len(column), -1), axis=1) > 0
 
 
 def check_fit(subject: str, own: tuple[Space, Space], offered: tuple[Space, Space]) -> None:
@@ -241,9 +241,7 @@ def _leaf_fits(mine: Any, theirs: Any, is_action: bool) -> bool:
         return not is_action or mine.dtype.kind != "f" or isinstance(theirs, Box)
     if is_action and isinstance(theirs, Box):  # whole numbers in a file need not have been discrete
         return True
-    (inner_low, inner_high), (outer_low, outer_high) = map(
-        bounds, (mine, theirs) if is_action else (theirs, mine)
-    )
+    (inner_low, inner_high), (outer_low, outer_high) = map(bounds, (mine, theirs) if is_action else (theirs, mine))
     return bool((inner_low >= outer_low).all() and (inner_high <= outer_high).all())
 
 

@@ -23,13 +23,7 @@ class Spaces(gymnasium.Env):
         self.t += 1
         ended, terminal = self.t == self.length, self.episodes % 2 == 1
         reward = float(self.np_random.random())
-        return (
-            self.observation_space.sample(),
-            reward,
-            ended and terminal,
-            ended and not terminal,
-            {"t": self.t},
-        )
+        return (self.observation_space.sample(), reward, ended and terminal, ended and not terminal, {"t": self.t})
 
 
 class Counter(gymnasium.Env):
@@ -49,13 +43,7 @@ class Counter(gymnasium.Env):
     def step(self, action):
         self.obs += 1
         ended = bool(self.obs[0] == self.length)
-        return (
-            self.obs,
-            1.0,
-            ended and self.terminates,
-            ended and not self.terminates,
-            {"t": float(self.obs[0])},
-        )
+        return (self.obs, 1.0, ended and self.terminates, ended and not self.terminates, {"t": float(self.obs[0])})
 
 
 class Masked(gymnasium.Env):

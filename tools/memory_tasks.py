@@ -33,13 +33,7 @@ class Cue(gymnasium.Env):
 
     def step(self, action):
         asked, self.wait = self.wait == 0, self.wait - 1
-        return (
-            np.array([0, self.wait == 0], np.float32),
-            float(asked and action == self.side),
-            asked,
-            False,
-            {},
-        )
+        return (np.array([0, self.wait == 0], np.float32), float(asked and action == self.side), asked, False, {})
 
 
 class CueExpert:

@@ -41,14 +41,7 @@ class Collector:
     """
 
     def __init__(
-        self,
-        env: EnvLike,
-        policy: Policy,
-        num_envs: int,
-        seed: int,
-        *,
-        first_id: int = 0,
-        keep_infos: bool = True,
+        self, env: EnvLike, policy: Policy, num_envs: int, seed: int, *, first_id: int = 0, keep_infos: bool = True
     ) -> None:
         self.envs = [make_env(env) for _ in range(num_envs)]
         self.observation_space, self.action_space = self.envs[0].observation_space, self.envs[0].action_space
@@ -145,9 +138,7 @@ class Collector:
             return actions
         try:
             return tree_map(
-                lambda leaf, column: np.asarray(column).reshape(count, *leaf.shape),
-                spaces.space_tree(space),
-                actions,
+                lambda leaf, column: np.asarray(column).reshape(count, *leaf.shape), spaces.space_tree(space), actions
             )
         except (ValueError, KeyError, TypeError, IndexError) as error:
             raise OfflineRLError(f"compute_actions must give {count} actions of {space}: {error}") from None
@@ -156,19 +147,13 @@ class Collector:
         if self._extra_names is None:
             self._extra_names = set(extras)
             if clash := sorted(self._extra_names & RESERVED):
-                raise OfflineRLError(
-                    f"compute_actions returned the extra '{clash[0]}', a reserved name. Rename it."
-                )
+                raise OfflineRLError(f"compute_actions returned the extra '{clash[0]}', a reserved name. Rename it.")
         if changed := sorted(self._extra_names ^ set(extras)):
-            raise OfflineRLError(
-                f"compute_actions returned '{changed[0]}' on some steps only. Return it on all."
-            )
+            raise OfflineRLError(f"compute_actions returned '{changed[0]}' on some steps only. Return it on all.")
         columns = {name: tree_map(np.copy, as_column(values)) for name, values in extras.items()}
         for name, column in columns.items():
             if any(leaf.shape[:1] != (len(self.envs),) for leaf in leaves(column)):
-                raise OfflineRLError(
-                    f"The extra '{name}' must have {len(self.envs)} rows, one per environment."
-                )
+                raise OfflineRLError(f"The extra '{name}' must have {len(self.envs)} rows, one per environment.")
         return columns
 
 

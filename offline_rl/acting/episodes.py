@@ -21,9 +21,7 @@ class Step(NamedTuple):
     info: dict[str, Any]
 
 
-def play(
-    env: gymnasium.Env, actor: Actor, seed: int, alter: Callable[[Any, Any], Any] | None = None
-) -> Iterator[Step]:
+def play(env: gymnasium.Env, actor: Actor, seed: int, alter: Callable[[Any, Any], Any] | None = None) -> Iterator[Step]:
     """The steps of one episode. `alter(obs, action)` may replace each action before it is taken."""
     with environment_failure():
         obs, _ = env.reset(seed=seed)

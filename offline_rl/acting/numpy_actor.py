@@ -1,6 +1,7 @@
 """The plain fully connected policy in NumPy, where choosing an action takes a fraction of torch's time."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,10 +13,7 @@ from offline_rl.models.encoders import Encoder
 from offline_rl.models.heads import BoxHead, CategoricalHead, GaussianHead
 from offline_rl.models.model import Model
 
-_ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "tanh": np.tanh,
-    "relu": lambda x: np.maximum(x, 0),
-}
+_ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {"tanh": np.tanh, "relu": lambda x: np.maximum(x, 0)}
 
 
 def _view(tensor: torch.Tensor) -> np.ndarray:
@@ -52,11 +50,9 @@ class NumpyActor:
 
     def __init__(self, model: Model) -> None:
         self.head, standardize = model.head.parts[0], model.preprocess.parts[0]
-        self.shift, self.scale, self.limit = (
-            _view(standardize.get_buffer(x)) for x in ("shift", "scale", "limit")
-        )
+        self.shift, self.scale, self.limit = (_view(standardize.get_buffer(x)) for x in ("shift", "scale", "limit"))
         output = self.head.logits if isinstance(self.head, CategoricalHead) else self.head.mean
-        layers = [*(layer for layer in model.actor.modules() if isinstance(layer, nn.Linear)), output]
+        layers: list[Any] = [*(layer for layer in model.actor.modules() if isinstance(layer, nn.Linear)), output]
         *self.hidden, self.output = [(_view(layer.weight).T, _view(layer.bias)) for layer in layers]
         self.activation = _ACTIVATIONS[model.config.fcnet_activation]
         if isinstance(self.head, BoxHead):
@@ -77,7 +73,5 @@ class NumpyActor:
         if self.squashed is not None:
             x = np.where(self.squashed, np.tanh(x), x)
         if rng and self.log_std is not None:
-            x = x + np.exp(self.log_std.clip(*GaussianHead.LOG_STD_RANGE)) * rng.standard_normal(
-                x.shape, np.float32
-            )
+            x = x + np.exp(self.log_std.clip(*GaussianHead.LOG_STD_RANGE)) * rng.standard_normal(x.shape, np.float32)
         return self.center + self.radius * x

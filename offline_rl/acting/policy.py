@@ -63,9 +63,7 @@ class Agent:
     def for_env(self, env: gymnasium.Env) -> "Agent":
         """The same policy, answering in the dtypes and bounds of an environment that it fits."""
         spaces.check_fit(
-            "The policy",
-            (self.observation_space, self.action_space),
-            (env.observation_space, env.action_space),
+            "The policy", (self.observation_space, self.action_space), (env.observation_space, env.action_space)
         )
         return Agent(self.policy, env.observation_space, env.action_space, self.needs_reward)
 
@@ -77,9 +75,7 @@ class Agent:
         try:
             batch = Batch(obs=spaces.stack(self.observation_space, [obs]))
         except (ValueError, KeyError, IndexError, TypeError) as error:
-            raise OfflineRLError(
-                f"The policy takes one observation of {self.observation_space}: {error}"
-            ) from None
+            raise OfflineRLError(f"The policy takes one observation of {self.observation_space}: {error}") from None
         if self._state:
             batch.update(self._previous_step(reward, action))
         actions, state, _ = self.policy.compute_actions(batch, self._state, False)

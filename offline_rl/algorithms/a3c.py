@@ -28,13 +28,7 @@ class A3C(PolicyGradient):
 
     @classmethod
     def defaults(cls, task: Task) -> dict[str, Any]:
-        defaults = {
-            "grad_clip": 40.0,
-            "vf_loss_coeff": 0.5,
-            "entropy_coeff": 0.001,
-            "lr": 2e-3,
-            "vf_lr": 2e-3,
-        }
+        defaults = {"grad_clip": 40.0, "vf_loss_coeff": 0.5, "entropy_coeff": 0.001, "lr": 2e-3, "vf_lr": 2e-3}
         return super().defaults(task) | defaults | ({"lr": 3e-4} if task.starts_skilled else {})
 
     def losses(self, batch: Batch, wanted: Collection[str] = ()) -> Objective:

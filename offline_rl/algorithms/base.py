@@ -23,7 +23,7 @@ class ParameterGroup:
 
 class Objective(NamedTuple):
     losses: Losses
-    metrics: dict[str, Tensor]
+    metrics: dict[str, Any]
     td_errors: Tensor | None = None
 
 

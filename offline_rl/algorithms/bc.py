@@ -22,6 +22,8 @@ class BCConfig(AlgorithmConfig):
     """Greatest gradient norm; 0 turns clipping off."""
     validation_fraction: float = Field(default=0.1, ge=0, lt=1)
     """Share of the episodes held out for `validation_loss`."""
+    observation_noise: NonNegativeFloat = 0.0
+    """Deviation of the noise on standardised observations in training, which smooths the clone."""
     fixed_spread: bool = False
     """Leave a Gaussian's deviation as it is, and fit only its mean."""
 
@@ -32,11 +34,7 @@ class BC(Algorithm):
 
     @classmethod
     def defaults(cls, task: Task) -> dict[str, Any]:
-        return {
-            "model.fcnet_hiddens": [256, 256],
-            "model.fcnet_activation": "relu",
-            "model.vf_share_layers": True,
-        }
+        return {"model.fcnet_hiddens": [128, 128], "model.fcnet_activation": "relu", "model.vf_share_layers": True}
 
     def parameter_groups(self) -> dict[str, ParameterGroup]:
         return {"policy": ParameterGroup(list(self.model.parameters()), self.config.grad_clip)}
@@ -45,6 +43,8 @@ class BC(Algorithm):
         return {"policy": decayed(self.config.lr, self.config.final_lr_fraction, steps, total_steps)}
 
     def losses(self, batch: Batch, wanted: Collection[str] = ()) -> Objective:
+        if self.config.observation_noise:
+            batch = Batch(batch, obs=self.model.preprocess.jittered(batch["obs"], self.config.observation_noise))
         distribution = self.model.distribution(batch)
         if self.config.fixed_spread:
             distribution = distribution.with_fixed_spread()

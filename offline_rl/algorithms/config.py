@@ -64,6 +64,8 @@ class ImitationConfig(Options):
     """Updates of behaviour cloning before the first step in the environment."""
     clone_lr: PositiveFloat = 1e-3
     """Their learning rate, which decays to 0."""
+    observation_noise: NonNegativeFloat = 0.0
+    """Deviation of the noise on standardised observations while cloning."""
     exploration_std: NonNegativeFloat = 0.0
     """A Gaussian's starting deviation, as a fraction of that of the demonstrated actions; 0 lets imitation fit it."""
 

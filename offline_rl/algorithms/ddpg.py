@@ -7,7 +7,7 @@ policy loss = -mean(Q_1(s, pi(s)))
 
 import functools
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from gymnasium.spaces import Box, Space
@@ -53,15 +53,11 @@ class DDPG(Algorithm):
         value = list(self.critic.parameters())
         policy = excluding(self.model.parameters(), value, self.model.value_parameters())
         groups = {"policy": policy, "value": value}
-        return {
-            name: ParameterGroup(group, self.config.grad_clip, eps=1e-7) for name, group in groups.items()
-        }
+        return {name: ParameterGroup(group, self.config.grad_clip, eps=1e-7) for name, group in groups.items()}
 
     def learning_rates(self, steps: int, total_steps: int) -> dict[str, float]:
         rates = {"policy": self.config.actor_lr, "value": self.config.critic_lr}
-        return {
-            name: decayed(x, self.config.final_lr_fraction, steps, total_steps) for name, x in rates.items()
-        }
+        return {name: decayed(x, self.config.final_lr_fraction, steps, total_steps) for name, x in rates.items()}
 
     def resting_groups(self, steps: int, updates: int) -> set[str]:
         resting = steps < self.config.critic_warmup_steps or updates % self.config.policy_delay
@@ -101,12 +97,7 @@ class DDPG(Algorithm):
         q, td_error = q[0].detach(), td_errors[0].detach()
         mean_q = batch.mean(q)
         real_q = q if "mask" not in batch else torch.where(batch["mask"] > 0, q, mean_q)
-        metrics = {
-            "critic_loss": losses["value"],
-            "mean_q": mean_q,
-            "max_q": real_q.max(),
-            "min_q": real_q.min(),
-        }
+        metrics = {"critic_loss": losses["value"], "mean_q": mean_q, "max_q": real_q.max(), "min_q": real_q.min()}
         metrics |= {"mean_td_error": batch.mean(td_error), "td_error": batch.mean(td_error.abs())}
         if "policy" in losses:
             metrics["actor_loss"] = losses["policy"]
@@ -115,15 +106,14 @@ class DDPG(Algorithm):
     @functools.cached_property
     def weights_by_group(self) -> dict[str, list[nn.Parameter]]:
         """Each group's parameters without the biases."""
-        biases = [
-            parameter for name, parameter in self.named_parameters() if "bias" in name.rpartition(".")[2]
-        ]
+        biases = [parameter for name, parameter in self.named_parameters() if "bias" in name.rpartition(".")[2]]
         return {name: excluding(group.parameters, biases) for name, group in self.parameter_groups().items()}
 
     @torch.no_grad()
     def _target(self, batch: Batch) -> Tensor:
         config, scale = self.config, self.critic.scale
-        actor, critic, following = self.targets["model"], self.targets["critic"], successors(batch)
+        actor, critic = cast(Model, self.targets["model"]), cast(QFunction, self.targets["critic"])
+        following = successors(batch)
         actions = actor.distribution(following).mode()
         if config.smooth_target_policy:
             noise = (config.target_noise * torch.randn_like(actions)).clamp(
@@ -146,9 +136,7 @@ class DDPG(Algorithm):
         loss = -batch.mean(q)
         if self.config.normalize_q:
             loss = loss / batch.mean(q.detach().abs()).clamp(min=1e-6)
-        return (
-            loss if overshoot is None else loss + batch.mean((overshoot / scale.half_range).square().mean(-1))
-        )
+        return loss if overshoot is None else loss + batch.mean((overshoot / scale.half_range).square().mean(-1))
 
     @torch.no_grad()
     def compute_td_error(

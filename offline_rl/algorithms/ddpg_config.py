@@ -82,9 +82,7 @@ class DDPGConfig(OnlineConfig):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.actor_hiddens != self.model.post_fcnet_hiddens:
-            raise ValueError(
-                "actor_hiddens and model.post_fcnet_hiddens are the same layers, so set only one"
-            )
+            raise ValueError("actor_hiddens and model.post_fcnet_hiddens are the same layers, so set only one")
         return self
 
     def idle_options(self, task: Task) -> dict[str, str]:
@@ -130,11 +128,7 @@ def shared_defaults(task: Task) -> dict[str, Any]:
     if given.get("model.use_lstm"):
         defaults |= {"model.fcnet_hiddens": [64], "critic_hiddens": [128, 128]}
     if task.starts_skilled:
-        defaults |= {
-            "critic_layer_norm": True,
-            "normalize_q": True,
-            "critic_warmup_steps": warm_up + warm_up // 4,
-        }
+        defaults |= {"critic_layer_norm": True, "normalize_q": True, "critic_warmup_steps": warm_up + warm_up // 4}
         defaults |= {"num_steps_sampled_before_learning_starts": warm_up // 4}
     if task.demos is not None:
         defaults |= {

@@ -92,11 +92,7 @@ class PolicyGradient(Algorithm):
     def parameter_groups(self) -> dict[str, ParameterGroup]:
         value = self.model.value_parameters() if self.separate_critic else []
         groups = {"policy": excluding(self.model.parameters(), value), "value": value}
-        return {
-            name: ParameterGroup(group, self.config.grad_clip, 1e-5)
-            for name, group in groups.items()
-            if group
-        }
+        return {name: ParameterGroup(group, self.config.grad_clip, 1e-5) for name, group in groups.items() if group}
 
     def by_group(self, policy_loss: Tensor, value_loss: Tensor) -> Losses:
         if self.separate_critic:
@@ -105,9 +101,7 @@ class PolicyGradient(Algorithm):
 
     def learning_rates(self, steps: int, total_steps: int) -> dict[str, float]:
         config = self.config
-        policy, value = (
-            decayed(x, config.final_lr_fraction, steps, total_steps) for x in (config.lr, config.vf_lr)
-        )
+        policy, value = (decayed(x, config.final_lr_fraction, steps, total_steps) for x in (config.lr, config.vf_lr))
         return {"policy": value_at(config.lr_schedule or policy, steps), "value": value}
 
     def advance(self, steps: int) -> dict[str, float]:
@@ -142,12 +136,8 @@ class PolicyGradient(Algorithm):
         values = to_numpy(value) if config.use_critic else np.zeros(batch.count, np.float32)
         cuts, next_values = fragment_ends(batch), np.roll(values, -1)
         if config.use_critic:
-            last = gather(
-                (steps.select("new_obs", "actions", "rewards"), state), np.flatnonzero(cuts), device
-            )
-            following = Batch(
-                obs=last[0]["new_obs"], prev_actions=last[0]["actions"], prev_rewards=last[0]["rewards"]
-            )
+            last = gather((steps.select("new_obs", "actions", "rewards"), state), np.flatnonzero(cuts), device)
+            following = Batch(obs=last[0]["new_obs"], prev_actions=last[0]["actions"], prev_rewards=last[0]["rewards"])
             next_values[cuts] = to_numpy(self.model(following, last[1]).value)
         rewards = batch["rewards"]
         if config.normalize_rewards:

@@ -24,13 +24,7 @@ class QFunction(nn.Module):
     """
 
     def __init__(
-        self,
-        model: Model,
-        count: int,
-        widths: Sequence[int],
-        activation: Activation,
-        layer_norm: bool,
-        shared: bool,
+        self, model: Model, count: int, widths: Sequence[int], activation: Activation, layer_norm: bool, shared: bool
     ) -> None:
         super().__init__()
         assert isinstance(model.action_space, Box)

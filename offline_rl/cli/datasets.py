@@ -13,9 +13,7 @@ from offline_rl.cli.shell import Result, command, note, number, printable, progr
 def _show_summary(result: Result) -> None:
     inferred = " (inferred from the data)" if result["spaces_inferred"] else ""
     spread = f"± {number(result['return_std'])}, from {number(result['return_min'])} to {number(result['return_max'])}"
-    ends = ", ".join(
-        f"{result[kind]:,} {kind}" for kind in ("terminated", "truncated", "unfinished") if result[kind]
-    )
+    ends = ", ".join(f"{result[kind]:,} {kind}" for kind in ("terminated", "truncated", "unfinished") if result[kind])
     facts = {
         "Environment": result["env_id"] or "not recorded",
         "Observations": " ".join(result["observation_space"].split()) + inferred,
@@ -23,9 +21,7 @@ def _show_summary(result: Result) -> None:
         "Steps": result["steps"],
         "Episodes": f"{result['episodes']:,} ({ends})",
         "Length": f"{number(result['length_mean'])}, from {result['length_min']:,} to {result['length_max']:,}",
-        "Return": "no rewards"
-        if result["return_mean"] is None
-        else f"{number(result['return_mean'])} {spread}",
+        "Return": "no rewards" if result["return_mean"] is None else f"{number(result['return_mean'])} {spread}",
     }
     table(facts.items())
     click.echo()
@@ -144,9 +140,7 @@ def _show_parts(result: Result) -> None:
 @click.argument("src")
 @click.option("--out", metavar="PATH", required=True, help="Where to write the remaining episodes.")
 @click.option("--held-out", metavar="PATH", required=True, help="Where to write the chosen ones.")
-@click.option(
-    "--fraction", type=float, default=0.1, show_default=True, help="Share of the episodes to hold out."
-)
+@click.option("--fraction", type=float, default=0.1, show_default=True, help="Share of the episodes to hold out.")
 @flags.seed
 @flags.env_for_spaces
 @flags.reading
@@ -160,10 +154,7 @@ def split(src: str, out: str, held_out: str, **options: Any) -> Result:
     """
     with progress_bar("steps") as progress:
         return dict(
-            zip(
-                ("out", "held_out"),
-                offline_rl.split(src, out, held_out, progress=progress, **flags.given(options)),
-            )
+            zip(("out", "held_out"), offline_rl.split(src, out, held_out, progress=progress, **flags.given(options)))
         )
 
 
@@ -174,9 +165,7 @@ def split(src: str, out: str, held_out: str, **options: Any) -> Result:
 @click.option("--max-return", type=float, help="Greatest return to keep.")
 @click.option("--min-length", type=int, help="Fewest steps to keep.")
 @click.option("--max-length", type=int, help="Most steps to keep.")
-@click.option(
-    "--best-fraction", type=float, help="Of those that pass, keep this share with the highest returns."
-)
+@click.option("--best-fraction", type=float, help="Of those that pass, keep this share with the highest returns.")
 @flags.env_for_spaces
 @flags.reading
 @flags.overwrite

@@ -17,9 +17,7 @@ def _pairs(context: click.Context, parameter: click.Parameter, given: tuple[str,
 
 
 def _size(text: str) -> int:
-    match = re.fullmatch(
-        r"(\d+(?:\.\d+)?(?:e\d\d?)?)\s*([KMGT]?)(?:i?B)?", text.replace("_", ""), re.IGNORECASE
-    )
+    match = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\d\d?)?)\s*([KMGT]?)(?:i?B)?", text.replace("_", ""), re.IGNORECASE)
     if not match or not (size := int(float(match[1]) * 1024 ** " KMGT".index(match[2].upper() or " "))):
         raise click.BadParameter(f"'{text}' is not a size above 0, such as 2000000 or 2G.")
     return size
@@ -53,13 +51,9 @@ reading = stacked(
         type=click.Choice(["env", "normalized"]),
         help="Restore RLlib's normalized actions, given --env.",
     ),
+    click.option("--horizon", type=click.IntRange(min=1), help="The time limit, where the file does not mark it."),
     click.option(
-        "--horizon", type=click.IntRange(min=1), help="The time limit, where the file does not mark it."
-    ),
-    click.option(
-        "--episode-per-file",
-        is_flag=True,
-        help="Take each file as one episode, where nothing marks the ends.",
+        "--episode-per-file", is_flag=True, help="Take each file as one episode, where nothing marks the ends."
     ),
     click.option(
         "--limit",
@@ -92,8 +86,4 @@ writing = stacked(
 
 def given(options: dict[str, Any]) -> dict[str, Any]:
     """The flags that were set."""
-    return {
-        name: value
-        for name, value in options.items()
-        if value is not None and value is not False and value != {}
-    }
+    return {name: value for name, value in options.items() if value is not None and value is not False and value != {}}

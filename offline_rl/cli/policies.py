@@ -23,18 +23,11 @@ _MEASURES = {
     show_default=True,
     help="expert, random, a run's folder, or module:name of a callable.",
 )
-@click.option(
-    "--episodes", type=click.IntRange(min=1), default=10, show_default=True, help="How many to record."
-)
-@click.option(
-    "--out", metavar="PATH", required=True, help="A .jsonl or .parquet file, or a folder/ for shards."
-)
+@click.option("--episodes", type=click.IntRange(min=1), default=10, show_default=True, help="How many to record.")
+@click.option("--out", metavar="PATH", required=True, help="A .jsonl or .parquet file, or a folder/ for shards.")
 @flags.seed
 @click.option(
-    "--noise",
-    type=click.FloatRange(0, 1),
-    default=0.0,
-    help="Probability that a random action replaces the policy's.",
+    "--noise", type=click.FloatRange(0, 1), default=0.0, help="Probability that a random action replaces the policy's."
 )
 @click.option("--append", is_flag=True, help="Add to PATH, with new ids and new seeds.")
 @click.option("--workers", type=click.IntRange(min=0), default=0, help="Play in this many processes.")
@@ -55,9 +48,7 @@ def record(env: str, policy: str, **options: Any) -> Result:
 
 def _show_run(result: Result) -> None:
     best, measure = result["best"], result["best_by"]
-    click.echo(
-        f"Trained for {result['steps']:,} steps in {result['seconds']:.0f} s. The run is in {result['run']}"
-    )
+    click.echo(f"Trained for {result['steps']:,} steps in {result['seconds']:.0f} s. The run is in {result['run']}")
     value = "" if measure == "steps" else f", {number(best[measure])}"
     click.echo(f"Its policy is that of step {best['steps']:,}, chosen for {_MEASURES[measure]}{value}.")
     if result["demos_return_mean"] is not None:
@@ -78,13 +69,9 @@ def _note_row(row: Result) -> None:
 @command(_show_run)
 @click.argument("algo")
 @click.option(
-    "--env",
-    metavar="ENV",
-    help="The environment to learn in, or for the offline learners to be evaluated in.",
+    "--env", metavar="ENV", help="The environment to learn in, or for the offline learners to be evaluated in."
 )
-@click.option(
-    "--demos", metavar="PATH", multiple=True, help="Demonstrations, in any format. May be repeated."
-)
+@click.option("--demos", metavar="PATH", multiple=True, help="Demonstrations, in any format. May be repeated.")
 @click.option(
     "--steps",
     type=click.IntRange(min=1),
@@ -96,17 +83,11 @@ def _note_row(row: Result) -> None:
 @click.option("--device", metavar="auto|cpu|cuda", default="auto", show_default=True, help="Where to train.")
 @click.option("--init", metavar="RUN", help="Start from another run's policy, of any algorithm.")
 @click.option(
-    "--workers",
-    type=click.IntRange(min=0),
-    help="Collect in this many processes.  [default: 2 for a3c, else 0]",
+    "--workers", type=click.IntRange(min=0), help="Collect in this many processes.  [default: 2 for a3c, else 0]"
 )
 @click.option("--config", metavar="FILE.toml", help="Read options from a file.")
 @click.option(
-    "--set",
-    "assignments",
-    metavar="KEY=VALUE",
-    multiple=True,
-    help="Set an option, over --config. The value is TOML.",
+    "--set", "assignments", metavar="KEY=VALUE", multiple=True, help="Set an option, over --config. The value is TOML."
 )
 @flags.overwrite
 @flags.reading
@@ -140,12 +121,7 @@ def train(
             _note_row(row)
     run = trainer.run
     (best, measure), last = run.best(), run.metrics()[-1]
-    summary = {
-        "run": arguments["out"],
-        "steps": last["steps"],
-        "seconds": last["seconds"],
-        "best_by": measure,
-    }
+    summary = {"run": arguments["out"], "steps": last["steps"], "seconds": last["seconds"], "best_by": measure}
     return summary | {"best": best, "last": last, "demos_return_mean": run.settings.get("demos_return_mean")}
 
 
@@ -164,16 +140,10 @@ def _show_evaluation(result: Result) -> None:
 @command(_show_evaluation)
 @click.argument("run")
 @click.option("--env", metavar="ENV", help="The environment, if not the one that the run trained in.")
-@click.option(
-    "--episodes", type=click.IntRange(min=1), default=100, show_default=True, help="How many to play."
-)
+@click.option("--episodes", type=click.IntRange(min=1), default=100, show_default=True, help="How many to play.")
 @flags.seed
 @click.option(
-    "--checkpoint",
-    metavar="best|last|STEPS",
-    default="best",
-    show_default=True,
-    help="Which policy of the run.",
+    "--checkpoint", metavar="best|last|STEPS", default="best", show_default=True, help="Which policy of the run."
 )
 def evaluate(run: str, checkpoint: str, **options: Any) -> Result:
     """Score a run's policy on fresh episodes.

@@ -43,9 +43,7 @@ def command(show: Callable[[Result], None], name: str | None = None) -> Decorato
 
 
 def stacked(*decorators: Decorator) -> Decorator:
-    return lambda function: functools.reduce(
-        lambda inner, decorate: decorate(inner), reversed(decorators), function
-    )
+    return lambda function: functools.reduce(lambda inner, decorate: decorate(inner), reversed(decorators), function)
 
 
 def _finite(value: Any) -> Any:
@@ -121,9 +119,7 @@ def progress_bar(unit: str, total: int | None = None) -> Iterator[Callable[[int]
     count = "{task.completed:,.0f}" + (f" of {total:,}" if total else "") + f" {unit}"
     clock = progress.TimeRemainingColumn() if total else progress.TimeElapsedColumn()
     columns = progress.BarColumn(), progress.TextColumn(count), clock
-    with progress.Progress(
-        *columns, console=Console(stderr=True), transient=True, refresh_per_second=4
-    ) as bar:
+    with progress.Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4) as bar:
         yield functools.partial(bar.advance, bar.add_task("", total=total))
 
 

@@ -114,9 +114,7 @@ class Appender:
             if self.is_folder:
                 self.path.mkdir(parents=True, exist_ok=True)
                 self._file = _File(self.path / next(self._names), self.format)
-                self._replaced = [
-                    _File(old, "") for old in self.path.glob(writing.SHARD_PATTERN) if overwrite
-                ]
+                self._replaced = [_File(old, "") for old in self.path.glob(writing.SHARD_PATTERN) if overwrite]
             else:
                 lock.enter_context(files.sole_writer(self.path))
                 self._file = _File(self.path, self.format)
@@ -134,21 +132,14 @@ class Appender:
                     raise DataError("it records no spaces. Convert it first, with --env")
                 if None not in (dataset.env_id, header.env_id) and dataset.env_id != header.env_id:
                     raise DataError(f"it was recorded in {dataset.env_id}, not {header.env_id}")
-                if (dataset.observation_space, dataset.action_space) != (
-                    header.observation_space,
-                    header.action_space,
-                ):
+                if (dataset.observation_space, dataset.action_space) != (header.observation_space, header.action_space):
                     raise DataError(f"its spaces are {dataset.observation_space} and {dataset.action_space}")
             except DataError as error:
-                raise DataError(
-                    f"Cannot append to {self.path}: {error}. Or record to another path."
-                ) from None
+                raise DataError(f"Cannot append to {self.path}: {error}. Or record to another path.") from None
             self._core = layout.layout_of(dataset.batch.select(*layout.CORE))
             ids = dataset["eps_id"]
             self.next_id = (
-                self.next_id + dataset.episodes
-                if ids.dtype == object
-                else max(self.next_id, int(ids.max()) + 1)
+                self.next_id + dataset.episodes if ids.dtype == object else max(self.next_id, int(ids.max()) + 1)
             )
         if not self.is_folder:
             self._file.repair()

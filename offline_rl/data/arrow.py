@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -54,9 +54,7 @@ def from_table(table: pa.Table | pa.RecordBatch, columns: Layout) -> Batch:
     )
 
 
-def from_array(
-    array: pa.Array | pa.ChunkedArray, expected: Tree = None, field: pa.Field | None = None
-) -> Tree:
+def from_array(array: pa.Array | pa.ChunkedArray, expected: Tree = None, field: pa.Field | None = None) -> Tree:
     if isinstance(array, pa.ChunkedArray):
         array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
     kind = array.type
@@ -74,9 +72,7 @@ def from_array(
     if pa.types.is_struct(kind):
         layouts = dict(enumerate(expected)) if isinstance(expected, tuple) else expected
         layouts = {str(key): member for key, member in layouts.items()} if isinstance(layouts, dict) else {}
-        members = {
-            f.name: from_array(member, layouts.get(f.name), f) for f, member in zip(kind, array.flatten())
-        }
+        members = {f.name: from_array(member, layouts.get(f.name), f) for f, member in zip(kind, array.flatten())}
         return tuple(members.values()) if isinstance(expected, tuple) else members
     if is_list(kind):
         return _reshaped(_from_lists(array), _ray_tensor_shape(field))
@@ -123,7 +119,7 @@ def _ray_tensor_shape(field: pa.Field | None) -> list[int] | None:
     return None
 
 
-def _reshaped(column: Tree, shape: Iterable[int] | None) -> Tree:
+def _reshaped(column: Tree, shape: Sequence[int] | None) -> Tree:
     if shape is None or not isinstance(column, np.ndarray) or None in shape:
         return column
     return column.reshape(len(column), *shape) if column.size == len(column) * math.prod(shape) else column

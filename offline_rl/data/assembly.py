@@ -33,9 +33,7 @@ class Chunk:
         return self.files[self.origins[FILE][row]]._replace(number=int(self.origins[NUMBER][row]))
 
     def select(self, episodes: np.ndarray) -> "Chunk":
-        return Chunk(
-            self.dataset.select(episodes), self.files, self.origins.rows(self.dataset.rows_of(episodes))
-        )
+        return Chunk(self.dataset.select(episodes), self.files, self.origins.rows(self.dataset.rows_of(episodes)))
 
 
 class Assembler:
@@ -94,12 +92,7 @@ class Assembler:
             self.files.append(fragment.place)
         none = np.zeros(count, bool)
         defaults = {"new_obs": batch["obs"], "has_new_obs": ~none if "new_obs" in batch else none}
-        defaults |= {
-            "terminateds": none,
-            "truncateds": none,
-            "eps_id": serials,
-            "t": np.zeros(count, np.int64),
-        }
+        defaults |= {"terminateds": none, "truncateds": none, "eps_id": serials, "t": np.zeros(count, np.int64)}
         numbers = np.full(count, fragment.place.number) if fragment.numbers is None else fragment.numbers
         origins = {SERIAL: serials, FILE: np.full(count, len(self.files) - 1, np.int32), NUMBER: numbers}
         origins |= {LONE_DONE: batch.get(LONE_DONE, none), _HAS_T: ~none if "t" in batch else none}
@@ -162,9 +155,7 @@ class Assembler:
         damaged = gapped.copy()
         for index, file in enumerate(self.files):
             bad = sorted(
-                p.place.number
-                for p in self.reading.problems
-                if p.place[:2] == file[:2] and p.kind == "damaged"
+                p.place.number for p in self.reading.problems if p.place[:2] == file[:2] and p.kind == "damaged"
             )
             read = np.unique(batch[NUMBER][batch[FILE] == index]).tolist() if bad else []
             for i in np.flatnonzero(batch[FILE][first] == index) if bad else ():
@@ -183,16 +174,11 @@ class Assembler:
     def _completed(self, found: Dataset) -> Chunk:
         batch, first, last = Batch(found.batch), found.offsets[:-1], found.offsets[1:] - 1
         if not batch[_HAS_T].all():
-            batch["t"] = np.where(
-                batch[_HAS_T], batch["t"], np.arange(found.steps) - np.repeat(first, found.lengths)
-            )
+            batch["t"] = np.where(batch[_HAS_T], batch["t"], np.arange(found.steps) - np.repeat(first, found.lengths))
         if not batch["has_new_obs"].all():  # take it from the following step, within the episode only
             rows = np.setdiff1d(np.flatnonzero(~batch["has_new_obs"]), last, assume_unique=True)
             rows = rows[batch["t"][rows + 1] == batch["t"][rows] + 1]
-            batch["new_obs"], batch["has_new_obs"] = (
-                tree_map(np.copy, batch["new_obs"]),
-                batch["has_new_obs"].copy(),
-            )
+            batch["new_obs"], batch["has_new_obs"] = (tree_map(np.copy, batch["new_obs"]), batch["has_new_obs"].copy())
             tree_map(lambda new, obs: new.__setitem__(rows, obs[rows + 1]), batch["new_obs"], batch["obs"])
             batch["has_new_obs"][rows] = True
         if (lone := batch[LONE_DONE][last]).any():
@@ -203,9 +189,7 @@ class Assembler:
                     batch["truncateds"] | limited,
                 )
             else:
-                self.first_lone_done = self.first_lone_done or Place(
-                    self.files[batch[FILE][last[lone][0]]].file
-                )
+                self.first_lone_done = self.first_lone_done or Place(self.files[batch[FILE][last[lone][0]]].file)
         columns = batch.without(*_WORKING, *(("has_new_obs",) if batch["has_new_obs"].all() else ()))
         ordered = Batch(columns.select(*layout.CORE) | columns)
         return Chunk(Dataset(ordered, found.offsets, found.header), self.files, batch.select(FILE, NUMBER))

@@ -81,9 +81,7 @@ class Segmenter:
             starts |= rows["t"] <= np.append(previous.get("t", -1), rows["t"][:-1])
         if "new_obs" in rows and "new_obs" in previous:
             inner = np.arange(batch.count - 1)
-            first = continues(
-                Batch(new_obs=previous["new_obs"], obs=rows["obs"]), np.array([0]), np.array([0])
-            )
+            first = continues(Batch(new_obs=previous["new_obs"], obs=rows["obs"]), np.array([0]), np.array([0]))
             starts |= ~np.append(first, continues(rows, inner, inner + 1))
         starts[0] |= self.last is None
         return starts
@@ -119,9 +117,7 @@ def group(batch: Batch, has_t: bool) -> tuple[np.ndarray | None, np.ndarray]:
     # An id comes back in a separate recording: after an end, or in another file. Only evidence joins those.
     crossing = file[rows] != file[following]
     for i in np.flatnonzero(same_key & joined & (doubtful | crossing) & (batch[SERIAL][rows] == BY_ID)):
-        evidence = (
-            batch["has_new_obs"][rows[i]] and continues(batch, rows[i : i + 1], following[i : i + 1])[0]
-        )
+        evidence = batch["has_new_obs"][rows[i]] and continues(batch, rows[i : i + 1], following[i : i + 1])[0]
         if doubtful[i]:
             adjacent = following[i] == rows[i] + 1 and not crossing[i]
             joined[i] = evidence or (adjacent and not batch["has_new_obs"][rows[i]])
@@ -134,17 +130,14 @@ def group(batch: Batch, has_t: bool) -> tuple[np.ndarray | None, np.ndarray]:
     if (np.diff(ranks) < 0).any():
         lengths = np.diff(offsets)[ranks]
         moved = np.append(0, lengths.cumsum())
-        order, offsets = (
-            order[np.repeat(offsets[:-1][ranks] - moved[:-1], lengths) + np.arange(len(order))],
-            moved,
-        )
+        order, offsets = (order[np.repeat(offsets[:-1][ranks] - moved[:-1], lengths) + np.arange(len(order))], moved)
     return (order if (np.diff(order) < 0).any() else None), offsets
 
 
 def _keys(batch: Batch) -> np.ndarray:
     """One number per id, serial and agent, counted in order of first appearance."""
     parts = [batch[SERIAL], batch["eps_id"]]
-    parts += [batch[name] for name in ("agent_index", "agent_id") if np.ndim(batch.get(name)) == 1]
+    parts += [batch[name] for name in ("agent_index", "agent_id") if np.ndim(batch.get(name, 0)) == 1]
     parts = [part if part is parts[0] else _only_by_id(part, batch[SERIAL]) for part in parts]
     changes = np.zeros(batch.count, bool)
     changes[0] = True
@@ -153,9 +146,7 @@ def _keys(batch: Batch) -> np.ndarray:
     runs = np.flatnonzero(changes)
     numbers: dict[tuple, int] = {}
     labels = zip(*(map(str, part[runs]) if part.dtype == object else part[runs].tolist() for part in parts))
-    return np.repeat(
-        [numbers.setdefault(label, len(numbers)) for label in labels], np.diff(runs, append=batch.count)
-    )
+    return np.repeat([numbers.setdefault(label, len(numbers)) for label in labels], np.diff(runs, append=batch.count))
 
 
 def _only_by_id(part: np.ndarray, serials: np.ndarray) -> np.ndarray:
@@ -164,7 +155,7 @@ def _only_by_id(part: np.ndarray, serials: np.ndarray) -> np.ndarray:
 
 
 def _by_step(keys: np.ndarray, t: np.ndarray, file: np.ndarray) -> np.ndarray:
-    """Sort each id's rows by `t`. An id that repeats a `t` is several episodes: sort by file, or else leave as found."""
+    """Sort each id's rows by `t`. An id that repeats a `t` is several episodes: go by file, or else as found."""
 
     def repeats(*columns: np.ndarray) -> np.ndarray:
         order = np.lexsort((t, *columns))

@@ -16,9 +16,7 @@ Findings = Iterator[tuple[int, Problem]]
 def _first_in_each_episode(chunk: Chunk, faulty: np.ndarray) -> Iterator[tuple[int, int, str]]:
     """The episode, its first faulty row, and words for that step."""
     rows, dataset = np.flatnonzero(faulty), chunk.dataset
-    episodes, firsts, counts = np.unique(
-        np.searchsorted(dataset.offsets, rows, "right") - 1, True, return_counts=True
-    )
+    episodes, firsts, counts = np.unique(np.searchsorted(dataset.offsets, rows, "right") - 1, True, return_counts=True)
     for episode, row, count in zip(episodes.tolist(), rows[firsts].tolist(), counts.tolist()):
         more = f" and {count - 1} more steps" if count > 1 else ""
         yield episode, row, f"episode {dataset['eps_id'][row]}, t={dataset['t'][row]}{more}"
@@ -73,11 +71,7 @@ def broken_continuity(chunk: Chunk) -> Findings:
         (~continued & ~last & known, "discontinuous", "new_obs does not continue into the next step's obs"),
         (last & known & always, "discontinuous", "the final new_obs is the next episode's first obs"),
         (~last & (np.diff(dataset["t"].astype(np.int64)) != 1), "missing steps", "t jumps"),
-        (
-            ~last & ends(dataset.batch)[:-1],
-            "doubtful end",
-            "an end flag is set before the episode's last step",
-        ),
+        (~last & ends(dataset.batch)[:-1], "doubtful end", "an end flag is set before the episode's last step"),
     )
     for faulty, kind, text in checks:
         for episode, row, step in _first_in_each_episode(chunk, faulty):
@@ -94,7 +88,5 @@ def missing_ends(chunk: Chunk) -> Findings:
     for episode, row, step in _first_in_each_episode(chunk, unflagged):
         yield (
             episode,
-            Problem(
-                chunk.place_of(row), "missing end", f"the episode is unfinished: no end flag is set at {step}"
-            ),
+            Problem(chunk.place_of(row), "missing end", f"the episode is unfinished: no end flag is set at {step}"),
         )

@@ -30,9 +30,7 @@ def standardize(fragment: Fragment, reading: Reading) -> Fragment | None:
             for row, message in bad.messages.items():
                 reading.damage(fragment.place_of(row), message)
             kept = np.delete(np.arange(fragment.batch.count), list(bad.messages))
-            fragment = dataclasses.replace(
-                fragment, batch=fragment.batch.rows(kept), numbers=fragment.numbers[kept]
-            )
+            fragment = dataclasses.replace(fragment, batch=fragment.batch.rows(kept), numbers=fragment.numbers[kept])
         except DataError as error:
             reading.damage(fragment.place, str(error))
             break
@@ -51,9 +49,7 @@ def _standard(fragment: Fragment, reading: Reading) -> Batch:
     raw, batch = fragment.batch, Batch()
     for name, recipe in names.recipes(list(raw), reading.options.columns).items():
         if name in names.VECTORS or isinstance(recipe, list):
-            batch[name] = names.build(
-                recipe, lambda theirs: values.numbers(raw[theirs], theirs), _side_by_side
-            )
+            batch[name] = names.build(recipe, lambda theirs: values.numbers(raw[theirs], theirs), _side_by_side)
         else:
             batch[name] = names.build(recipe, raw.__getitem__, _side_by_side)
     _require_core(batch, list(raw))
@@ -103,9 +99,7 @@ def _info_dicts(batch: Batch) -> None:
     """One dict per step, from columns by key or from values of any kind."""
     rows = layout.as_objects(batch["infos"])
     if not all(type(row) is dict for row in rows):
-        rows = object_column(
-            [row if isinstance(row, dict) else {} if row is None else {"value": row} for row in rows]
-        )
+        rows = object_column([row if isinstance(row, dict) else {} if row is None else {"value": row} for row in rows])
     batch["infos"] = rows
 
 
@@ -135,12 +129,10 @@ def check_lengths(batch: Batch) -> None:
 
 
 def split_final_observation(batch: Batch, obs_name: str, steps: int) -> Batch:
-    """Where an episode has one more observation than steps, make `new_obs` of it. Other such columns lose their first row."""
+    """Make `new_obs` where there is one more observation than steps. Other such columns lose their first row."""
     obs = batch[obs_name]
     if len(leaves(obs)[0]) != steps + 1:
         return batch
-    longer = {
-        name: column for name, column in batch.items() if all(len(x) == steps + 1 for x in leaves(column))
-    }
+    longer = {name: column for name, column in batch.items() if all(len(x) == steps + 1 for x in leaves(column))}
     batch = Batch(batch, **tree_map(lambda leaf: leaf[1:], longer))
     return Batch({"new_obs": batch[obs_name]} | batch | {obs_name: tree_map(lambda leaf: leaf[:-1], obs)})

@@ -72,9 +72,7 @@ class Dataset:
     def returns(self) -> np.ndarray:
         """The sum of each episode's rewards."""
         if "rewards" not in self.batch:
-            raise DataError(
-                "The dataset has no rewards. If a column holds them, name it with --map rewards=COLUMN."
-            )
+            raise DataError("The dataset has no rewards. If a column holds them, name it with --map rewards=COLUMN.")
         return np.add.reduceat(self.batch["rewards"].astype(np.float64), self.offsets[:-1])
 
     @property
@@ -82,9 +80,7 @@ class Dataset:
         return float(self.returns.mean()) if "rewards" in self.batch else None
 
     def description(self) -> dict[str, Any]:
-        return header.describe(
-            self.header, (self.observation_space, self.action_space), layout.layout_of(self.batch)
-        )
+        return header.describe(self.header, (self.observation_space, self.action_space), layout.layout_of(self.batch))
 
     def __len__(self) -> int:
         return self.steps
@@ -109,9 +105,7 @@ class Dataset:
 
     def rows_of(self, episodes: np.ndarray) -> np.ndarray:
         lengths = self.lengths[episodes]
-        return np.repeat(self.offsets[:-1][episodes] - (lengths.cumsum() - lengths), lengths) + np.arange(
-            lengths.sum()
-        )
+        return np.repeat(self.offsets[:-1][episodes] - (lengths.cumsum() - lengths), lengths) + np.arange(lengths.sum())
 
     def select(self, episodes: Sequence[int] | np.ndarray) -> "Dataset":
         """The episodes at these positions, or where this mask is true."""
@@ -135,15 +129,9 @@ class Dataset:
     def with_spaces(self, observation_space: Space, action_space: Space) -> "Dataset":
         """The same steps in the shapes and dtypes of these spaces."""
         batch = Batch(self.batch)
-        for name, space in (
-            ("obs", observation_space),
-            ("new_obs", observation_space),
-            ("actions", action_space),
-        ):
+        for name, space in (("obs", observation_space), ("new_obs", observation_space), ("actions", action_space)):
             batch[name] = spaces.conform(space, batch[name], name)
-        return Dataset(
-            batch, self.offsets, Header(observation_space, action_space, self.env_id, self.metadata)
-        )
+        return Dataset(batch, self.offsets, Header(observation_space, action_space, self.env_id, self.metadata))
 
     @staticmethod
     def concatenate(datasets: Sequence["Dataset"]) -> "Dataset":
@@ -202,9 +190,7 @@ class Dataset:
         import pandas as pd
 
         scalar = {name: isinstance(x, np.ndarray) and x.ndim == 1 for name, x in self.batch.items()}
-        frame = pd.DataFrame(
-            {name: x if scalar[name] else layout.as_objects(x) for name, x in self.batch.items()}
-        )
+        frame = pd.DataFrame({name: x if scalar[name] else layout.as_objects(x) for name, x in self.batch.items()})
         frame.attrs[header.KEY] = self.description()
         return frame
 

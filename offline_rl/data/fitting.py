@@ -10,18 +10,12 @@ from offline_rl.batch import Tree, tree_map
 from offline_rl.data.dataset import Dataset
 
 
-def fit(
-    dataset: Dataset, observation_space: Space, action_space: Space, normalized_actions: bool = False
-) -> Dataset:
-    columns = {
-        name: _unflattened(observation_space, dataset[name], one_hot=True) for name in ("obs", "new_obs")
-    }
+def fit(dataset: Dataset, observation_space: Space, action_space: Space, normalized_actions: bool = False) -> Dataset:
+    columns = {name: _unflattened(observation_space, dataset[name], one_hot=True) for name in ("obs", "new_obs")}
     columns["actions"] = _unflattened(action_space, dataset["actions"], one_hot=False)
     fitted = dataset.with_columns(**columns).with_spaces(observation_space, action_space)
     if normalized_actions:
-        return fitted.with_columns(
-            actions=tree_map(_to_env_units, spaces.space_tree(action_space), fitted["actions"])
-        )
+        return fitted.with_columns(actions=tree_map(_to_env_units, spaces.space_tree(action_space), fitted["actions"]))
     return fitted
 
 

@@ -43,12 +43,8 @@ def from_pandas(frame: "pd.DataFrame", options: Mapping[str, Any]) -> Dataset:
     is_ours = header.KEY in frame.attrs
     known, layouts = header.parse(frame.attrs[header.KEY]) if is_ours else (Header(), {})
     frame = frame.reset_index(drop=not any(frame.index.names))
-    batch = Batch(
-        {str(name): _column(frame[name].to_numpy(), layouts.get(name), str(name)) for name in frame.columns}
-    )
-    return _dataset(
-        [_fragment(batch, "the frame", known, is_ours)], Reading(ReadOptions.of(options)), "the frame"
-    )
+    batch = Batch({str(name): _column(frame[name].to_numpy(), layouts.get(name), str(name)) for name in frame.columns})
+    return _dataset([_fragment(batch, "the frame", known, is_ours)], Reading(ReadOptions.of(options)), "the frame")
 
 
 def _column(cells: np.ndarray, expected: Tree, name: str) -> Tree:
@@ -56,9 +52,7 @@ def _column(cells: np.ndarray, expected: Tree, name: str) -> Tree:
         return as_column(cells)
     if isinstance(expected, dict | tuple):
         keys = expected if isinstance(expected, dict) else range(len(expected))
-        members = {
-            key: _column(object_column([cell[key] for cell in cells]), expected[key], name) for key in keys
-        }
+        members = {key: _column(object_column([cell[key] for cell in cells]), expected[key], name) for key in keys}
         return members if isinstance(expected, dict) else tuple(members.values())
     if expected == layout.Leaf(layout.OBJECT):
         return cells

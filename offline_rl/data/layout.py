@@ -37,9 +37,7 @@ def layout_of(batch: Batch) -> Layout:
 
 def to_json(layout: Tree) -> Any:
     if isinstance(layout, Leaf):
-        return (
-            {"dtype": layout.dtype, "shape": list(layout.shape)} if layout.shape else {"dtype": layout.dtype}
-        )
+        return {"dtype": layout.dtype, "shape": list(layout.shape)} if layout.shape else {"dtype": layout.dtype}
     if isinstance(layout, tuple):
         return {"tuple": [to_json(member) for member in layout]}
     return {"dict": {key: to_json(member) for key, member in layout.items()}}
@@ -65,7 +63,7 @@ def describe(layout: Tree) -> str:
 
 
 def widen(first: Layout, second: Layout) -> Layout:
-    """The narrowest layout that holds both. An extra column that only some rows have becomes objects, None elsewhere."""
+    """The narrowest layout that holds both. An extra that only some rows have becomes objects, None elsewhere."""
     if first == second:
         return first
     joined = {}
@@ -73,9 +71,7 @@ def widen(first: Layout, second: Layout) -> Layout:
         ours, theirs = first.get(name), second.get(name)
         if ours is None or theirs is None:
             if name in CORE:
-                raise DataError(
-                    f"some steps have {name} and others have none, so they cannot form one dataset"
-                )
+                raise DataError(f"some steps have {name} and others have none, so they cannot form one dataset")
             present = theirs if ours is None else ours
             joined[name] = present if name == "has_new_obs" or present == Leaf(TEXT) else Leaf(OBJECT)
         elif (common := _common(ours, theirs, exact=name not in CORE)) is not None:
@@ -134,9 +130,7 @@ def as_objects(column: Tree) -> np.ndarray:
     """One Python value per row."""
     if isinstance(column, np.ndarray):
         return (
-            column
-            if column.dtype == object
-            else object_column(column.tolist() if column.ndim == 1 else list(column))
+            column if column.dtype == object else object_column(column.tolist() if column.ndim == 1 else list(column))
         )
     return object_column([take(column, row) for row in range(len(leaves(column)[0]))])
 

@@ -31,9 +31,7 @@ class Stream:
     """
 
     def __init__(self, paths: PathLike | Sequence[PathLike], **options: Any) -> None:
-        self.paths = [
-            os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)
-        ]
+        self.paths = [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
         self.options = ReadOptions.of(options)
         if not self.paths:
             raise DataError("Give at least one path to read.")
@@ -81,16 +79,14 @@ def assemble(fragments: Iterable[Fragment], reading: Reading, budget: float) -> 
     options = reading.options
     if options.env is None:
         if options.action_units == "normalized":
-            raise DataError(
-                "--action-units normalized needs the bounds to restore. Name the environment with --env."
-            )
+            raise DataError("--action-units normalized needs the bounds to restore. Name the environment with --env.")
         yield from Assembler(reading, budget)(fragments)
         return
     with make_env(options.env) as env:
         both, name, horizon = (
             (env.observation_space, env.action_space),
             env_id(env),
-            env.spec and env.spec.max_episode_steps,
+            getattr(env.spec, "max_episode_steps", None),
         )
 
     def questioning_units(fragment: Fragment) -> Fragment:
@@ -126,9 +122,7 @@ def sound_datasets(chunks: Iterable[Chunk], reading: Reading, name: str) -> Iter
             episodes += int(sound.sum())
             yield distinct(chunk.dataset if sound.all() else chunk.dataset.select(sound))
     if not episodes:
-        raise DataError(
-            f"{name} has no sound episode. {reading.problems[0] if reading.problems else 'It is empty.'}"
-        )
+        raise DataError(f"{name} has no sound episode. {reading.problems[0] if reading.problems else 'It is empty.'}")
     if problems := reading.problems:
         listed = "".join(f"\n  {problem}" for problem in problems[:20]) + ("\n  ..." if problems[20:] else "")
         warn(
@@ -147,8 +141,7 @@ def listed(sources: Sources) -> list[Source]:
 
 def source_names(sources: Sources) -> list[str]:
     names = (
-        s.paths if isinstance(s, Stream) else ["(in memory)" if isinstance(s, Dataset) else s]
-        for s in listed(sources)
+        s.paths if isinstance(s, Stream) else ["(in memory)" if isinstance(s, Dataset) else s] for s in listed(sources)
     )
     return [without_credentials(os.fspath(name)) for group in names for name in group]
 
@@ -165,16 +158,12 @@ def as_dataset(sources: Sources, both: tuple[Space, Space] | None = None) -> Dat
         try:
             datasets += [fit(part, *both) if both else part for part in parts]
         except DataError as error:
-            raise DataError(
-                f"The demonstrations {name} do not fit the environment's spaces: {error}."
-            ) from None
+            raise DataError(f"The demonstrations {name} do not fit the environment's spaces: {error}.") from None
     if not datasets:
         raise DataError("Give at least one set of demonstrations.")
     if len({"rewards" in dataset for dataset in datasets}) > 1:
         warn("Only some of the demonstrations have rewards, so no rewards are used.")
-        datasets = [
-            Dataset(dataset.batch.without("rewards"), dataset.offsets, dataset.header) for dataset in datasets
-        ]
+        datasets = [Dataset(dataset.batch.without("rewards"), dataset.offsets, dataset.header) for dataset in datasets]
     return joined(datasets, source_names(sources))
 
 
@@ -189,7 +178,6 @@ def datasets_of(sources: Sources, options: Mapping[str, Any]) -> Iterator[Datase
             f"Options for reading ({', '.join(options)}) apply to paths. Give them to load or stream instead."
         )
     groups = (
-        [part] if isinstance(part, Dataset) else part if isinstance(part, Stream) else Stream(part)
-        for part in parts
+        [part] if isinstance(part, Dataset) else part if isinstance(part, Stream) else Stream(part) for part in parts
     )
     return map(DistinctIds(), itertools.chain.from_iterable(groups))

@@ -17,27 +17,11 @@ ALIASES = {
     ),
     "actions": ("actions", "action", "acts", "act"),
     "rewards": ("rewards", "reward", "rews", "rew", "next.reward"),
-    "terminateds": (
-        "terminateds",
-        "terminated",
-        "terminal",
-        "terminals",
-        "terminations",
-        "termination",
-        "is_terminal",
-    ),
+    "terminateds": ("terminateds", "terminated", "terminal", "terminals", "terminations", "termination", "is_terminal"),
     "truncateds": ("truncateds", "truncated", "timeout", "timeouts", "truncations", "truncation"),
     "dones": ("dones", "done", "next.done"),
     "episode_starts": ("episode_starts", "episode_start"),
-    "eps_id": (
-        "eps_id",
-        "episode_id",
-        "episode_index",
-        "episode",
-        "episode_number",
-        "traj_id",
-        "trajectory_id",
-    ),
+    "eps_id": ("eps_id", "episode_id", "episode_index", "episode", "episode_number", "traj_id", "trajectory_id"),
     "t": ("t", "frame_index", "step", "timestep", "time_step", "step_index"),
     "infos": ("infos", "info"),
     "action_logp": ("action_logp",),
@@ -70,9 +54,7 @@ def _recipes(names: tuple[str, ...], mapping: tuple[tuple[str, str], ...]) -> di
     for ours, aliases in ALIASES.items():
         if ours not in found:
             finders = [_exact, _spread] if ours in VECTORS else [_exact]
-            if recipe := next(
-                filter(None, (find(alias, free) for alias in aliases for find in finders)), None
-            ):
+            if recipe := next(filter(None, (find(alias, free) for alias in aliases for find in finders)), None):
                 found[ours] = recipe
                 free = [name for name in free if name not in sources(recipe)]
     return found | {f"source_{name}" if name in found else name: name for name in free}
@@ -105,14 +87,11 @@ def _spread(stem: str, names: list[str] | tuple[str, ...]) -> Recipe:
                 "Restore the missing ones, or list the columns with --map"
             )
         if not any(
-            simplified(name).startswith(f"{stem}.") and not numbered.fullmatch(simplified(name))
-            for name in names
+            simplified(name).startswith(f"{stem}.") and not numbered.fullmatch(simplified(name)) for name in names
         ):
             return [name for _, name in sorted(matches)]
     members = [name for name in names if simplified(name).startswith(f"{stem}.")]
-    nested = _nest(
-        {re.split(r"[./]", name.strip(), maxsplit=stem.count(".") + 1)[-1]: name for name in members}
-    )
+    nested = _nest({re.split(r"[./]", name.strip(), maxsplit=stem.count(".") + 1)[-1]: name for name in members})
     return nested["state"] if list(nested) == ["state"] else nested  # LeRobot's lone `observation.state`
 
 
@@ -136,24 +115,15 @@ def _nest(members: dict[str, str]) -> dict[str, Recipe]:
 
 def _mapped(ours: str, theirs: str, names: tuple[str, ...]) -> Recipe:
     if near := next((name for name, aliases in ALIASES.items() if ours != name and ours in aliases), None):
-        raise DataError(
-            f"--map {ours}={theirs}: our name for that column is '{near}'. Write --map {near}={theirs}"
-        )
+        raise DataError(f"--map {ours}={theirs}: our name for that column is '{near}'. Write --map {near}={theirs}")
     if whole := _exact(theirs, names) or _exact(simplified(theirs), names):
         return whole
     found: list[Recipe] = []
     for part in (part.strip() for part in theirs.split(",")):
         matching = sorted((name for name in names if fnmatch.fnmatchcase(name, part)), key=natural_order)
-        recipe = (
-            _exact(part, names)
-            or _exact(simplified(part), names)
-            or matching
-            or _spread(simplified(part), names)
-        )
+        recipe = _exact(part, names) or _exact(simplified(part), names) or matching or _spread(simplified(part), names)
         if not recipe:
             hint = suggestion(part, names)
-            raise DataError(
-                f"--map {ours}={theirs}: there is no column '{part}'.{hint} It has {', '.join(names)}"
-            )
+            raise DataError(f"--map {ours}={theirs}: there is no column '{part}'.{hint} It has {', '.join(names)}")
         found.append(recipe)
     return found[0] if len(found) == 1 else [name for recipe in found for name in sources(recipe)]

@@ -37,9 +37,7 @@ def encode(value: Any) -> Any:
     reserved = isinstance(plain, dict) and (TYPES in plain or VALUE in plain)
     if types is None and not reserved:
         return plain
-    return (
-        {**plain, TYPES: types} if isinstance(plain, dict) and not reserved else {VALUE: plain, TYPES: types}
-    )
+    return {**plain, TYPES: types} if isinstance(plain, dict) and not reserved else {VALUE: plain, TYPES: types}
 
 
 def decode(data: Any) -> Any:
@@ -92,9 +90,9 @@ def _split(value: Any) -> tuple[Any, Any]:
         return base64.b64encode(value).decode(), "bytes"
     if isinstance(value, np.ndarray | np.generic):
         return _split_array(value)
-    for kind in (datetime.datetime, datetime.date, datetime.time):
-        if isinstance(value, kind):
-            return value.isoformat(), kind.__name__
+    for moment in (datetime.datetime, datetime.date, datetime.time):
+        if isinstance(value, moment):
+            return value.isoformat(), moment.__name__
     if isinstance(value, datetime.timedelta):
         return value.total_seconds(), "timedelta"
     if isinstance(value, decimal.Decimal | complex):
@@ -113,9 +111,7 @@ def _split_array(value: np.ndarray | np.generic) -> tuple[Any, Any]:
         return value.tolist(), note
     if value.dtype.kind == "V":
         return _split(value.tolist())
-    plain, note["items"] = _split(
-        np.ravel(value.astype(np.int64) if value.dtype.kind in "Mm" else value).tolist()
-    )
+    plain, note["items"] = _split(np.ravel(value.astype(np.int64) if value.dtype.kind in "Mm" else value).tolist())
     return plain, note
 
 

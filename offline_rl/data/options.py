@@ -111,11 +111,7 @@ class Reading:
     def damage(self, place: Place, message: str, kind: str = "damaged") -> None:
         problem = Problem(place, kind, message)
         if not self.tolerates:
-            hint = (
-                " To keep the sound episodes, use `convert --salvage`."
-                if place.unit and "--" not in message
-                else ""
-            )
+            hint = " To keep the sound episodes, use `convert --salvage`." if place.unit and "--" not in message else ""
             raise DataError(f"{problem}{hint}") from None
         self.problems.append(problem)
 

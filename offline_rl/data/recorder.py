@@ -57,9 +57,7 @@ class EpisodeBuilder:
         """The episode so far. One that no flag has ended is marked truncated."""
         steps, self.steps = self.steps, []
         steps[-1]["truncateds"] |= not steps[-1]["terminateds"]
-        columns = {
-            name: [step.get(name) for step in steps] for name in {name: 0 for step in steps for name in step}
-        }
+        columns = {name: [step.get(name) for step in steps] for name in {name: 0 for step in steps for name in step}}
         batch = Batch({name: concatenate(columns.pop(name)) for name in ("obs", "actions", "new_obs")})
         batch.update(eps_id=np.full(len(steps), eps_id), t=np.arange(len(steps)))
         infos = columns.pop("infos")
@@ -77,16 +75,10 @@ class EpisodeBuilder:
 
 def one_row(space: Any, value: Any, name: str) -> Tree:
     """A copy of one value of a space, as a column of one row."""
-    if (
-        isinstance(value, np.ndarray | np.generic)
-        and value.dtype == space.dtype
-        and value.shape == space.shape
-    ):
+    if isinstance(value, np.ndarray | np.generic) and value.dtype == space.dtype and value.shape == space.shape:
         return np.array(value)[None]
     try:
-        return spaces.conform(
-            space, tree_map(lambda _, x: np.array(x)[None], spaces.space_tree(space), value), name
-        )
+        return spaces.conform(space, tree_map(lambda _, x: np.array(x)[None], spaces.space_tree(space), value), name)
     except (ValueError, TypeError, LookupError):
         raise DataError(f"{name.capitalize()} {value!r} is not a value of {space}.") from None
 
@@ -117,9 +109,7 @@ class Recorder:
         if observation_space is None or action_space is None:
             raise DataError("A Recorder needs an environment, or observation_space and action_space.")
         spaces.space_tree(gymnasium.spaces.Tuple([observation_space, action_space]))
-        header = Header(
-            observation_space, action_space, None if env is None else env_id(env), dict(metadata or {})
-        )
+        header = Header(observation_space, action_space, None if env is None else env_id(env), dict(metadata or {}))
         self._episode = EpisodeBuilder(header)
         self._appender: Appender | None = Appender(
             path, header, append=append, overwrite=overwrite, file_format=file_format, shard_bytes=shard_bytes

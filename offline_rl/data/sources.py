@@ -100,9 +100,13 @@ def _local(text: str) -> list[Source]:
         inside = (file for file in match.rglob("*") if not _is_hidden(file.relative_to(match).as_posix()))
         files |= dict.fromkeys(filter(Path.is_file, inside), True) if match.is_dir() else {match: searched}
     return [
-        Source(str(file), functools.partial(file.open, "rb"), file.stat().st_size, found, file)
+        Source(str(file), functools.partial(_open_local, file), file.stat().st_size, found, file)
         for file, found in files.items()
     ]
+
+
+def _open_local(path: Path) -> IO[bytes]:
+    return path.open("rb")
 
 
 def _remote(uri: str) -> list[Source]:
@@ -152,16 +156,12 @@ def _unwrapped(source: Source, limits: Limits, depth: int = 0) -> Iterator[Sourc
             inner = [source]
     except (OSError, EOFError, RuntimeError, ValueError, DataError, *ERRORS) as error:
         reason = getattr(error, "strerror", None) or f"it is damaged or incomplete ({error})"
-        raise DataError(
-            f"Cannot read {source.name}: {error if isinstance(error, DataError) else reason}."
-        ) from None
+        raise DataError(f"Cannot read {source.name}: {error if isinstance(error, DataError) else reason}.") from None
     for member in _in_order(inner):
         if member is source:
             yield source
         elif depth == _MAX_ARCHIVE_DEPTH:
-            raise DataError(
-                f"{source.name} is packed more than {_MAX_ARCHIVE_DEPTH} times over. Unpack it first."
-            )
+            raise DataError(f"{source.name} is packed more than {_MAX_ARCHIVE_DEPTH} times over. Unpack it first.")
         else:
             yield from _unwrapped(member, limits, depth + 1)
 
@@ -179,9 +179,7 @@ def _zip_members(source: Source, limits: Limits) -> list[Source]:
     def opener(info: zipfile.ZipInfo) -> Callable[[], IO[bytes]]:
         return lambda: guarded(archive.open(info), info.compress_size, limits)
 
-    return [
-        Source(f"{source.name}/{info.filename}", opener(info), info.compress_size, True) for info in members
-    ]
+    return [Source(f"{source.name}/{info.filename}", opener(info), info.compress_size, True) for info in members]
 
 
 def _tar_members(source: Source, limits: Limits) -> list[Source]:
@@ -195,9 +193,7 @@ def _tar_members(source: Source, limits: Limits) -> list[Source]:
 
 def guarded(unpacked: IO[bytes], stored_size: int, limits: Limits) -> IO[bytes]:
     """A stream that refuses to grow without bound."""
-    return io.BufferedReader(
-        _Guard(unpacked, max(limits.unpacked_bytes, _MAX_GROWTH * stored_size), limits), 2**16
-    )
+    return io.BufferedReader(_Guard(unpacked, max(limits.unpacked_bytes, _MAX_GROWTH * stored_size), limits), 2**16)
 
 
 class _Guard(io.RawIOBase):

@@ -30,17 +30,12 @@ class _Moments:
     def as_dict(self) -> dict[str, float]:
         if not self.count:
             return {}
-        values = {
-            "min": self.min,
-            "mean": self.mean,
-            "std": (self.squares / self.count) ** 0.5,
-            "max": self.max,
-        }
+        values = {"min": self.min, "mean": self.mean, "std": (self.squares / self.count) ** 0.5, "max": self.max}
         return {name: float(value) for name, value in values.items()}
 
 
 def inspect(path: Sources, **options: Any) -> dict[str, Any]:
-    """Sizes, spaces, returns and column statistics, as `offline-rl inspect --json` prints them. Takes the options of `load`."""
+    """Sizes, spaces, returns and column statistics, as `inspect --json` prints them. Takes the options of `load`."""
     tally, moments = Tally(), collections.defaultdict[str, _Moments](_Moments)
     for dataset in tally.counting(datasets_of(path, options)):
         for name, leaf in named_leaves(dataset.batch):

@@ -55,9 +55,7 @@ class Tally:
 
     @property
     def spaces(self) -> tuple[Space, Space]:
-        extremes = Dataset(
-            layout.join(self._extremes) if self._extremes else Batch(), np.zeros(1), self.header
-        )
+        extremes = Dataset(layout.join(self._extremes) if self._extremes else Batch(), np.zeros(1), self.header)
         return extremes.observation_space, extremes.action_space
 
     def totals(self) -> dict[str, Any]:

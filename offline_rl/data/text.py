@@ -41,7 +41,8 @@ def decoded(line: bytes) -> str:
 
 def lines(source: Source, limits: Limits, keep_blank: bool = False) -> Iterator[tuple[int, bytes]]:
     """Each line with its number, counted from 1, and with its line end if it has one."""
-    number, pieces, size = 0, [], 0
+    pieces: list[bytes] = []
+    number = size = 0
     for block in _blocks(source):
         if not pieces and not keep_blank and block.isspace() and block.endswith(b"\n"):
             number += block.count(b"\n")

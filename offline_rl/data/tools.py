@@ -29,14 +29,7 @@ def convert(
 ) -> Totals:
     """Write `source` in the format that `file_format`, or else the suffix of `out`, names."""
     return _copy(
-        source,
-        options,
-        None,
-        out,
-        progress,
-        overwrite=overwrite,
-        file_format=file_format,
-        shard_bytes=shard_bytes,
+        source, options, None, out, progress, overwrite=overwrite, file_format=file_format, shard_bytes=shard_bytes
     )
 
 
@@ -85,9 +78,7 @@ def filter_episodes(
     """Keep the episodes within the bounds, which are inclusive, and of those the `best_fraction` by return."""
     by_return = (min_return, max_return, best_fraction) != (None, None, None)
     if not by_return and min_length is None and max_length is None:
-        raise DataError(
-            "Say what to keep: --min-return, --max-return, --min-length, --max-length or --best-fraction."
-        )
+        raise DataError("Say what to keep: --min-return, --max-return, --min-length, --max-length or --best-fraction.")
     if best_fraction is not None and not 0 < best_fraction <= 1:
         raise DataError(f"--best-fraction must be above 0 and at most 1, not {best_fraction}.")
     check_writable(out, overwrite)

@@ -81,14 +81,10 @@ class _Duplicates:
         with np.errstate(over="ignore"):  # at one precision, whichever format each copy came through
             columns = [np.ascontiguousarray(x, np.float32 if x.dtype.kind == "f" else None) for x in columns]
         for episode, (start, stop) in enumerate(zip(dataset.offsets[:-1], dataset.offsets[1:])):
-            digest = hashlib.blake2b(
-                b"".join(x[start:stop].tobytes() for x in columns), digest_size=16
-            ).digest()
+            digest = hashlib.blake2b(b"".join(x[start:stop].tobytes() for x in columns), digest_size=16).digest()
             place = chunk.place_of(start)
             if digest in self.seen:
-                message = (
-                    f"episode {dataset['eps_id'][start]} is a duplicate of the one at {self.seen[digest]}"
-                )
+                message = f"episode {dataset['eps_id'][start]} is a duplicate of the one at {self.seen[digest]}"
                 yield episode, Problem(place, "duplicate", message)
             else:
                 self.seen[digest] = place

@@ -23,9 +23,7 @@ def each(convert: Callable[[Any], Any], column: Any, name: str, expected: str) -
         try:
             converted.append(convert(value))
         except (ValueError, TypeError, KeyError, OverflowError):
-            shown = (
-                "nothing" if value is None or (isinstance(value, str) and not value) else reprlib.repr(value)
-            )
+            shown = "nothing" if value is None or (isinstance(value, str) and not value) else reprlib.repr(value)
             failures[row] = f"{name} holds {shown}, which is not {expected}"
     if failures:
         raise BadRows(failures)
@@ -72,9 +70,7 @@ def _form(row: Any) -> tuple[str, tuple[Any, ...] | int]:
     if isinstance(row, dict):
         return "keys", tuple(sorted(row))
     try:
-        if not isinstance(row, tuple) and not (
-            isinstance(row, list) and any(isinstance(x, dict) for x in row)
-        ):
+        if not isinstance(row, tuple) and not (isinstance(row, list) and any(isinstance(x, dict) for x in row)):
             return "shape", np.shape(row)
     except ValueError:
         pass
@@ -117,9 +113,7 @@ def ids(column: Tree, name: str) -> np.ndarray:
     column = scalars(column, name)
     if column.dtype.kind in "iu":
         return column
-    values = each(
-        _id, column.tolist(), name, "a usable id: text, or a whole number that has not been rounded"
-    )
+    values = each(_id, column.tolist(), name, "a usable id: text, or a whole number that has not been rounded")
     if all(isinstance(value, int) and abs(value) < 2**63 for value in values):
         return np.array(values, np.int64)
     return object_column([str(value) for value in values])

@@ -25,9 +25,7 @@ def destination(path: str | os.PathLike[str], file_format: str | None) -> tuple[
     """The local path, the format, and whether the path is a folder for shards."""
     text = os.fspath(path)
     if _is_remote(path):
-        raise DataError(
-            f"{sources.without_credentials(text)}: only convert, merge, split and filter can write to a URI. Give a local path."
-        )
+        raise DataError(f"{sources.without_credentials(text)}: a recording cannot go to a URI. Give a local path.")
     local = Path(text.removeprefix("file://")).expanduser()
     named = formats.format_of(local)
     chosen = formats.format_of(local, file_format)
@@ -36,9 +34,7 @@ def destination(path: str | os.PathLike[str], file_format: str | None) -> tuple[
     is_folder = text.endswith(("/", os.sep)) or (named is None and local.is_dir())
     if chosen is None and not is_folder:
         suffixes = ", ".join(f".{name}" for name in formats.WRITERS)
-        raise DataError(
-            f"{text} does not name a format. End it in one of {suffixes}, or in / for a folder of shards."
-        )
+        raise DataError(f"{text} does not name a format. End it in one of {suffixes}, or in / for a folder of shards.")
     if not is_folder and local.is_dir():
         raise DataError(f"{text} is a folder. End the path in / to write shards into it, or choose another.")
     return local, chosen or "parquet", is_folder
@@ -85,9 +81,7 @@ def _is_remote(path: str | os.PathLike[str]) -> bool:
 def _check_replaceable(path: Path, overwrite: bool, file_format: str) -> None:
     if not overwrite:
         files.refuse_existing(path)
-        files.refuse_existing(
-            journal.path_for(path), "It holds an interrupted recording. Use --overwrite to drop it"
-        )
+        files.refuse_existing(journal.path_for(path), "It holds an interrupted recording. Use --overwrite to drop it")
     elif path.is_dir():
         ours = (
             {path / "data"}
@@ -95,9 +89,7 @@ def _check_replaceable(path: Path, overwrite: bool, file_format: str) -> None:
             else set(path.glob(SHARD_PATTERN))
         )
         if others := [
-            entry.name
-            for entry in path.iterdir()
-            if entry not in ours and not entry.name.startswith(".part-")
+            entry.name for entry in path.iterdir() if entry not in ours and not entry.name.startswith(".part-")
         ]:
             raise DataError(
                 f"{path} holds other things, such as {others[0]}, so it is not replaced. Choose another folder."
@@ -129,9 +121,7 @@ def _write_shards(datasets: Iterator[Dataset], folder: Path, file_format: str, s
             yield from ((shard, dataset.select(shards == shard)) for shard in np.unique(shards))
 
     folder.mkdir()
-    for name, (_, parts) in zip(
-        shard_names(file_format), itertools.groupby(numbered_parts(), lambda part: part[0])
-    ):
+    for name, (_, parts) in zip(shard_names(file_format), itertools.groupby(numbered_parts(), lambda part: part[0])):
         formats.WRITERS[file_format]((part for _, part in parts), folder / name)
 
 
@@ -146,11 +136,7 @@ def _upload(
         system, remote = fs.FileSystem.from_uri(uri)
         exists = system.get_file_info(remote).type
         if exists == fs.FileType.Directory or (exists == fs.FileType.File and not overwrite):
-            remedy = (
-                "Choose another address"
-                if exists == fs.FileType.Directory
-                else "Use --overwrite to replace it"
-            )
+            remedy = "Choose another address" if exists == fs.FileType.Directory else "Use --overwrite to replace it"
             raise DataError(f"{shown} already exists. {remedy}.")
         with tempfile.TemporaryDirectory() as folder:
             local = Path(folder, Path(remote).name)

@@ -64,9 +64,7 @@ class ModelConfig(Options):
             raise ValueError("each entry of model.conv_filters is [channels, kernel, stride]")
         if self.custom_model_config and not self.custom_model:
             raise ValueError("model.custom_model_config needs model.custom_model")
-        if (self.lstm_use_prev_action or self.lstm_use_prev_reward) and not (
-            self.use_lstm or self.custom_model
-        ):
+        if (self.lstm_use_prev_action or self.lstm_use_prev_reward) and not (self.use_lstm or self.custom_model):
             raise ValueError("the previous action and reward feed a memory, so set model.use_lstm=true")
         return self
 

@@ -11,7 +11,7 @@ from offline_rl.models.layers import ACTIVATIONS
 
 
 class StackedLinear(nn.Module):
-    """`count` independent Xavier-uniform layers, applied in one matrix product: `[count, B, in]` to `[count, B, out]`."""
+    """`count` Xavier-uniform layers in one matrix product: `[count, B, in]` to `[count, B, out]`."""
 
     def __init__(self, count: int, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -30,13 +30,7 @@ class Critics(nn.Module):
     """`count` independent networks from an input `[..., F]` to `[count, ..., outputs]`."""
 
     def __init__(
-        self,
-        count: int,
-        inputs: int,
-        widths: Sequence[int],
-        activation: Activation,
-        layer_norm: bool,
-        outputs: int = 1,
+        self, count: int, inputs: int, widths: Sequence[int], activation: Activation, layer_norm: bool, outputs: int = 1
     ) -> None:
         super().__init__()
         sizes = [inputs, *widths]

@@ -129,9 +129,7 @@ class Gaussian(Distribution):
 
     def kl(self, other: Self) -> Tensor:
         spread = (2 * self.log_std).exp() + (self.mean - other.mean).square()
-        return _total(
-            other.log_std - self.log_std + 0.5 * spread * (-2 * other.log_std).exp() - 0.5, self.rank
-        )
+        return _total(other.log_std - self.log_std + 0.5 * spread * (-2 * other.log_std).exp() - 0.5, self.rank)
 
     def with_fixed_spread(self) -> Self:
         return type(self)(self.mean, self.log_std.detach(), self.rank)
@@ -229,9 +227,7 @@ class Composite(Distribution):
 
     def with_inputs(self, inputs: Tensor) -> Self:
         pieces = inputs.split([part.inputs.shape[-1] for part in self.parts], -1)
-        return type(self)(
-            [part.with_inputs(x.contiguous()) for part, x in zip(self.parts, pieces)], self.structure
-        )
+        return type(self)([part.with_inputs(x.contiguous()) for part, x in zip(self.parts, pieces)], self.structure)
 
     def sample(self) -> Tree:
         return with_leaves(self.structure, (part.sample() for part in self.parts))

@@ -26,9 +26,7 @@ class ConvNet(nn.Module):
             self.layers.extend([nn.Conv2d(channels, outputs, kernel, stride), nn.ReLU()])
             channels, height, width = outputs, (height - kernel) // stride + 1, (width - kernel) // stride + 1
             if min(height, width) < 1:
-                raise OfflineRLError(
-                    f"model.conv_filters shrink {shape} images to nothing. Use fewer or smaller."
-                )
+                raise OfflineRLError(f"model.conv_filters shrink {shape} images to nothing. Use fewer or smaller.")
         self.output_size = channels * height * width
 
     @staticmethod

@@ -82,9 +82,7 @@ class GaussianHead(BoxHead):
     def __init__(self, inputs: int, space: Box, config: ModelConfig) -> None:
         super().__init__(inputs, space, config)
         self.log_std = nn.Parameter(torch.zeros(space.shape))
-        self.log_std_by_state = (
-            None if config.free_log_std else output_layer(inputs, self.mean.out_features, config)
-        )
+        self.log_std_by_state = None if config.free_log_std else output_layer(inputs, self.mean.out_features, config)
 
     def set_std(self, std: np.ndarray) -> None:
         """Set the deviation, given in the environment's units."""
@@ -161,8 +159,6 @@ class ActionHead(nn.Module):
             parts = [part(features) for part in self.parts]
         else:
             masks = mask.split(self.choices, -1)
-            parts = [
-                part(features, m) if m.shape[-1] else part(features) for part, m in zip(self.parts, masks)
-            ]
+            parts = [part(features, m) if m.shape[-1] else part(features) for part, m in zip(self.parts, masks)]
         nested = isinstance(self.structure, dict | tuple)
         return distributions.Composite(parts, self.structure) if nested else parts[0]

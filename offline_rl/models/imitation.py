@@ -56,10 +56,7 @@ class ImitationModel(nn.Module):
         self._metrics = {}
         if self.active and "policy" in losses:
             imitation_loss = self.imitation_loss()
-            self._metrics = {
-                "policy_loss": losses["policy"].detach(),
-                "imitation_loss": imitation_loss.detach(),
-            }
+            self._metrics = {"policy_loss": losses["policy"].detach(), "imitation_loss": imitation_loss.detach()}
             losses = {**losses, "policy": losses["policy"] + self.weight * imitation_loss}
         return self.model.custom_loss(losses, batch)
 

@@ -42,9 +42,7 @@ class Model(nn.Module):
     (`build_encoder`, `build_memory`, `forward`). A subclass takes `model.custom_model_config` as keywords.
     """
 
-    def __init__(
-        self, observation_space: Space, action_space: Space, config: ModelConfig | None = None
-    ) -> None:
+    def __init__(self, observation_space: Space, action_space: Space, config: ModelConfig | None = None) -> None:
         super().__init__()
         self.observation_space, self.action_space = observation_space, action_space
         self.config = config = config or ModelConfig()
@@ -52,9 +50,7 @@ class Model(nn.Module):
         self.actor = self.build_tower(config.fcnet_hiddens, config.post_fcnet_hiddens)
         self.head = ActionHead(self.actor.output_size, action_space, config)
         self.value_tower = (
-            None
-            if config.vf_share_layers
-            else self.build_tower(config.fcnet_hiddens, config.post_fcnet_hiddens)
+            None if config.vf_share_layers else self.build_tower(config.fcnet_hiddens, config.post_fcnet_hiddens)
         )
         self.value_head = output_layer((self.value_tower or self.actor).output_size, 1, config, gain=1.0)
         self._actor_states = len(self.actor.initial_state())
@@ -118,28 +114,21 @@ class Model(nn.Module):
         """
         wants_state = state is not None or "mask" not in batch
         state = tuple(state or batch.get("state_in", ()))
-        features, after = self.actor(
-            batch, self.preprocess, state[: self._actor_states], stop_at_padding=wants_state
-        )
+        features, after = self.actor(batch, self.preprocess, state[: self._actor_states], stop_at_padding=wants_state)
         value_features = features
         if self.value_tower:
             value_features, value_after = self.value_tower(
                 batch, self.preprocess, state[self._actor_states :], stop_at_padding=wants_state
             )
             after += value_after
-        distribution, value = (
-            self.head(features, self.action_mask(batch["obs"])),
-            self.value_head(value_features),
-        )
+        distribution, value = (self.head(features, self.action_mask(batch["obs"])), self.value_head(value_features))
         return ModelOutput(distribution, value.squeeze(-1), after if wants_state else (), features)
 
     def distribution(self, batch: Batch) -> Distribution:
         """`self(batch).distribution`, without the cost of the value network."""
         if self.overrides("forward"):
             return self(batch).distribution
-        features, _ = self.actor(
-            batch, self.preprocess, tuple(batch.get("state_in", ()))[: self._actor_states]
-        )
+        features, _ = self.actor(batch, self.preprocess, tuple(batch.get("state_in", ()))[: self._actor_states])
         return self.head(features, self.action_mask(batch["obs"]))
 
     def action_mask(self, obs: Any) -> Tensor | None:
@@ -196,9 +185,7 @@ class Model(nn.Module):
             raise OfflineRLError("The demonstrations have no rewards. Turn model.lstm_use_prev_reward off.")
         needed = ("obs", "actions", "rewards") if self.is_recurrent else ("obs", "actions")
         columns = needed if type(self) is Model else None
-        return Reader(
-            demos, batch_size, seed=seed, device=self.device, shape=self.batch_shape(), columns=columns
-        )
+        return Reader(demos, batch_size, seed=seed, device=self.device, shape=self.batch_shape(), columns=columns)
 
 
 def build_model(observation_space: Space, action_space: Space, config: ModelConfig) -> Model:

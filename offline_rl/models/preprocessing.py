@@ -117,6 +117,14 @@ class Preprocessor(nn.Module):
             if isinstance(part, Standardize):
                 part.update(rows)
 
+    def jittered(self, obs: Tree, std: float) -> Tree:
+        """Raw observations with Gaussian noise on the vectors, `std` being in standardised units."""
+        noisy = (
+            x + torch.randn(x.shape, device=x.device) * (std / part.scale) if isinstance(part, Standardize) else x
+            for part, x in zip(self.parts, leaves(obs))
+        )
+        return with_leaves(self.structure, noisy)
+
     def forward(self, obs: Tree) -> Tree:
         return with_leaves(self.structure, (part(x) for part, x in zip(self.parts, leaves(obs))))
 

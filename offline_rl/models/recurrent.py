@@ -53,16 +53,12 @@ class RecurrentNetwork(nn.Module):
         return torch.cat(steps, dim=1).flatten(0, 1), state
 
     def _batch_major(self, inputs: Tensor, state: State, seq_lens: Tensor) -> tuple[Tensor, State]:
-        outputs, after = self.forward_rnn(
-            inputs.transpose(0, 1) if self.time_major else inputs, state, seq_lens
-        )
+        outputs, after = self.forward_rnn(inputs.transpose(0, 1) if self.time_major else inputs, state, seq_lens)
         return outputs.transpose(0, 1) if self.time_major else outputs, tuple(after)
 
 
 def select_state(condition: Tensor, chosen: State, otherwise: State) -> State:
-    return tuple(
-        torch.where(condition.view(-1, *[1] * (a.ndim - 1)), a, b) for a, b in zip(chosen, otherwise)
-    )
+    return tuple(torch.where(condition.view(-1, *[1] * (a.ndim - 1)), a, b) for a, b in zip(chosen, otherwise))
 
 
 class LSTM(RecurrentNetwork):
@@ -72,7 +68,7 @@ class LSTM(RecurrentNetwork):
         self.lstm = nn.LSTM(input_size, cell_size, batch_first=not time_major)
 
     def initial_state(self) -> State:
-        zeros = self.lstm.weight_hh_l0.new_zeros(self.lstm.hidden_size)
+        zeros = next(self.parameters()).new_zeros(self.lstm.hidden_size)
         return zeros, zeros
 
     def forward_rnn(self, inputs: Tensor, state: State, seq_lens: Tensor) -> tuple[Tensor, State]:

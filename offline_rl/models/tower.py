@@ -13,9 +13,7 @@ Preprocess = Callable[[Tree], Tree]
 
 
 class Tower(nn.Module):
-    def __init__(
-        self, encoder: nn.Module, previous: PreviousStep, memory: RecurrentNetwork | None, post: MLP
-    ) -> None:
+    def __init__(self, encoder: nn.Module, previous: PreviousStep, memory: RecurrentNetwork | None, post: MLP) -> None:
         super().__init__()
         self.encoder, self.previous, self.memory, self.post = encoder, previous, memory, post
         self.output_size = post.output_size

@@ -15,9 +15,7 @@ PolicyFactory = Callable[[int], TrainablePolicy]
 """Makes a policy on the CPU from a seed. Its weights are set before it acts."""
 
 
-def local_collector(
-    env: str, policy: TrainablePolicy, num_envs: int, seed: int, number: int, infos: bool
-) -> Collector:
+def local_collector(env: str, policy: TrainablePolicy, num_envs: int, seed: int, number: int, infos: bool) -> Collector:
     """The collector of process `number`, with seeds and episode ids that no other process has."""
     return Collector(
         env, policy, num_envs, derive_seed(seed, "collector", number), first_id=number << 40, keep_infos=infos

@@ -15,14 +15,8 @@ def is_heavy(config: RunConfig, task: Task) -> bool:
     """Whether arithmetic, rather than the cost of each call, sets the pace of an update."""
     if not isinstance(config, AlgorithmConfig):
         return False
-    widths = [
-        *config.model.fcnet_hiddens,
-        *config.model.post_fcnet_hiddens,
-        *getattr(config, "critic_hiddens", ()),
-    ]
-    return max(widths, default=0) >= 512 or any(
-        map(spaces.is_image, spaces.leaf_spaces(task.observation_space))
-    )
+    widths = [*config.model.fcnet_hiddens, *config.model.post_fcnet_hiddens, *getattr(config, "critic_hiddens", ())]
+    return max(widths, default=0) >= 512 or any(map(spaces.is_image, spaces.leaf_spaces(task.observation_space)))
 
 
 def choose_device(name: str, config: RunConfig, task: Task) -> torch.device:
@@ -31,9 +25,7 @@ def choose_device(name: str, config: RunConfig, task: Task) -> torch.device:
     if name.partition(":")[0] not in ("cpu", "cuda"):
         raise OfflineRLError(f"Unknown device '{name}'. Choose auto, cpu or cuda.")
     if name != "cpu" and not isinstance(config, AlgorithmConfig):
-        raise OfflineRLError(
-            "A user-written policy places its own networks. Pass it the device in policy_config."
-        )
+        raise OfflineRLError("A user-written policy places its own networks. Pass it the device in policy_config.")
     if name != "cpu" and not torch.cuda.is_available():
         raise OfflineRLError("--device cuda needs a GPU and a CUDA build of torch. Use --device cpu or auto.")
     return torch.device(name)

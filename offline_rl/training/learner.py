@@ -19,9 +19,7 @@ from offline_rl.training.optimizers import CustomOptimizer, FlatAdam, Optimizer
 class Learner:
     """With `demos`, an online algorithm's model is wrapped in the built-in imitation loss."""
 
-    def __init__(
-        self, algorithm: Algorithm, total_steps: int, demos: Dataset | None = None, seed: int = 0
-    ) -> None:
+    def __init__(self, algorithm: Algorithm, total_steps: int, demos: Dataset | None = None, seed: int = 0) -> None:
         self.algorithm, self.total_steps = algorithm, total_steps
         self.steps = self.updates = 0
         model, config = algorithm.model, algorithm.config
@@ -79,9 +77,7 @@ class Learner:
         metrics = objective.metrics | {f"model/{name}": value for name, value in self.hook.metrics().items()}
         if self.is_custom:
             metrics |= {f"loss/{name}": loss for name, loss in losses.items()}
-        detached = {
-            name: value.detach() if isinstance(value, Tensor) else value for name, value in metrics.items()
-        }
+        detached = {name: value.detach() if isinstance(value, Tensor) else value for name, value in metrics.items()}
         return gradients, Objective({}, detached, objective.td_errors)
 
     def apply(self, gradients: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -101,7 +97,7 @@ class Learner:
         changed = self.hook.custom_loss(means, batch)
         if self.is_custom:
             self._check(changed, losses.keys())
-        return changed if scale is None else {name: loss * scale for name, loss in changed.items()}
+        return changed if scale is None else {**changed, **{name: changed[name] * scale for name in losses}}
 
     def _check(self, losses: Any, given: Collection[str]) -> None:
         if not isinstance(losses, Mapping) or not set(given) <= losses.keys():
@@ -113,9 +109,7 @@ class Learner:
                     f"Add it to losses['policy'], or return an optimizer named '{name}' from custom_optimizers."
                 )
             if not isinstance(loss, Tensor) or loss.ndim:
-                raise OfflineRLError(
-                    f"The loss '{name}' from custom_loss must be a scalar tensor. Take its mean."
-                )
+                raise OfflineRLError(f"The loss '{name}' from custom_loss must be a scalar tensor. Take its mean.")
 
     def state_dict(self) -> dict[str, Any]:
         optimizers = {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()}

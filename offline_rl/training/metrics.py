@@ -30,9 +30,7 @@ class Averages:
         pending, self._pending = self._pending, collections.defaultdict(list)
         for name, values in pending.items():
             try:
-                total = (
-                    torch.stack(values).sum() if torch.is_tensor(values[0]) else np.sum(values, dtype=float)
-                )
+                total = torch.stack(values).sum() if torch.is_tensor(values[0]) else np.sum(values, dtype=float)
             except (TypeError, ValueError):
                 raise OfflineRLError(f"The metric '{name}' must be a number, not {values[0]!r}.") from None
             self._sums[name] += float(total)

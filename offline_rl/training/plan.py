@@ -69,9 +69,7 @@ def make_plan(
     if steps < 1 or seed < 0 or (workers or 0) < 0:
         raise OfflineRLError("--steps must be at least 1, and --seed and --workers at least 0.")
     if online and env is None:
-        raise OfflineRLError(
-            f"{name} learns in an environment. Name one with --env, or use bc, which needs none."
-        )
+        raise OfflineRLError(f"{name} learns in an environment. Name one with --env, or use bc, which needs none.")
     if not online and demos is None:
         raise OfflineRLError(f"{name} learns from recorded steps. Give them with --demos.")
     if not online and workers:
@@ -126,14 +124,10 @@ def _config_class(name: str) -> type[RunConfig]:
 def _check_support(name: str, action_space: Space) -> None:
     if name in ALGORITHMS and not ALGORITHMS[name].supports(action_space):
         able = ", ".join(other for other, algorithm in ALGORITHMS.items() if algorithm.supports(action_space))
-        raise OfflineRLError(
-            f"{name} cannot choose actions from {action_space}. These algorithms can: {able}."
-        )
+        raise OfflineRLError(f"{name} cannot choose actions from {action_space}. These algorithms can: {able}.")
 
 
-def _warn_of_idle_options(
-    config: RunConfig, task: Task, given: Mapping[str, Any], defaults: Mapping[str, Any]
-) -> None:
+def _warn_of_idle_options(config: RunConfig, task: Task, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
     for pattern, reason in config.idle_options(task).items():
         for key, value in given.items():
             matches = key.startswith(pattern) if pattern.endswith(".") else key == pattern

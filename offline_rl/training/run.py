@@ -1,5 +1,6 @@
 """The run folder, and the policies that come out of it. `docs/runs.md` describes its files."""
 
+import contextlib
 import functools
 import json
 import math
@@ -42,9 +43,7 @@ class Run:
             raise OfflineRLError(f"{self.path} has format version {version}. Upgrade offline-rl to open it.")
 
     @classmethod
-    def create(
-        cls, path: Path, settings: dict[str, Any], options: dict[str, Any], both: tuple[Space, Space]
-    ) -> "Run":
+    def create(cls, path: Path, settings: dict[str, Any], options: dict[str, Any], both: tuple[Space, Space]) -> "Run":
         try:
             config = tomli_w.dumps(options | {"run": {"format_version": FORMAT_VERSION, **settings}})
         except TypeError as error:
@@ -55,11 +54,7 @@ class Run:
             files.remove(path / name)
         (path / "checkpoints").mkdir(parents=True)
         described = dict(zip(("observation_space", "action_space"), map(spaces.to_json, both)))
-        for name, text in {
-            "spaces.json": json.dumps(described),
-            "metrics.jsonl": "",
-            "config.toml": config,
-        }.items():
+        for name, text in {"spaces.json": json.dumps(described), "metrics.jsonl": "", "config.toml": config}.items():
             with files.replacing(path / name) as partial:
                 partial.write_text(text, encoding="utf-8")
         return cls(path)
@@ -75,9 +70,7 @@ class Run:
         """The observation space and the action space."""
         try:
             described = json.loads((self.path / "spaces.json").read_bytes())
-            return spaces.from_json(described["observation_space"]), spaces.from_json(
-                described["action_space"]
-            )
+            return spaces.from_json(described["observation_space"]), spaces.from_json(described["action_space"])
         except (OSError, ValueError, KeyError) as error:
             raise OfflineRLError(f"{self.path / 'spaces.json'} is missing or damaged ({error}).") from None
 
@@ -90,9 +83,7 @@ class Run:
     def add(self, row: Row, weights: Any) -> None:
         """The checkpoint goes first, so that every row has one."""
         tensor_files.save(self._checkpoint_path(row["steps"]), weights)
-        finite = {
-            name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in row.items()
-        }
+        finite = {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in row.items()}
         with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
             file.write(json.dumps(finite) + "\n")
 
@@ -110,9 +101,7 @@ class Run:
         if not rows:
             raise OfflineRLError(f"{self.path} has no checkpoint yet. Let the run go on for longer.")
         for measure, sign in (("evaluation/return_mean", -1), ("validation_loss", 1)):
-            if scored := [
-                (sign * row[measure], i) for i, row in enumerate(rows) if row.get(measure) is not None
-            ]:
+            if scored := [(sign * row[measure], i) for i, row in enumerate(rows) if row.get(measure) is not None]:
                 return rows[min(scored)[1]], measure
         return rows[-1], "steps"
 
@@ -121,9 +110,7 @@ class Run:
         known = [row["steps"] for row in self.metrics()]
         steps = {"best": best["steps"], "last": known[-1]}.get(str(checkpoint), checkpoint)
         if steps not in known:
-            raise OfflineRLError(
-                f"{self.path} has no checkpoint {checkpoint}. Choose best, last or one of {known}."
-            )
+            raise OfflineRLError(f"{self.path} has no checkpoint {checkpoint}. Choose best, last or one of {known}.")
         return tensor_files.load(self._checkpoint_path(int(steps)))
 
     def _checkpoint_path(self, steps: int) -> Path:
@@ -183,5 +170,5 @@ def evaluate(
     if env is None:
         raise OfflineRLError(f"{run.path} was trained without an environment. Name one with --env.")
     policy = run.load_policy(checkpoint)
-    with make_env(env) as made:
+    with contextlib.closing(make_env(env)) as made:
         return score(made, policy.for_env(made), range(seed, seed + episodes), progress)

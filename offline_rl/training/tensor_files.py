@@ -56,6 +56,4 @@ def load(path: Path) -> Any:
         with safetensors.safe_open(path, "pt") as file:
             return rebuild(json.loads(file.metadata()["structure"]))
     except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
-        raise OfflineRLError(
-            f"The checkpoint {path} is missing or damaged ({error}). Copy the run again."
-        ) from None
+        raise OfflineRLError(f"The checkpoint {path} is missing or damaged ({error}). Copy the run again.") from None

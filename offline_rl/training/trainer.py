@@ -50,18 +50,10 @@ class Trainer:
         self._check_out()
         source = None if init is None else Run(Path(init))
         if source and source.path.resolve() == self._out:
-            raise OfflineRLError(
-                "--init and --out name the same run, which would be lost. Choose another --out."
-            )
-        self._plan = plan = make_plan(
-            algorithm, env, demos, steps, seed, device, source, workers, options or {}
-        )
-        settings = {"algorithm": plan.algorithm, "env": plan.env, "steps": steps, "seed": seed}
-        settings |= {
-            "workers": plan.task.workers,
-            "device": str(plan.device),
-            "init": source and str(source.path),
-        }
+            raise OfflineRLError("--init and --out name the same run, which would be lost. Choose another --out.")
+        self._plan = plan = make_plan(algorithm, env, demos, steps, seed, device, source, workers, options or {})
+        settings: dict[str, Any] = {"algorithm": plan.algorithm, "env": plan.env, "steps": steps, "seed": seed}
+        settings |= {"workers": plan.task.workers, "device": str(plan.device), "init": source and str(source.path)}
         if demos is not None and (dataset := plan.task.demos) is not None:
             settings |= {"demos": source_names(demos), "demos_env_id": dataset.env_id}
             settings["demos_return_mean"] = dataset.return_mean

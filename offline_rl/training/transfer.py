@@ -37,20 +37,14 @@ def inherited_options(source: Run, algorithm: str) -> dict[str, Any]:
 def carry_policy(model: Model, source: Run) -> None:
     weights = source.weights()["model"]
     wanted = {name: tensor for name, tensor in model.state_dict().items() if not name.startswith("value_")}
-    fitting = {
-        name: weights[name]
-        for name in wanted
-        if name in weights and weights[name].shape == wanted[name].shape
-    }
+    fitting = {name: weights[name] for name in wanted if name in weights and weights[name].shape == wanted[name].shape}
     model.load_state_dict(fitting, strict=False)
     for name, head in model.head.named_modules(prefix="head"):
         if isinstance(head, GaussianHead) and f"{name}.log_std" not in fitting:
             head.set_std(_STARTING_STD * np.asarray(head.scale.half_range.cpu()))
             log.info("The source has no deviation to carry over, so exploration starts at %s.", _STARTING_STD)
     if fresh := [name for name in wanted if name not in fitting and "log_std" not in name]:
-        warn(
-            f"These weights are missing from {source.path} or have other shapes, so they start anew: {_brief(fresh)}."
-        )
+        warn(f"These weights are missing from {source.path} or have other shapes, so they start anew: {_brief(fresh)}.")
     if unused := [name for name in weights if name not in wanted and not name.startswith("value_")]:
         log.info("The new policy has no use for these weights of the source: %s.", _brief(unused))
 
@@ -75,8 +69,7 @@ def carry_critic(algorithm: Algorithm, source: Run) -> bool:
         log.info("Carried over the policy and the critic of %s. Optimizers start anew.", source.path)
     else:
         log.info(
-            "Carried over the policy of %s. It has no critic of this kind and size, so ours starts anew.",
-            source.path,
+            "Carried over the policy of %s. It has no critic of this kind and size, so ours starts anew.", source.path
         )
     return carried
 

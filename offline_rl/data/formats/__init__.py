@@ -142,12 +142,8 @@ def _recognize(source: Source, reading: Reading) -> Reader | None:
     if not must_read and suffix in _NOTE_SUFFIXES:
         return None
     beginning = text.beginning(source)
-    content = "".join(
-        line for line in beginning.splitlines(True) if not line.lstrip().startswith(("#", "//"))
-    ).lstrip()
-    if re.match(r'\{\s*("|\}|$)|\[\s*([\[\]{]|$)', content) or (
-        content[:1] in ("{", "[") and "json" in suffix
-    ):
+    content = "".join(line for line in beginning.splitlines(True) if not line.lstrip().startswith(("#", "//"))).lstrip()
+    if re.match(r'\{\s*("|\}|$)|\[\s*([\[\]{]|$)', content) or (content[:1] in ("{", "[") and "json" in suffix):
         if source.found_by_search and json_files.is_side_file(source, reading):
             return None
         return json_files.read if must_read or re.search(r'"(type|obs|state|act)', content) else None

@@ -50,18 +50,12 @@ class CellParser:
     def column(self, cells: Sequence[str], name: str, role: str | None) -> Tree:
         if role == "eps_id":
             return column_of([self._id(cell.strip()) for cell in cells])
-        if (plain := self._plain_numbers(cells)) is not None and (
-            role in self.NUMERIC or _keeps_its_digits(cells)
-        ):
+        if (plain := self._plain_numbers(cells)) is not None and (role in self.NUMERIC or _keeps_its_digits(cells)):
             return plain
         if role in self.NUMERIC:
             for row, cell in enumerate(cells):
                 if "..." in cell and "[" in cell:
-                    raise BadRows(
-                        {
-                            row: f"{name} was shortened with '...' when it was printed, so its numbers are lost. Save the arrays as lists"
-                        }
-                    )
+                    raise BadRows({row: f"{name} was shortened with '...' and has lost numbers. Save arrays as lists"})
             return column_of(values.each(self._value, cells, name, self._expected_number()))
         if role in ("terminateds", "truncateds", "dones", "episode_starts"):
             return object_column([re.sub(r"[.,]0+$|[\[\]]", "", cell.strip()) for cell in cells])
@@ -136,17 +130,14 @@ def _keeps_its_digits(cells: Sequence[str]) -> bool:
 def _text(cell: str) -> str:
     return (
         cell[1:]
-        if cell.startswith("'")
-        and (cell[1:].lstrip(" ").startswith(FORMULA_STARTS) or _looks_typed(cell[1:]))
+        if cell.startswith("'") and (cell[1:].lstrip(" ").startswith(FORMULA_STARTS) or _looks_typed(cell[1:]))
         else cell
     )
 
 
 def _looks_typed(text: str) -> bool:
     return bool(
-        re.match(
-            r"\s*([\[({0-9.]|[A-Za-z_][\w.]*\(|(true|false|nan|inf|infinity)\s*$)|\s", text, re.IGNORECASE
-        )
+        re.match(r"\s*([\[({0-9.]|[A-Za-z_][\w.]*\(|(true|false|nan|inf|infinity)\s*$)|\s", text, re.IGNORECASE)
     )
 
 
@@ -174,8 +165,7 @@ def parse_printed(cell: str, max_depth: int) -> Any:
             stack[-1][1].append(_WORDS[word] if word in _WORDS else _number(word))
         elif kind == "call" or word in _CLOSING:
             if len(stack) > max_depth or (
-                kind == "call"
-                and not re.fullmatch(r"((np|numpy|torch)\.)?(array|tensor|u?int\d+|float\d+)\(", word)
+                kind == "call" and not re.fullmatch(r"((np|numpy|torch)\.)?(array|tensor|u?int\d+|float\d+)\(", word)
             ):
                 raise ValueError
             stack.append((word, []))

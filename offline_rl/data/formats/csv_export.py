@@ -34,16 +34,12 @@ def _cells(batch: Batch) -> Iterator[tuple[str, list[str]]]:
     for column, tree in batch.items():
         for name, leaf in named_leaves(tree, column):
             if leaf.dtype == object:
-                yield (
-                    name,
-                    ["" if x is None else escaped(x) if isinstance(x, str) else _json(x) for x in leaf],
-                )
+                yield (name, ["" if x is None else escaped(x) if isinstance(x, str) else _json(x) for x in leaf])
             elif leaf.ndim == 1:
                 yield name, _numbers(leaf)
             elif leaf.ndim == 2 and column in names.VECTORS:
                 yield from (
-                    (f"{name}_{i}" if name == column else f"{name}[{i}]", _numbers(x))
-                    for i, x in enumerate(leaf.T)
+                    (f"{name}_{i}" if name == column else f"{name}[{i}]", _numbers(x)) for i, x in enumerate(leaf.T)
                 )
             else:
                 yield name, [_json(row.tolist()) for row in leaf]

@@ -22,7 +22,7 @@ _CELLS_PER_FRAGMENT = 200_000
 
 
 class _Header(NamedTuple):
-    index: int
+    line: int
     delimiter: str
     cells: list[str]
 
@@ -42,22 +42,20 @@ def read(source: Source, reading: Reading) -> Iterator[Fragment]:
         raise DataError("its format is not recognised. A CSV file needs a row of column names")
     titles = [cell if cell and not re.fullmatch(r"Unnamed: \d+", cell) else "" for cell in header.cells]
     if repeated := [title for title in titles if title and titles.count(title) > 1]:
-        raise DataError(f"line {header.index + 1} names the column '{repeated[0]}' twice. Rename one")
+        raise DataError(f"line {header.line} names the column '{repeated[0]}' twice. Rename one")
     roles = {
         name: ours
         for ours, recipe in names.recipes([t for t in titles if t], reading.options.columns).items()
         for name in names.sources(recipe)
     }
     parser = CellParser(header.delimiter, reading.limits)
-    rows = _rows(itertools.chain(top[header.index + 1 :], lines), header, source.name, reading)
+    rows = _rows(itertools.chain(top[header.line :], lines), header, source.name, reading)
     while block := _take(rows, reading.part_bytes // 16):
         while block:
             numbers, cells = zip(*block)
             try:
                 columns = list(zip(*cells))
-                parser.look_at(
-                    column for title, column in zip(titles, columns) if roles.get(title) in parser.NUMERIC
-                )
+                parser.look_at(column for title, column in zip(titles, columns) if roles.get(title) in parser.NUMERIC)
                 batch = Batch(
                     {
                         title or f"column_{i}": parser.column(column, title, roles.get(title))
@@ -84,17 +82,12 @@ def _take(rows: Iterator[tuple[int, list[str]]], characters: int) -> list[tuple[
     return block
 
 
-def _rows(
-    lines: Iterable[str], header: _Header, file: str, reading: Reading
-) -> Iterator[tuple[int, list[str]]]:
+def _rows(lines: Iterable[str], header: _Header, file: str, reading: Reading) -> Iterator[tuple[int, list[str]]]:
     """Rows as wide as the header, each with the line on which it starts."""
     reader = csv.reader(_spaced(lines, header.delimiter), delimiter=header.delimiter, skipinitialspace=True)
-    width, named = (
-        len(header.cells),
-        len(list(itertools.dropwhile(lambda cell: not cell, reversed(header.cells)))),
-    )
+    width, named = (len(header.cells), len(list(itertools.dropwhile(lambda cell: not cell, reversed(header.cells)))))
     while True:
-        number = header.index + 2 + reader.line_num
+        number = header.line + 1 + reader.line_num
         try:
             row = next(reader)
         except StopIteration:
@@ -108,8 +101,7 @@ def _rows(
         if len(row) != width:
             if len(row) < named or any(map(str.strip, row[width:])):
                 reading.damage(
-                    Place(file, "line", number),
-                    f"the row is ragged: it has {len(row)} cells, and the header {width}",
+                    Place(file, "line", number), f"the row is ragged: it has {len(row)} cells, and the header {width}"
                 )
                 continue
             row = (row + [""] * width)[:width]
@@ -136,9 +128,7 @@ def _find_header(lines: list[str], reading: Reading) -> _Header | None:
                 cells = _cleaned(
                     next(
                         csv.reader(
-                            _spaced([line.removeprefix("# ")], delimiter),
-                            delimiter=delimiter,
-                            skipinitialspace=True,
+                            _spaced([line.removeprefix("# ")], delimiter), delimiter=delimiter, skipinitialspace=True
                         )
                     )
                 )
@@ -147,10 +137,7 @@ def _find_header(lines: list[str], reading: Reading) -> _Header | None:
             if not any(re.fullmatch(r"-?\d*[.,]\d+|\[.*", cell) for cell in cells):
                 score = _score(cells, reading)
                 candidates.append(
-                    (
-                        (score >= 100, delimiter != " ", score, len(cells), -index),
-                        _Header(index, delimiter, cells),
-                    )
+                    ((score >= 100, delimiter != " ", score, len(cells), -index), _Header(index + 1, delimiter, cells))
                 )
     best = max(candidates, default=None)
     return best[1] if best and (best[0][0] or best[0][1]) else None

@@ -27,9 +27,7 @@ class Column(NamedTuple):
 
 
 def read(columns: dict[str, Column], file: str, reading: Reading) -> Iterator[Fragment]:
-    columns = {
-        name: column for name, column in columns.items() if column.shape and not name.startswith("metadata/")
-    }
+    columns = {name: column for name, column in columns.items() if column.shape and not name.startswith("metadata/")}
     recipes = names.recipes(list(nested(columns)), reading.options.columns)
     roles = {name: ours for ours, recipe in recipes.items() for name in names.sources(recipe)}
     role = {name: roles[name.partition("/")[0]] for name in columns}
@@ -47,20 +45,14 @@ def read(columns: dict[str, Column], file: str, reading: Reading) -> Iterator[Fr
         return
     for name in [name for name, column in columns.items() if column.shape[0] != steps]:
         if role[name] in names.ALIASES and role[name] != "infos":
-            raise DataError(
-                f"the arrays are ragged: {name} has {columns[name].shape[0]} rows, and the actions {steps}"
-            )
+            raise DataError(f"the arrays are ragged: {name} has {columns[name].shape[0]} rows, and the actions {steps}")
         if name != "episode_returns":
-            reading.doubt(
-                Place(file), f"left out {name}", f"{name} does not have a row per step, and is left out"
-            )
+            reading.doubt(Place(file), f"left out {name}", f"{name} does not have a row per step, and is left out")
         del columns[name]
     row_bytes = max(sum(column.row_bytes for column in columns.values()), 1)
     if row_bytes > reading.limits.unpacked_bytes:
         raise reading.limits.exceeded("unpacked_bytes", "the size of a row")
-    by_episode = any(
-        role[name] == "rewards" and len(x.shape) > 1 and x.shape[1] > 1 for name, x in columns.items()
-    )
+    by_episode = any(role[name] == "rewards" and len(x.shape) > 1 and x.shape[1] > 1 for name, x in columns.items())
     size = min(max(reading.part_bytes // row_bytes, 1), 50_000)
     for start in range(0, steps, size):
         count = min(size, steps - start)
@@ -69,6 +61,4 @@ def read(columns: dict[str, Column], file: str, reading: Reading) -> Iterator[Fr
             for row in range(count):
                 yield records.episode_fragment(take(batch, row), Place(file, "episode", start + row), reading)
         else:
-            yield Fragment(
-                Batch(as_column(batch)), Place(file, "row", start), np.arange(start, start + count)
-            )
+            yield Fragment(Batch(as_column(batch)), Place(file, "row", start), np.arange(start, start + count))

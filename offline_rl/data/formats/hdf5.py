@@ -52,11 +52,7 @@ def load(node: Any, limits: Limits, depth: int = 0) -> Tree:
         raise limits.exceeded("depth", "the depth of nesting")
     if is_group(node):
         members = {name: load(child, limits, depth + 1) for name, child in children(node).items()}
-        return (
-            tuple(members.values())
-            if members and all(name.startswith("_index_") for name in members)
-            else members
-        )
+        return tuple(members.values()) if members and all(name.startswith("_index_") for name in members) else members
     if math.prod(node.shape or ()) * node.dtype.itemsize > limits.unpacked_bytes:
         raise limits.exceeded("unpacked_bytes", f"the size of {node.name}")
     return _readable(node)[()]
@@ -71,17 +67,9 @@ def read(source: Source, reading: Reading) -> Iterator[Fragment]:
         top = children(root)
         if "num_episodes" in top and "columns" in top:
             yield from _d3rlpy(top, source.name, reading)
-        elif (
-            "data" in top
-            and is_group(top["data"])
-            and all(map(is_group, (demos := children(top["data"])).values()))
-        ):
+        elif "data" in top and is_group(top["data"]) and all(map(is_group, (demos := children(top["data"])).values())):
             yield from _robomimic(demos, top, source.name, reading)
-        elif (
-            top
-            and all(map(is_group, top.values()))
-            and not names.recipes(list(top), {}).keys() & {"obs", "actions"}
-        ):
+        elif top and all(map(is_group, top.values())) and not names.recipes(list(top), {}).keys() & {"obs", "actions"}:
             for number, group in enumerate(top.values()):
                 yield records.episode_fragment(
                     load(group, reading.limits), Place(source.name, "episode", number), reading

@@ -44,9 +44,7 @@ def record(dataset: Dataset) -> bytes:
 def read(source: Source, reading: Reading) -> Iterator[Fragment]:
     with source.open() as file:
         begins = file.read(len(MAGIC) + _NUMBERS.size)
-        base = (
-            source.local.with_suffix("") if source.local and source.local.suffix == JOURNAL_SUFFIX else None
-        )
+        base = source.local.with_suffix("") if source.local and source.local.suffix == JOURNAL_SUFFIX else None
         if base and base.exists() and begins != opening(base):
             return
         message = "the recording is still running or was interrupted; its finished episodes are read from this journal"
@@ -63,6 +61,4 @@ def read(source: Source, reading: Reading) -> Iterator[Fragment]:
                 continue
             table = pa.ipc.open_stream(payload).read_all()
             for fragment in table_fragments([table], table.schema, source.name, reading):
-                yield Fragment(
-                    fragment.batch, place, is_episode=True, header=fragment.header, is_ours=fragment.is_ours
-                )
+                yield Fragment(fragment.batch, place, is_episode=True, header=fragment.header, is_ours=fragment.is_ours)

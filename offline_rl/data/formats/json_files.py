@@ -65,16 +65,13 @@ def is_side_file(source: Source, reading: Reading) -> bool:
         return False
     values = _unpacked(document)
     return all(
-        isinstance(value, dict) and _as_steps(value) is None and not _names_steps(value, reading)
-        for value in values
+        isinstance(value, dict) and _as_steps(value) is None and not _names_steps(value, reading) for value in values
     )
 
 
 def _names_steps(record: dict[str, Any], reading: Reading) -> bool:
     mapped = {theirs for theirs in reading.options.columns.values() if theirs in record}
-    return bool(
-        mapped or rllib_json.is_batch(record) or names.recipes(list(record), {}).keys() & {"obs", "actions"}
-    )
+    return bool(mapped or rllib_json.is_batch(record) or names.recipes(list(record), {}).keys() & {"obs", "actions"})
 
 
 def _records(source: Source, reading: Reading) -> Iterator[Record]:
@@ -85,11 +82,7 @@ def _records(source: Source, reading: Reading) -> Iterator[Record]:
         return
     opening = first[0][1].strip()
     lines = itertools.chain(first, lines)
-    pretty = (
-        len(first) > 1
-        and opening.endswith((b"[", b"{", b",", b":"))
-        and not first[1][1].startswith(b'{"type"')
-    )
+    pretty = len(first) > 1 and opening.endswith((b"[", b"{", b",", b":")) and not first[1][1].startswith(b'{"type"')
     if pretty or (opening.startswith(b"[") and len(first) == 1):
         yield from _document(lines, source.name, reading)
         return
@@ -100,18 +93,14 @@ def _records(source: Source, reading: Reading) -> Iterator[Record]:
             value = _parsed(line)
         except ValueError as error:
             if all_ours and jsonl.is_torn(line):
-                reading.doubt(
-                    place, "interrupted", "the recording was interrupted, so this torn last line is left out"
-                )
+                reading.doubt(place, "interrupted", "the recording was interrupted, so this torn last line is left out")
             else:
                 reading.damage(place, _complaint(error, cut=not line.endswith((b"\n", b"\r"))))
         except RecursionError:
             reading.damage(place, str(reading.limits.exceeded("depth", "the depth of nesting")))
         else:
             all_ours = all_ours and line.startswith(jsonl.LINE_START)
-            yield from (
-                (number, len(line), item) for item in (_unpacked(value) if len(first) == 1 else [value])
-            )
+            yield from ((number, len(line), item) for item in (_unpacked(value) if len(first) == 1 else [value]))
 
 
 def _parsed(line: bytes) -> Any:
@@ -176,24 +165,14 @@ def _unpacked(value: Any) -> list[Any]:
     if isinstance(value.get("columns"), list) and _is_list_of(value.get("data"), list):  # orient="split"
         return [dict(zip(map(str, value["columns"]), row)) for row in value["data"]]
     if all(isinstance(member, dict) and member for member in members):
-        if all(key.isdecimal() for key in value) or _share_keys(
-            members, "obs"
-        ):  # orient="index", or episodes by name
+        if all(key.isdecimal() for key in value) or _share_keys(members, "obs"):  # orient="index", or episodes by name
             return members
-        if all(member.keys() == members[0].keys() for member in members) and all(
-            map(str.isdecimal, members[0])
-        ):
+        if all(member.keys() == members[0].keys() for member in members) and all(map(str.isdecimal, members[0])):
             rows = list(members[0])  # orient="columns"; a tool that sorts keys puts "10" before "2"
             rows = sorted(rows, key=names.natural_order) if rows == sorted(rows) else rows
             return [{name: column[row] for name, column in value.items()} for row in rows]
-    lists = [
-        member for member in members if _is_list_of(member, dict) or _as_steps(member and _first(member))
-    ]
-    return (
-        lists[0]
-        if len(lists) == 1 and not names.recipes(list(value), {}).keys() & {"obs", "actions"}
-        else [value]
-    )
+    lists = [member for member in members if _is_list_of(member, dict) or _as_steps(member and _first(member))]
+    return lists[0] if len(lists) == 1 and not names.recipes(list(value), {}).keys() & {"obs", "actions"} else [value]
 
 
 def _first(member: Any) -> Any:
@@ -201,9 +180,7 @@ def _first(member: Any) -> Any:
 
 
 def _share_keys(members: list[dict[str, Any]], ours: str) -> bool:
-    return all(member.keys() == members[0].keys() for member in members) and ours in names.recipes(
-        list(members[0]), {}
-    )
+    return all(member.keys() == members[0].keys() for member in members) and ours in names.recipes(list(members[0]), {})
 
 
 def _is_list_of(value: Any, kind: type) -> bool:
@@ -213,10 +190,7 @@ def _is_list_of(value: Any, kind: type) -> bool:
 def _as_steps(record: Any) -> list[dict[str, Any]] | None:
     """An episode given as a list of steps, on its own or under `steps` or `transitions` beside facts about it."""
     if isinstance(record, dict):
-        key = next(
-            (key for key in ("steps", "transitions", "trajectory") if _is_list_of(record.get(key), dict)),
-            None,
-        )
+        key = next((key for key in ("steps", "transitions", "trajectory") if _is_list_of(record.get(key), dict)), None)
         facts = {name: value for name, value in record.items() if name != key} if key else {}
         return [facts | step for step in record[key]] if key else None
     return record if _is_list_of(record, dict) else None

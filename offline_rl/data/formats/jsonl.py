@@ -65,9 +65,7 @@ def _storable(leaf: np.ndarray) -> np.ndarray:
         return object_column([objects.encode(value) for value in leaf])
     if leaf.dtype == np.float32 and (np.abs(leaf) == _DOUBLE_ROUNDED).any():
         return leaf.astype(np.float64)
-    return np.ascontiguousarray(
-        leaf, np.float32 if leaf.dtype == np.float16 else leaf.dtype.newbyteorder("=")
-    )
+    return np.ascontiguousarray(leaf, np.float32 if leaf.dtype == np.float16 else leaf.dtype.newbyteorder("="))
 
 
 def is_ours(record: Any) -> bool:
@@ -115,8 +113,7 @@ def _restored(values: Any, expected: Tree, name: str) -> Tree:
             return {key: _restored(values[key], member, f"{name}.{key}") for key, member in expected.items()}
         if isinstance(expected, tuple):
             return tuple(
-                _restored(x, member, f"{name}.{i}")
-                for i, (x, member) in enumerate(zip(values, expected, strict=True))
+                _restored(x, member, f"{name}.{i}") for i, (x, member) in enumerate(zip(values, expected, strict=True))
             )
         if expected.dtype in (TEXT, OBJECT):
             return object_column([objects.decode(value) for value in values])

@@ -25,7 +25,9 @@ def read(source: Source, parts: list[Source], reading: Reading) -> Iterator[Frag
     features = json.loads(source.read(reading.limits))["features"]
     pictures = [name for name, feature in features.items() if feature["dtype"] in ("video", "image")]
     if pictures:
-        message = f"only the state tables are read, so these video or image features are left out: {', '.join(pictures)}"
+        message = (
+            f"only the state tables are read, so these video or image features are left out: {', '.join(pictures)}"
+        )
         reading.doubt(Place(source.name), "left out", message)
     for file in parts:
         if file.path.is_relative_to(source.path.parent.parent / "data") and file.path.suffix == ".parquet":
@@ -40,10 +42,5 @@ def read(source: Source, parts: list[Source], reading: Reading) -> Iterator[Frag
 
 
 def _shaped(column: np.ndarray, shape: list[int] | None) -> np.ndarray:
-    flattened = (
-        shape
-        and len(shape) > 1
-        and isinstance(column, np.ndarray)
-        and column.shape[1:] == (math.prod(shape),)
-    )
+    flattened = shape and len(shape) > 1 and isinstance(column, np.ndarray) and column.shape[1:] == (math.prod(shape),)
     return column.reshape(-1, *shape) if shape and flattened else column

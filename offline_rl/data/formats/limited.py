@@ -26,9 +26,7 @@ class Omissions:
     def __call__(self, column: str, reason: str) -> None:
         if column not in self.told:
             self.told.add(column)
-            warn(
-                f"{self.target} cannot hold the column '{column}', {reason}, so it is left out. Parquet and JSON Lines can."
-            )
+            warn(f"{self.target} cannot hold the column '{column}', {reason}, so it is left out. Parquet can.")
 
 
 def same_columns(datasets: Iterable[Dataset], target: str) -> Iterator[Batch]:
@@ -45,7 +43,7 @@ def same_columns(datasets: Iterable[Dataset], target: str) -> Iterator[Batch]:
 
 def numeric_infos(infos: np.ndarray, omit: Omissions, path: str = "infos") -> dict[str, Tree]:
     """The entries that every step has, as numbers of one shape."""
-    columns = {}
+    columns: dict[str, Tree] = {}
     for key in dict.fromkeys(key for info in infos for key in info):
         cells = [info.get(key) for info in infos]
         usable = isinstance(key, str) and key not in ("", ".") and "/" not in key
@@ -60,9 +58,7 @@ def numeric_infos(infos: np.ndarray, omit: Omissions, path: str = "infos") -> di
 
 def flat_arrays(datasets: Iterable[Dataset], target: str) -> Iterator[dict[str, np.ndarray]]:
     """Numeric arrays under D4RL's names, with `/` for nesting. Every chunk has the same keys as the first."""
-    warn(
-        f"{target} cannot hold spaces or the environment's id, and a Tuple comes back as a Dict. Read it with --env."
-    )
+    warn(f"{target} cannot hold spaces or the environment's id, and a Tuple comes back as a Dict. Read it with --env.")
     omit, first = Omissions(target), None
     for number, dataset in enumerate(datasets):
         batch = Batch(dataset.batch)

@@ -77,9 +77,7 @@ def _episodes(parts: list[Source], reading: Reading) -> Iterator[tuple[str, dict
     for file in parts:
         if file.head(4) == b"\x89HDF":
             with hdf5.opened(file, reading.limits) as root:
-                yield from (
-                    (file.name, hdf5.load(group, reading.limits)) for group in hdf5.children(root).values()
-                )
+                yield from ((file.name, hdf5.load(group, reading.limits)) for group in hdf5.children(root).values())
         elif file.path.name.startswith("part-"):
             with parquet.open_tables(file, reading) as (schema, tables):
                 episode = arrow.from_table(pa.Table.from_batches(tables, schema), {})
@@ -91,10 +89,7 @@ def _shaped(space: Space, column: Tree, name: str, limits: Limits) -> Tree:
     def decoded(leaf: np.ndarray) -> np.ndarray:
         # JPEGs of equal length form a plain array of bytes, which their first two give away.
         is_jpeg = leaf.dtype == object or (
-            leaf.dtype == np.uint8
-            and leaf.ndim == 2
-            and leaf.shape[1] > 100
-            and (leaf[:, :3] == (255, 216, 255)).all()
+            leaf.dtype == np.uint8 and leaf.ndim == 2 and leaf.shape[1] > 100 and (leaf[:, :3] == (255, 216, 255)).all()
         )
         return (
             np.stack([_jpeg(bytes(cell), limits.unpacked_bytes // len(leaf), limits) for cell in leaf])
@@ -116,15 +111,11 @@ def _space(description: dict[str, Any]) -> Space:
     match description["type"]:
         case "Box":
             shape, dtype = tuple(description["shape"]), np.dtype(description["dtype"])
-            return Box(
-                np.array(description["low"], dtype), np.array(description["high"], dtype), shape, dtype.type
-            )
+            return Box(np.array(description["low"], dtype), np.array(description["high"], dtype), shape, dtype.type)
         case "Discrete":
             return Discrete(description["n"], start=description.get("start", 0))
         case "MultiDiscrete":
-            return MultiDiscrete(
-                description["nvec"], description.get("dtype", "int64"), start=description.get("start")
-            )
+            return MultiDiscrete(description["nvec"], description.get("dtype", "int64"), start=description.get("start"))
         case "MultiBinary":
             return MultiBinary(description["n"])
         case "Dict":
@@ -166,9 +157,7 @@ def write(datasets: Iterable[Dataset], path: Path) -> None:
                 root[f"episode_{count}"].attrs.update(id=count, total_steps=episode.count)
                 count += 1
     if shortened:
-        warn(
-            f"Minari cannot mark a final observation as unknown. In {shortened:,} episodes it repeats the one before."
-        )
+        warn(f"Minari cannot mark a final observation as unknown. In {shortened:,} episodes it repeats the one before.")
     assert tally.header
     metadata = {
         "dataset_id": files.final_name(path),
@@ -191,16 +180,12 @@ def _episode(episode: Batch, omit: limited.Omissions) -> dict[str, Tree]:
     if not continues(episode, np.arange(episode.count - 1), np.arange(1, episode.count)).all():
         omit("new_obs", "where it differs from the next step's obs")
     return {
-        "observations": tree_map(
-            lambda obs, new: np.concatenate([obs, new[-1:]]), episode["obs"], episode["new_obs"]
-        ),
+        "observations": tree_map(lambda obs, new: np.concatenate([obs, new[-1:]]), episode["obs"], episode["new_obs"]),
         "actions": episode["actions"],
         "rewards": episode["rewards"],
         "terminations": episode["terminateds"],
         "truncations": episode["truncateds"],
-        "infos": tree_map(
-            lambda x: np.concatenate([np.zeros_like(x[:1]), x]), infos
-        ),  # no reset's info was recorded
+        "infos": tree_map(lambda x: np.concatenate([np.zeros_like(x[:1]), x]), infos),  # no reset's info was recorded
     }
 
 

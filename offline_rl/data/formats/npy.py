@@ -12,9 +12,7 @@ from offline_rl.errors import DataError
 class NpyReader:
     def __init__(self, file: IO[bytes], limits: Limits) -> None:
         version = np.lib.format.read_magic(file)
-        read_header = (
-            np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
-        )
+        read_header = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
         self.file, self.limits = file, limits
         self.shape, self.fortran_order, self.dtype = read_header(file)
         self.row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
@@ -43,9 +41,7 @@ class NpyReader:
             raise DataError(f"arrays of {self.dtype} are not allowed")
         if size > self.limits.unpacked_bytes:
             raise self.limits.exceeded("unpacked_bytes", f"the size of an array, {size:,} bytes,")
-        array = np.frombuffer(self.file.read(size), self.dtype).reshape(
-            shape, order="F" if self.fortran_order else "C"
-        )
+        array = np.frombuffer(self.file.read(size), self.dtype).reshape(shape, order="F" if self.fortran_order else "C")
         return array.astype(self.dtype.newbyteorder("="), copy=False)
 
 

@@ -56,13 +56,9 @@ def _imitation(arrays: dict[str, NpyReader], name: str) -> Iterator[Fragment]:
     for episode, length in enumerate(lengths):
         obs = as_column(arrays["obs"].read(length + 1))
         batch = Batch(
-            as_column({key: reader.read(length) for key, reader in per_step.items()}),
-            obs=obs[:-1],
-            new_obs=obs[1:],
+            as_column({key: reader.read(length) for key, reader in per_step.items()}), obs=obs[:-1], new_obs=obs[1:]
         )
-        batch["dones"] = (np.arange(length) == length - 1) & bool(
-            terminal[episode]
-        )  # true at time limits too
+        batch["dones"] = (np.arange(length) == length - 1) & bool(terminal[episode])  # true at time limits too
         yield Fragment(batch, Place(name, "episode", episode), is_episode=True)
 
 
@@ -83,8 +79,6 @@ def write(datasets: Iterable[Dataset], path: Path) -> None:
             for name, spool in spools.items():
                 header = np.lib.format.header_data_from_array_1_0(empties[name])
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.lib.format.write_array_header_1_0(
-                        member, header | {"shape": (steps, *empties[name].shape[1:])}
-                    )
+                    np.lib.format.write_array_header_1_0(member, header | {"shape": (steps, *empties[name].shape[1:])})
                     spool.seek(0)
                     shutil.copyfileobj(spool, member)

@@ -8,6 +8,7 @@ import base64
 import io
 import pickle
 import pickletools
+from collections.abc import Callable
 from typing import Any
 
 import lz4.frame
@@ -62,7 +63,8 @@ def _check_memo(data: bytes) -> None:
 
 class _Dtype:
     def __init__(self, code: str, *flags: object) -> None:
-        self.code, self.order = code, "="
+        self.code = code
+        self.order: Any = "="
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self.order = state[1]
@@ -76,9 +78,7 @@ class _Dtype:
 
 class _Array:
     def __init__(self, *arguments: Any) -> None:
-        self.data, self.dtype, self.shape, self.order = (
-            arguments[:4] if len(arguments) >= 4 else (None, None, (), "C")
-        )
+        self.data, self.dtype, self.shape, self.order = arguments[:4] if len(arguments) >= 4 else (None, None, (), "C")
         self.axes = arguments[4] if len(arguments) > 4 else None
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
@@ -90,7 +90,7 @@ def _scalar(dtype: _Dtype, data: Any) -> _Array:
     return _Array(data, dtype, (), "C")
 
 
-_STAND_INS = {
+_STAND_INS: dict[tuple[str, str], Callable[..., Any]] = {
     ("numpy", "dtype"): _Dtype,
     ("numpy", "ndarray"): _Array,
     ("numpy.core.numeric", "_frombuffer"): _Array,
@@ -105,9 +105,7 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         stand_in = _STAND_INS.get((module.replace("._core", ".core"), name))
         if stand_in is None:
-            raise DataError(
-                f"a packed column names {module}.{name}, which is not allowed: only arrays are unpacked"
-            )
+            raise DataError(f"a packed column names {module}.{name}, which is not allowed: only arrays are unpacked")
         return lambda *arguments: stand_in(*arguments)  # a fresh function, so that a pickle cannot alter ours
 
 
@@ -138,9 +136,7 @@ class _Builder:
         if dtype.kind == "O":
             flat = object_column(self.build(list(array.data), depth + 1))
         else:
-            flat = np.frombuffer(
-                array.data.encode("latin1") if isinstance(array.data, str) else array.data, dtype
-            )
+            flat = np.frombuffer(array.data.encode("latin1") if isinstance(array.data, str) else array.data, dtype)
             flat = flat.astype(dtype.newbyteorder("="), copy=False)
         self.allowance -= flat.nbytes
         if array.order == "K" and array.axes is not None:

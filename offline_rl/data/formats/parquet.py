@@ -31,9 +31,7 @@ def open_tables(source: Source, reading: Reading) -> Iterator[tuple[pa.Schema, I
     with pa.OSFile(str(source.local)) if source.local else source.open_seekable(reading.limits) as file:
         try:
             if head.startswith(b"PAR1"):
-                parquet = pq.ParquetFile(
-                    file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
-                )
+                parquet = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
                 yield parquet.schema_arrow, _batches(parquet, reading)
             elif head == b"ARROW1":
                 reader = pa.ipc.open_file(file)
@@ -42,9 +40,7 @@ def open_tables(source: Source, reading: Reading) -> Iterator[tuple[pa.Schema, I
                 stream = pa.ipc.open_stream(file)
                 yield stream.schema, iter(stream)
         except (pa.ArrowException, OSError) as error:
-            raise DataError(
-                f"the file is damaged or incomplete ({error}). Copy or download it again"
-            ) from None
+            raise DataError(f"the file is damaged or incomplete ({error}). Copy or download it again") from None
 
 
 def _batches(file: pq.ParquetFile, reading: Reading) -> Iterator[pa.RecordBatch]:
@@ -85,13 +81,9 @@ def write(datasets: Iterable[Dataset], path: Path) -> None:
 def _open(path: Path, schema: pa.Schema) -> pq.ParquetWriter:
     # Dictionaries and statistics help with ids and flags, and only cost time on measured numbers.
     plain = [
-        field.name
-        for field in schema
-        if not pa.types.is_nested(field.type) and not pa.types.is_floating(field.type)
+        field.name for field in schema if not pa.types.is_nested(field.type) and not pa.types.is_floating(field.type)
     ]
-    return pq.ParquetWriter(
-        path, schema, use_dictionary=plain, write_statistics=plain, write_page_checksum=True
-    )
+    return pq.ParquetWriter(path, schema, use_dictionary=plain, write_statistics=plain, write_page_checksum=True)
 
 
 def _rewritten(path: Path, old: layout.Layout, new: layout.Layout, description: dict) -> pq.ParquetWriter:
@@ -99,8 +91,7 @@ def _rewritten(path: Path, old: layout.Layout, new: layout.Layout, description: 
     try:
         with pq.ParquetFile(narrow) as file:
             groups = (
-                layout.cast(arrow.from_table(file.read_row_group(i), old), new)
-                for i in range(file.num_row_groups)
+                layout.cast(arrow.from_table(file.read_row_group(i), old), new) for i in range(file.num_row_groups)
             )
             first = arrow.to_table(next(groups), description)
             writer = _open(path, first.schema)

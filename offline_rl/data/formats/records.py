@@ -58,9 +58,7 @@ def holds_episode(record: Mapping[str, Any], reading: Reading) -> bool:
         return False
     nested = isinstance(obs, _SEQUENCES) and len(obs) > 0 and isinstance(obs[0], (*_SEQUENCES, dict))
     scalars = [
-        record[key]
-        for name in ("rewards", "terminateds", "dones", "t")
-        if (key := _find(record, name, reading))
+        record[key] for name in ("rewards", "terminateds", "dones", "t") if (key := _find(record, name, reading))
     ]
     if scalars:
         lengths = [_length(value) or 0 for value in scalars]
@@ -68,9 +66,7 @@ def holds_episode(record: Mapping[str, Any], reading: Reading) -> bool:
     return nested and observations in (steps, steps + 1)
 
 
-def episode_fragment(
-    record: Mapping[str, Any], place: Place, reading: Reading, alone: bool = False
-) -> Fragment:
+def episode_fragment(record: Mapping[str, Any], place: Place, reading: Reading, alone: bool = False) -> Fragment:
     """A record of lists over time. It is one episode unless it has a list of ids, or is `alone` and has end flags."""
     roles = {
         key: ours

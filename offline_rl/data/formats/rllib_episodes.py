@@ -103,9 +103,5 @@ def _space(description: Any, limits: Limits) -> gym_spaces.Space | None:
             keys = list(inner) if isinstance(inner, dict) else range(len(inner))
             members: dict[Any, Any] = {key: _space(inner[key], limits) for key in keys}
             if None not in members.values():
-                return (
-                    gym_spaces.Dict(members)
-                    if isinstance(inner, dict)
-                    else gym_spaces.Tuple(members.values())
-                )
+                return gym_spaces.Dict(members) if isinstance(inner, dict) else gym_spaces.Tuple(members.values())
     return None

@@ -78,9 +78,7 @@ class Decoder:
             if len(value) != steps:
                 is_tuple = all(_has_rows(member, steps) for member in value)
             elif len(value) < 8:
-                is_tuple = (
-                    all(_has_rows(member, steps) for member in value) and column_of(value).dtype == object
-                )
+                is_tuple = all(_has_rows(member, steps) for member in value) and column_of(value).dtype == object
         if not is_tuple:
             return value
         self.tuples.add(name)

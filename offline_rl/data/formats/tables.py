@@ -33,9 +33,7 @@ def table_fragments(
         if is_episodes:
             for row in range(table.num_rows):
                 try:
-                    yield records.episode_fragment(
-                        _record(table, row), place._replace(number=start + row), reading
-                    )
+                    yield records.episode_fragment(_record(table, row), place._replace(number=start + row), reading)
                 except DataError as error:
                     reading.damage(place._replace(number=start + row), str(error))
         else:
@@ -68,9 +66,7 @@ def _record(table: pa.Table | pa.RecordBatch, row: int) -> dict[str, Tree]:
         if arrow.is_list(column.type) and cell.is_valid:
             record[name] = arrow.from_array(cell.values)
         else:
-            record[name] = (
-                take(arrow.from_array(column), 0) if pa.types.is_struct(column.type) else cell.as_py()
-            )
+            record[name] = take(arrow.from_array(column), 0) if pa.types.is_struct(column.type) else cell.as_py()
     return record
 
 

@@ -39,9 +39,7 @@ class GradientWorker:
         if learner is None:
             seed_globals(derive_seed(plan.seed, "worker", number))
             algorithm = build_algorithm(plan, build_model(*plan.spaces, plan.config.model))
-            learner = Learner(
-                algorithm, plan.task.steps, plan.task.demos, derive_seed(plan.seed, "imitation", number)
-            )
+            learner = Learner(algorithm, plan.task.steps, plan.task.demos, derive_seed(plan.seed, "imitation", number))
         self.learner, self.tensors = learner, _shared_tensors(learner)
         policy = ModelPolicy(learner.algorithm.model, derive_seed(plan.seed, "policy", number))
         self.collector = local_collector(
@@ -114,9 +112,7 @@ class AsynchronousLoop(OnlineLoop):
 
     def _next_fragment(self) -> int:
         envs = self.config.num_envs
-        steps = envs * min(
-            self.config.rollout_fragment_length, -(-(self.plan.task.steps - self.requested) // envs)
-        )
+        steps = envs * min(self.config.rollout_fragment_length, -(-(self.plan.task.steps - self.requested) // envs))
         self.requested += steps
         return steps
 

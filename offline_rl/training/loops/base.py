@@ -59,11 +59,7 @@ class Loop:
         metrics = self.averages.take() | self.latest
         if self.episodes:
             returns, lengths = np.mean(self._recent_episodes, axis=0).tolist()
-            metrics |= {
-                "episodes": self.episodes,
-                "episode_reward_mean": returns,
-                "episode_len_mean": lengths,
-            }
+            metrics |= {"episodes": self.episodes, "episode_reward_mean": returns, "episode_len_mean": lengths}
         return metrics
 
 
@@ -76,8 +72,7 @@ class LearnerLoop(Loop):
     def weights(self) -> dict[str, Any]:
         algorithm = self.learner.algorithm
         return {
-            name: part.state_dict()
-            for name, part in ({"model": algorithm.model} | critic_parts(algorithm)).items()
+            name: part.state_dict() for name, part in ({"model": algorithm.model} | critic_parts(algorithm)).items()
         }
 
     def report(self) -> dict[str, float]:

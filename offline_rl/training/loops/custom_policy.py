@@ -22,9 +22,7 @@ def _build_policy(name: str, both: tuple[Space, Space], keywords: dict[str, Any]
         inspect.signature(policy_class).bind(*both, **keywords)
     except TypeError as error:
         call = ", ".join(["observation_space", "action_space", *(f"{key}=..." for key in keywords)])
-        raise OfflineRLError(
-            f"Cannot call {name}({call}): {error}. Check policy_config and --demos."
-        ) from None
+        raise OfflineRLError(f"Cannot call {name}({call}): {error}. Check policy_config and --demos.") from None
     return policy_class(*both, **keywords)
 
 

@@ -34,7 +34,7 @@ class OffPolicyLoop(OnlineLoop):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
         config, replay, demos = self.config, self.config.replay_buffer_config, plan.task.demos
-        self.columns = ("obs", "actions", "rewards", "new_obs", "terminateds", "truncateds")
+        self.columns: tuple[str, ...] = ("obs", "actions", "rewards", "new_obs", "terminateds", "truncateds")
         if self.learner.is_custom:
             self.columns += ("infos",)
         self.fragment = config.rollout_fragment_length * config.num_envs * max(plan.task.workers, 1)
@@ -54,9 +54,7 @@ class OffPolicyLoop(OnlineLoop):
                 demos = demos.with_columns(infos=object_column([{}] * demos.steps))
             steps = max(int(config.demo_fraction * config.train_batch_size), 1)
             seed = derive_seed(plan.seed, "demo rows")
-            self.demo_reader = Reader(
-                demos, steps, seed=seed, device=plan.device, shape=shape, columns=self.columns
-            )
+            self.demo_reader = Reader(demos, steps, seed=seed, device=plan.device, shape=shape, columns=self.columns)
             self.replay_rows = max(self.replay_rows - self.demo_reader.rows_per_batch, 1)
         self.policy = noisy_policy(self.model, config, derive_seed(plan.seed, "policy"))
         for_workers = functools.partial(_policy_for_worker, plan.spaces, config)
@@ -73,9 +71,7 @@ class OffPolicyLoop(OnlineLoop):
         self.track_observations(collected)
         rows = self.replay.add(collected.select(*self.columns, "eps_id", "t"))
         if config.replay_buffer_config.worker_side_prioritization and len(rows):
-            self.replay.update_priorities(
-                rows, ddpg.td_errors(self.replay.steps.batch(rows, self.replay.shape))
-            )
+            self.replay.update_priorities(rows, ddpg.td_errors(self.replay.steps.batch(rows, self.replay.shape)))
         self.steps += collected.count
 
         learning_steps = min(collected.count, self.steps - config.num_steps_sampled_before_learning_starts)

@@ -21,9 +21,7 @@ class OfflineLoop(LearnerLoop):
         if fraction := self.config.validation_fraction:
             if demos.episodes > 1:
                 demos, held_out = demos.split(fraction, seed=derive_seed(plan.seed, "validation"))
-                log.info(
-                    "Training on %d episodes, and validating on %d others.", demos.episodes, held_out.episodes
-                )
+                log.info("Training on %d episodes, and validating on %d others.", demos.episodes, held_out.episodes)
             else:
                 warn("One episode leaves none to validate on, so there is no validation loss.")
         model = prepare_model(plan, demos)
@@ -43,9 +41,6 @@ class OfflineLoop(LearnerLoop):
             total = steps = 0.0
             for batch in self.validation_reader.sweep():
                 losses = self.learner.algorithm.model.distribution(batch).imitation_loss(batch["actions"])
-                total, steps = (
-                    total + float(batch.sum(losses)),
-                    steps + float(batch.sum(torch.ones_like(losses))),
-                )
+                total, steps = (total + float(batch.sum(losses)), steps + float(batch.sum(torch.ones_like(losses))))
             metrics["validation_loss"] = total / steps
         return metrics

@@ -45,9 +45,7 @@ class OnPolicyLoop(OnlineLoop):
         self.count_episodes(self.collector.take_finished())
         ppo.observe_rewards(collected)
         batch = ppo.postprocess(collected)
-        batch = training_batch(
-            batch if self.learner.is_custom else batch.select(*_LOSS_COLUMNS, "eps_id"), self.model
-        )
+        batch = training_batch(batch if self.learner.is_custom else batch.select(*_LOSS_COLUMNS, "eps_id"), self.model)
 
         kls = []
         for minibatch in self._minibatches(batch, collected.count):
