@@ -6,7 +6,7 @@ from gymnasium.spaces import Box, Space
 from offline_rl import spaces
 from offline_rl.batch import leaves, named_leaves
 from offline_rl.data.dataset import Dataset
-from offline_rl.data.loading import Sources, as_dataset
+from offline_rl.data.loading import Sources, as_dataset, source_names
 from offline_rl.errors import DataError, warn
 
 
@@ -16,10 +16,12 @@ def load_demonstrations(sources: Sources, both: tuple[Space, Space] | None) -> D
         named_leaves(demos.batch["actions"], "actions"), spaces.leaf_spaces(demos.action_space)
     ):
         if count := int(spaces.outside(leaf, column).sum()):
-            warn(
-                f"{count:,} of {demos.steps:,} demonstrated {name} lie outside {leaf}, and are clipped to it. "
-                "If they are in other units, convert them first."
+            problem = (
+                f"{count:,} of the {demos.steps:,} {name} in {', '.join(source_names(sources))} lie outside {leaf}"
             )
+            if not isinstance(leaf, Box):
+                raise DataError(f"{problem}. Check --env; `offline-rl validate --env` shows where they are.")
+            warn(f"{problem}, and are clipped to it. If they are in other units, convert them first.")
     return demos.with_columns(actions=spaces.clip(demos.action_space, demos.batch["actions"]))
 
 

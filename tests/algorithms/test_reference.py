@@ -84,7 +84,9 @@ def test_ppo(case):
     for name in ("total_loss", "mean_policy_loss", "mean_vf_loss", "mean_entropy"):
         close(metrics[name.removeprefix("mean_")], expected[name])
     if "mask" in batch:  # RLlib counts padding here, and training does not
-        metrics["vf_explained_var"] = explained_variance(batch.without("mask"), torch.tensor(expected["values"]).view(2, 4))
+        metrics["vf_explained_var"] = explained_variance(
+            batch.without("mask"), torch.tensor(expected["values"]).view(2, 4)
+        )
     close(metrics["vf_explained_var"], expected["vf_explained_var"])
     if case["options"]["kl_coeff"]:  # without the penalty RLlib reports 0, and we an estimate
         close(metrics["kl"], expected["mean_kl_loss"])
