@@ -16,7 +16,7 @@ class BCConfig(AlgorithmConfig):
     """Steps per update."""
     lr: PositiveFloat = 1e-3
     """Learning rate."""
-    final_lr_fraction: Fraction = 0.0
+    final_lr_fraction: Fraction = 1.0
     """The rate falls linearly to this fraction of itself."""
     grad_clip: NonNegativeFloat = 0.0
     """Greatest gradient norm; 0 turns clipping off."""

@@ -35,7 +35,7 @@ class RunConfig(Options):
     report_interval: PositiveInt = 1000
     """Steps between rows of metrics, each with a checkpoint. By default a twentieth of the run."""
     evaluation_interval: NonNegativeInt = 0
-    """Steps between evaluations; 0 turns them off. By default a tenth of the run, given an environment."""
+    """Steps between evaluations; 0 turns them off. By default every second row online, every row offline."""
     evaluation_duration: PositiveInt = 20
     """Episodes per evaluation, from the same seeds every time."""
     num_threads: NonNegativeInt = 0

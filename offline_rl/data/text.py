@@ -44,8 +44,8 @@ def lines(source: Source, limits: Limits, keep_blank: bool = False) -> Iterator[
     pieces: list[bytes] = []
     number = size = 0
     for block in _blocks(source):
-        if not pieces and not keep_blank and block.isspace() and block.endswith(b"\n"):
-            number += block.count(b"\n")
+        if not pieces and not keep_blank and block.isspace() and block.endswith((b"\n", b"\r")):
+            number += block.count(b"\n") + block.count(b"\r") - block.count(b"\r\n")
             continue
         for piece in block.splitlines(keepends=True) if b"\r" in block else io.BytesIO(block):
             pieces.append(piece)

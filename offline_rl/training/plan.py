@@ -95,7 +95,8 @@ def make_plan(
     task = Task(*both, steps, dataset, init is not None, workers, settled)
     defaults = {"report_interval": max(steps // 20, 1), "evaluation_interval": 0}
     if env is not None:
-        defaults["evaluation_interval"] = 2 * defaults["report_interval"]
+        # Offline checkpoints differ widely in return, and nothing but evaluation shows it.
+        defaults["evaluation_interval"] = (2 if online else 1) * defaults["report_interval"]
     if name in ALGORITHMS:
         defaults |= ALGORITHMS[name].defaults(task)
     config = config_class.build(defaults, settled)

@@ -38,7 +38,10 @@ def clone(model: Model, demos: Dataset, config: ImitationConfig, seed: int) -> d
     """Fit the policy to the demonstrations alone, and give the mean loss of the last tenth of the updates."""
     log.info("Cloning the demonstrations for %s updates.", f"{config.clone_updates:,}")
     fixed_spread = config.exploration_std > 0
-    bc = BC(BCConfig(lr=config.clone_lr, observation_noise=config.observation_noise, fixed_spread=fixed_spread), model)
+    noise = config.observation_noise
+    bc = BC(
+        BCConfig(lr=config.clone_lr, final_lr_fraction=0.0, observation_noise=noise, fixed_spread=fixed_spread), model
+    )
     reader = model.make_reader(demos, seed=derive_seed(seed, "clone"))
     adam, averages = FlatAdam(bc.parameter_groups()["policy"]), Averages()
     model.train()

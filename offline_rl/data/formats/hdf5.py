@@ -1,6 +1,7 @@
 """HDF5: the layouts of D4RL, d3rlpy and robomimic, and any file with a group per episode."""
 
 import contextlib
+import io
 import json
 import math
 import re
@@ -28,6 +29,40 @@ def opened(source: Source, limits: Limits) -> Iterator[Any]:
     h5py = optional("h5py", "hdf5")
     with source.open_seekable(limits) as file, h5py.File(file, "r") as root:
         yield root
+
+
+class _PatientFile(io.FileIO):
+    """Keeps a failure to write until the end: the HDF5 library crashes if it meets one while closing."""
+
+    failure: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        remaining = memoryview(data).cast("B")
+        size = len(remaining)
+        try:
+            while remaining and not self.failure:
+                remaining = remaining[super().write(remaining) :]
+        except OSError as error:
+            self.failure = error
+        return size
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self.failure = error
+            return size or 0
+
+
+@contextlib.contextmanager
+def created(path: Path) -> Iterator[Any]:
+    with _PatientFile(path, "w+") as file:
+        try:
+            with optional("h5py", "hdf5").File(file, "w") as root:
+                yield root
+        finally:
+            if file.failure:
+                raise file.failure
 
 
 def children(group: Any) -> dict[str, Any]:
@@ -134,7 +169,7 @@ def _robomimic(demos: dict[str, Any], top: dict[str, Any], file: str, reading: R
 
 def write(datasets: Iterable[Dataset], path: Path) -> None:
     """D4RL's layout."""
-    with path.open("w+b") as file, optional("h5py", "hdf5").File(file, "w") as root:
+    with created(path) as root:
         for arrays in limited.flat_arrays(datasets, "D4RL's HDF5"):
             for name, array in arrays.items():
                 if name not in root:

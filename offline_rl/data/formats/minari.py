@@ -145,7 +145,7 @@ def _describe(space: Any) -> dict[str, Any]:
 def write(datasets: Iterable[Dataset], path: Path) -> None:
     (path / "data").mkdir(parents=True)
     omit, tally, count, shortened = limited.Omissions("Minari"), Tally(), 0, 0
-    with (path / "data/main_data.hdf5").open("w+b") as file, optional("h5py", "hdf5").File(file, "w") as root:
+    with hdf5.created(path / "data/main_data.hdf5") as root:
         for dataset in tally.counting(datasets):
             for column in dataset.batch.without(*layout.CORE, "infos", "has_new_obs"):
                 omit(column, "since it stores no extra columns")

@@ -45,8 +45,8 @@ def _find(record: Mapping[str, Any], ours: str, reading: Reading) -> str | None:
 
 
 def _length(value: Any) -> int | None:
-    while isinstance(value, dict) and value:
-        value = next(iter(value.values()))
+    while isinstance(value, dict | tuple) and value:
+        value = next(iter(value.values())) if isinstance(value, dict) else value[0]
     return len(value) if isinstance(value, list) or np.ndim(value) else None
 
 
