@@ -7,7 +7,7 @@ from typing import Any
 from gymnasium.spaces import Space
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from offline_rl.data.dataset import Dataset
+from offline_rl.data.demos import Demos
 from offline_rl.models.config import ModelConfig
 from offline_rl.options import Fraction, Options, Points
 
@@ -19,7 +19,7 @@ class Task:
     observation_space: Space
     action_space: Space
     steps: int
-    demos: Dataset | None = None
+    demos: Demos | None = None
     initialized: bool = False
     """Whether the policy comes from another run."""
     workers: int = 0

@@ -89,7 +89,7 @@ class DDPGConfig(OnlineConfig):
         idle = super().idle_options(task)
         idle["model.vf_share_layers"] = "use_state_preprocessor is what shares layers here"
         idle["imitation.exploration_std"] = "exploration_config sets the noise here"
-        if task.demos is None or "rewards" not in task.demos.batch:
+        if task.demos is None or "rewards" not in task.demos:
             idle["demo_fraction"] = "there are no demonstrations with rewards"
         if not self.smooth_target_policy:
             idle |= dict.fromkeys(("target_noise", "target_noise_clip"), "smooth_target_policy is off")
@@ -132,7 +132,7 @@ def shared_defaults(task: Task) -> dict[str, Any]:
         defaults |= {"num_steps_sampled_before_learning_starts": warm_up // 4}
     if task.demos is not None:
         defaults |= {
-            "demo_fraction": 0.5 if "rewards" in task.demos.batch else 0.0,
+            "demo_fraction": 0.5 if "rewards" in task.demos else 0.0,
             "imitation.clone_updates": 0 if task.initialized else min(4000, max(task.steps // 2, 1)),
             "imitation.weight": [[0, 0.4], [task.steps // 2, 0]],
         }

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 import json
 import math
 import sys
@@ -26,6 +27,8 @@ def command(show: Callable[[Result], None], name: str | None = None) -> Decorato
             # Whatever environments and users' code print stays out of the result.
             with _friendly_errors(), _messages_on_stderr(), contextlib.redirect_stdout(sys.stderr):
                 result = function(**arguments)
+            if isinstance(sys.stdout, io.TextIOWrapper):
+                sys.stdout.reconfigure(errors="replace")  # not every terminal has every character
             if as_json:
                 click.echo(json.dumps(_finite(result)))
             else:

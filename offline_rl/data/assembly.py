@@ -10,7 +10,7 @@ import numpy as np
 from offline_rl.batch import Batch, tree_map
 from offline_rl.data import layout
 from offline_rl.data.boundaries import BY_ID, FILE, NUMBER, SERIAL, Segmenter, ends, group
-from offline_rl.data.columns import LONE_DONE, standardize
+from offline_rl.data.columns import LONE_DONE, MAYBE_DISCRETE, standardize
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.fragments import Fragment
 from offline_rl.data.header import Header
@@ -18,7 +18,7 @@ from offline_rl.data.options import Place, Reading
 from offline_rl.errors import DataError
 
 _HAS_T = "$has_t"
-_WORKING = (SERIAL, FILE, NUMBER, LONE_DONE, _HAS_T)
+_WORKING = (SERIAL, FILE, NUMBER, LONE_DONE, MAYBE_DISCRETE, _HAS_T)
 
 
 @dataclass
@@ -49,7 +49,7 @@ class Assembler:
         self.held: list[Batch] = []
         self.held_over = 0  # rows that the previous round found unfinished
         self.unfinished: dict[Any, tuple[int, int, int]] = {}  # of episodes given out: file, first and last t
-        self.time_limits_are_marked = False
+        self.time_limits_are_marked, self.actions_are_discrete = False, True
         self.first_lone_done: Place | None = None
 
     def __call__(self, fragments: Iterable[Fragment]) -> Iterator[Chunk]:
@@ -73,6 +73,14 @@ class Assembler:
     def _admit(self, fragment: Fragment) -> Batch | None:
         """The fragment's rows with every core column, if they agree with those before them."""
         batch, count = fragment.batch, fragment.batch.count
+        if (
+            fragment.is_ours
+            and isinstance(actions := batch["actions"], np.ndarray)
+            and actions.ndim == 1
+            and actions.dtype.kind != "f"
+        ):
+            # In the form that foreign files have here, so that a folder may hold both.
+            batch = Batch(batch, actions=actions[:, None], **{MAYBE_DISCRETE: np.ones(count, bool)})
         try:
             core = layout.layout_of(batch.select("obs", "actions", "rewards"))
             if "new_obs" in batch:
@@ -95,7 +103,8 @@ class Assembler:
         defaults |= {"terminateds": none, "truncateds": none, "eps_id": serials, "t": np.zeros(count, np.int64)}
         numbers = np.full(count, fragment.place.number) if fragment.numbers is None else fragment.numbers
         origins = {SERIAL: serials, FILE: np.full(count, len(self.files) - 1, np.int32), NUMBER: numbers}
-        origins |= {LONE_DONE: batch.get(LONE_DONE, none), _HAS_T: ~none if "t" in batch else none}
+        origins |= {name: batch.get(name, none) for name in (LONE_DONE, MAYBE_DISCRETE)}
+        origins |= {_HAS_T: ~none if "t" in batch else none}
         return Batch(defaults | batch.without("episode_starts") | origins)
 
     def _release(self, final: bool) -> Iterator[Chunk]:
@@ -181,6 +190,10 @@ class Assembler:
             batch["new_obs"], batch["has_new_obs"] = (tree_map(np.copy, batch["new_obs"]), batch["has_new_obs"].copy())
             tree_map(lambda new, obs: new.__setitem__(rows, obs[rows + 1]), batch["new_obs"], batch["obs"])
             batch["has_new_obs"][rows] = True
+        self.actions_are_discrete &= bool(batch[MAYBE_DISCRETE].all()) and _is_whole(batch["actions"])
+        if self.actions_are_discrete:
+            actions = batch["actions"][:, 0]
+            batch["actions"] = actions.astype(np.int64) if actions.dtype.kind == "f" else actions
         if (lone := batch[LONE_DONE][last]).any():
             if self.horizon:
                 limited = np.isin(np.arange(found.steps), last[lone & (found.lengths == self.horizon)])
@@ -193,3 +206,7 @@ class Assembler:
         columns = batch.without(*_WORKING, *(("has_new_obs",) if batch["has_new_obs"].all() else ()))
         ordered = Batch(columns.select(*layout.CORE) | columns)
         return Chunk(Dataset(ordered, found.offsets, found.header), self.files, batch.select(FILE, NUMBER))
+
+
+def _is_whole(numbers: np.ndarray) -> bool:
+    return numbers.dtype.kind != "f" or bool(((numbers == np.rint(numbers)) & (np.abs(numbers) < 10_000)).all())

@@ -12,6 +12,8 @@ from offline_rl.errors import DataError
 
 LONE_DONE = "$lone_done"
 """Marks the steps that a `done` flag ends without saying why."""
+MAYBE_DISCRETE = "$maybe_discrete"
+"""Marks the steps whose action is a single number, in a file that does not say of what kind."""
 
 
 def standardize(fragment: Fragment, reading: Reading) -> Fragment | None:
@@ -54,8 +56,7 @@ def _standard(fragment: Fragment, reading: Reading) -> Batch:
             batch[name] = names.build(recipe, raw.__getitem__, _side_by_side)
     _require_core(batch, list(raw))
     if not fragment.is_ours:
-        for name in batch.keys() & names.VECTORS:
-            batch[name] = _usual_rank(batch[name], name)
+        _usual_ranks(batch)
     if "rewards" in batch:
         rewards = values.scalars(values.numbers(batch["rewards"], "rewards"), "rewards")
         batch["rewards"] = rewards if rewards.dtype.kind == "f" else rewards.astype(np.float64)
@@ -75,13 +76,15 @@ def _side_by_side(columns: list[Tree]) -> np.ndarray:
     return np.concatenate([leaf.reshape(len(leaf), -1) for leaf in leaves(tuple(columns))], axis=1)
 
 
-def _usual_rank(column: Tree, name: str) -> Tree:
-    """As in Gymnasium: one whole-numbered action is a Discrete, `[N]`, and one real number a Box, `[N, 1]`."""
-    if not isinstance(column, np.ndarray):
-        return column
-    if column.dtype.kind == "f":
-        return column[:, None] if column.ndim == 1 else column
-    return column[:, 0] if name == "actions" and column.shape[1:] == (1,) else column
+def _usual_ranks(batch: Batch) -> None:
+    """As in Gymnasium, one real number is a Box, `[N, 1]`. Whether one action is a Discrete takes all rows to tell."""
+    for name in batch.keys() & names.VECTORS:
+        column = batch[name]
+        if isinstance(column, np.ndarray) and column.shape[1:] in ((), (1,)):
+            if name == "actions" and (column.ndim == 1 or column.dtype.kind != "f"):
+                batch[MAYBE_DISCRETE] = np.ones(len(column), bool)
+            if name == "actions" or column.dtype.kind == "f":
+                batch[name] = column.reshape(-1, 1)
 
 
 def _step_numbers(batch: Batch) -> None:

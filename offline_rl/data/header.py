@@ -58,7 +58,7 @@ def describe(header: Header, inferred: tuple[Space, Space], columns: layout.Layo
 
 def parse(description: Any) -> tuple[Header, layout.Layout]:
     try:
-        if (version := description["format_version"]) != FORMAT_VERSION:
+        if (version := int(description["format_version"])) != FORMAT_VERSION:
             raise DataError(f"it has format version {version}. Upgrade offline-rl to read it")
         columns = layout.from_json({"dict": description["columns"]})
         both: list[Space | None] = [None, None]

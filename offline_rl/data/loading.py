@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-from gymnasium.spaces import Space
 
 from offline_rl import imports
 from offline_rl.data import formats
@@ -144,27 +143,6 @@ def source_names(sources: Sources) -> list[str]:
         s.paths if isinstance(s, Stream) else ["(in memory)" if isinstance(s, Dataset) else s] for s in listed(sources)
     )
     return [without_credentials(os.fspath(name)) for group in names for name in group]
-
-
-def as_dataset(sources: Sources, both: tuple[Space, Space] | None = None) -> Dataset:
-    """Demonstrations from wherever they are, fitted to an observation space and an action space."""
-    datasets = []
-    for source in listed(sources):
-        name = ", ".join(source_names(source))
-        if isinstance(source, Dataset):
-            parts = [source]
-        else:
-            parts = list((source if isinstance(source, Stream) else Stream(source)).datasets(float("inf")))
-        try:
-            datasets += [fit(part, *both) if both else part for part in parts]
-        except DataError as error:
-            raise DataError(f"The demonstrations {name} do not fit the environment's spaces: {error}.") from None
-    if not datasets:
-        raise DataError("Give at least one set of demonstrations.")
-    if len({"rewards" in dataset for dataset in datasets}) > 1:
-        warn("Only some of the demonstrations have rewards, so no rewards are used.")
-        datasets = [Dataset(dataset.batch.without("rewards"), dataset.offsets, dataset.header) for dataset in datasets]
-    return joined(datasets, source_names(sources))
 
 
 def datasets_of(sources: Sources, options: Mapping[str, Any]) -> Iterator[Dataset]:

@@ -53,9 +53,11 @@ def lines(source: Source, limits: Limits, keep_blank: bool = False) -> Iterator[
                 raise limits.exceeded("line_bytes", f"the size in bytes of line {number + 1}")
             if piece.endswith((b"\n", b"\r")):
                 line, number, pieces, size = b"".join(pieces), number + 1, [], 0
+                if line.startswith(b"```"):  # the fence around text that was pasted from a page
+                    line = b"\n"
                 if keep_blank or not line.isspace():
                     yield number, line.removeprefix(codecs.BOM_UTF8)  # joined files have a mark each
-    if pieces and (line := b"".join(pieces).removeprefix(codecs.BOM_UTF8).rstrip(b"\x1a")).strip():
+    if pieces and (line := b"".join(pieces).removeprefix(codecs.BOM_UTF8).rstrip(b"\x1a")).strip(b"` \t"):
         yield number + 1, line
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from offline_rl.batch import Batch
+from offline_rl.data.demos import Demos
 from offline_rl.data.loading import Sources
 from offline_rl.models.model import Losses, Model, ModelOutput
 from offline_rl.models.recurrent import State
@@ -24,7 +25,7 @@ class ImitationModel(nn.Module):
     def __init__(
         self,
         model: Model,
-        input_files: Sources,
+        input_files: Sources | Demos,
         weight: float = 10.0,
         *,
         batch_size: int = 256,

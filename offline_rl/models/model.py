@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from offline_rl import imports, spaces
 from offline_rl.batch import Batch
-from offline_rl.data.loading import Sources, as_dataset
+from offline_rl.data.demos import Demos, gather
+from offline_rl.data.loading import Sources
 from offline_rl.errors import OfflineRLError, summary
 from offline_rl.models.config import ModelConfig
 from offline_rl.models.distributions import Distribution
@@ -178,10 +179,10 @@ class Model(nn.Module):
         seq_len = self.config.max_seq_len if self.is_recurrent else 0
         return BatchShape(seq_len, min(self.config.burn_in, seq_len), n_step, gamma)
 
-    def make_reader(self, input_files: Sources, batch_size: int = 256, seed: int | None = None) -> Reader:
+    def make_reader(self, input_files: Sources | Demos, batch_size: int = 256, seed: int | None = None) -> Reader:
         """A reader whose batches this model takes: fitted to its spaces, on its device, in sequences if need be."""
-        demos = as_dataset(input_files, (self.observation_space, self.action_space))
-        if self.config.lstm_use_prev_reward and "rewards" not in demos.batch:
+        demos = gather(input_files, (self.observation_space, self.action_space))
+        if self.config.lstm_use_prev_reward and "rewards" not in demos:
             raise OfflineRLError("The demonstrations have no rewards. Turn model.lstm_use_prev_reward off.")
         needed = ("obs", "actions", "rewards") if self.is_recurrent else ("obs", "actions")
         columns = needed if type(self) is Model else None

@@ -1,15 +1,19 @@
 """Batches of demonstrations."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
-from offline_rl.batch import Batch
+from offline_rl.batch import Batch, object_column
 from offline_rl.data.dataset import Dataset
-from offline_rl.data.loading import Sources, as_dataset
+from offline_rl.data.demos import gather
+from offline_rl.data.loading import Sources
+from offline_rl.data.spool import Spool
 from offline_rl.errors import DataError
-from offline_rl.readers.steps import BatchShape, episodic_steps, sequence_starts
+from offline_rl.readers.steps import BatchShape, Steps, episodic_steps, sequence_starts
 
 
 class Reader:
@@ -17,11 +21,12 @@ class Reader:
 
     `source` is a dataset, a path, or a list of those. `columns` limits what the batches hold. Without a
     `seed`, one is drawn from torch's generator, which a run seeds differently in each of its processes.
+    Data over the memory limit is held one random pool at a time, each for as many draws as it has rows.
     """
 
     def __init__(
         self,
-        source: Sources,
+        source: Sources | Spool,
         batch_size: int = 256,
         *,
         seed: int | None = None,
@@ -29,30 +34,70 @@ class Reader:
         shape: BatchShape | None = None,
         columns: Sequence[str] | None = None,
     ) -> None:
-        self.shape = shape or BatchShape()
-        self.rows_per_batch = self.shape.rows_for(batch_size)
-        self.device = torch.device(device)
-        self.columns = columns
-        self.rng = np.random.default_rng(int(torch.randint(2**31, ())) if seed is None else seed)
-        self._hold(as_dataset(source))
-
-    def _hold(self, dataset: Dataset) -> None:
-        # Recorded states belong to another network, and previous actions are derived afresh.
-        batch = dataset.batch.without("state_in", "prev_actions", "prev_rewards", "mask", "burn_in")
-        if self.columns is not None:
-            batch = batch.select(*self.columns, "has_new_obs")
-        self.steps = episodic_steps(batch, dataset.offsets[:-1], self.device)
-        self.starts = sequence_starts(dataset.offsets[:-1], dataset.steps, self.shape.seq_len)
-        if self.shape.n_step:
-            self.starts = self.starts[self.steps.has_target[self.starts]]
-        if not len(self.starts):
-            raise DataError("No step of the demonstrations has a next observation to learn values from.")
+        self.demos, self.shape, self.columns = gather(source), shape or BatchShape(), columns
+        self.rows_per_batch, self.device = self.shape.rows_for(batch_size), torch.device(device)
+        self.seed = int(torch.randint(2**31, ())) if seed is None else seed
+        self.rng = np.random.default_rng(self.seed)
+        self._pools = self._endless_pools()
+        self._held: tuple[Steps, np.ndarray] | None = None
+        self.pools_held, self.draws_left = 0, 0.0
 
     def next(self) -> Batch:
-        rows = self.starts[self.rng.integers(len(self.starts), size=self.rows_per_batch)]
-        return self.steps.batch(rows, self.shape)
+        if self.draws_left <= 0:
+            self._hold_next_pool()
+        assert self._held
+        steps, starts = self._held
+        self.draws_left -= self.rows_per_batch
+        return steps.batch(starts[self.rng.integers(len(starts), size=self.rows_per_batch)], self.shape)
 
-    def sweep(self) -> list[Batch]:
+    def sweep(self) -> Iterator[Batch]:
         """Every step exactly once, in order."""
-        edges = range(self.rows_per_batch, len(self.starts), self.rows_per_batch)
-        return [self.steps.batch(rows, self.shape) for rows in np.split(self.starts, edges)]
+        for steps, starts in map(self._on_device, self._pass(None)):
+            for start in range(0, len(starts), self.rows_per_batch):
+                yield steps.batch(starts[start : start + self.rows_per_batch], self.shape)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "rng": self.rng.bit_generator.state,
+            "seed": self.seed,
+            "pools": self.pools_held,
+            "left": self.draws_left,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.rng.bit_generator.state, self.seed = state["rng"], state["seed"]
+        self._pools, self.pools_held, self.draws_left = self._endless_pools(), 0, 0
+        if state["pools"]:
+            self._pools, self.pools_held = itertools.islice(self._pools, state["pools"] - 1, None), state["pools"] - 1
+            self._hold_next_pool()
+            self.draws_left = state["left"]
+
+    def _hold_next_pool(self) -> None:
+        self._held = None  # make room first
+        self._held = _, starts = self._on_device(next(self._pools))
+        if not len(starts):
+            raise DataError("No step of the demonstrations has a next observation to learn values from.")
+        self.pools_held += 1
+        self.draws_left = len(starts) if isinstance(self.demos, Spool) else float("inf")
+
+    def _endless_pools(self) -> Iterator[Dataset]:
+        rng = np.random.default_rng([self.seed, 1])
+        while True:
+            yield from self._pass(rng)
+
+    def _pass(self, rng: np.random.Generator | None) -> Iterator[Dataset]:
+        if isinstance(self.demos, Spool):
+            return self.demos.pools(rng, whole_episodes=self.shape.seq_len > 0)
+        return iter([self.demos])
+
+    def _on_device(self, dataset: Dataset) -> tuple[Steps, np.ndarray]:
+        """The steps, and the rows from which a transition or a sequence may start."""
+        # Recorded states belong to another network, and previous actions are derived afresh.
+        batch = dataset.batch.without("state_in", "prev_actions", "prev_rewards", "is_first", "mask", "burn_in")
+        if self.columns is not None:
+            if "infos" in self.columns:
+                batch.setdefault("infos", object_column([{}] * dataset.steps))
+            batch = batch.select(*self.columns, "has_new_obs")
+        steps = episodic_steps(batch, dataset.offsets[:-1], self.device)
+        starts = sequence_starts(dataset.offsets[:-1], dataset.steps, self.shape.seq_len)
+        return steps, starts[steps.has_target[starts]] if self.shape.n_step else starts

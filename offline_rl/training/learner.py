@@ -8,7 +8,7 @@ from torch import Tensor
 from offline_rl.algorithms.base import Algorithm, Objective
 from offline_rl.algorithms.config import ImitationConfig, OnlineConfig
 from offline_rl.batch import Batch
-from offline_rl.data.dataset import Dataset
+from offline_rl.data.demos import Demos
 from offline_rl.errors import OfflineRLError
 from offline_rl.models.imitation import ImitationModel
 from offline_rl.models.model import Losses, Model
@@ -19,7 +19,7 @@ from offline_rl.training.optimizers import CustomOptimizer, FlatAdam, Optimizer
 class Learner:
     """With `demos`, an online algorithm's model is wrapped in the built-in imitation loss."""
 
-    def __init__(self, algorithm: Algorithm, total_steps: int, demos: Dataset | None = None, seed: int = 0) -> None:
+    def __init__(self, algorithm: Algorithm, total_steps: int, demos: Demos | None = None, seed: int = 0) -> None:
         self.algorithm, self.total_steps = algorithm, total_steps
         self.steps = self.updates = 0
         model, config = algorithm.model, algorithm.config

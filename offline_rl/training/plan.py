@@ -11,11 +11,11 @@ from pydantic import Field, PositiveInt
 from offline_rl import imports, spaces
 from offline_rl.algorithms import ALGORITHMS
 from offline_rl.algorithms.config import AlgorithmConfig, OnlineConfig, RunConfig, Task
+from offline_rl.data.demos import check_legal, gather
 from offline_rl.data.loading import Sources
 from offline_rl.environments import EnvLike, env_spaces
 from offline_rl.errors import OfflineRLError, suggestion, warn
 from offline_rl.options import dotted
-from offline_rl.training.demonstrations import check_legal, load_demonstrations
 from offline_rl.training.hardware import choose_device
 from offline_rl.training.run import Run
 from offline_rl.training.transfer import inherited_options
@@ -84,7 +84,7 @@ def make_plan(
         _check_support(name, both[1])
     if init and both:
         spaces.check_fit(f"The run {init.path}", init.spaces, both)
-    dataset = None if demos is None else load_demonstrations(demos, both)
+    dataset = None if demos is None else gather(demos, both)
     if both is None:
         assert dataset is not None
         both = dataset.observation_space, dataset.action_space

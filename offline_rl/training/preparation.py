@@ -7,7 +7,7 @@ from offline_rl.algorithms.base import Algorithm
 from offline_rl.algorithms.bc import BC, BCConfig
 from offline_rl.algorithms.config import ImitationConfig, OnlineConfig
 from offline_rl.algorithms.ddpg import DDPG
-from offline_rl.data.dataset import Dataset
+from offline_rl.data.demos import Demos
 from offline_rl.models.model import Model, build_model
 from offline_rl.seeding import derive_seed
 from offline_rl.training.learner import Learner
@@ -19,22 +19,22 @@ from offline_rl.training.transfer import carry_critic, carry_policy
 log = logging.getLogger(__name__)
 
 
-def prepare_model(plan: Plan, demos: Dataset | None) -> Model:
+def prepare_model(plan: Plan, demos: Demos | None) -> Model:
     config = plan.config
     model = build_model(*plan.spaces, config.model)
     if plan.init:
         carry_policy(model, plan.init)
     elif demos is not None:
         # These stay fixed from here on: moving them would shift the inputs under the clone.
-        model.head.fit(demos.batch["actions"])
+        model.head.fit(demos["actions"])
         if config.model.normalize_observations:
-            model.preprocess.update(demos.batch["obs"])
+            model.preprocess.update(demos["obs"])
     if demos is not None and isinstance(config, OnlineConfig) and config.imitation.exploration_std:
-        model.head.set_exploration(demos.batch["actions"], config.imitation.exploration_std)
+        model.head.set_exploration(demos["actions"], config.imitation.exploration_std)
     return model.to(plan.device)
 
 
-def clone(model: Model, demos: Dataset, config: ImitationConfig, seed: int) -> dict[str, float]:
+def clone(model: Model, demos: Demos, config: ImitationConfig, seed: int) -> dict[str, float]:
     """Fit the policy to the demonstrations alone, and give the mean loss of the last tenth of the updates."""
     log.info("Cloning the demonstrations for %s updates.", f"{config.clone_updates:,}")
     fixed_spread = config.exploration_std > 0

@@ -71,7 +71,7 @@ def check_model(model, batch, expected):
     else:
         steps = {"obs": batch["obs"].numpy(), "actions": batch["actions"].numpy(), "eps_id": np.zeros(8, int)}
         imitating = ImitationModel(model, Dataset.from_arrays(steps))
-        imitating.reader.next = lambda: imitating.reader.sweep()[0]
+        imitating.reader.next = lambda: next(imitating.reader.sweep())
         close(imitating.imitation_loss(), expected["imitation_loss"])
 
 

@@ -5,6 +5,7 @@ import bz2
 import gzip
 import json
 import pickle
+import re
 import tarfile
 import zipfile
 from pathlib import Path
@@ -54,6 +55,9 @@ SAME_STEPS = {
     "decimal commas": "\ufeffsep=;\n" + SEMICOLONS,
     "title, blank and empty rows": "My run, second try\n\n" + CSV.replace("\n0,2", "\n\n,,,,,,,\n0,2") + "\n\n",
     "upper case and spaces": CSV.replace("obs_", " OBS ").replace("reward", "Reward").replace("False", "FALSE"),
+    "whole numbers with points": re.sub(r"(?<=,)([01]),", r"\1.0,", CSV),
+    "negatives in brackets": CSV.replace("-2", "(2)"),
+    "pasted with a fence": f"```csv\n{CSV}```",
     "trailing delimiters": CSV.replace("\n", ",\n"),
     "repeated header": CSV.replace("\n1,", "\n" + CSV.splitlines()[0] + "\n1,"),
     "numpy cells": printed(np.array),
@@ -125,6 +129,14 @@ def test_every_form_gives_the_same_steps_whatever_the_suffix(form):
 def test_what_cannot_be_read_is_named_with_its_place(content, message):
     with pytest.raises(DataError, match=f"data.dat.*({message})"):
         offline_rl.load(write("data.dat", content))
+
+
+def test_a_single_action_is_discrete_only_if_it_is_whole_throughout():
+    write_lines("a.json", columns([2]) | {"actions": [0, 1]}, columns([2]) | {"actions": [0.5, 1]})
+    assert offline_rl.load("a.json")["actions"].tolist() == [[0], [1], [0.5], [1]]
+    small_dataset().save("both/ours.parquet")
+    write_lines("both/theirs.json", columns())
+    assert offline_rl.load("both").action_space == Discrete(2)
 
 
 def test_a_flat_csv_of_the_users_own_layout():

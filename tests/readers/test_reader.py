@@ -1,10 +1,18 @@
+import gc
+import tempfile
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 
+import offline_rl
 from offline_rl import Dataset, Reader
+from offline_rl.algorithms import ALGORITHMS
+from offline_rl.data.spool import Spool
 from offline_rl.readers.steps import BatchShape
-from tests.helpers import columns, small_dataset
+from tests.helpers import ROOT, columns, small_dataset
+from tests.learning import tiny
 
 
 def test_steps_are_equally_likely_whatever_the_size_of_their_file():
@@ -45,8 +53,47 @@ def test_a_step_without_a_next_observation_is_cloned_but_never_bootstrapped():
     steps = columns([2, 3])
     del steps["new_obs"]
     dataset = Dataset.from_arrays(steps)
-    assert Reader(dataset).sweep()[0].count == 5
+    assert next(Reader(dataset).sweep()).count == 5
     (batch,) = Reader(dataset, shape=BatchShape(n_step=3, gamma=0.5)).sweep()
     assert batch["t"].tolist() == [0, 1, 0, 1]  # the terminal step needs no successor; the truncated one does
     assert batch["discounts"].tolist() == [0, 0, 0.25, 0.5]
     assert np.array_equal(batch["new_obs"][2:].ravel(), [104, 104])
+
+
+def streamed(lengths, **options):
+    small_dataset(lengths).save("large.parquet", overwrite=True)
+    reader = Reader(offline_rl.stream("large.parquet", limits={"memory_bytes": 30_000}), seed=0, **options)
+    assert isinstance(reader.demos, Spool)
+    return reader
+
+
+def test_data_over_the_memory_limit_is_mixed_from_all_over_and_drawn_evenly():
+    reader = streamed([500] * 8, batch_size=100)
+    drawn = np.stack([reader.next()["eps_id"] for _ in range(400)])
+    assert min(len(set(batch)) for batch in drawn) >= 6  # though a pool is smaller than two episodes
+    np.testing.assert_allclose(np.bincount(drawn.ravel()) / drawn.size, 1 / 8, atol=0.02)
+    assert torch.cat([batch["rewards"] for batch in reader.sweep()]).tolist() == list(range(4000))
+
+
+def test_streamed_sequences_come_from_whole_episodes():
+    reader = streamed([30] * 100, shape=BatchShape(seq_len=30))
+    assert all((reader.next()["t"] == torch.arange(30)).all() for _ in range(30))
+
+
+def test_a_reader_carries_on_from_its_saved_position():
+    first, second = streamed([50] * 40), streamed([50] * 40)
+    for _ in range(9):
+        first.next()
+    second.load_state_dict(first.state_dict())
+    assert all(torch.equal(first.next()["obs"], second.next()["obs"]) for _ in range(9))
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_every_algorithm_trains_on_streamed_data_and_leaves_no_file(name, monkeypatch):
+    Path("scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(Path("scratch").resolve()))
+    demos = offline_rl.stream(ROOT / "datasets/pendulum-noisy.parquet", limits={"memory_bytes": 20_000})
+    run = offline_rl.train(name, env="Pendulum-v1", demos=demos, steps=16, out="run", options=tiny(name))
+    assert run.settings["demos_return_mean"] == pytest.approx(offline_rl.load(demos.paths).return_mean)
+    gc.collect()
+    assert not list(Path("scratch").glob("*.spool"))

@@ -81,7 +81,14 @@ WRITERS: dict[str, Writer] = {
 
 def read(path: str, reading: Reading) -> Iterator[Fragment]:
     """Everything under a path."""
-    found, claimed = sources.find(path, reading.limits), set()
+    yield from read_sources(sources.find(path, reading.limits), reading)
+    if (policy := reading.options.policy) and policy not in reading.policies_seen:
+        choices = ", ".join(sorted(reading.policies_seen)) or "none, since it is not a multi-agent RLlib file"
+        raise DataError(f"{sources.without_credentials(path)} has no policy '{policy}' for --policy. It has {choices}.")
+
+
+def read_sources(found: list[Source], reading: Reading) -> Iterator[Fragment]:
+    claimed: set[str] = set()
     for source in found:
         for folder_format in _BY_MARKER:
             if members := folder_format.members(source, found):
@@ -93,9 +100,6 @@ def read(path: str, reading: Reading) -> Iterator[Fragment]:
             with _reporting(source, reading):
                 if reader := _recognize(source, reading):
                     yield from reader(source, reading)
-    if (policy := reading.options.policy) and policy not in reading.policies_seen:
-        choices = ", ".join(sorted(reading.policies_seen)) or "none, since it is not a multi-agent RLlib file"
-        raise DataError(f"{path} has no policy '{policy}' for --policy. It has {choices}.")
 
 
 @contextlib.contextmanager
@@ -142,12 +146,14 @@ def _recognize(source: Source, reading: Reading) -> Reader | None:
     if not must_read and suffix in _NOTE_SUFFIXES:
         return None
     beginning = text.beginning(source)
-    content = "".join(line for line in beginning.splitlines(True) if not line.lstrip().startswith(("#", "//"))).lstrip()
+    content = "".join(
+        line for line in beginning.splitlines(True) if not line.lstrip().startswith(("#", "//", "```"))
+    ).lstrip()
     if re.match(r'\{\s*("|\}|$)|\[\s*([\[\]{]|$)', content) or (content[:1] in ("{", "[") and "json" in suffix):
         if source.found_by_search and json_files.is_side_file(source, reading):
             return None
         return json_files.read if must_read or re.search(r'"(type|obs|state|act)', content) else None
-    if "\0" in beginning:
+    if re.search(r"[\x00-\x08]", beginning[:16]) or 20 * beginning.count("\0") > len(beginning):
         if must_read:
             raise DataError("its format is not recognised. docs/formats.md lists those that can be read")
         return None

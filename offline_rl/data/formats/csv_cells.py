@@ -97,6 +97,10 @@ class CellParser:
 
     def _value(self, cell: str) -> Any:
         cell = cell.strip()
+        if re.fullmatch(r"\([0-9]+(\.[0-9]+)?\)", cell) or (
+            self.decimal_mark == "," and re.fullmatch(r"\([0-9]+,[0-9]+\)", cell)
+        ):
+            return -self._number(cell[1:-1])  # an accountant's negative
         if re.match(r"[\[({]|[A-Za-z_][\w.]*\(", cell):
             return parse_printed(cell, self.limits.depth)
         if cell.lower() in ("true", "false"):

@@ -100,13 +100,15 @@ class Decoder:
             *(name for name in self.layout if name in record),
             *(name for name in record if name not in self.layout),
         ]
+        for name in record.keys() - self.layout.keys():  # added by someone else, perhaps of the whole episode
+            record[name] = record[name] if isinstance(record[name], list | dict) else [record[name]] * len(infos)
         batch = Batch({name: _restored(record[name], self.layout.get(name), name) for name in names})
         check_lengths(batch)
         return Fragment(batch, place, is_episode=True, header=self.header, is_ours=True)
 
 
 def _restored(values: Any, expected: Tree, name: str) -> Tree:
-    if expected is None:  # added by someone else
+    if expected is None:
         return column_of(values)
     try:
         if isinstance(expected, dict):

@@ -11,7 +11,7 @@ from offline_rl.acting.exploration import NoisyPolicy
 from offline_rl.acting.model_policy import ModelPolicy
 from offline_rl.algorithms.ddpg import DDPG
 from offline_rl.algorithms.ddpg_config import DDPGConfig
-from offline_rl.batch import Batch, object_column, tree_map
+from offline_rl.batch import Batch, tree_map
 from offline_rl.models.model import Model, build_model
 from offline_rl.readers.reader import Reader
 from offline_rl.readers.replay import ReplayBuffer
@@ -49,9 +49,7 @@ class OffPolicyLoop(OnlineLoop):
             eps=replay.prioritized_replay_eps,
         )
         self.replay_rows, self.demo_reader = shape.rows_for(config.train_batch_size), None
-        if demos is not None and "rewards" in demos.batch and config.demo_fraction:
-            if "infos" in self.columns and "infos" not in demos.batch:
-                demos = demos.with_columns(infos=object_column([{}] * demos.steps))
+        if demos is not None and "rewards" in demos and config.demo_fraction:
             steps = max(int(config.demo_fraction * config.train_batch_size), 1)
             seed = derive_seed(plan.seed, "demo rows")
             self.demo_reader = Reader(demos, steps, seed=seed, device=plan.device, shape=shape, columns=self.columns)

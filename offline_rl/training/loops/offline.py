@@ -4,6 +4,7 @@ import logging
 
 import torch
 
+from offline_rl.data.demos import Demos
 from offline_rl.errors import warn
 from offline_rl.seeding import derive_seed
 from offline_rl.training.loops.base import LearnerLoop
@@ -16,7 +17,8 @@ log = logging.getLogger(__name__)
 class OfflineLoop(LearnerLoop):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
-        demos, held_out = plan.task.demos, None
+        demos = plan.task.demos
+        held_out: Demos | None = None
         assert demos is not None
         if fraction := self.config.validation_fraction:
             if demos.episodes > 1:
