@@ -39,7 +39,8 @@ def leaves(tree: Tree) -> list[Any]:
 def with_leaves(structure: Tree, values: Iterator[Any]) -> Tree:
     """The inverse of `leaves`: `structure` refilled from `values`."""
     if isinstance(structure, dict):
-        return {key: with_leaves(structure[key], values) for key in sorted(structure)}
+        filled = {key: with_leaves(structure[key], values) for key in sorted(structure)}
+        return Batch(filled) if isinstance(structure, Batch) else filled
     if isinstance(structure, tuple):
         return tuple(with_leaves(member, values) for member in structure)
     return next(values)

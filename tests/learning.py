@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box, Discrete
 
-from offline_rl import Batch, Dataset
+from offline_rl import Batch, Dataset, spaces
 from offline_rl.acting.collector import Collector
 from offline_rl.acting.model_policy import ModelPolicy
 from offline_rl.algorithms import ALGORITHMS
@@ -48,6 +48,7 @@ def collect(model, steps=14):
 
 def demos_for(model, steps=20):
     steps = collect(model, steps).select("obs", "actions", "rewards", "new_obs", "terminateds", "truncateds", "eps_id")
+    steps["actions"] = spaces.clip(model.action_space, steps["actions"])
     return Dataset.from_arrays(steps, model.observation_space, model.action_space)
 
 

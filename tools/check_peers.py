@@ -6,8 +6,9 @@ import tempfile
 import warnings
 from pathlib import Path
 
-import offline_rl
 from peers import peer_python
+
+import offline_rl
 
 # Each prints the number of steps, and the sums of rewards and observations, that it finds in `path`.
 RLLIB = """

@@ -66,7 +66,7 @@ def main(steps):
                 rows[name].append(measure(command, folder))
             if size < steps:
                 in_memory = measure(COMMANDS["train bc"] + " --limit memory_bytes=1G", folder)[2]
-    print(f"| Command | Seconds at {steps // 10:,} | at {steps:,} | Ratio | Peak MB | at {steps:,} | Ratio |\n{'|---' * 7}|")
+    print(f"| Command | Seconds at {steps // 10:,} | at {steps:,} | Ratio | Peak MB | then | Ratio |\n{'|---' * 7}|")
     for name, ((s1, m1, _), (s2, m2, _)) in rows.items():
         print(f"| {name} | {s1:.1f} | {s2:.1f} | {s2 / s1:.1f} | {m1 / 1e6:.0f} | {m2 / 1e6:.0f} | {m2 / m1:.2f} |")
     losses = [result["last"]["validation_loss"] for result in (rows["train bc"][0][2], in_memory)]

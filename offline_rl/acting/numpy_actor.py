@@ -9,7 +9,6 @@ from gymnasium.spaces import Box, Discrete
 from torch import nn
 
 from offline_rl import spaces
-from offline_rl.models.encoders import Encoder
 from offline_rl.models.heads import BoxHead, CategoricalHead, GaussianHead
 from offline_rl.models.model import Model
 
@@ -37,9 +36,7 @@ class NumpyActor:
             and (not model.config.squash_actions or (action.is_bounded() and model.config.normalize_actions))
         )
         return (
-            not model.config.custom_model
-            and type(model) is Model
-            and type(model.actor.encoder) is Encoder
+            not model.is_custom
             and model.device.type == "cpu"
             and not model.is_recurrent
             and model.config.fcnet_activation in _ACTIVATIONS

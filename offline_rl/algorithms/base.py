@@ -31,6 +31,8 @@ class Algorithm(nn.Module):
     """Holds every network that training needs. It never steps an optimizer and never reads from the device."""
 
     Config: ClassVar[type[AlgorithmConfig]]
+    steering_metrics: ClassVar[Collection[str]] = ()
+    """The metrics that the training loop needs from every update."""
 
     def __init__(self, config: Any, model: Model) -> None:
         super().__init__()

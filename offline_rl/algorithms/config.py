@@ -47,6 +47,8 @@ class RunConfig(Options):
 
 
 class AlgorithmConfig(RunConfig):
+    bfloat16: bool = False
+    """Run wide matrix products in bfloat16 during updates. It pays only on hardware that has that type."""
     model: ModelConfig = ModelConfig()
 
     def idle_options(self, task: Task) -> dict[str, str]:

@@ -44,6 +44,8 @@ class PolicyGradientConfig(OnlineConfig):
     """Weight of the entropy bonus."""
     entropy_coeff_schedule: Points = Field(default=[])
     """`[[step, weight], ...]`, in place of `entropy_coeff`."""
+    standardize_advantages: bool = False
+    """Give each batch's advantages mean 0 and deviation 1."""
     normalize_rewards: bool = True
     """Divide rewards by the running deviation of the discounted return."""
 
@@ -151,6 +153,8 @@ class PolicyGradient(Algorithm):
             config.gamma,
             config.lambda_ if config.use_gae else 1.0,
         )
+        if config.standardize_advantages:
+            advantages = (advantages - advantages.mean()) / max(advantages.std(), 1e-4)
         return Batch(
             batch,
             action_logp=to_numpy(distribution.log_prob(steps["actions"])),

@@ -43,6 +43,7 @@ class PPOConfig(PolicyGradientConfig):
 
 class PPO(PolicyGradient):
     Config = PPOConfig
+    steering_metrics = ("kl",)
     config: PPOConfig
     kl_coeff: Tensor
 
@@ -52,12 +53,7 @@ class PPO(PolicyGradient):
 
     @classmethod
     def defaults(cls, task: Task) -> dict[str, Any]:
-        return super().defaults(task) | ({"lr": 3e-4} if task.starts_skilled else {})
-
-    def postprocess(self, batch: Batch) -> Batch:
-        batch = super().postprocess(batch)
-        advantages = batch["advantages"]
-        return Batch(batch, advantages=(advantages - advantages.mean()) / max(advantages.std(), 1e-4))
+        return super().defaults(task) | {"standardize_advantages": True} | ({"lr": 3e-4} if task.starts_skilled else {})
 
     def losses(self, batch: Batch, wanted: Collection[str] = ()) -> Objective:
         config = self.config

@@ -85,6 +85,7 @@ def _note_row(row: Result) -> None:
 @click.option(
     "--workers", type=click.IntRange(min=0), help="Collect in this many processes.  [default: 2 for a3c, else 0]"
 )
+@click.option("--compile", is_flag=True, help="Compile the update step. It takes a while once, and is cached.")
 @click.option("--config", metavar="FILE.toml", help="Read options from a file.")
 @click.option(
     "--set", "assignments", metavar="KEY=VALUE", multiple=True, help="Set an option, over --config. The value is TOML."

@@ -37,6 +37,7 @@ class ImitationModel(nn.Module):
         self.reader = model.make_reader(input_files, batch_size, seed)
         self.register_buffer("weight", torch.tensor(weight, device=model.device))
         self.active = True  # a schedule turns this off once the weight is 0, to save the forward pass
+        self.drawn: Batch | None = None  # a learner draws the next batch ahead, to keep its step free of reading
         self._metrics: dict[str, Tensor] = {}
 
     def forward(self, batch: Batch, state: State | None = None) -> ModelOutput:
@@ -47,7 +48,7 @@ class ImitationModel(nn.Module):
         self.active = weight > 0
 
     def imitation_loss(self) -> Tensor:
-        demos = self.reader.next()
+        demos, self.drawn = self.drawn or self.reader.next(), None
         distribution = self.model.distribution(demos)
         if self.fixed_spread:
             distribution = distribution.with_fixed_spread()

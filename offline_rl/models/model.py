@@ -164,6 +164,11 @@ class Model(nn.Module):
         return bool(self.initial_state())
 
     @property
+    def is_custom(self) -> bool:
+        """Whether any of it is the user's code."""
+        return bool(self.config.custom_model) or type(self) is not Model
+
+    @property
     def has_separate_value(self) -> bool:
         """Whether the value can be trained without moving the policy."""
         return self.value_tower is not None and not self.overrides("forward")
@@ -185,7 +190,7 @@ class Model(nn.Module):
         if self.config.lstm_use_prev_reward and "rewards" not in demos:
             raise OfflineRLError("The demonstrations have no rewards. Turn model.lstm_use_prev_reward off.")
         needed = ("obs", "actions", "rewards") if self.is_recurrent else ("obs", "actions")
-        columns = needed if type(self) is Model else None
+        columns = None if self.overrides("custom_loss") or self.overrides("forward") else needed
         return Reader(demos, batch_size, seed=seed, device=self.device, shape=self.batch_shape(), columns=columns)
 
 

@@ -1,84 +1,100 @@
 """The update step, the same for every algorithm: losses, the custom-loss hook, gradients, optimizers."""
 
+import contextlib
+import functools
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from offline_rl.algorithms.base import Algorithm, Objective
+from offline_rl.algorithms.base import Algorithm
 from offline_rl.algorithms.config import ImitationConfig, OnlineConfig
 from offline_rl.batch import Batch
 from offline_rl.data.demos import Demos
-from offline_rl.errors import OfflineRLError
+from offline_rl.errors import OfflineRLError, warn
 from offline_rl.models.imitation import ImitationModel
-from offline_rl.models.model import Losses, Model
+from offline_rl.models.model import Losses
 from offline_rl.schedules import value_at
+from offline_rl.training.acceleration import CALLS_BEFORE_TRACING, Accelerator, BFloat16Products
 from offline_rl.training.optimizers import CustomOptimizer, FlatAdam, Optimizer
+
+_MEASURE_EVERY = 7  # metrics cost a quarter of a small update; a prime meets every phase of a delayed actor
+
+
+class Update(NamedTuple):
+    gradients: dict[str, Tensor]
+    metrics: dict[str, Any]
+    td_errors: Tensor | None
 
 
 class Learner:
-    """With `demos`, an online algorithm's model is wrapped in the built-in imitation loss."""
+    """With `demos`, an online algorithm's model is wrapped in the built-in imitation loss.
 
-    def __init__(self, algorithm: Algorithm, total_steps: int, demos: Demos | None = None, seed: int = 0) -> None:
-        self.algorithm, self.total_steps = algorithm, total_steps
-        self.steps = self.updates = 0
+    Without `hooks`, the model's own custom losses are left out.
+    """
+
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        total_steps: int,
+        demos: Demos | None = None,
+        seed: int = 0,
+        *,
+        hooks: bool = True,
+        compile: bool = False,
+    ) -> None:
+        self.algorithm, self.total_steps, self.hooks = algorithm, total_steps, hooks
+        self.steps = self.updates = self._calls = 0
         model, config = algorithm.model, algorithm.config
         self.adams = {name: FlatAdam(group) for name, group in algorithm.parameter_groups().items()}
-        custom = {name: CustomOptimizer(optimizer) for name, optimizer in model.custom_optimizers().items()}
+        custom = {name: CustomOptimizer(x) for name, x in model.custom_optimizers().items()} if hooks else {}
         if taken := sorted(custom.keys() & {"policy", "value"}):
             raise OfflineRLError(f"custom_optimizers cannot use the name '{taken[0]}'. Choose another.")
         self.optimizers: dict[str, Optimizer] = {**self.adams, **custom}
-        self.hook: Model | ImitationModel = model
-        self.imitation: ImitationConfig | None = None
+        self.imitation: ImitationModel | None = None
         if demos is not None and isinstance(config, OnlineConfig):
-            self.imitation = config.imitation
-            fixed_spread = config.imitation.exploration_std > 0
-            self.hook = ImitationModel(
-                model, demos, batch_size=config.imitation.batch_size, fixed_spread=fixed_spread, seed=seed
-            )
-        # Only users' modules can behave differently in training, and switching modes is not free.
-        self.is_custom = bool(model.config.custom_model) or type(model) is not Model
+            self.imitation = _with_imitation(algorithm, demos, config.imitation, seed)
+        # Users' code may keep state or branch on values, so it runs as written, and in training mode.
+        self.is_custom = model.is_custom
+        self.accelerator = None if self.is_custom or model.is_recurrent else Accelerator(compile)
+        if compile and self.accelerator is None:
+            warn("--compile has no effect on a recurrent model or on your own, which run as they are written.")
         self.advance(0)
+
+    @property
+    def compile_seconds(self) -> float:
+        return self.accelerator.seconds if self.accelerator else 0.0
 
     def advance(self, steps: int) -> dict[str, float]:
         """Move every schedule to a step count, and give the scheduled values for the log."""
         self.steps = steps
         rates = self.algorithm.learning_rates(steps, self.total_steps)
         for name, adam in self.adams.items():
-            adam.lr.fill_(rates[name])
+            adam.lr = rates[name]
         scheduled = {"cur_lr": rates["policy"], **self.algorithm.advance(steps)}
-        if self.imitation and isinstance(self.hook, ImitationModel):
-            scheduled["imitation_weight"] = value_at(self.imitation.weight, steps)
-            self.hook.set_weight(scheduled["imitation_weight"])
+        if self.imitation:
+            scheduled["imitation_weight"] = value_at(self.algorithm.config.imitation.weight, steps)
+            self.imitation.set_weight(scheduled["imitation_weight"])
         return scheduled
 
-    def update(self, batch: Batch) -> Objective:
-        gradients, objective = self.gradients(batch)
-        objective.metrics.update(self.apply(gradients))
-        return objective
+    def update(self, batch: Batch) -> Update:
+        update = self.gradients(batch)
+        update.metrics.update(self.apply(update.gradients))
+        return update
 
-    def gradients(self, batch: Batch) -> tuple[dict[str, Tensor], Objective]:
-        """Each optimizer's gradient, all at the same parameters, with the losses and metrics behind them."""
-        resting = self.algorithm.resting_groups(self.steps, self.updates)
-        if self.is_custom:
-            self.algorithm.train()
-        try:
-            # A user's hook is promised every loss at every update.
-            objective = self.algorithm.losses(batch, self.adams.keys() - (() if self.is_custom else resting))
-            losses = self._custom_loss(objective.losses, batch)
-        finally:
-            if self.is_custom:
-                self.algorithm.eval()
-        gradients = {
-            name: self.optimizers[name].gradient(loss)
-            for name, loss in losses.items()
-            if name not in resting and loss.requires_grad
-        }
-        metrics = objective.metrics | {f"model/{name}": value for name, value in self.hook.metrics().items()}
-        if self.is_custom:
-            metrics |= {f"loss/{name}": loss for name, loss in losses.items()}
-        detached = {name: value.detach() if isinstance(value, Tensor) else value for name, value in metrics.items()}
-        return gradients, Objective({}, detached, objective.td_errors)
+    def gradients(self, batch: Batch) -> Update:
+        """Each optimizer's gradient, all at the same parameters. In a long run, only some updates are measured."""
+        resting = frozenset(self.algorithm.resting_groups(self.steps, self.updates))
+        imitates = self.imitation is not None and self.imitation.active and (self.is_custom or "policy" not in resting)
+        demos = self.imitation.reader.next() if self.imitation and imitates else Batch()
+        if self.accelerator is None:
+            result = self._step((batch, demos), resting, measured=True)
+        else:
+            self._calls += 1
+            measured = self._calls <= CALLS_BEFORE_TRACING or self._calls % _MEASURE_EVERY == 0
+            step = functools.partial(self._step, resting=resting, measured=measured)
+            result = self.accelerator(step, (batch, demos), (resting, measured))
+        return Update(result["gradients"], result["metrics"], result.get("td_errors"))
 
     def apply(self, gradients: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Step the optimizers, and give the gradients' norms."""
@@ -90,14 +106,41 @@ class Learner:
         self.updates += 1
         return norms
 
-    def _custom_loss(self, losses: Losses, batch: Batch) -> Losses:
+    def _step(self, inputs: tuple[Batch, Batch], resting: Collection[str], measured: bool) -> dict[str, Any]:
+        (batch, demos), algorithm = inputs, self.algorithm
+        with contextlib.ExitStack() as modes:
+            if self.is_custom:
+                modes.callback(algorithm.train().eval)
+            if algorithm.config.bfloat16:
+                modes.enter_context(BFloat16Products())
+            # A user's hook is promised every loss at every update.
+            losses, metrics, td_errors = algorithm.losses(
+                batch, self.adams.keys() - (() if self.is_custom else resting)
+            )
+            if self.hooks:
+                losses, hook_metrics = self._custom_loss(losses, batch, demos)
+                metrics |= hook_metrics
+        gradients = {
+            name: self.optimizers[name].gradient(loss)
+            for name, loss in losses.items()
+            if name not in resting and loss.requires_grad
+        }
+        kept = metrics.keys() if measured else metrics.keys() & algorithm.steering_metrics
+        metrics = {name: x.detach() if isinstance(x, Tensor) else x for name, x in metrics.items() if name in kept}
+        return {"gradients": gradients, "metrics": metrics} | ({} if td_errors is None else {"td_errors": td_errors})
+
+    def _custom_loss(self, losses: Losses, batch: Batch, demos: Batch) -> tuple[Losses, dict[str, Any]]:
+        hook = self.imitation or self.algorithm.model
+        if self.imitation:
+            self.imitation.drawn = demos or None
         # The hook always sees means over steps, so that a term's weight means the same in every algorithm.
         scale = self.algorithm.loss_scale(batch)
-        means = {name: loss if scale is None else loss / scale for name, loss in losses.items()}
-        changed = self.hook.custom_loss(means, batch)
+        changed = hook.custom_loss({name: x if scale is None else x / scale for name, x in losses.items()}, batch)
+        metrics = {f"model/{name}": value for name, value in hook.metrics().items()}
         if self.is_custom:
             self._check(changed, losses.keys())
-        return changed if scale is None else {**changed, **{name: changed[name] * scale for name in losses}}
+            metrics |= {f"loss/{name}": loss for name, loss in changed.items()}
+        return changed if scale is None else {**changed, **{name: changed[name] * scale for name in losses}}, metrics
 
     def _check(self, losses: Any, given: Collection[str]) -> None:
         if not isinstance(losses, Mapping) or not set(given) <= losses.keys():
@@ -112,11 +155,19 @@ class Learner:
                 raise OfflineRLError(f"The loss '{name}' from custom_loss must be a scalar tensor. Take its mean.")
 
     def state_dict(self) -> dict[str, Any]:
-        optimizers = {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()}
-        return {"networks": self.algorithm.state_dict(), "optimizers": optimizers, "updates": self.updates}
+        state = {"networks": self.algorithm.state_dict(), "updates": self.updates, "calls": self._calls}
+        state["optimizers"] = {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()}
+        return state | ({"reader": self.imitation.reader.state_dict()} if self.imitation else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.algorithm.load_state_dict(state["networks"])
+        self.updates, self._calls = state["updates"], state["calls"]
         for name, optimizer in self.optimizers.items():
             optimizer.load_state_dict(state["optimizers"][name])
-        self.updates = state["updates"]
+        if self.imitation and "reader" in state:
+            self.imitation.reader.load_state_dict(state["reader"])
+
+
+def _with_imitation(algorithm: Algorithm, demos: Demos, config: ImitationConfig, seed: int) -> ImitationModel:
+    fixed_spread = config.exploration_std > 0
+    return ImitationModel(algorithm.model, demos, batch_size=config.batch_size, fixed_spread=fixed_spread, seed=seed)

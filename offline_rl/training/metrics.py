@@ -2,6 +2,7 @@
 
 import collections
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -35,7 +36,9 @@ class Averages:
                 raise OfflineRLError(f"The metric '{name}' must be a number, not {values[0]!r}.") from None
             self._sums[name] += float(total)
             self._counts[name] += len(values)
-        broken = [name for name, total in self._sums.items() if "loss" in name and not math.isfinite(total)]
+        broken = [
+            name for name, total in self._sums.items() if re.search("loss|gnorm", name) and not math.isfinite(total)
+        ]
         if broken:
             raise OfflineRLError(
                 f"Training diverged: {', '.join(broken)} is no longer finite. The run keeps its last good "

@@ -40,7 +40,7 @@ class FlatAdam(Optimizer):
         for parameter, view in zip(self.parameters, self.flat.split([p.numel() for p in self.parameters])):
             parameter.data = view.view_as(parameter)
         self.mean, self.variance = torch.zeros_like(self.flat), torch.zeros_like(self.flat)
-        self.count, self.lr = self.flat.new_zeros(()), self.flat.new_zeros(())
+        self.count, self.lr = self.flat.new_zeros(()), 0.0
 
     def step(self, gradient: Tensor) -> Tensor:
         norm = torch.linalg.vector_norm(gradient)

@@ -40,6 +40,7 @@ class Plan:
     seed: int
     device: torch.device
     init: Run | None
+    compile: bool
 
     @property
     def spaces(self) -> tuple[Space, Space]:
@@ -62,6 +63,7 @@ def make_plan(
     init: Run | None,
     workers: int | None,
     options: Mapping[str, Any],
+    compile: bool,
 ) -> Plan:
     name = imports.name_of(algorithm)
     config_class = _config_class(name)
@@ -74,6 +76,8 @@ def make_plan(
         raise OfflineRLError(f"{name} learns from recorded steps. Give them with --demos.")
     if not online and workers:
         raise OfflineRLError(f"{name} collects nothing, so it has no use for --workers.")
+    if compile and name not in ALGORITHMS:
+        raise OfflineRLError("A user-written policy makes its own updates, so --compile has nothing to compile.")
     given = dotted(options)
     if "model.custom_model" in given:
         given["model.custom_model"] = imports.name_of(given["model.custom_model"])
@@ -106,7 +110,7 @@ def make_plan(
     if dataset is not None and isinstance(config, AlgorithmConfig):
         check_legal(dataset, config.model.action_mask_key)
     env_name = None if env is None else imports.name_of(env)
-    return Plan(name, env_name, task, config, seed, choose_device(device, config, task), init)
+    return Plan(name, env_name, task, config, seed, choose_device(device, config, task), init, compile)
 
 
 def _config_class(name: str) -> type[RunConfig]:

@@ -1,18 +1,18 @@
 """Building a run's learner: scale the model to the data, then start it from another run or as a clone."""
 
 import logging
+import time
 
 from offline_rl.algorithms import ALGORITHMS
 from offline_rl.algorithms.base import Algorithm
 from offline_rl.algorithms.bc import BC, BCConfig
-from offline_rl.algorithms.config import ImitationConfig, OnlineConfig
+from offline_rl.algorithms.config import OnlineConfig
 from offline_rl.algorithms.ddpg import DDPG
 from offline_rl.data.demos import Demos
 from offline_rl.models.model import Model, build_model
 from offline_rl.seeding import derive_seed
 from offline_rl.training.learner import Learner
 from offline_rl.training.metrics import Averages
-from offline_rl.training.optimizers import FlatAdam
 from offline_rl.training.plan import Plan
 from offline_rl.training.transfer import carry_critic, carry_policy
 
@@ -34,25 +34,25 @@ def prepare_model(plan: Plan, demos: Demos | None) -> Model:
     return model.to(plan.device)
 
 
-def clone(model: Model, demos: Demos, config: ImitationConfig, seed: int) -> dict[str, float]:
-    """Fit the policy to the demonstrations alone, and give the mean loss of the last tenth of the updates."""
+def clone(plan: Plan, model: Model, demos: Demos) -> dict[str, float]:
+    """Fit the policy to the demonstrations alone. Gives the loss over the last tenth, and the seconds spent."""
+    config, started = plan.config.imitation, time.perf_counter()
     log.info("Cloning the demonstrations for %s updates.", f"{config.clone_updates:,}")
-    fixed_spread = config.exploration_std > 0
-    noise = config.observation_noise
-    bc = BC(
-        BCConfig(lr=config.clone_lr, final_lr_fraction=0.0, observation_noise=noise, fixed_spread=fixed_spread), model
+    cloning = BCConfig(
+        lr=config.clone_lr,
+        final_lr_fraction=0.0,
+        observation_noise=config.observation_noise,
+        fixed_spread=config.exploration_std > 0,
+        bfloat16=plan.config.bfloat16,
     )
-    reader = model.make_reader(demos, seed=derive_seed(seed, "clone"))
-    adam, averages = FlatAdam(bc.parameter_groups()["policy"]), Averages()
-    model.train()
+    learner, averages = Learner(BC(cloning, model), config.clone_updates, hooks=False), Averages()
+    reader = model.make_reader(demos, seed=derive_seed(plan.seed, "clone"))
     for update in range(config.clone_updates):
-        adam.lr.fill_(bc.learning_rates(update, config.clone_updates)["policy"])
-        loss = bc.losses(reader.next()).losses["policy"]
-        adam.step(adam.gradient(loss))
-        if update >= 0.9 * (config.clone_updates - 1):
-            averages.add({"clone_loss": loss.detach()})
-    model.eval()
-    return averages.take()
+        learner.advance(update)
+        loss = learner.update(reader.next()).metrics.get("policy_loss")
+        if loss is not None and update >= 0.9 * (config.clone_updates - 1):
+            averages.add({"clone_loss": loss})
+    return averages.take() | {"seconds": time.perf_counter() - started - learner.compile_seconds}
 
 
 def build_algorithm(plan: Plan, model: Model) -> Algorithm:
@@ -63,4 +63,6 @@ def prepare_learner(plan: Plan, model: Model) -> Learner:
     algorithm = build_algorithm(plan, model)
     if plan.init and carry_critic(algorithm, plan.init) and isinstance(algorithm, DDPG):
         algorithm.update_target(1.0)
-    return Learner(algorithm, plan.task.steps, plan.task.demos, derive_seed(plan.seed, "imitation"))
+    return Learner(
+        algorithm, plan.task.steps, plan.task.demos, derive_seed(plan.seed, "imitation"), compile=plan.compile
+    )

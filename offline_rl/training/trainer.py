@@ -43,6 +43,7 @@ class Trainer:
         init: str | Path | Run | None = None,
         workers: int | None = None,
         options: Mapping[str, Any] | None = None,
+        compile: bool = False,
         overwrite: bool = False,
         progress: Callable[[int], None] | None = None,
     ) -> None:
@@ -51,7 +52,9 @@ class Trainer:
         source = None if init is None else Run(Path(init))
         if source and source.path.resolve() == self._out:
             raise OfflineRLError("--init and --out name the same run, which would be lost. Choose another --out.")
-        self._plan = plan = make_plan(algorithm, env, demos, steps, seed, device, source, workers, options or {})
+        self._plan = plan = make_plan(
+            algorithm, env, demos, steps, seed, device, source, workers, options or {}, compile
+        )
         settings: dict[str, Any] = {"algorithm": plan.algorithm, "env": plan.env, "steps": steps, "seed": seed}
         settings |= {"workers": plan.task.workers, "device": str(plan.device), "init": source and str(source.path)}
         if demos is not None and (dataset := plan.task.demos) is not None:
@@ -87,13 +90,13 @@ class Trainer:
         if loop.starts_trained:
             yield True
         while loop.remaining > 0:
-            before, started = loop.steps, time.perf_counter()
+            before, started = loop.steps, time.perf_counter() - loop.compile_seconds
             try:
                 loop.iterate()
             except OfflineRLError:
                 loop.averages.settle()  # an environment that fails on NaN actions is only the symptom
                 raise
-            loop.seconds += time.perf_counter() - started
+            loop.seconds += time.perf_counter() - loop.compile_seconds - started
             if self._progress:
                 self._progress(loop.steps - before)
             evaluation_due = loop.remaining <= 0 or crosses(config.evaluation_interval, before, loop.steps)

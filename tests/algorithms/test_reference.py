@@ -8,12 +8,12 @@ import pytest
 import torch
 from gymnasium.spaces import Box
 
-from offline_rl import Batch, Dataset, ImitationModel
+from offline_rl import Batch, ImitationModel
 from offline_rl.algorithms.policy_gradient import explained_variance
 from offline_rl.readers.steps import BatchShape, episodic_steps
 from offline_rl.returns import advantages_and_targets
 from offline_rl.training.learner import Learner
-from tests.learning import CHOICE, TORQUE, VECTOR, make_algorithm
+from tests.learning import CHOICE, TORQUE, VECTOR, demos_for, make_algorithm
 
 NAMES = {
     "_hidden_layers.0._model.0": "actor.encoder.mlp.layers.0",
@@ -69,9 +69,8 @@ def check_model(model, batch, expected):
         for ours, theirs in zip(model(batch, batch["state_in"]).state, expected["state_out"], strict=True):
             close(ours[0], theirs[0])  # RLlib's second sequence ran on through its padding
     else:
-        steps = {"obs": batch["obs"].numpy(), "actions": batch["actions"].numpy(), "eps_id": np.zeros(8, int)}
-        imitating = ImitationModel(model, Dataset.from_arrays(steps))
-        imitating.reader.next = lambda: next(imitating.reader.sweep())
+        imitating = ImitationModel(model, demos_for(model))
+        imitating.drawn = batch
         close(imitating.imitation_loss(), expected["imitation_loss"])
 
 

@@ -19,6 +19,7 @@ from gymnasium.spaces import Box, Dict, Discrete, Tuple
 
 import offline_rl
 from offline_rl import DataError, OfflineRLWarning
+from offline_rl.data.formats.packed import _checked
 from tests.envs import Counter, Spaces
 from tests.helpers import cli_json, columns, refused, small_dataset
 
@@ -244,6 +245,12 @@ def test_nothing_in_a_file_is_run():
     with pytest.warns(OfflineRLWarning, match="infos holds pickled objects"):
         assert offline_rl.load("b.npz").steps == 5
     assert not Path("ran").exists()
+
+
+def test_a_pickle_cannot_hide_an_allocation_behind_a_wrong_frame():
+    assert pickle.FRAME not in _checked(pickle.dumps([1, 2], 4))
+    with pytest.raises(ValueError, match="invalid LONG_BINPUT"):
+        _checked(b"K\x01" + pickle.LONG_BINPUT + b"\xff\xff\xff\x7f.")
 
 
 def test_hdf5_does_not_reach_into_other_files():

@@ -76,13 +76,13 @@ def test_the_imitation_term_reaches_the_policy_once_and_the_critic_never(name):
         algorithm = make_algorithm(name, {"imitation.weight": weight})
         batch, demos = batch_for(algorithm), demos_for(algorithm.model)
         learner = Learner(algorithm, 1000, demos, seed=5)
-        gradients, objective = learner.gradients(batch)
+        gradients, metrics, _ = learner.gradients(batch)
         found.append(gradients)
     imitation_loss = ImitationModel(algorithm.model, demos, seed=5).imitation_loss()
     expected = 10 * (batch.count if name == "a3c" else 1) * learner.adams["policy"].gradient(imitation_loss)
     torch.testing.assert_close(found[1]["policy"] - found[0]["policy"], expected, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(found[1]["value"], found[0]["value"])
-    assert objective.metrics["model/imitation_loss"] == imitation_loss
+    assert metrics["model/imitation_loss"] == imitation_loss
 
 
 def test_the_wrapper_mixes_as_rllibs_example_does_with_a_fresh_batch_each_time():
@@ -106,7 +106,7 @@ def test_a_pass_over_demonstrations_leaves_earlier_outputs_alone():
     output = wrapper(batch)
     keys = set(batch)
     wrapper.imitation_loss()
-    torch.testing.assert_close(output.value, batch["vf_preds"])
+    torch.testing.assert_close(output.value, ppo.model(batch).value)
     assert set(batch) == keys
 
 

@@ -45,8 +45,8 @@ def test_other_numbers_in_the_padding_change_no_loss_gradient_or_metric(name):
     results = []
     for version in (batch, Batch(batch, **tree_map(scrambled, batch.without("mask", "state_in", "burn_in")))):
         torch.manual_seed(0)
-        gradients, objective = learner.gradients(version)
-        results.append((gradients, objective.metrics))
+        gradients, metrics, _ = learner.gradients(version)
+        results.append((gradients, metrics))
     torch.testing.assert_close(*results)
 
 

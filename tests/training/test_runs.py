@@ -22,7 +22,7 @@ PENDULUM = {"env": "Pendulum-v1", "demos": ROOT / "datasets/pendulum-noisy.parqu
 
 
 def without_times(run):
-    return [{name: value for name, value in row.items() if name != "seconds"} for row in run.metrics()]
+    return [{name: value for name, value in row.items() if "seconds" not in name} for row in run.metrics()]
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
@@ -39,7 +39,7 @@ def test_flat_adam_is_adam():
     ours, theirs = torch.nn.Linear(3, 2), torch.nn.Linear(3, 2)
     theirs.load_state_dict(ours.state_dict())
     flat, adam = FlatAdam(ParameterGroup(list(ours.parameters()), 0.5)), torch.optim.Adam(theirs.parameters(), 0.1)
-    flat.lr.fill_(0.1)
+    flat.lr = 0.1
     for x in torch.randn(5, 3):
         flat.step(flat.gradient(ours(x).square().sum()))
         adam.zero_grad()

@@ -28,8 +28,7 @@ def unpack(text: str, name: str, limits: Limits) -> Any:
         if size > limits.unpacked_bytes:
             raise limits.exceeded("unpacked_bytes", f"the unpacked size of {name}, {size:,} bytes,")
         data = _decompress(frame, name, limits)
-        _check_memo(data)
-        return _Builder(limits, len(data)).build(_Unpickler(io.BytesIO(data), encoding="latin1").load())
+        return _Builder(limits, len(data)).build(_Unpickler(io.BytesIO(_checked(data)), encoding="latin1").load())
     except DataError:
         raise
     except Exception as error:
@@ -52,13 +51,19 @@ def _decompress(frame: bytes, name: str, limits: Limits) -> bytes:
     return b"".join(pieces)
 
 
-def _check_memo(data: bytes) -> None:
-    """The unpickler allocates whatever sizes and memo slots a pickle states. This pass finds untrue ones first."""
-    for opcode, argument, _ in pickletools.genops(data):
-        if opcode.name.startswith("EXT") or (
-            opcode.name in ("PUT", "LONG_BINPUT", "FRAME") and (argument or 0) > len(data)
-        ):
+def _checked(data: bytes) -> bytes:
+    """The unpickler allocates whatever sizes and memo slots a pickle states, so this pass finds untrue ones first.
+
+    Frames are removed, because with a wrong one the unpickler would read other opcodes than this pass saw.
+    """
+    kept, start = [], 0
+    for opcode, argument, position in pickletools.genops(data):
+        if opcode.name.startswith("EXT") or (opcode.name.endswith("PUT") and (argument or 0) > len(data)):
             raise ValueError(f"the pickle has an invalid {opcode.name}")
+        if opcode.name == "FRAME" and position is not None:
+            kept.append(memoryview(data)[start:position])
+            start = position + 9
+    return b"".join([*kept, memoryview(data)[start:]])
 
 
 class _Dtype:

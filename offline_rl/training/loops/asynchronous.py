@@ -39,7 +39,13 @@ class GradientWorker:
         if learner is None:
             seed_globals(derive_seed(plan.seed, "worker", number))
             algorithm = build_algorithm(plan, build_model(*plan.spaces, plan.config.model))
-            learner = Learner(algorithm, plan.task.steps, plan.task.demos, derive_seed(plan.seed, "imitation", number))
+            learner = Learner(
+                algorithm,
+                plan.task.steps,
+                plan.task.demos,
+                derive_seed(plan.seed, "imitation", number),
+                compile=plan.compile,
+            )
         self.learner, self.tensors = learner, _shared_tensors(learner)
         policy = ModelPolicy(learner.algorithm.model, derive_seed(plan.seed, "policy", number))
         self.collector = local_collector(
@@ -53,10 +59,11 @@ class GradientWorker:
             tensor.copy_(torch.from_numpy(array))
         self.learner.advance(steps_so_far)
         collected = self.collector.collect(steps)
-        gradients, objective = self.learner.gradients(training_batch(a3c.postprocess(collected), a3c.model))
+        batch = training_batch(a3c.postprocess(collected), a3c.model)
+        gradients, metrics, _ = self.learner.gradients(batch)
         return Contribution(
             to_numpy(gradients),
-            {name: float(value) for name, value in objective.metrics.items()},
+            {name: float(value) for name, value in metrics.items()},
             collected.select("obs", "rewards", "terminateds", "truncateds", "eps_id"),
             self.collector.take_finished(),
             [to_numpy(buffer) for buffer in _learned_buffers(self.learner)],

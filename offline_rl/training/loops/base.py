@@ -2,7 +2,6 @@
 
 import collections
 import logging
-import time
 from typing import Any
 
 import numpy as np
@@ -36,6 +35,11 @@ class Loop:
     def remaining(self) -> int:
         return self.plan.task.steps - self.steps
 
+    @property
+    def compile_seconds(self) -> float:
+        """The part of the time in `iterate` that went into tracing and compiling."""
+        return 0.0
+
     def iterate(self) -> None:
         """Do the smallest unit of work, and move `steps` on."""
         raise NotImplementedError
@@ -66,6 +70,10 @@ class Loop:
 class LearnerLoop(Loop):
     learner: Learner
 
+    @property
+    def compile_seconds(self) -> float:
+        return self.learner.compile_seconds
+
     def agent(self) -> Agent:
         return ModelPolicy(self.learner.algorithm.model).agent()
 
@@ -76,7 +84,7 @@ class LearnerLoop(Loop):
         }
 
     def report(self) -> dict[str, float]:
-        return {"updates": self.learner.updates} | super().report()
+        return {"updates": self.learner.updates, "compile_seconds": self.compile_seconds} | super().report()
 
 
 class OnlineLoop(LearnerLoop):
@@ -87,9 +95,9 @@ class OnlineLoop(LearnerLoop):
         demos, imitation = plan.task.demos, self.config.imitation
         self.model = prepare_model(plan, demos)
         if demos is not None and imitation.clone_updates:
-            started = time.perf_counter()
-            self.averages.add(clone(self.model, demos, imitation, plan.seed))
-            self.seconds, self.starts_trained = time.perf_counter() - started, True
+            cloning = clone(plan, self.model, demos)
+            self.seconds, self.starts_trained = cloning.pop("seconds"), True
+            self.averages.add(cloning)
         self.learner = prepare_learner(plan, self.model)
         self.latest = self.learner.advance(0)
         self.tracks_observations = self.config.model.normalize_observations and not plan.task.starts_skilled

@@ -9,7 +9,7 @@ from gymnasium.spaces import Space
 
 from offline_rl.acting.model_policy import ModelPolicy
 from offline_rl.algorithms.ppo import PPO
-from offline_rl.batch import Batch
+from offline_rl.batch import Batch, leaves, with_leaves
 from offline_rl.models.config import ModelConfig
 from offline_rl.models.model import build_model
 from offline_rl.readers.tensors import gather
@@ -18,11 +18,6 @@ from offline_rl.training.collectors import make_collector
 from offline_rl.training.loops.base import OnlineLoop
 from offline_rl.training.loops.rollouts import training_batch
 from offline_rl.training.plan import Plan
-
-_LOSS_COLUMNS = (
-    *("obs", "actions", "action_logp", "action_dist_inputs", "advantages", "value_targets"),
-    *("mask", "state_in", "prev_actions", "prev_rewards", "is_first"),
-)
 
 
 def model_policy(both: tuple[Space, Space], config: ModelConfig, seed: int) -> ModelPolicy:
@@ -44,8 +39,7 @@ class OnPolicyLoop(OnlineLoop):
         collected = self.collector.collect(min(config.train_batch_size, self.remaining))
         self.count_episodes(self.collector.take_finished())
         ppo.observe_rewards(collected)
-        batch = ppo.postprocess(collected)
-        batch = training_batch(batch if self.learner.is_custom else batch.select(*_LOSS_COLUMNS, "eps_id"), self.model)
+        batch = training_batch(ppo.postprocess(collected), self.model)
 
         kls = []
         for minibatch in self._minibatches(batch, collected.count):
@@ -64,9 +58,9 @@ class OnPolicyLoop(OnlineLoop):
         """Shuffled minibatches of one size. The rows that are left over differ from pass to pass."""
         size = int(np.clip(self.config.sgd_minibatch_size * batch.count // steps, 1, batch.count))
         for _ in range(self.config.num_sgd_iter):
-            shuffled = gather(batch, self.rng.permutation(batch.count), self.model.device)
-            for start in range(0, batch.count - size + 1, size):
-                yield shuffled.rows(slice(start, start + size))
+            rows = self.rng.permutation(batch.count)[: batch.count // size * size].reshape(-1, size)
+            for columns in zip(*leaves(gather(batch, rows, self.model.device))):
+                yield with_leaves(batch, iter(columns))
 
     def close(self) -> None:
         self.collector.close()

@@ -1,0 +1,133 @@
+"""Making the update step fast by wrapping it. No algorithm has a second, faster copy.
+
+A small network spends its time in Python and in autograd's bookkeeping. So once the step has run often enough with
+the same shapes it is traced, and from then on the trace is replayed: by TorchScript's interpreter, which needs no
+compiler and gives the same bits, or with `--compile` as generated code, inside a CUDA graph on a GPU.
+"""
+
+import collections
+import contextlib
+import time
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from offline_rl.batch import Tree, leaves, with_leaves
+from offline_rl.errors import summary, warn
+from offline_rl.training.tracing import Trace, trace
+
+Runner = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+
+CALLS_BEFORE_TRACING = 50  # tracing costs about a second, which a short run would not win back
+_MOST_TRACES = 24
+
+
+class Accelerator:
+    """Runs functions from a tree of tensors to another. They may read tensors besides, but may change none."""
+
+    def __init__(self, compile: bool = False) -> None:
+        self.compile = compile
+        self.seconds = 0.0
+        """Spent on tracing and compiling."""
+        self._calls: collections.Counter[Hashable] = collections.Counter()
+        self._replays: dict[Hashable, tuple[Runner, Tree]] = {}
+
+    def __call__(self, function: Callable[[Tree], Tree], inputs: Tree, variant: Hashable) -> Tree:
+        """`variant` must differ wherever the function's Python would take another path."""
+        tensors = leaves(inputs)
+        key = (variant, *[tensor.shape for tensor in tensors])
+        if key not in self._replays:
+            self._calls[key] += 1
+            if self._calls[key] <= CALLS_BEFORE_TRACING or len(self._replays) >= _MOST_TRACES:
+                return function(inputs)
+            started = time.perf_counter()
+            self._replays[key] = self._prepare(function, inputs)
+            self.seconds += time.perf_counter() - started
+        run, structure = self._replays[key]
+        return with_leaves(structure, iter(run(tensors)))
+
+    def _prepare(self, function: Callable[[Tree], Tree], inputs: Tree) -> tuple[Runner, Tree]:
+        results: list[Tree] = []
+
+        def flat(*tensors: Tensor) -> list[Tensor]:
+            results.append(function(with_leaves(inputs, iter(tensors))))
+            return leaves(results[0])
+
+        tensors = [tensor.contiguous() for tensor in leaves(inputs)]
+        traced, device = trace(flat, tensors), tensors[0].device
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):  # trial runs draw numbers
+            if self.compile:
+                try:
+                    run = _compiled(traced, tensors)
+                    return _cuda_graph(run, tensors) if device.type == "cuda" else run, results[0]
+                except Exception as error:
+                    self.compile = False
+                    reason = summary(error).splitlines()[0]
+                    warn(f"--compile needs a working C++ compiler, and carries on without compiling. {reason}")
+            return _interpreted(traced, tensors), results[0]
+
+
+def _interpreted(traced: Trace, example: list[Tensor]) -> Runner:
+    forward = traced.graph.forward
+    # TorchScript is twice as fast as stepping through the graph in Python, which serves where it cannot:
+    # it is deprecated, and does not take a convolution's backward pass.
+    with contextlib.suppress(RuntimeError, AttributeError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        forward = torch.jit.trace(traced.graph, (*example, *traced.state), check_trace=False).forward
+
+    def run(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        with torch.inference_mode(), torch.jit.optimized_execution(False):
+            return forward(*[tensor.contiguous() for tensor in inputs], *traced.state)
+
+    return run
+
+
+def _compiled(traced: Trace, example: list[Tensor]) -> Runner:
+    """Inductor keeps what it compiles on disk, so a later run with the same networks starts sooner."""
+    from torch import _inductor
+
+    options = {"fallback_random": True, "size_asserts": False, "cpp_wrapper": example[0].device.type == "cpu"}
+    with torch.no_grad():
+        compiled: Any = _inductor.compile(traced.graph, [*example, *traced.state], options)
+
+    def run(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        return compiled(*[tensor.contiguous() for tensor in inputs], *traced.state)
+
+    run(example)
+    return run
+
+
+def _cuda_graph(run: Runner, example: list[Tensor]) -> Runner:
+    """Launches all the kernels with one call. They always read and write the same memory."""
+    static_inputs, graph, side_stream = [x.clone() for x in example], torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    side_stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side_stream):
+        for _ in range(3):
+            run(static_inputs)
+    torch.cuda.current_stream().wait_stream(side_stream)
+    with torch.cuda.graph(graph):
+        static_outputs = run(static_inputs)
+
+    def replay(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        torch._foreach_copy_(static_inputs, list(inputs))
+        graph.replay()
+        return [output.clone() for output in static_outputs]
+
+    return replay
+
+
+class BFloat16Products(torch.overrides.TorchFunctionMode):
+    """Runs the wide matrix products and convolutions in bfloat16. Weights, output layers and losses stay float32."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.baddbmm:
+            is_wide = args[2].shape[-1] >= 32
+        else:
+            is_wide = func is functional.conv2d or (func is functional.linear and args[1].shape[0] >= 32)
+        if is_wide:
+            return func(*[x.bfloat16() if isinstance(x, Tensor) else x for x in args], **kwargs or {}).float()
+        return func(*args, **kwargs or {})

@@ -1,0 +1,138 @@
+"""The fast paths against the plain one, and what can be proved of the GPU path without a GPU."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import torch._lazy.ts_backend
+
+import offline_rl
+from offline_rl import OfflineRLWarning
+from offline_rl.algorithms import ALGORITHMS
+from offline_rl.batch import leaves, with_leaves
+from offline_rl.readers.tensors import to_tensors
+from offline_rl.training import acceleration
+from offline_rl.training.learner import Learner
+from offline_rl.training.tracing import trace
+from tests.helpers import ROOT, process
+from tests.learning import TORQUE, VECTOR, batch_for, demos_for, flat, make_algorithm, tiny
+from tests.training.test_conformance import MEMORY, NESTED, SPACES
+
+EVERY_ALGORITHM = pytest.mark.parametrize("name", ALGORITHMS)
+PENDULUM = {"env": "Pendulum-v1", "demos": ROOT / "datasets/pendulum-noisy.parquet"}
+
+
+def imitating(name):
+    return {"imitation.weight": [[0, 1], [10, 0.5]]} if "imitation" in ALGORITHMS[name].Config.model_fields else {}
+
+
+def weights_after_updates(name, pair, monkeypatch, calls_before_tracing, compile=False, **options):
+    monkeypatch.setattr(acceleration, "CALLS_BEFORE_TRACING", calls_before_tracing)
+    algorithm = make_algorithm(name, imitating(name) | options, *pair)
+    batch, learner = batch_for(algorithm), Learner(algorithm, 10, demos_for(algorithm.model), compile=compile)
+    for step in range(6):
+        learner.advance(step)
+        learner.update(batch.rows(torch.randperm(batch.count)))
+    assert bool(learner.accelerator._replays) == (calls_before_tracing < 6)
+    return flat(algorithm.parameters())
+
+
+@pytest.mark.parametrize(
+    ("name", "label"),
+    [
+        (name, label)
+        for name, kind in ALGORITHMS.items()
+        for label in ("vector-discrete", "image-box", "nested-simplex", "scalar-nested")
+        if kind.supports(SPACES[label][1])
+    ],
+)
+def test_a_replayed_trace_gives_the_same_bits(name, label, monkeypatch):
+    plain, replayed = (weights_after_updates(name, SPACES[label], monkeypatch, calls) for calls in (99, 1))
+    assert (plain == replayed).all()
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+@pytest.mark.filterwarnings("error::offline_rl.OfflineRLWarning")
+def test_the_compiled_step_agrees_with_the_plain_one(monkeypatch):
+    plain = weights_after_updates("ppo", (VECTOR, TORQUE), monkeypatch, 99)
+    assert weights_after_updates("ppo", (VECTOR, TORQUE), monkeypatch, 1, compile=True) == pytest.approx(
+        plain, abs=1e-5
+    )
+
+
+def test_without_a_compiler_it_says_so_and_carries_on():
+    arguments = ["train", "bc", "--demos", PENDULUM["demos"], "--steps", 80, "--out", "run", "--compile"]
+    done = process(
+        *arguments, env=os.environ | {"CXX": "/nonexistent", "TORCHINDUCTOR_CACHE_DIR": str(Path("cache").resolve())}
+    )
+    assert done.returncode == 0 and "carries on without compiling" in done.stderr
+
+
+def test_models_that_cannot_be_compiled_say_so():
+    with pytest.warns(OfflineRLWarning, match="--compile has no effect"):
+        Learner(make_algorithm("ppo", MEMORY), 1, compile=True)
+
+
+@pytest.mark.parametrize("name", ["ppo", "td3"])
+def test_bfloat16_stays_near_float32(name, monkeypatch):
+    wide = {key: [32] for key in tiny(name) if key.endswith("hiddens")}
+    full, half = (
+        weights_after_updates(name, (VECTOR, TORQUE), monkeypatch, 1, bfloat16=on, **wide) for on in (False, True)
+    )
+    assert 0 < abs(full - half).mean() < 1e-3
+
+
+def learner_on(device, name, options, observation_space):
+    algorithm = make_algorithm(name, imitating(name) | options, observation_space, TORQUE)
+    batch, demos = batch_for(algorithm), demos_for(algorithm.model)
+    return Learner(algorithm.to(device), 10, demos), to_tensors(batch, device)
+
+
+@EVERY_ALGORITHM
+@pytest.mark.parametrize("memory", [{}, MEMORY], ids=["plain", "memory"])
+def test_an_update_never_reads_from_the_device_or_leaves_it(name, memory):
+    """The meta device raises on `.item()`, and on mixing with a tensor that stayed on the CPU."""
+    learner, batch = learner_on("meta", name, memory, NESTED)
+    for _ in range(2):
+        assert all(value.is_meta for value in learner.update(batch).metrics.values())
+
+
+@pytest.fixture(scope="module")
+def lazy():
+    torch._lazy.ts_backend.init()
+    return "lazy"
+
+
+@EVERY_ALGORITHM
+def test_another_device_computes_the_same_gradients(name, lazy):
+    """The lazy device has real values, and rejects mixed devices. Its random numbers are the CPU's."""
+    found = []
+    for device in ("cpu", lazy):
+        algorithm = make_algorithm(name, {}, VECTOR, TORQUE)
+        batch, demos = to_tensors(batch_for(algorithm), device), demos_for(algorithm.model)
+        hook = offline_rl.ImitationModel(algorithm.to(device).model, demos, seed=0)
+        torch.manual_seed(0)
+        losses = hook.custom_loss(algorithm.losses(batch).losses, batch)
+        groups = algorithm.parameter_groups()  # lazy tensors cannot be views, so the optimizers stay out of this
+        gradients = [
+            torch.autograd.grad(losses[key], groups[key].parameters, retain_graph=True, allow_unused=True)
+            for key in groups
+        ]
+        found.append([part.cpu() for parts in gradients for part in parts if part is not None])
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+
+
+@EVERY_ALGORITHM
+@pytest.mark.parametrize("memory", [{}, MEMORY], ids=["plain", "memory"])
+def test_the_step_is_one_graph_without_breaks(name, memory):
+    """Tracing raises wherever Python would look at a tensor's value."""
+    learner, batch = learner_on("cpu", name, memory, VECTOR)
+    inputs = (batch, learner.imitation.reader.next() if learner.imitation else offline_rl.Batch())
+
+    def step(*tensors):
+        return leaves(learner._step(with_leaves(inputs, iter(tensors)), (), measured=True))
+
+    operations = {str(node.target) for node in trace(step, leaves(inputs)).graph.graph.nodes}
+    assert "aten.cat.default" in operations and not any("local_scalar" in op or "nonzero" in op for op in operations)
