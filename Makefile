@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint format peers
+.PHONY: demo test lint format peers learning bench gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
@@ -23,6 +23,17 @@ format: $(VENV)/.installed-dev
 
 peers: $(VENV)/.installed-hdf5
 	$(BIN)/python tools/check_peers.py
+
+learning: $(VENV)/.installed-bench
+	$(BIN)/python tools/learning.py $(if $(DEMOS),--demos $(DEMOS))
+
+bench: $(VENV)/.installed
+	$(BIN)/python tools/speed.py
+
+gpu: $(VENV)/.installed-dev
+	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("This torch finds no GPU.")'
+	$(BIN)/pytest tests/training/test_cuda.py
+	$(BIN)/python tools/speed.py --gpu
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=...")'

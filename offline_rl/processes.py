@@ -2,11 +2,14 @@
 
 import collections
 import contextlib
+import itertools
+import mmap
 import os
 import pickle
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import Callable, Collection
 from multiprocessing.connection import Connection, wait
@@ -20,30 +23,76 @@ from offline_rl.errors import OfflineRLError, located, warn
 MAX_FAILURES = 3
 
 
+class _Channel:
+    """Messages over a socket, with their large arrays in shared memory. The two ends take turns, so one region does."""
+
+    def __init__(self, socket_descriptor: int, memory_descriptor: int) -> None:
+        self.connection, self.memory_descriptor = Connection(socket_descriptor), memory_descriptor
+        self._memory = memoryview(b"")
+
+    def send(self, message: Any) -> None:
+        large: list[memoryview] = []
+
+        def stays_in_band(buffer: pickle.PickleBuffer) -> bool:
+            if buffer.raw().nbytes < 4096:
+                return True
+            large.append(buffer.raw())
+            return False
+
+        data = pickle.dumps(message, 5, buffer_callback=stays_in_band)
+        for view, part in zip(self._parts([view.nbytes for view in large]), large):
+            view[:] = part
+        self.connection.send(([view.nbytes for view in large], data))
+
+    def receive(self) -> Any:
+        sizes, data = self.connection.recv()
+        return pickle.loads(data, buffers=[bytearray(view) for view in self._parts(sizes)])
+
+    def _parts(self, sizes: list[int]) -> list[memoryview]:
+        if (total := sum(sizes)) > len(self._memory):
+            if os.fstat(self.memory_descriptor).st_size < total:
+                os.ftruncate(self.memory_descriptor, 2 * total)
+            self._memory = memoryview(mmap.mmap(self.memory_descriptor, 0))
+        return [self._memory[end - size : end] for size, end in zip(sizes, itertools.accumulate(sizes))]
+
+    def close(self) -> None:
+        if not self.connection.closed:
+            self.connection.close()
+            os.close(self.memory_descriptor)
+
+
+def _shared_memory() -> int:
+    """A file without a name, so that no crash can leave it behind."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("offline-rl")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
 class _Process:
     """A fresh interpreter: forking is unsafe beside threads and CUDA, and spawning would rerun the user's script."""
 
-    def __init__(self, recipe: bytes) -> None:
-        ours, theirs = socket.socketpair()
+    def __init__(self, recipe: tuple[bytes, int]) -> None:
+        (ours, theirs), memory = socket.socketpair(), _shared_memory()
         single_threaded = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-c", f"from {__name__} import _serve; _serve({theirs.fileno()})"],
+                [sys.executable, "-c", f"from {__name__} import _serve; _serve({theirs.fileno()}, {memory})"],
                 stdin=subprocess.PIPE,  # closes when we end, however we end
                 stdout=2,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[theirs.fileno(), memory],
                 env=os.environ | single_threaded | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 start_new_session=True,  # Ctrl-C is for the parent to handle
             )
-        self.connection = Connection(ours.detach())
+        self.channel = _Channel(ours.detach(), memory)
         self.send(recipe)
 
-    def send(self, message: bytes) -> None:
+    def send(self, message: Any) -> None:
         with contextlib.suppress(OSError):  # a dead process is noticed when its answer is due
-            self.connection.send_bytes(message)
+            self.channel.send(message)
 
     def stop(self, patience: float = 0.0) -> None:
-        self.connection.close()
+        self.channel.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(patience)
         self.process.kill()
@@ -58,7 +107,7 @@ class WorkerPool:
         named = {name: thing for name, thing in imports.named_here.items() if name in names}
         self._factory, self._numbers = cloudpickle.dumps((named, factory)), 0
         self._processes = [self._start() for _ in range(count)]
-        self._requests: dict[int, bytes] = {}  # unanswered, oldest first
+        self._requests: dict[int, tuple[str, Any]] = {}  # unanswered, oldest first
         self._deaths = [0] * count  # in a row
         self._errors: collections.Counter[str] = collections.Counter()
         self.restarts = 0
@@ -77,20 +126,20 @@ class WorkerPool:
 
     def _start(self) -> _Process:
         self._numbers += 1
-        return _Process(pickle.dumps((self._factory, self._numbers)))
+        return _Process((self._factory, self._numbers))
 
     def submit(self, worker: int, method: str, *arguments: Any) -> None:
         """Ask a worker that is not busy to call a method."""
-        self._requests[worker] = pickle.dumps((method, arguments), pickle.HIGHEST_PROTOCOL)
+        self._requests[worker] = method, arguments
         self._processes[worker].send(self._requests[worker])
 
     def next_result(self) -> tuple[int, Any]:
         """Wait for any worker's answer. One that fails is replaced, and its replacement is asked again."""
         while True:
-            ready = wait([self._processes[worker].connection for worker in self._requests])
-            worker = next(w for w in self._requests if self._processes[w].connection in ready)
+            ready = wait([self._processes[worker].channel.connection for worker in self._requests])
+            worker = next(w for w in self._requests if self._processes[w].channel.connection in ready)
             try:
-                succeeded, result = pickle.loads(self._processes[worker].connection.recv_bytes())
+                succeeded, result = self._processes[worker].channel.receive()
             except (EOFError, OSError):
                 self._deaths[worker] += 1
                 self._replace(worker, "Its process died.", self._deaths[worker])
@@ -129,26 +178,25 @@ class WorkerPool:
         self.close()
 
 
-def _serve(descriptor: int) -> None:
+def _serve(*descriptors: int) -> None:
     def exit_with_parent() -> None:
         os.read(0, 1)
         os._exit(1)
 
     threading.Thread(target=exit_with_parent, daemon=True).start()
-    connection, worker = Connection(descriptor), None
+    channel, worker = _Channel(*descriptors), None
     with contextlib.suppress(EOFError, OSError):
-        recipe, number = pickle.loads(connection.recv_bytes())
+        recipe, number = channel.receive()
         while True:
-            method, arguments = pickle.loads(connection.recv_bytes())
+            method, arguments = channel.receive()
             try:
                 if worker is None:
                     named, factory = pickle.loads(recipe)
                     imports.named_here.update(named)
                     worker = factory(number)
-                answer = pickle.dumps((True, getattr(worker, method)(*arguments)), pickle.HIGHEST_PROTOCOL)
+                channel.send((True, getattr(worker, method)(*arguments)))
             except Exception as error:
-                answer = pickle.dumps((False, str(error) if isinstance(error, OfflineRLError) else located(error)))
-            connection.send_bytes(answer)
+                channel.send((False, str(error) if isinstance(error, OfflineRLError) else located(error)))
     if worker is not None:
         worker.close()
     sys.stdout.flush()

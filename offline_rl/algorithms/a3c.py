@@ -29,7 +29,12 @@ class A3C(PolicyGradient):
     @classmethod
     def defaults(cls, task: Task) -> dict[str, Any]:
         defaults = {"grad_clip": 40.0, "vf_loss_coeff": 0.5, "entropy_coeff": 0.001, "lr": 2e-3, "vf_lr": 2e-3}
-        return super().defaults(task) | defaults | ({"lr": 3e-4} if task.starts_skilled else {})
+        defaults |= super().defaults(task)
+        if task.starts_skilled:
+            # A skilled policy has small advantages, which show only over long fragments and once standardised.
+            defaults |= {"standardize_advantages": True, "num_envs": 2, "rollout_fragment_length": 32, "lambda": 1.0}
+            defaults |= {"entropy_coeff": 0.0, "lr": 3 * defaults["lr"]}
+        return defaults
 
     def losses(self, batch: Batch, wanted: Collection[str] = ()) -> Objective:
         distribution, value, _, _ = self.model(batch)

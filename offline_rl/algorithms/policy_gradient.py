@@ -87,6 +87,8 @@ class PolicyGradient(Algorithm):
         defaults: dict[str, Any] = {"num_envs": 8}
         if task.starts_skilled:
             defaults |= {"critic_warmup_steps": task.steps * 3 // 100, "gamma": 0.995}
+            # A step's KL grows with the number of dimensions and the square of the rate.
+            defaults["lr"] = round(3e-4 / max(_continuous_dimensions(task) / 3, 1) ** 0.5, 6)
         if task.demos is not None:
             defaults |= _imitation_recipe(task)
         return defaults
@@ -174,15 +176,17 @@ def explained_variance(batch: Batch, values: Tensor) -> Tensor:
 
 def _imitation_recipe(task: Task) -> dict[str, Any]:
     """Clone, explore gently, and let go of the teacher. `docs/demonstrations.md` gives the reasons."""
-    leaves = spaces.leaf_spaces(task.action_space)
-    continuous = sum(spaces.flat_size(leaf) for leaf in leaves if isinstance(leaf, Box))
-    spread = 0.25
-    # A Gaussian's log-likelihood sums squared errors over dimensions and divides them by twice the variance.
-    weight = 0.35 * 2 * spread**2 / continuous if continuous else 0.35
+    continuous = _continuous_dimensions(task) > 0
     return {
         "model.fcnet_hiddens": [128, 128],
         "model.fcnet_activation": "relu",
         "imitation.clone_updates": 0 if task.initialized else min(4000, max(task.steps // 4, 1)),
-        "imitation.exploration_std": spread if continuous else 0.0,
-        "imitation.weight": [[0, weight], [task.steps // 2, 0]],
+        "imitation.observation_noise": 0.15 if continuous else 0.0,
+        "imitation.exploration_std": 0.2 if continuous else 0.0,
+        # A narrow Gaussian's likelihood is steep, so it needs far less weight than a categorical's.
+        "imitation.weight": [[0, 0.005], [task.steps, 0]] if continuous else [[0, 0.35], [task.steps // 2, 0]],
     }
+
+
+def _continuous_dimensions(task: Task) -> int:
+    return sum(spaces.flat_size(leaf) for leaf in spaces.leaf_spaces(task.action_space) if isinstance(leaf, Box))

@@ -53,7 +53,7 @@ class PPO(PolicyGradient):
 
     @classmethod
     def defaults(cls, task: Task) -> dict[str, Any]:
-        return super().defaults(task) | {"standardize_advantages": True} | ({"lr": 3e-4} if task.starts_skilled else {})
+        return super().defaults(task) | {"standardize_advantages": True}
 
     def losses(self, batch: Batch, wanted: Collection[str] = ()) -> Objective:
         config = self.config

@@ -124,7 +124,9 @@ def _interpret_dones(batch: Batch) -> None:
 
 
 def check_lengths(batch: Batch) -> None:
-    lengths = {name: len(leaf) if np.ndim(leaf) else 0 for name, leaf in named_leaves(batch)}
+    for single in (name for name, leaf in named_leaves(batch) if not np.ndim(leaf)):
+        raise DataError(f"{single} is a single value, where a list with one for each step should be")
+    lengths = {name: len(leaf) for name, leaf in named_leaves(batch)}
     usual = max(set(lengths.values()), key=list(lengths.values()).count, default=0)
     for name, length in lengths.items():
         if length != usual:

@@ -28,6 +28,8 @@ def trace(function: Callable[..., list[Tensor]], inputs: list[Tensor]) -> Trace:
     state = _lift_state(module)
     _merge_repeats(module.graph)
     module.graph.eliminate_dead_code()
+    for node in module.graph.nodes:
+        node.meta.clear()  # example values, which the compiler makes anew
     return Trace(fx.GraphModule(torch.nn.Module(), module.graph), state)
 
 

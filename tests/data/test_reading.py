@@ -121,6 +121,7 @@ def test_every_form_gives_the_same_steps_whatever_the_suffix(form):
         (json.dumps(STEPS, indent=1).replace("-2.0", "-2.0.0"), "line 21: it is not valid JSON"),
         (json.dumps(STEPS, indent=1)[:-2], "cut off"),
         (FRAME.to_json(orient="records", lines=True).replace("2.5,", ""), r"line 2: obs has the shape \(1,\)"),
+        ('{"type": "SampleBatch", "obs": 1, "actions": 0}', "line 1: actions is a single value"),
         (pickle.dumps(STEPS), "it is a pickle"),
         (gzip.compress(CSV.encode())[:-20], "damaged|cut off"),
         (bytes(range(256)), "not recognised"),
@@ -138,6 +139,15 @@ def test_a_single_action_is_discrete_only_if_it_is_whole_throughout():
     small_dataset().save("both/ours.parquet")
     write_lines("both/theirs.json", columns())
     assert offline_rl.load("both").action_space == Discrete(2)
+
+
+def test_long_lines_take_the_fast_parser_without_misreading():
+    line = {"type": "SampleBatch", **columns([12]), "eps_id": [10**18 + 1] * 12, "rewards": [0] * 11 + [0.5]}
+    line["obs"] = line["new_obs"] = [[1.5, 2]] * 12
+    dataset = offline_rl.load(write_lines("a.json", line))
+    assert (dataset["eps_id"][0], dataset["rewards"][-1], dataset["obs"].shape) == (10**18 + 1, 0.5, (12, 2))
+    with pytest.raises(DataError, match=r"line 1: obs has the shape \(1,\)"):  # though the total is right
+        offline_rl.load(write_lines("b.json", line | {"obs": [[1.5, 2]] * 10 + [[1.5], [1.5, 2, 3]]}))
 
 
 def test_a_flat_csv_of_the_users_own_layout():

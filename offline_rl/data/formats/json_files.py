@@ -6,8 +6,9 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from offline_rl.data import names, objects, text
+from offline_rl.data import names, text
 from offline_rl.data.formats import jsonl, records, rllib_json
+from offline_rl.data.formats.json_arrays import LineParser
 from offline_rl.data.fragments import Fragment
 from offline_rl.data.options import Place, Reading
 from offline_rl.data.sources import Source
@@ -86,11 +87,11 @@ def _records(source: Source, reading: Reading) -> Iterator[Record]:
     if pretty or (opening.startswith(b"[") and len(first) == 1):
         yield from _document(lines, source.name, reading)
         return
-    all_ours = True
+    all_ours, parse = True, LineParser()
     for number, line in lines:
         place = Place(source.name, "line", number)
         try:
-            value = _parsed(line)
+            value = _parsed(line, parse)
         except ValueError as error:
             if all_ours and jsonl.is_torn(line):
                 reading.doubt(place, "interrupted", "the recording was interrupted, so this torn last line is left out")
@@ -103,9 +104,9 @@ def _records(source: Source, reading: Reading) -> Iterator[Record]:
             yield from ((number, len(line), item) for item in (_unpacked(value) if len(first) == 1 else [value]))
 
 
-def _parsed(line: bytes) -> Any:
+def _parsed(line: bytes, parse: LineParser) -> Any:
     try:
-        return objects.parse_json(line)
+        return parse(line)
     except UnicodeDecodeError:
         return json.loads(text.decoded(line))
 

@@ -101,7 +101,9 @@ class Decoder:
             *(name for name in record if name not in self.layout),
         ]
         for name in record.keys() - self.layout.keys():  # added by someone else, perhaps of the whole episode
-            record[name] = record[name] if isinstance(record[name], list | dict) else [record[name]] * len(infos)
+            record[name] = (
+                record[name] if isinstance(record[name], list | dict | np.ndarray) else [record[name]] * len(infos)
+            )
         batch = Batch({name: _restored(record[name], self.layout.get(name), name) for name in names})
         check_lengths(batch)
         return Fragment(batch, place, is_episode=True, header=self.header, is_ours=True)

@@ -1,0 +1,94 @@
+"""What the learning benchmark runs."""
+
+from dataclasses import dataclass, field
+
+DOOR = "gymnasium_robotics:AdroitHandDoorSparse-v1"
+LSTM = {"model.use_lstm": True}
+
+# Sets that the benchmark records for itself: environment, policy, share of random actions, episodes.
+RECORDED = {
+    "mountaincar-noisy": ("MountainCar-v0", "expert", 0.3, 20),
+    "pendulum-weak": ("Pendulum-v1", "expert", 0.6, 20),
+    "cartpole-random": ("CartPole-v1", "random", 0, 500),
+    "pendulum-random": ("Pendulum-v1", "random", 0, 200),
+    "cue": ("memory_tasks:Cue", "memory_tasks:CueExpert", 0, 200),
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    algorithm: str
+    env: str
+    demos: str | None
+    steps: int
+    target: float | None = None
+    """The return to reach, or the rate of success where the environment reports one."""
+    options: dict = field(default_factory=dict, hash=False)
+    label: str = ""
+    seeds: tuple = (0, 1, 2)
+    trains_with_env: bool = True
+
+    @property
+    def name(self):
+        parts = (self.algorithm, self.env.rpartition(":")[2], self.demos or "alone", self.steps, self.label)
+        return "-".join(str(part).replace(" ", "_") for part in parts if part)
+
+
+def variant(row, label, seeds=(0,), **changes):
+    return Row(**vars(row) | {"label": label, "target": None, "seeds": seeds} | changes)
+
+
+def baselines(row):
+    """The same learner alone, with RLlib's constant weight and no recipe, and Stable-Baselines3 alone."""
+    constant = {"imitation.weight": 10, "imitation.clone_updates": 0, "critic_warmup_steps": 0}
+    if row.algorithm in ("ppo", "a3c"):
+        constant["imitation.exploration_std"] = 0
+    return {
+        "without": variant(row, "", demos=None),
+        "weight 10": variant(row, "weight 10", options=constant),
+        "SB3": variant(row, "sb3", demos=None),
+    }
+
+
+DEMONSTRATIONS = [
+    Row("ppo", DOOR, "door-human", 600_000, 0.8),
+    Row("ppo", "Hopper-v5", "hopper-medium", 100_000, 3000),
+    Row("ppo", "LunarLander-v3", "lunarlander-noisy", 300_000, 260),
+    Row("ppo", "Pendulum-v1", "pendulum-weak", 100_000, -180),
+    Row("a3c", "MountainCar-v0", "mountaincar-noisy", 300_000, -120),
+    Row("a3c", "LunarLander-v3", "lunarlander-noisy", 500_000, 220),
+    Row("ddpg", "Pendulum-v1", "pendulum-weak", 6000, -175),
+    Row("td3", "Pendulum-v1", "pendulum-weak", 6000, -175),
+    Row("td3", "Hopper-v5", "hopper-medium", 30_000, 2800),
+]
+
+USELESS = [
+    Row("ppo", "CartPole-v1", "cartpole-random", 150_000, 475),
+    Row("td3", "Pendulum-v1", "pendulum-random", 30_000, -175),
+]
+
+HIDDEN_CARTPOLE = Row("ppo", "memory_tasks:cartpole_without_velocities", None, 300_000, 400, LSTM, "lstm")
+HIDDEN_PENDULUM = Row("td3", "memory_tasks:pendulum_without_velocity", None, 50_000, -300, LSTM, "lstm")
+CUES = [
+    Row(name, "memory_tasks:Cue", "cue", steps, 0.95, LSTM, "lstm")
+    for name, steps in (("bc", 1000), ("ppo", 4000), ("a3c", 4000))
+]
+LEARNERS = [
+    Row("ppo", "MountainCar-v0", "mountaincar-noisy", 300_000, -115),
+    Row("ppo", "CartPole-v1", None, 100_000, 475),
+    Row("bc", "Hopper-v5", "hopper-medium", 30_000, 1300),
+    Row("a3c", "CartPole-v1", None, 200_000, 400),
+    Row("ddpg", "Pendulum-v1", None, 20_000, -175),
+    Row("td3", "Pendulum-v1", None, 20_000, -175),
+    Row("ppo", "Pendulum-v1", None, 200_000, -200),
+    Row("examples.beta_policy:BetaPPO", "Pendulum-v1", None, 400_000, -250, {"num_envs": 8}),
+    *(
+        each
+        for row in (HIDDEN_CARTPOLE, *CUES, HIDDEN_PENDULUM)
+        for each in (row, variant(row, "no memory", options={}))
+    ),
+]
+
+ABLATIONS = []
+
+SUITES = {"demonstrations": DEMONSTRATIONS, "useless": USELESS, "learners": LEARNERS, "ablations": ABLATIONS}
