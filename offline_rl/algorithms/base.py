@@ -9,7 +9,9 @@ from torch import Tensor, nn
 
 from offline_rl.algorithms.config import AlgorithmConfig, Task
 from offline_rl.batch import Batch
+from offline_rl.data.dataset import Dataset
 from offline_rl.models.model import Losses, Model
+from offline_rl.readers.steps import BatchShape
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Algorithm(nn.Module):
     """Holds every network that training needs. It never steps an optimizer and never reads from the device."""
 
     Config: ClassVar[type[AlgorithmConfig]]
+    columns: ClassVar[tuple[str, ...]] = ("obs", "actions", "rewards", "new_obs", "terminateds", "truncateds")
+    """What its losses read of recorded steps."""
     steering_metrics: ClassVar[Collection[str]] = ()
     """The metrics that the training loop needs from every update."""
 
@@ -46,6 +50,14 @@ class Algorithm(nn.Module):
     def defaults(cls, task: Task) -> dict[str, Any]:
         """Where the defaults for this task differ from the config's own, by dotted key."""
         return {}
+
+    def batch_shape(self) -> BatchShape:
+        """How recorded steps are put into its batches."""
+        return self.model.batch_shape()
+
+    def prepare(self, episodes: Dataset) -> Dataset:
+        """Recorded episodes with whatever columns its losses need besides."""
+        return episodes
 
     def parameter_groups(self) -> dict[str, ParameterGroup]:
         raise NotImplementedError

@@ -6,74 +6,41 @@ policy loss = -mean(Q_1(s, pi(s)))
 """
 
 import functools
-from collections.abc import Collection, Mapping
-from typing import Any, cast
+from collections.abc import Collection
+from typing import Any
 
 import torch
-from gymnasium.spaces import Box, Space
 from torch import Tensor, nn
 from torch.nn import functional
 
-from offline_rl.algorithms.base import Algorithm, Objective, ParameterGroup, decayed, excluding
+from offline_rl.algorithms.base import Objective, excluding
 from offline_rl.algorithms.config import Task
 from offline_rl.algorithms.ddpg_config import DDPGConfig, shared_defaults
-from offline_rl.algorithms.q_learning import QFunction, Targets, at_successors, successors
+from offline_rl.algorithms.q_learning import QLearning, bootstrapped, successors
 from offline_rl.batch import Batch, Tree, as_column
 from offline_rl.models.model import Model
 from offline_rl.readers.tensors import to_tensors
-from offline_rl.spaces import Simplex
 
 
-class DDPG(Algorithm):
+class DDPG(QLearning):
     Config = DDPGConfig
     config: DDPGConfig
 
     def __init__(self, config: DDPGConfig, model: Model) -> None:
-        super().__init__(config, model)
-        self.critic = QFunction(
-            model,
-            2 if config.twin_q else 1,
-            config.critic_hiddens,
-            config.critic_hidden_activation,
-            config.critic_layer_norm,
-            config.use_state_preprocessor,
-        )
-        self.targets = Targets(model=model, critic=self.critic)
-
-    @classmethod
-    def supports(cls, action_space: Space) -> bool:
-        return isinstance(action_space, Box) and len(action_space.shape) == 1
+        super().__init__(config, model, config.use_state_preprocessor)
 
     @classmethod
     def defaults(cls, task: Task) -> dict[str, Any]:
-        noise = {"exploration_config.type": "ornstein_uhlenbeck"}
-        return shared_defaults(task) | noise | {"replay_buffer_config.prioritized_replay_alpha": 0.6}
-
-    def parameter_groups(self) -> dict[str, ParameterGroup]:
-        value = list(self.critic.parameters())
-        policy = excluding(self.model.parameters(), value, self.model.value_parameters())
-        groups = {"policy": policy, "value": value}
-        return {name: ParameterGroup(group, self.config.grad_clip, eps=1e-7) for name, group in groups.items()}
-
-    def learning_rates(self, steps: int, total_steps: int) -> dict[str, float]:
-        rates = {"policy": self.config.actor_lr, "value": self.config.critic_lr}
-        return {name: decayed(x, self.config.final_lr_fraction, steps, total_steps) for name, x in rates.items()}
+        own = {"twin_q": False, "smooth_target_policy": False, "exploration_config.type": "ornstein_uhlenbeck"}
+        return (
+            super().defaults(task)
+            | shared_defaults(task)
+            | own
+            | {"replay_buffer_config.prioritized_replay_alpha": 0.6}
+        )
 
     def resting_groups(self, steps: int, updates: int) -> set[str]:
-        resting = steps < self.config.critic_warmup_steps or updates % self.config.policy_delay
-        return {"policy"} if resting else set()
-
-    def after_update(self, updates: int) -> None:
-        if updates % self.config.policy_delay == 0:
-            self.update_target()
-
-    def update_target(self, tau: float | None = None) -> None:
-        self.targets.follow(self.config.tau if tau is None else tau)
-
-    def set_weights(self, weights: Mapping[str, Tensor]) -> None:
-        """Load networks, by their names in `state_dict`, and make the targets exact copies of them."""
-        self.load_state_dict({**self.state_dict(), **weights})
-        self.update_target(1.0)
+        return {"policy"} if steps < self.config.critic_warmup_steps else super().resting_groups(steps, updates)
 
     def losses(self, batch: Batch, wanted: Collection[str] = ("policy", "value")) -> Objective:
         config = self.config
@@ -86,7 +53,8 @@ class DDPG(Algorithm):
             errors = 0.5 * td_errors.square()
         losses = {"value": batch.mean(batch["weights"] * errors.sum(0))}
         if "policy" in wanted:
-            losses["policy"] = self._policy_loss(batch, features.detach())
+            actions = self.model.distribution(batch).mode()
+            losses["policy"] = self.greedy_loss(batch, features, actions, config.normalize_q)
         if config.l2_reg:
             groups = self.weights_by_group
             losses = {
@@ -111,32 +79,8 @@ class DDPG(Algorithm):
 
     @torch.no_grad()
     def _target(self, batch: Batch) -> Tensor:
-        config, scale = self.config, self.critic.scale
-        actor, critic = cast(Model, self.targets["model"]), cast(QFunction, self.targets["critic"])
         following = successors(batch)
-        actions = actor.distribution(following).mode()
-        if config.smooth_target_policy:
-            noise = (config.target_noise * torch.randn_like(actions)).clamp(
-                -config.target_noise_clip, config.target_noise_clip
-            )
-            actions = actions + noise * scale.half_range
-        actions = scale.clip(actions)
-        if isinstance(self.model.action_space, Simplex):
-            actions = functional.normalize(actions, p=1, dim=-1)
-        next_q = critic(critic.features(following), actions).amin(0)
-        return batch["rewards"] + batch["discounts"] * at_successors(batch, next_q)
-
-    def _policy_loss(self, batch: Batch, features: Tensor) -> Tensor:
-        actions, scale, overshoot = self.model.distribution(batch).mode(), self.critic.scale, None
-        if not self.model.config.squash_actions:
-            # An actor from another algorithm is clipped. Its gradient passes the clip, and a penalty keeps it near.
-            overshoot = actions - scale.clip(actions).detach()
-            actions = actions - overshoot.detach()
-        q = self.critic(features, actions, first_only=True)[0]
-        loss = -batch.mean(q)
-        if self.config.normalize_q:
-            loss = loss / batch.mean(q.detach().abs()).clamp(min=1e-6)
-        return loss if overshoot is None else loss + batch.mean((overshoot / scale.half_range).square().mean(-1))
+        return bootstrapped(batch, self.target_values(following, self.target_actions(following, self.config)))
 
     @torch.no_grad()
     def compute_td_error(
@@ -157,4 +101,4 @@ class DDPG(Algorithm):
 class TD3(DDPG):
     @classmethod
     def defaults(cls, task: Task) -> dict[str, Any]:
-        return shared_defaults(task) | {"twin_q": True, "policy_delay": 2, "smooth_target_policy": True}
+        return QLearning.defaults(task) | shared_defaults(task) | {"policy_delay": 2}

@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from offline_rl.acting.exploration import ExplorationConfig
 from offline_rl.algorithms.config import OnlineConfig, Task
-from offline_rl.models.config import Activation
+from offline_rl.algorithms.q_learning import SmoothingConfig
 from offline_rl.options import Fraction, Options
 
 
@@ -25,31 +25,11 @@ class ReplayConfig(Options):
     """Give new rows their TD error as priority, instead of the greatest so far."""
 
 
-class DDPGConfig(OnlineConfig):
+class DDPGConfig(SmoothingConfig, OnlineConfig):
     actor_hiddens: list[PositiveInt] = Field(default=[])
     """The actor's layers. They replace the default encoder, or follow one that is asked for."""
-    critic_hiddens: list[PositiveInt] = Field(default=[256, 256])
-    """Each critic's layers."""
-    critic_hidden_activation: Activation = "relu"
-    """Their activation."""
-    critic_layer_norm: bool = False
-    """Normalise each of them, which keeps values of unseen actions in bounds."""
     use_state_preprocessor: bool = False
     """Share the encoder between actor and critic. Only the critic's loss trains it."""
-    twin_q: bool = False
-    """Train two critics, and bootstrap from the lower."""
-    policy_delay: PositiveInt = 1
-    """The actor and the targets move on every n-th update, starting with the first."""
-    smooth_target_policy: bool = False
-    """Add noise to the target's action."""
-    target_noise: NonNegativeFloat = 0.2
-    """Its deviation, as a fraction of half the action range."""
-    target_noise_clip: NonNegativeFloat = 0.5
-    """Its bound, in the same units."""
-    tau: Fraction = 0.005
-    """How far targets move toward the networks each time."""
-    n_step: PositiveInt = 1
-    """Rewards summed before bootstrapping."""
     use_huber: bool = False
     """Use the Huber error instead of the squared one."""
     huber_threshold: PositiveFloat = 1.0
@@ -58,16 +38,6 @@ class DDPGConfig(OnlineConfig):
     """Weight of `0.5 * sum(w^2)` over each network's weights; 0 turns it off."""
     normalize_q: bool = False
     """Divide the policy loss by the mean of |Q|, so that other terms weigh the same at any reward scale."""
-    actor_lr: PositiveFloat = 1e-3
-    """The actor's learning rate."""
-    critic_lr: PositiveFloat = 1e-3
-    """The critics'."""
-    final_lr_fraction: Fraction = 1.0
-    """Both rates fall linearly to this fraction of themselves."""
-    grad_clip: NonNegativeFloat = 0.0
-    """Greatest gradient norm, per optimizer; 0 turns clipping off."""
-    train_batch_size: PositiveInt = 256
-    """Steps per update."""
     demo_fraction: float = Field(default=0.0, ge=0, lt=1)
     """Share of each batch drawn from the demonstrations, which are never evicted."""
     updates_per_step: PositiveFloat = 1.0
@@ -87,12 +57,9 @@ class DDPGConfig(OnlineConfig):
 
     def idle_options(self, task: Task) -> dict[str, str]:
         idle = super().idle_options(task)
-        idle["model.vf_share_layers"] = "use_state_preprocessor is what shares layers here"
         idle["imitation.exploration_std"] = "exploration_config sets the noise here"
         if task.demos is None or "rewards" not in task.demos:
             idle["demo_fraction"] = "there are no demonstrations with rewards"
-        if not self.smooth_target_policy:
-            idle |= dict.fromkeys(("target_noise", "target_noise_clip"), "smooth_target_policy is off")
         if not self.use_huber:
             idle["huber_threshold"] = "use_huber is off"
         if not self.replay_buffer_config.prioritized_replay_alpha:
@@ -112,21 +79,16 @@ def shared_defaults(task: Task) -> dict[str, Any]:
     defaults = {
         "actor_hiddens": head,
         "model.post_fcnet_hiddens": head,
-        "model.fcnet_hiddens": [] if head and not has_encoder else [256, 256],
-        "model.fcnet_activation": "relu",
-        "model.weight_init": "xavier",
+        "model.fcnet_hiddens": [] if head and not has_encoder else [128, 128],
         "model.action_distribution": "deterministic",
-        "model.squash_actions": True,
-        "model.vf_share_layers": True,
         "model.normalize_observations": task.demos is not None,
         "n_step": 3,
-        "final_lr_fraction": 0.1,
         "rollout_fragment_length": 16 if task.workers else 1,
         "num_steps_sampled_before_learning_starts": warm_up,
         "exploration_config.random_timesteps": 0 if task.starts_skilled else warm_up,
     }
     if given.get("model.use_lstm"):
-        defaults |= {"model.fcnet_hiddens": [64], "critic_hiddens": [128, 128]}
+        defaults["model.fcnet_hiddens"] = [64]
     if task.starts_skilled:
         defaults |= {"critic_layer_norm": True, "normalize_q": True, "critic_warmup_steps": warm_up + warm_up // 4}
         defaults |= {"num_steps_sampled_before_learning_starts": warm_up // 4}
@@ -134,6 +96,6 @@ def shared_defaults(task: Task) -> dict[str, Any]:
         defaults |= {
             "demo_fraction": 0.5 if "rewards" in task.demos else 0.0,
             "imitation.clone_updates": 0 if task.initialized else min(4000, max(task.steps // 2, 1)),
-            "imitation.weight": [[0, 0.4], [task.steps // 2, 0]],
+            "imitation.weight": [[0, 0.4], [task.steps, 0.05]],
         }
     return defaults

@@ -1,82 +1,163 @@
-"""What the learners with action values share: the critic, target networks, and looking ahead in a batch."""
+"""What the learners with action values share: critics, target networks, and looking ahead in a batch."""
 
-import copy
-from collections.abc import Sequence
+from collections.abc import Mapping
+from typing import Any, cast
 
 import torch
-from gymnasium.spaces import Box
-from torch import Tensor, nn
+from gymnasium.spaces import Box, Discrete, Space
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor
+from torch.nn import functional
 
-from offline_rl import spaces
+from offline_rl.algorithms.base import Algorithm, ParameterGroup, decayed, excluding
+from offline_rl.algorithms.config import AlgorithmConfig, Task
 from offline_rl.batch import Batch, tree_map
 from offline_rl.models.config import Activation
-from offline_rl.models.critics import Critics
-from offline_rl.models.layers import MLP
+from offline_rl.models.critics import QFunction
 from offline_rl.models.model import Model
-from offline_rl.models.preprocessing import ActionScale, Preprocessor
-from offline_rl.models.tower import Tower
+from offline_rl.models.targets import Targets
+from offline_rl.options import Fraction
+from offline_rl.readers.steps import BatchShape
+from offline_rl.spaces import Simplex
 
 
-class QFunction(nn.Module):
-    """One or two critics on one tower. The action joins the tower's features at the critics' input.
+class QLearningConfig(AlgorithmConfig):
+    gamma: Fraction = 0.99
+    """Discount."""
+    critic_hiddens: list[PositiveInt] = Field(default=[128, 128])
+    """Each critic's layers."""
+    critic_hidden_activation: Activation = "relu"
+    """Their activation."""
+    critic_layer_norm: bool = False
+    """Normalise each of them, which keeps values of unseen actions in bounds."""
+    twin_q: bool = True
+    """Train two critics, and bootstrap from the lower."""
+    policy_delay: PositiveInt = 1
+    """The actor and the targets move on every n-th update, starting with the first."""
+    tau: Fraction = 0.005
+    """How far targets move toward the networks each time."""
+    n_step: PositiveInt = 1
+    """Rewards summed before bootstrapping."""
+    actor_lr: PositiveFloat = 1e-3
+    """The actor's learning rate."""
+    critic_lr: PositiveFloat = 1e-3
+    """The critics'."""
+    final_lr_fraction: Fraction = 0.1
+    """Both rates fall linearly to this fraction of themselves."""
+    grad_clip: NonNegativeFloat = 0.0
+    """Greatest gradient norm, per optimizer; 0 turns clipping off."""
+    train_batch_size: PositiveInt = 256
+    """Steps per update."""
 
-    With `shared`, the tower is the actor's own encoder and memory, and training it falls to the critic.
-    """
 
-    def __init__(
-        self, model: Model, count: int, widths: Sequence[int], activation: Activation, layer_norm: bool, shared: bool
-    ) -> None:
-        super().__init__()
-        assert isinstance(model.action_space, Box)
-        actor, leaves = model.actor, spaces.leaf_spaces(model.observation_space)
-        if shared:
-            self.tower = Tower(
-                actor.encoder, actor.previous, actor.memory, MLP(actor.post.input_size, [], model.config)
+class SmoothingConfig(QLearningConfig):
+    smooth_target_policy: bool = True
+    """Add noise to the target's action."""
+    target_noise: NonNegativeFloat = 0.2
+    """Its deviation, as a fraction of half the action range."""
+    target_noise_clip: NonNegativeFloat = 0.5
+    """Its bound, in the same units."""
+
+    def idle_options(self, task: Task) -> dict[str, str]:
+        idle = super().idle_options(task) | {"model.vf_share_layers": "there is no state-value network"}
+        if not self.smooth_target_policy:
+            idle |= dict.fromkeys(("target_noise", "target_noise_clip"), "smooth_target_policy is off")
+        return idle
+
+
+CRITIC_OPTIONS = ("critic_hiddens", "critic_hidden_activation", "critic_layer_norm")
+"""Those that must agree for a critic's weights to mean the same."""
+
+
+class QLearning(Algorithm):
+    config: QLearningConfig
+
+    def __init__(self, config: QLearningConfig, model: Model, shared_encoder: bool = False) -> None:
+        super().__init__(config, model)
+        layers = config.critic_hiddens, config.critic_hidden_activation, config.critic_layer_norm
+        self.critic = QFunction(model, 2 if config.twin_q else 1, *layers, shared_encoder)
+        self.targets = Targets(model=model, critic=self.critic)
+
+    @classmethod
+    def supports(cls, action_space: Space) -> bool:
+        return isinstance(action_space, Box) and len(action_space.shape) == 1
+
+    @classmethod
+    def defaults(cls, task: Task) -> dict[str, Any]:
+        layers = {"model.fcnet_hiddens": [128, 128], "model.fcnet_activation": "relu", "model.weight_init": "xavier"}
+        return layers | {
+            "model.squash_actions": not isinstance(task.action_space, Discrete),
+            "model.vf_share_layers": True,
+        }
+
+    @property
+    def target_model(self) -> Model:
+        return cast(Model, self.targets["model"])
+
+    @property
+    def target_critic(self) -> QFunction:
+        return cast(QFunction, self.targets["critic"])
+
+    def batch_shape(self) -> BatchShape:
+        return self.model.batch_shape(self.config.n_step, self.config.gamma)
+
+    def parameter_groups(self) -> dict[str, ParameterGroup]:
+        value = [*self.critic.parameters(), *(self.model.value_parameters() if self.model.has_separate_value else ())]
+        groups = {"policy": excluding(self.model.parameters(), value, self.model.value_parameters()), "value": value}
+        return {name: ParameterGroup(group, self.config.grad_clip, eps=1e-7) for name, group in groups.items()}
+
+    def learning_rates(self, steps: int, total_steps: int) -> dict[str, float]:
+        rates = {"policy": self.config.actor_lr, "value": self.config.critic_lr}
+        return {name: decayed(x, self.config.final_lr_fraction, steps, total_steps) for name, x in rates.items()}
+
+    def resting_groups(self, steps: int, updates: int) -> set[str]:
+        return {"policy"} if updates % self.config.policy_delay else set()
+
+    def after_update(self, updates: int) -> None:
+        if updates % self.config.policy_delay == 0:
+            self.update_target()
+
+    def update_target(self, tau: float | None = None) -> None:
+        self.targets.follow(self.config.tau if tau is None else tau)
+
+    def set_weights(self, weights: Mapping[str, Tensor]) -> None:
+        """Load networks, by their names in `state_dict`, and make the targets exact copies of them."""
+        self.load_state_dict({**self.state_dict(), **weights})
+        self.update_target(1.0)
+
+    def target_actions(self, following: Batch, config: SmoothingConfig) -> Tensor:
+        actions, scale = self.target_model.distribution(following).mode(), self.critic.scale
+        if config.smooth_target_policy:
+            limit = config.target_noise_clip
+            actions = actions + scale.half_range * (config.target_noise * torch.randn_like(actions)).clamp(
+                -limit, limit
             )
-        else:  # plain vectors go straight to the critics
-            needs_encoder = model.is_recurrent or any(map(spaces.is_image, leaves))
-            self.tower = model.build_tower(model.config.fcnet_hiddens[-1:] if needs_encoder else [], [])
-        self.preprocess = model.preprocess
-        self.scale = ActionScale(model.action_space, model.config.normalize_actions)
-        inputs = self.tower.output_size + model.action_space.shape[0]
-        self.critics = Critics(count, inputs, widths, activation, layer_norm)
+        actions = scale.clip(actions)
+        return functional.normalize(actions, p=1, dim=-1) if isinstance(self.model.action_space, Simplex) else actions
 
-    def features(self, batch: Batch) -> Tensor:
-        return self.tower(batch, self.preprocess)[0]
+    def target_values(self, following: Batch, actions: Tensor) -> Tensor:
+        return self.target_critic(self.target_critic.features(following), actions).amin(0)
 
-    def forward(self, features: Tensor, actions: Tensor, first_only: bool = False) -> Tensor:
-        """`[critics, ...]`."""
-        return self.critics(torch.cat([features, self.scale(actions)], -1), first_only).squeeze(-1)
+    def greedy_loss(self, batch: Batch, features: Tensor, actions: Tensor, normalize: bool) -> Tensor:
+        """`-mean(Q_1(s, a))` for the actor's actions; with `normalize`, divided by the mean of |Q|."""
+        scale, overshoot = self.critic.scale, None
+        if not self.model.config.squash_actions:
+            # An actor from another algorithm is clipped. Its gradient passes the clip, and a penalty keeps it near.
+            overshoot = actions - scale.clip(actions).detach()
+            actions = actions - overshoot.detach()
+        q = self.critic(features.detach(), actions, first_only=True)[0]
+        loss = -batch.mean(q) / batch.mean(q.detach().abs()).clamp(min=1e-6) if normalize else -batch.mean(q)
+        return loss if overshoot is None else loss + batch.mean((overshoot / scale.half_range).square().mean(-1))
 
 
-class Targets(nn.ModuleDict):
-    """Slow copies of networks. They share the originals' normalisers, which are not learned."""
-
-    def __init__(self, **networks: nn.Module) -> None:
-        online = nn.ModuleDict(networks)
-        shared = {id(part): part for part in online.modules() if isinstance(part, Preprocessor | ActionScale)}
-        super().__init__(dict(copy.deepcopy(online, shared).items()))
-        self.requires_grad_(False)
-        self._online = [online]  # in a list, so that it does not become a submodule
-        self._pairs: tuple[list[Tensor], list[Tensor], list[tuple[Tensor, Tensor]]] | None = None
-
-    def train(self, mode: bool = True) -> "Targets":
-        return super().train(False)
-
-    @torch.no_grad()
-    def follow(self, tau: float) -> None:
-        """`target = tau * online + (1 - tau) * target`. Buffers, such as batch norm's counters, are copied."""
-        if self._pairs is None:  # found on first use, when the networks have reached their device
-            buffers = [(a, b) for a, b in zip(self.buffers(), self._online[0].buffers()) if a is not b]
-            self._pairs = list(self.parameters()), list(self._online[0].parameters()), buffers
-        targets, sources, buffers = self._pairs
-        torch._foreach_lerp_(targets, sources, tau)
-        for target, source in buffers if tau else ():
-            target.copy_(source)
+def bootstrapped(batch: Batch, next_values: Tensor) -> Tensor:
+    """`r + discount * value`, each step taking the value where its n-step window ends."""
+    next_values = next_values[:, 1:].gather(1, batch["last_step"]) if "mask" in batch else next_values
+    return batch["rewards"] + batch["discounts"] * next_values
 
 
 def successors(batch: Batch) -> Batch:
-    """The inputs from which to compute values of what follows. Pass those values to `at_successors`.
+    """The inputs from which to compute values of what follows. Pass those values to `bootstrapped`.
 
     A sequence runs from its first observation through all its next ones, so that memory arrives with them.
     """
@@ -91,8 +172,3 @@ def successors(batch: Batch) -> Batch:
     )
     extended = tree_map(lambda rest, first: torch.cat([first[:, :1], rest], 1), following, batch)
     return Batch(extended, **batch.select("burn_in"))
-
-
-def at_successors(batch: Batch, values: Tensor) -> Tensor:
-    """For each step, the value where its n-step window ends."""
-    return values[:, 1:].gather(1, batch["last_step"]) if "mask" in batch else values

@@ -3,11 +3,17 @@
 from collections.abc import Sequence
 
 import torch
+from gymnasium.spaces import Box, Discrete
 from torch import Tensor, nn
 from torch.nn import functional
 
+from offline_rl import spaces
+from offline_rl.batch import Batch
 from offline_rl.models.config import Activation
-from offline_rl.models.layers import ACTIVATIONS
+from offline_rl.models.layers import ACTIVATIONS, MLP
+from offline_rl.models.model import Model
+from offline_rl.models.preprocessing import ActionScale
+from offline_rl.models.tower import Tower
 
 
 class StackedLinear(nn.Module):
@@ -46,3 +52,45 @@ class Critics(nn.Module):
             x = layer(x)
             x = self.activation(functional.layer_norm(x, x.shape[-1:]) if self.layer_norm else x)
         return self.output(x).view(count, *inputs.shape[:-1], -1)
+
+
+class QFunction(nn.Module):
+    """Critics on one tower. A Box action joins the tower's features at their input; Discrete ones get an output each.
+
+    With `shared`, the tower is the actor's own encoder and memory, and training it falls to the critic.
+    """
+
+    def __init__(
+        self, model: Model, count: int, widths: Sequence[int], activation: Activation, layer_norm: bool, shared: bool
+    ) -> None:
+        super().__init__()
+        actor, space = model.actor, model.action_space
+        if shared:
+            no_layers = MLP(actor.post.input_size, [], model.config)
+            self.tower = Tower(actor.encoder, actor.previous, actor.memory, no_layers)
+        else:  # plain vectors go straight to the critics
+            has_images = any(map(spaces.is_image, spaces.leaf_spaces(model.observation_space)))
+            self.tower = model.build_tower(
+                model.config.fcnet_hiddens[-1:] if model.is_recurrent or has_images else [], []
+            )
+        self.preprocess, inputs, outputs = model.preprocess, self.tower.output_size, 1
+        self.start = int(space.start) if isinstance(space, Discrete) else None
+        if isinstance(space, Box):
+            self.scale, inputs = ActionScale(space, model.config.normalize_actions), inputs + space.shape[0]
+        else:
+            outputs = spaces.flat_size(space)
+        self.critics = Critics(count, inputs, widths, activation, layer_norm, outputs)
+
+    def features(self, batch: Batch) -> Tensor:
+        return self.tower(batch, self.preprocess)[0]
+
+    def forward(self, features: Tensor, actions: Tensor, first_only: bool = False) -> Tensor:
+        """`[critics, ...]`."""
+        if self.start is None:
+            return self.critics(torch.cat([features, self.scale(actions)], -1), first_only).squeeze(-1)
+        return self.pick(self.critics(features, first_only), actions)
+
+    def pick(self, values: Tensor, actions: Tensor) -> Tensor:
+        """From the values of all Discrete actions, `[critics, ..., n]`, those of the given ones."""
+        index = (actions.long() - (self.start or 0)).expand(values.shape[:-1])
+        return values.gather(-1, index.unsqueeze(-1)).squeeze(-1)

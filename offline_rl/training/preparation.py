@@ -7,7 +7,7 @@ from offline_rl.algorithms import ALGORITHMS
 from offline_rl.algorithms.base import Algorithm
 from offline_rl.algorithms.bc import BC, BCConfig
 from offline_rl.algorithms.config import OnlineConfig
-from offline_rl.algorithms.ddpg import DDPG
+from offline_rl.algorithms.q_learning import QLearning
 from offline_rl.data.demos import Demos
 from offline_rl.models.model import Model, build_model
 from offline_rl.seeding import derive_seed
@@ -61,7 +61,7 @@ def build_algorithm(plan: Plan, model: Model) -> Algorithm:
 
 def prepare_learner(plan: Plan, model: Model) -> Learner:
     algorithm = build_algorithm(plan, model)
-    if plan.init and carry_critic(algorithm, plan.init) and isinstance(algorithm, DDPG):
+    if plan.init and carry_critic(algorithm, plan.init) and isinstance(algorithm, QLearning):
         algorithm.update_target(1.0)
     return Learner(
         algorithm, plan.task.steps, plan.task.demos, derive_seed(plan.seed, "imitation"), compile=plan.compile

@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from offline_rl.algorithms import ALGORITHMS
 from offline_rl.algorithms.base import Algorithm
 from offline_rl.algorithms.policy_gradient import PolicyGradient
+from offline_rl.algorithms.q_learning import CRITIC_OPTIONS, QLearning
 from offline_rl.errors import OfflineRLError, warn
 from offline_rl.models.heads import GaussianHead
 from offline_rl.models.model import Model
@@ -22,7 +24,7 @@ _STARTING_STD = 0.15  # of half the action range, for a policy that had no devia
 
 
 def inherited_options(source: Run, algorithm: str) -> dict[str, Any]:
-    """The options that give the new model the source's policy network."""
+    """The options that give the new run the source's networks."""
     if source.has_custom_policy or ":" in algorithm:
         if source.settings["algorithm"] != algorithm:
             raise OfflineRLError("--init passes a user-written policy only to a run of the same class.")
@@ -31,6 +33,8 @@ def inherited_options(source: Run, algorithm: str) -> dict[str, Any]:
     del options["model.vf_share_layers"], options["model.weight_init"]
     if options["model.action_distribution"] in ("gaussian", "deterministic"):  # these two share their weights
         del options["model.action_distribution"]
+    if issubclass(ALGORITHMS[algorithm], QLearning):
+        options |= {key: source.options[key] for key in CRITIC_OPTIONS if key in source.options}
     return options
 
 
@@ -63,6 +67,7 @@ def carry_critic(algorithm: Algorithm, source: Run) -> bool:
             algorithm.model.load_state_dict(values, strict=False)
     else:
         carried = all(name in saved and _fits(saved[name], part.state_dict()) for name, part in parts.items())
+        carried &= all(source.options.get(key) == getattr(algorithm.config, key) for key in CRITIC_OPTIONS)
     if carried:
         for name, part in parts.items():
             part.load_state_dict(saved[name])

@@ -7,7 +7,7 @@ from gymnasium.spaces import Box
 from torch import nn
 
 from offline_rl import Simplex
-from offline_rl.algorithms.q_learning import Targets
+from offline_rl.models.targets import Targets
 from offline_rl.training.learner import Learner
 from tests.learning import VECTOR, batch_for, flat, make_algorithm
 

@@ -38,13 +38,14 @@ def _column(value: Any, steps: int) -> Any:
 
 
 def _array(value: Any) -> np.ndarray | None:
-    shape, first = [], value
+    shape: list[int] = []
+    first = value
     while isinstance(first, simdjson.Array) and len(first) and len(shape) < 8:
         shape.append(len(first))
         first = first[0]
-    for code, dtype in {int: [("i", np.int64), ("d", np.float64)], float: [("d", np.float64)]}.get(type(first), ()):
+    for code in {int: "id", float: "d"}.get(type(first), ""):  # integers if all are, or else doubles
         try:
-            array = np.frombuffer(value.as_buffer(of_type=code), dtype)
+            array = np.frombuffer(value.as_buffer(of_type=code), np.int64 if code == "i" else np.float64)
             # The buffer is flat, so it does not show rows of different lengths.
             if array.size == math.prod(shape) and _is_regular(value, shape[1:]):
                 exact = code == "i" or (array.max() < 2**53 and array.min() > -(2**53))

@@ -34,11 +34,9 @@ class OffPolicyLoop(OnlineLoop):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
         config, replay, demos = self.config, self.config.replay_buffer_config, plan.task.demos
-        self.columns: tuple[str, ...] = ("obs", "actions", "rewards", "new_obs", "terminateds", "truncateds")
-        if self.learner.is_custom:
-            self.columns += ("infos",)
+        self.columns = DDPG.columns + ("infos",) * self.learner.is_custom
         self.fragment = config.rollout_fragment_length * config.num_envs * max(plan.task.workers, 1)
-        shape = self.model.batch_shape(config.n_step, config.gamma)
+        shape = self.learner.algorithm.batch_shape()
         self.replay = ReplayBuffer(
             min(replay.capacity, plan.task.steps + self.fragment),
             shape,
