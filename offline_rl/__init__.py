@@ -20,6 +20,7 @@ _HOMES = {
     "data.validation": ["validate"],
     "environments": ["MaskFromInfo"],
     "errors": ["DataError", "OfflineRLError", "OfflineRLWarning"],
+    "estimation.ope": ["ope"],
     "models.config": ["ModelConfig"],
     "models.imitation": ["ImitationModel"],
     "models.model": ["Model", "ModelOutput"],

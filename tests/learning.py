@@ -58,7 +58,9 @@ def batch_for(algorithm):
     if isinstance(algorithm, PolicyGradient):
         return training_batch(algorithm.postprocess(collect(model)), model)
     shape = model.batch_shape(getattr(algorithm.config, "n_step", 1), 0.9)
-    batch = Reader(demos_for(model), 60, seed=0, shape=shape).next()
+    batch = Reader(
+        demos_for(model), 60, seed=0, shape=shape, prepare=algorithm.prepare if algorithm.prepares else None
+    ).next()
     return Batch(batch, weights=torch.ones(batch.count, *[1] * model.is_recurrent))
 
 

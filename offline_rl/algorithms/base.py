@@ -1,6 +1,6 @@
 """What an algorithm is: a config, groups of parameters, and a map from a batch to one loss per group."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -36,7 +36,7 @@ class Algorithm(nn.Module):
     columns: ClassVar[tuple[str, ...]] = ("obs", "actions", "rewards", "new_obs", "terminateds", "truncateds")
     """What its losses read of recorded steps."""
     steering_metrics: ClassVar[Collection[str]] = ()
-    """The metrics that the training loop needs from every update."""
+    """The metrics that the loop, or `after_update`, needs from every update."""
 
     def __init__(self, config: Any, model: Model) -> None:
         super().__init__()
@@ -54,6 +54,11 @@ class Algorithm(nn.Module):
     def batch_shape(self) -> BatchShape:
         """How recorded steps are put into its batches."""
         return self.model.batch_shape()
+
+    @property
+    def prepares(self) -> bool:
+        """Whether `prepare` has work to do."""
+        return type(self).prepare is not Algorithm.prepare
 
     def prepare(self, episodes: Dataset) -> Dataset:
         """Recorded episodes with whatever columns its losses need besides."""
@@ -77,7 +82,7 @@ class Algorithm(nn.Module):
         """The groups that sit out the next update."""
         return set()
 
-    def after_update(self, updates: int) -> None:
+    def after_update(self, updates: int, metrics: Mapping[str, Any]) -> None:
         """Called when update number `updates`, counted from 0, has moved the parameters."""
 
     def loss_scale(self, batch: Batch) -> Tensor | float | None:

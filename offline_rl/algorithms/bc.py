@@ -3,15 +3,20 @@
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
+import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor
 
 from offline_rl.algorithms.base import Algorithm, Objective, ParameterGroup, decayed
 from offline_rl.algorithms.config import AlgorithmConfig, Task
 from offline_rl.batch import Batch
+from offline_rl.data.dataset import Dataset
+from offline_rl.errors import DataError, suggestion
 from offline_rl.options import Fraction
 
 
-class BCConfig(AlgorithmConfig):
+class CloningConfig(AlgorithmConfig):
     train_batch_size: PositiveInt = 256
     """Steps per update."""
     lr: PositiveFloat = 1e-3
@@ -19,34 +24,73 @@ class BCConfig(AlgorithmConfig):
     final_lr_fraction: Fraction = 1.0
     """The rate falls linearly to this fraction of itself."""
     grad_clip: NonNegativeFloat = 0.0
-    """Greatest gradient norm; 0 turns clipping off."""
+    """Greatest gradient norm, per optimizer; 0 turns clipping off."""
+
+
+class BCConfig(CloningConfig):
     validation_fraction: float = Field(default=0.1, ge=0, lt=1)
     """Share of the episodes held out for `validation_loss`."""
+    best_fraction: float = Field(default=1.0, gt=0, le=1)
+    """Clone only this share of the episodes, those with the highest returns."""
+    weight_column: str = ""
+    """A column that weights each step. One that is constant within each episode weights episodes."""
     observation_noise: NonNegativeFloat = 0.0
     """Deviation of the noise on standardised observations in training, which smooths the clone."""
     fixed_spread: bool = False
     """Leave a Gaussian's deviation as it is, and fit only its mean."""
 
 
-class BC(Algorithm):
-    Config = BCConfig
-    config: BCConfig
+class Cloning(Algorithm):
+    config: CloningConfig
 
     @classmethod
     def defaults(cls, task: Task) -> dict[str, Any]:
-        return {"model.fcnet_hiddens": [128, 128], "model.fcnet_activation": "relu", "model.vf_share_layers": True}
+        return {"model.fcnet_hiddens": [128, 128], "model.fcnet_activation": "relu"}
+
+    def learning_rates(self, steps: int, total_steps: int) -> dict[str, float]:
+        rate = decayed(self.config.lr, self.config.final_lr_fraction, steps, total_steps)
+        return {"policy": rate, "value": rate}
+
+
+class BC(Cloning):
+    Config = BCConfig
+    config: BCConfig
+    columns = ("obs", "actions", "step_weights")
+
+    @classmethod
+    def defaults(cls, task: Task) -> dict[str, Any]:
+        return super().defaults(task) | {"model.vf_share_layers": True}
 
     def parameter_groups(self) -> dict[str, ParameterGroup]:
         return {"policy": ParameterGroup(list(self.model.parameters()), self.config.grad_clip)}
 
-    def learning_rates(self, steps: int, total_steps: int) -> dict[str, float]:
-        return {"policy": decayed(self.config.lr, self.config.final_lr_fraction, steps, total_steps)}
+    @property
+    def prepares(self) -> bool:
+        return bool(self.config.weight_column)
+
+    def prepare(self, episodes: Dataset) -> Dataset:
+        name = self.config.weight_column
+        if name not in episodes:
+            raise DataError(f"weight_column: the demonstrations have no '{name}'.{suggestion(name, episodes.columns)}")
+        weights = episodes[name]
+        is_numbers = isinstance(weights, np.ndarray) and weights.dtype != object and weights.size == episodes.steps
+        if not is_numbers or not (np.isfinite(weights) & (weights >= 0)).all():
+            raise DataError(f"weight_column: '{name}' must hold one finite number of 0 or more for every step.")
+        return episodes.with_columns(step_weights=weights.reshape(-1).astype(np.float32))
+
+    def weighted_losses(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The sum of the steps' losses, and that of their weights."""
+        distribution = self.model.distribution(batch)
+        if self.config.fixed_spread:
+            distribution = distribution.with_fixed_spread()
+        losses = distribution.imitation_loss(batch["actions"])
+        if self.config.weight_column:
+            return batch.sum(batch["step_weights"] * losses), batch.sum(batch["step_weights"])
+        return batch.sum(losses), batch.sum(torch.ones_like(losses))
 
     def losses(self, batch: Batch, wanted: Collection[str] = ()) -> Objective:
         if self.config.observation_noise:
             batch = Batch(batch, obs=self.model.preprocess.jittered(batch["obs"], self.config.observation_noise))
-        distribution = self.model.distribution(batch)
-        if self.config.fixed_spread:
-            distribution = distribution.with_fixed_spread()
-        loss = batch.mean(distribution.imitation_loss(batch["actions"]))
+        total, weight = self.weighted_losses(batch)
+        loss = total / weight.clamp(min=1e-12)
         return Objective({"policy": loss}, {"policy_loss": loss})

@@ -113,7 +113,7 @@ class QLearning(Algorithm):
     def resting_groups(self, steps: int, updates: int) -> set[str]:
         return {"policy"} if updates % self.config.policy_delay else set()
 
-    def after_update(self, updates: int) -> None:
+    def after_update(self, updates: int, metrics: Mapping[str, Any]) -> None:
         if updates % self.config.policy_delay == 0:
             self.update_target()
 
@@ -151,9 +151,14 @@ class QLearning(Algorithm):
 
 
 def bootstrapped(batch: Batch, next_values: Tensor) -> Tensor:
-    """`r + discount * value`, each step taking the value where its n-step window ends."""
-    next_values = next_values[:, 1:].gather(1, batch["last_step"]) if "mask" in batch else next_values
-    return batch["rewards"] + batch["discounts"] * next_values
+    return batch["rewards"] + batch["discounts"] * at_successors(batch, next_values)
+
+
+def at_successors(batch: Batch, values: Tensor) -> Tensor:
+    """Of what was computed on `successors(batch)`, each step's share: that where its n-step window ends."""
+    if "mask" not in batch:
+        return values
+    return values[torch.arange(len(values), device=values.device)[:, None], batch["last_step"] + 1]
 
 
 def successors(batch: Batch) -> Batch:

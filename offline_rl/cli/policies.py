@@ -97,7 +97,8 @@ def train(
 ) -> Result:
     """Train a policy.
 
-    ALGO is ppo, a3c, ddpg, td3 or bc, or module:name of your own policy class.
+    ALGO is ppo, a3c, ddpg or td3, which learn in --env; bc, marwil, td3bc, iql or cql, which learn from --demos
+    alone; or module:name of your own policy class.
 
     \b
     Examples:
@@ -158,4 +159,47 @@ def evaluate(run: str, checkpoint: str, **options: Any) -> Result:
         return offline_rl.evaluate(run, checkpoint=chosen, progress=progress, **options).as_dict()
 
 
-COMMANDS = (record, train, evaluate)
+def _show_estimates(result: Result) -> None:
+    click.echo(f"Discounted return (gamma {result['gamma']}) with 95% intervals, from {result['episodes']:,} episodes.")
+    click.echo(f"The logged policy's is {number(result['logged_value'])}.")
+    for rank, run in enumerate(result["runs"], 1):
+        place = f", number {rank} by {result['ranked_by']}" * (len(result["runs"]) > 1)
+        size = run["effective_sample_size"]
+        click.echo(f"\n{run['run']}{place}" + ("" if size is None else f" (effective sample size {size:.1f})"))
+        table(
+            ([name, found["value"], *found["interval"]] for name, found in run["estimates"].items()),
+            ("Estimator", "value", "from", "to"),
+        )
+
+
+@command(_show_estimates)
+@click.argument("run", nargs=-1, required=True)
+@click.option("--demos", metavar="PATH", multiple=True, required=True, help="The logs, in any format. May be repeated.")
+@click.option(
+    "--estimator",
+    "estimators",
+    type=click.Choice(["is", "wis", "fqe", "dr"]),
+    multiple=True,
+    help="May be repeated.  [default: all that the logs allow]",
+)
+@click.option("--gamma", type=click.FloatRange(0, 1), default=0.99, show_default=True, help="Discount.")
+@click.option("--deterministic", is_flag=True, help="Judge the actions that load_policy takes, not the distribution.")
+@click.option(
+    "--fqe-updates", type=click.IntRange(min=1), default=4000, show_default=True, help="Training length of fqe."
+)
+@flags.seed
+@flags.reading
+def ope(run: tuple[str, ...], demos: tuple[str, ...], **arguments: Any) -> Result:
+    """Estimate how good policies are from logs alone, and rank them.
+
+    The estimators are ordinary and weighted importance sampling, fitted Q evaluation, and doubly robust.
+
+    \b
+    Example:
+      offline-rl ope run-a run-b --demos held-out.parquet
+    """
+    reading = flags.given({name: arguments.pop(name) for name in flags.READING})
+    return offline_rl.ope(run, [offline_rl.stream(path, **reading) for path in demos], **arguments)
+
+
+COMMANDS = (record, train, evaluate, ope)

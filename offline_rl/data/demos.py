@@ -38,9 +38,9 @@ def gather(sources: Sources | Spool, both: tuple[Space, Space] | None = None) ->
     return joined(held, source_names(sources))
 
 
-def pools(demos: Demos) -> Iterator[Dataset]:
+def pools(demos: Demos, whole_episodes: bool = False) -> Iterator[Dataset]:
     """Every step once, a part at a time."""
-    return demos.pools() if isinstance(demos, Spool) else iter([demos])
+    return demos.pools(None, whole_episodes) if isinstance(demos, Spool) else iter([demos])
 
 
 def _fitted(source: Sources, both: tuple[Space, Space] | None) -> Iterator[Dataset]:

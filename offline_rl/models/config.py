@@ -25,8 +25,10 @@ class ModelConfig(Options):
     vf_share_layers: bool = False
     """Whether the value head reads the policy's network, memory included, instead of its own."""
 
-    action_distribution: Literal["gaussian", "beta", "deterministic"] = "gaussian"
+    action_distribution: Literal["gaussian", "mixture", "beta", "deterministic"] = "gaussian"
     """For Box actions. Discrete kinds are categorical, and a Simplex is Dirichlet."""
+    mixture_components: PositiveInt = 5
+    """Gaussians in a `mixture`, which can hold several right answers for one state."""
     free_log_std: bool = True
     """Whether a Gaussian's deviation is a parameter of its own, instead of depending on the state."""
     squash_actions: bool = False
@@ -82,4 +84,6 @@ class ModelConfig(Options):
             idle |= dict.fromkeys(for_boxes, "the actions hold no Box")
         elif self.action_distribution != "gaussian":
             idle["free_log_std"] = "the distribution is not Gaussian"
+        if self.action_distribution != "mixture":
+            idle["mixture_components"] = "the distribution is not a mixture"
         return {f"model.{key}": reason for key, reason in idle.items()}

@@ -135,6 +135,45 @@ class Gaussian(Distribution):
         return type(self)(self.mean, self.log_std.detach(), self.rank)
 
 
+class Mixture(Distribution):
+    """Gaussians `[..., components, dimensions]` with their logits. Entropy and KL are upper bounds."""
+
+    def __init__(self, logits: Tensor, means: Tensor, log_stds: Tensor, shape: tuple[int, ...]) -> None:
+        self.choice, self.components, self.shape = Categorical(logits), Gaussian(means, log_stds), shape
+
+    @property
+    def inputs(self) -> Tensor:
+        return torch.cat([self.choice.logits.unsqueeze(-1), self.components.inputs], -1).flatten(-2)
+
+    def with_inputs(self, inputs: Tensor) -> Self:
+        rows = inputs.unflatten(-1, (self.choice.logits.shape[-1], -1))
+        means, log_stds = rows[..., 1:].chunk(2, -1)
+        return type(self)(rows[..., 0], means, log_stds, self.shape)
+
+    def _of(self, index: Tensor, vectors: Tensor) -> Tensor:
+        chosen = vectors.gather(-2, index[..., None, None].expand(*index.shape, 1, vectors.shape[-1]))
+        return chosen.reshape((*index.shape, *self.shape))
+
+    def sample(self) -> Tensor:
+        return self._of(self.choice.sample(), self.components.sample())
+
+    def mode(self) -> Tensor:
+        """The mean of the likeliest component. The overall mean may lie between the right answers."""
+        return self._of(self.choice.mode(), self.components.mean)
+
+    def log_prob(self, actions: Tensor) -> Tensor:
+        each = self.components.log_prob(_vectors(actions, len(self.shape)).unsqueeze(-2))
+        return (self.choice.log_probs + each).logsumexp(-1)
+
+    def entropy(self) -> Tensor:
+        return self.choice.entropy() + (self.choice.log_probs.exp() * self.components.entropy()).sum(-1)
+
+    def kl(self, other: Self) -> Tensor:
+        return self.choice.kl(other.choice) + (self.choice.log_probs.exp() * self.components.kl(other.components)).sum(
+            -1
+        )
+
+
 class Deterministic(Distribution):
     """One action and no likelihood, so imitation is the mean squared error in the networks' units."""
 

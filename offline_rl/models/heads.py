@@ -97,6 +97,24 @@ class GaussianHead(BoxHead):
         return distributions.Gaussian(self.action(self.shaped(self.mean(features))), log_std, len(self.shape))
 
 
+class MixtureHead(nn.Module):
+    def __init__(self, inputs: int, space: Box, config: ModelConfig) -> None:
+        super().__init__()
+        self.shape, self.count, self.squash = space.shape, config.mixture_components, config.squash_actions
+        self.scale = ActionScale(space, config.normalize_actions)
+        self.logits = output_layer(inputs, self.count, config)
+        self.means, self.log_stds = (output_layer(inputs, self.count * math.prod(self.shape), config) for _ in range(2))
+        nn.init.uniform_(self.means.bias, -0.5, 0.5)  # components that start alike stay alike
+        nn.init.constant_(self.log_stds.bias, -1)
+
+    def forward(self, features: Tensor) -> distributions.Distribution:
+        means, log_stds = (x(features).unflatten(-1, (self.count, *self.shape)) for x in (self.means, self.log_stds))
+        means = self.scale.squash(means) if self.squash else self.scale.to_env(means)
+        log_stds = log_stds.clamp(-4, 2) + self.scale.radius.log()  # the floor keeps one from collapsing on a point
+        rows = (*features.shape[:-1], self.count, -1)
+        return distributions.Mixture(self.logits(features), means.reshape(rows), log_stds.reshape(rows), self.shape)
+
+
 class BetaHead(nn.Module):
     def __init__(self, inputs: int, space: Box, config: ModelConfig) -> None:
         super().__init__()
@@ -122,7 +140,7 @@ class DirichletHead(nn.Module):
         return distributions.Dirichlet((7 * (self.log_concentration(features) / 7).tanh()).exp())
 
 
-_BOX_HEADS = {"gaussian": GaussianHead, "beta": BetaHead, "deterministic": BoxHead}
+_BOX_HEADS = {"gaussian": GaussianHead, "mixture": MixtureHead, "beta": BetaHead, "deterministic": BoxHead}
 
 
 class ActionHead(nn.Module):
@@ -144,7 +162,7 @@ class ActionHead(nn.Module):
 
     def fit(self, actions: Tree) -> None:
         for part, column in zip(self.parts, leaves(actions)):
-            if isinstance(part, BoxHead):
+            if isinstance(part, BoxHead | MixtureHead):
                 part.scale.fit(column)
 
     def set_exploration(self, actions: Tree, fraction: float) -> None:

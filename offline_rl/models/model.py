@@ -187,8 +187,6 @@ class Model(nn.Module):
     def make_reader(self, input_files: Sources | Demos, batch_size: int = 256, seed: int | None = None) -> Reader:
         """A reader whose batches this model takes: fitted to its spaces, on its device, in sequences if need be."""
         demos = gather(input_files, (self.observation_space, self.action_space))
-        if self.config.lstm_use_prev_reward and "rewards" not in demos:
-            raise OfflineRLError("The demonstrations have no rewards. Turn model.lstm_use_prev_reward off.")
         needed = ("obs", "actions", "rewards") if self.is_recurrent else ("obs", "actions")
         columns = None if self.overrides("custom_loss") or self.overrides("forward") else needed
         return Reader(demos, batch_size, seed=seed, device=self.device, shape=self.batch_shape(), columns=columns)

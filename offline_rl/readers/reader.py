@@ -1,7 +1,7 @@
 """Batches of demonstrations."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,9 +19,10 @@ from offline_rl.readers.steps import BatchShape, Steps, episodic_steps, sequence
 class Reader:
     """Draws batches of one size for ever, every step equally likely, whichever file or episode holds it.
 
-    `source` is a dataset, a path, or a list of those. `columns` limits what the batches hold. Without a
-    `seed`, one is drawn from torch's generator, which a run seeds differently in each of its processes.
-    Data over the memory limit is held one random pool at a time, each for as many draws as it has rows.
+    `source` is a dataset, a path, or a list of those. `prepare` may add columns to whole episodes,
+    and `columns` limits what the batches hold. Without a `seed`, one is drawn from torch's generator, which a run
+    seeds differently in each process. Data over the memory limit is held one random pool at a time, each for as many
+    draws as it has rows.
     """
 
     def __init__(
@@ -33,10 +34,12 @@ class Reader:
         device: torch.device | str = "cpu",
         shape: BatchShape | None = None,
         columns: Sequence[str] | None = None,
+        prepare: Callable[[Dataset], Dataset] | None = None,
     ) -> None:
         self.demos, self.shape, self.columns = gather(source), shape or BatchShape(), columns
         self.rows_per_batch, self.device = self.shape.rows_for(batch_size), torch.device(device)
         self.seed = int(torch.randint(2**31, ())) if seed is None else seed
+        self.prepare = prepare
         self.rng = np.random.default_rng(self.seed)
         self._pools = self._endless_pools()
         self._held: tuple[Steps, np.ndarray] | None = None
@@ -87,11 +90,12 @@ class Reader:
 
     def _pass(self, rng: np.random.Generator | None) -> Iterator[Dataset]:
         if isinstance(self.demos, Spool):
-            return self.demos.pools(rng, whole_episodes=self.shape.seq_len > 0)
+            return self.demos.pools(rng, whole_episodes=bool(self.shape.seq_len or self.prepare))
         return iter([self.demos])
 
     def _on_device(self, dataset: Dataset) -> tuple[Steps, np.ndarray]:
         """The steps, and the rows from which a transition or a sequence may start."""
+        dataset = self.prepare(dataset) if self.prepare else dataset
         # Recorded states belong to another network, and previous actions are derived afresh.
         batch = dataset.batch.without("state_in", "prev_actions", "prev_rewards", "is_first", "mask", "burn_in")
         if self.columns is not None:

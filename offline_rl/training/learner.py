@@ -79,7 +79,7 @@ class Learner:
 
     def update(self, batch: Batch) -> Update:
         update = self.gradients(batch)
-        update.metrics.update(self.apply(update.gradients))
+        update.metrics.update(self.apply(update.gradients, update.metrics))
         return update
 
     def gradients(self, batch: Batch) -> Update:
@@ -96,13 +96,13 @@ class Learner:
             result = self.accelerator(step, (batch, demos), (resting, measured))
         return Update(result["gradients"], result["metrics"], result.get("td_errors"))
 
-    def apply(self, gradients: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def apply(self, gradients: Mapping[str, Tensor], metrics: Mapping[str, Any] | None = None) -> dict[str, Tensor]:
         """Step the optimizers, and give the gradients' norms."""
         norms = {
             "grad_gnorm" if name == "policy" else f"{name}_grad_gnorm": self.optimizers[name].step(gradient)
             for name, gradient in gradients.items()
         }
-        self.algorithm.after_update(self.updates)
+        self.algorithm.after_update(self.updates, metrics or {})
         self.updates += 1
         return norms
 

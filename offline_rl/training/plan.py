@@ -89,6 +89,10 @@ def make_plan(
     if init and both:
         spaces.check_fit(f"The run {init.path}", init.spaces, both)
     dataset = None if demos is None else gather(demos, both)
+    if not online and dataset is not None and "rewards" in ALGORITHMS[name].columns and "rewards" not in dataset:
+        raise OfflineRLError(
+            f"{name} needs rewards, and the data has none. Use bc, or name them with --map rewards=COLUMN."
+        )
     if both is None:
         assert dataset is not None
         both = dataset.observation_space, dataset.action_space
@@ -109,6 +113,8 @@ def make_plan(
     _warn_of_idle_options(config, task, given, dotted(config_class().as_dict()) | defaults)
     if dataset is not None and isinstance(config, AlgorithmConfig):
         check_legal(dataset, config.model.action_mask_key)
+        if config.model.lstm_use_prev_reward and "rewards" not in dataset:
+            raise OfflineRLError("The demonstrations have no rewards. Turn model.lstm_use_prev_reward off.")
     env_name = None if env is None else imports.name_of(env)
     return Plan(name, env_name, task, config, seed, choose_device(device, config, task), init, compile)
 

@@ -41,6 +41,22 @@ def test_entropy_and_kl_agree_with_samples(space, kind):
         assert space.contains(take(spaces.clip(space, take(to_numpy(chosen), 0)), 0))
 
 
+@pytest.mark.parametrize("space", [WIDE, Box(-1, 1, ()), Box(0, 1, (2, 2))], ids=str)
+def test_a_mixture_is_torchs_mixture_of_normals(space):
+    mixture = head(space, "mixture")(torch.randn(7, 4))
+    normals = torch.distributions.Normal(mixture.components.mean, mixture.components.log_std.exp())
+    choice = torch.distributions.Categorical(logits=mixture.choice.logits)
+    expected, actions = (
+        torch.distributions.MixtureSameFamily(choice, torch.distributions.Independent(normals, 1)),
+        mixture.sample(),
+    )
+    assert actions.shape == mixture.mode().shape == (7, *space.shape)
+    torch.testing.assert_close(
+        mixture.with_inputs(mixture.inputs).log_prob(actions), expected.log_prob(actions.view(7, -1))
+    )
+    assert mixture.kl(mixture).abs().max() < 1e-6 and mixture.entropy().shape == (7,)
+
+
 def test_gaussian_likelihood_is_in_the_environments_units():
     distribution, actions = head(WIDE)(torch.zeros(1, 4)), torch.tensor([[25.0, -0.2]])
     expected = torch.distributions.Normal(torch.tensor([20, -0.5]), torch.tensor([10, 0.5])).log_prob(actions).sum(-1)

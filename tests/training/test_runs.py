@@ -88,7 +88,7 @@ def test_actions_far_from_the_unit_range_are_scaled_exactly_once():
 
 
 @pytest.mark.parametrize("target", ALGORITHMS)
-@pytest.mark.parametrize("source", ["bc", "ppo", "td3"])
+@pytest.mark.parametrize("source", ["bc", "ppo", "td3", "td3bc", "iql"])
 def test_a_run_started_from_another_begins_with_its_policy(source, target, caplog):
     first = offline_rl.train(source, **PENDULUM, steps=24, out="first", options=tiny(source))
     options = {key: value for key, value in tiny(target).items() if not key.startswith("model.")}
@@ -98,7 +98,9 @@ def test_a_run_started_from_another_begins_with_its_policy(source, target, caplo
     assert second.metrics()[0]["evaluation/return_mean"] == pytest.approx(
         first.best()[0]["evaluation/return_mean"], rel=1e-4
     )
-    has_same_critic = (source, target) in (("ppo", "ppo"), ("ppo", "a3c"), ("td3", "td3"))
+    has_same_critic = (source, target) in (("ppo", "ppo"), ("ppo", "a3c")) or (
+        source in ("td3", "td3bc", "iql") and target in ("td3", "td3bc", "iql", "cql")
+    )
     assert ("the policy and the critic" in caplog.text) == has_same_critic
 
 

@@ -1,0 +1,122 @@
+"""Conservative Q-learning, CQL(H) (Kumar et al. 2020, eq. 4 and appendix F).
+
+value loss = mean(sum_i ((Q_i(s, a) - y)^2 + min_q_weight * (logsumexp_b Q_i(s, b) - Q_i(s, a))))
+
+For Discrete actions the sum runs over the legal ones, and the policy is fitted to the greedy choice. For Box actions it
+is estimated from uniform draws and the policy's, and the policy maximises Q plus entropy, as in SAC.
+"""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from gymnasium.spaces import Box, Discrete, Space
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor
+
+from offline_rl.algorithms.base import Objective
+from offline_rl.algorithms.config import Task
+from offline_rl.algorithms.q_learning import QLearning, QLearningConfig, bootstrapped, successors
+from offline_rl.batch import Batch
+from offline_rl.errors import OfflineRLError
+from offline_rl.models.distributions import Distribution
+from offline_rl.models.heads import ILLEGAL
+from offline_rl.models.model import Model
+from offline_rl.spaces import Simplex
+
+
+class CQLConfig(QLearningConfig):
+    min_q_weight: NonNegativeFloat = 5.0
+    """Weight of the penalty on the values of actions outside the data."""
+    temperature: PositiveFloat = 1.0
+    """Of the soft maximum in that penalty."""
+    num_actions: PositiveInt = 2
+    """Box actions drawn per state for it, uniformly and as many again from the policy."""
+    entropy_coeff: NonNegativeFloat = 0.1
+    """Weight of the Box policy's entropy."""
+    bc_iters: NonNegativeInt = 0
+    """Updates at the start in which the policy clones the data, while the critic is still poor."""
+
+    def idle_options(self, task: Task) -> dict[str, str]:
+        idle = super().idle_options(task) | {"model.vf_share_layers": "there is no state-value network"}
+        if isinstance(task.action_space, Discrete):
+            idle |= dict.fromkeys(("num_actions", "entropy_coeff"), "the actions are Discrete")
+        return idle
+
+
+class CQL(QLearning):
+    Config = CQLConfig
+    config: CQLConfig
+    cloning: Tensor
+
+    def __init__(self, config: CQLConfig, model: Model) -> None:
+        super().__init__(config, model)
+        self.is_discrete = isinstance(model.action_space, Discrete)
+        if not self.is_discrete and config.model.action_distribution != "gaussian":
+            raise OfflineRLError("cql needs model.action_distribution to be gaussian.")
+        self.register_buffer("cloning", torch.zeros(()), persistent=False)
+
+    @classmethod
+    def supports(cls, action_space: Space) -> bool:
+        if isinstance(action_space, Box):
+            return (
+                super().supports(action_space) and action_space.is_bounded() and not isinstance(action_space, Simplex)
+            )
+        return isinstance(action_space, Discrete)
+
+    @classmethod
+    def defaults(cls, task: Task) -> dict[str, Any]:
+        discrete = isinstance(task.action_space, Discrete)
+        return super().defaults(task) | ({"min_q_weight": 1.0} if discrete else {"bc_iters": task.steps // 10})
+
+    def advance(self, steps: int) -> dict[str, float]:
+        self.cloning.fill_(steps < self.config.bc_iters)
+        return {}
+
+    def losses(self, batch: Batch, wanted: Collection[str] = ()) -> Objective:
+        config, features, distribution = self.config, self.critic.features(batch), self.model.distribution(batch)
+        with torch.no_grad():
+            following = successors(batch)
+            targets = bootstrapped(batch, self.target_values(following, self._next_actions(following)))
+        parts = self._discrete if self.is_discrete else self._continuous
+        q, soft_maximum, improving = parts(batch, features, distribution)
+
+        td_loss, penalty = batch.mean((q - targets).square().sum(0)), batch.mean((soft_maximum - q).sum(0))
+        actor_loss = batch.mean(torch.lerp(improving, distribution.imitation_loss(batch["actions"]), self.cloning))
+        metrics = {"actor_loss": actor_loss, "critic_loss": td_loss, "cql_loss": penalty, "mean_q": batch.mean(q[0])}
+        return Objective({"policy": actor_loss, "value": td_loss + config.min_q_weight * penalty}, metrics)
+
+    def _next_actions(self, following: Batch) -> Tensor:
+        if self.is_discrete:
+            values = self._legal_only(following, self.critic.critics(self.critic.features(following)))
+            return self._greedy(values)
+        return self.critic.scale.clip(self.model.distribution(following).sample())
+
+    def _greedy(self, values: Tensor) -> Tensor:
+        return values.mean(0).argmax(-1) + (self.critic.start or 0)
+
+    def _legal_only(self, batch: Batch, values: Tensor) -> Tensor:
+        mask = self.model.action_mask(batch["obs"])
+        return values if mask is None else torch.where(mask > 0, values, ILLEGAL)
+
+    def _discrete(self, batch: Batch, features: Tensor, distribution: Distribution) -> tuple[Tensor, Tensor, Tensor]:
+        """The logged action's value, the soft maximum over actions, and each step's loss for the policy."""
+        values, temperature = self.critic.critics(features), self.config.temperature
+        legal = self._legal_only(batch, values)
+        soft_maximum = temperature * (legal / temperature).logsumexp(-1)
+        return self.critic.pick(values, batch["actions"]), soft_maximum, -distribution.log_prob(self._greedy(legal))
+
+    def _continuous(self, batch: Batch, features: Tensor, distribution: Distribution) -> tuple[Tensor, Tensor, Tensor]:
+        config, scale, logged = self.config, self.critic.scale, batch["actions"]
+        with torch.no_grad():
+            own = torch.stack([distribution.sample() for _ in range(config.num_actions)])
+            uniform = torch.lerp(scale.low, scale.high, torch.rand_like(own))
+            # Densities are of actions in [-1, 1], so that the penalty does not depend on the units.
+            own_density = distribution.log_prob(own) + scale.half_range.log().sum()
+            log_densities = torch.cat([own_density, torch.full_like(own_density, -math.log(2) * logged.shape[-1])])
+        actions = torch.cat([logged[None], scale.clip(own), uniform])
+        values = self.critic(features.expand(len(actions), *features.shape), actions)
+        soft_maximum = config.temperature * (values[:, 1:] / config.temperature - log_densities).logsumexp(1)
+        chosen = self.critic(features.detach(), scale.clip(distribution.sample())).amin(0)
+        return values[:, 0], soft_maximum, -chosen - config.entropy_coeff * distribution.entropy()

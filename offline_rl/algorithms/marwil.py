@@ -1,0 +1,101 @@
+"""Monotonic advantage re-weighted imitation learning (Wang et al. 2018, section 4), as RLlib has it.
+
+A = R - V(s);  c = running mean of A^2
+policy loss = -mean(min(exp(beta * A / sqrt(c)), max_weight) * log pi(a | s))
+value loss = vf_coeff * 0.5 * mean(A^2)
+
+Unlike RLlib's, the weight is capped, and c starts at the first batch's value and follows within a few hundred updates.
+"""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat
+from torch import Tensor
+
+from offline_rl.algorithms.base import Objective, ParameterGroup, excluding
+from offline_rl.algorithms.bc import Cloning, CloningConfig
+from offline_rl.algorithms.config import Task
+from offline_rl.algorithms.policy_gradient import explained_variance
+from offline_rl.batch import Batch, take
+from offline_rl.data.dataset import Dataset
+from offline_rl.models.model import Model
+from offline_rl.options import Fraction
+from offline_rl.returns import discounted_sums
+
+
+class MARWILConfig(CloningConfig):
+    gamma: Fraction = 0.99
+    """Discount."""
+    beta: NonNegativeFloat = 1.0
+    """How strongly actions with an advantage are preferred; 0 is plain cloning."""
+    max_weight: PositiveFloat = 20.0
+    """Cap on a step's weight."""
+    vf_coeff: NonNegativeFloat = 1.0
+    """Weight of the value loss."""
+    moving_average_sqd_adv_norm_update_rate: Fraction = 0.01
+    """How fast c follows the squared advantages."""
+
+
+class MARWIL(Cloning):
+    Config = MARWILConfig
+    config: MARWILConfig
+    columns = ("obs", "actions", "rewards", "returns", "final_obs", "final_discounts")
+    steering_metrics = ("vf_loss",)
+    sqd_adv_norm: Tensor
+    value_scale: Tensor
+
+    def __init__(self, config: MARWILConfig, model: Model) -> None:
+        super().__init__(config, model)
+        self.register_buffer("sqd_adv_norm", torch.zeros(()))
+        self.register_buffer("value_scale", torch.zeros(()))
+
+    @classmethod
+    def defaults(cls, task: Task) -> dict[str, Any]:
+        return super().defaults(task) | {"final_lr_fraction": 0.1}
+
+    def parameter_groups(self) -> dict[str, ParameterGroup]:
+        value = self.model.value_parameters() if self.model.has_separate_value else []
+        groups = {"policy": excluding(self.model.parameters(), value), "value": value}
+        return {name: ParameterGroup(group, self.config.grad_clip) for name, group in groups.items() if group}
+
+    def prepare(self, episodes: Dataset) -> Dataset:
+        """Add each step's discounted return, and what an episode that was cut short needs for bootstrapping."""
+        last = np.repeat(episodes.offsets[1:] - 1, episodes.lengths)
+        steps_left, gamma = last - np.arange(episodes.steps) + 1, self.config.gamma
+        returns = discounted_sums(episodes["rewards"], gamma * (steps_left > 1))
+        if not self.value_scale:  # V is learned in units of a typical return, as a network starts near 1
+            self.value_scale.fill_(float(np.sqrt(np.mean(returns.astype(float) ** 2))) or 1.0)
+        open_ended = ~episodes["terminateds"] & episodes.batch.get("has_new_obs", True)
+        return episodes.with_columns(
+            returns=returns,
+            final_obs=take(episodes["new_obs"], last),
+            final_discounts=gamma**steps_left * open_ended[last],
+        )
+
+    def losses(self, batch: Batch, wanted: Collection[str] = ()) -> Objective:
+        config = self.config
+        distribution, value, _, _ = self.model(batch)
+        returns = batch["returns"] / self.value_scale
+        if not self.model.is_recurrent:  # memory would need the rest of the episode to value its end
+            with torch.no_grad():
+                returns = returns + batch["final_discounts"] * self.model(Batch(obs=batch["final_obs"])).value
+        advantages = batch.masked(returns - value)
+        vf_loss = 0.5 * batch.mean(advantages.square())
+
+        norm = torch.where(self.sqd_adv_norm > 0, self.sqd_adv_norm, 2 * vf_loss.detach())
+        weights = (config.beta * advantages.detach() / (1e-8 + norm.sqrt())).exp().clamp(max=config.max_weight)
+        policy_loss = batch.mean(weights * distribution.imitation_loss(batch["actions"]))
+
+        losses = {"policy": policy_loss, "value": config.vf_coeff * vf_loss}
+        metrics = {"policy_loss": policy_loss, "vf_loss": vf_loss, "total_loss": policy_loss + losses["value"]}
+        metrics["vf_explained_var"] = explained_variance(Batch(batch, value_targets=returns), value)
+        metrics["moving_average_sqd_adv_norm"] = norm
+        return Objective(losses if self.model.has_separate_value else {"policy": metrics["total_loss"]}, metrics)
+
+    def after_update(self, updates: int, metrics: Mapping[str, Any]) -> None:
+        self.sqd_adv_norm.lerp_(
+            2 * metrics["vf_loss"], self.config.moving_average_sqd_adv_norm_update_rate if updates else 1.0
+        )

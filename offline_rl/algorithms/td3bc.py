@@ -1,0 +1,65 @@
+"""TD3+BC (Fujimoto and Gu 2021, eq. 5), with ReBRAC's additions as options (Tarasov et al. 2023, eq. 3 and 4).
+
+y = r + discount * (min_i Q_target_i(s', a~) - critic_penalty * mean((a~ - a')^2))
+policy loss = -alpha * mean(Q_1(s, pi(s))) / mean(|Q_1|) + mean((pi(s) - a)^2)
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat
+
+from offline_rl.algorithms.base import Objective
+from offline_rl.algorithms.config import Task
+from offline_rl.algorithms.q_learning import QLearning, SmoothingConfig, at_successors, bootstrapped, successors
+from offline_rl.batch import Batch
+from offline_rl.data.dataset import Dataset
+
+
+class TD3BCConfig(SmoothingConfig):
+    alpha: PositiveFloat = 2.5
+    """Weight of the value against the cloning error."""
+    critic_penalty: NonNegativeFloat = 0.0
+    """Weight, in the target, of the squared distance from the logged next action."""
+
+
+class TD3BC(QLearning):
+    Config = TD3BCConfig
+    config: TD3BCConfig
+    columns = (*QLearning.columns, "next_actions", "has_next_action")
+
+    @classmethod
+    def defaults(cls, task: Task) -> dict[str, Any]:
+        own = {"model.action_distribution": "deterministic", "policy_delay": 2, "critic_layer_norm": True}
+        return super().defaults(task) | own
+
+    def prepare(self, episodes: Dataset) -> Dataset:
+        """Add the action that was logged where each step's n-step window ends, if the episode goes on that far."""
+        ahead = np.arange(episodes.steps) + self.config.n_step
+        known = ahead < np.repeat(episodes.offsets[1:], episodes.lengths)
+        return episodes.with_columns(next_actions=episodes["actions"][ahead % episodes.steps], has_next_action=known)
+
+    def losses(self, batch: Batch, wanted: Collection[str] = ("policy", "value")) -> Objective:
+        config, scale = self.config, self.critic.scale
+        with torch.no_grad():
+            following = successors(batch)
+            next_actions = self.target_actions(following, config)
+            targets = bootstrapped(batch, self.target_values(following, next_actions))
+            if config.critic_penalty:
+                distance = (
+                    ((at_successors(batch, next_actions) - batch["next_actions"]) / scale.half_range).square().mean(-1)
+                )
+                targets = targets - batch["discounts"] * config.critic_penalty * distance * batch["has_next_action"]
+        features = self.critic.features(batch)
+        q = self.critic(features, batch["actions"])
+        losses = {"value": batch.mean((q - targets).square().sum(0))}
+        metrics = {"critic_loss": losses["value"], "mean_q": batch.mean(q[0])}
+
+        if "policy" in wanted:
+            actions = self.model.distribution(batch).mode()
+            cloning_error = batch.mean(((actions - batch["actions"]) / scale.half_range).square().mean(-1))
+            losses["policy"] = config.alpha * self.greedy_loss(batch, features, actions, normalize=True) + cloning_error
+            metrics |= {"actor_loss": losses["policy"], "imitation_loss": cloning_error}
+        return Objective(losses, metrics)

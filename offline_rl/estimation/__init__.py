@@ -1,0 +1,1 @@
+"""Off-policy evaluation: how good a policy is, judged from another policy's logs."""

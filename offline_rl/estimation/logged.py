@@ -1,0 +1,71 @@
+"""What the evaluated policy would have done at each logged step."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box, Discrete
+
+from offline_rl import spaces
+from offline_rl.batch import Batch, Tree, concatenate, leaves, take, tree_map
+from offline_rl.data.dataset import Dataset
+from offline_rl.models.distributions import Categorical
+from offline_rl.models.model import Model
+from offline_rl.readers.tensors import to_numpy, to_tensors
+
+_SAMPLES = 4
+
+
+@dataclass(frozen=True)
+class Choices:
+    """Rows are the steps of each episode, followed by one for its final observation."""
+
+    obs: Tree
+    log_probs: np.ndarray | None
+    """Of the logged actions, one per step. None for a deterministic choice among continuous actions."""
+    probabilities: np.ndarray | None
+    """`[rows, n]`, for Discrete actions."""
+    samples: Tree
+    """`[rows, samples, ...]` otherwise."""
+    rows: np.ndarray
+    """Each step's row. What follows it is in the next."""
+
+
+@torch.no_grad()
+def choices(model: Model, logs: Dataset, deterministic: bool) -> Choices:
+    parts = [_of_episode(model, episode, deterministic) for episode in logs]
+    joined = concatenate(parts)
+    rows = np.arange(logs.steps) + np.repeat(np.arange(logs.episodes), logs.lengths)
+    log_probs = joined["log_probs"][rows] if "log_probs" in joined else None
+    return Choices(joined["obs"], log_probs, joined.get("probabilities"), joined.get("samples"), rows)
+
+
+def _of_episode(model: Model, episode: Batch, deterministic: bool) -> Batch:
+    """One pass over the whole episode, so that a policy with memory has it."""
+    last, count = episode.count - 1, episode.count + 1
+    obs = concatenate([episode["obs"], take(episode["new_obs"], [last])])
+    previous, current = np.maximum(np.arange(count) - 1, 0), np.minimum(np.arange(count), last)
+    inputs = Batch(obs=obs, actions=take(episode["actions"], current), mask=np.ones(count, np.float32))
+    inputs.update(prev_actions=take(episode["actions"], previous), prev_rewards=episode["rewards"][previous])
+    inputs = to_tensors(take(Batch(inputs, is_first=np.arange(count) == 0), None))
+    distribution, space = model.distribution(inputs), model.action_space
+
+    found = {}
+    if not deterministic:
+        found["log_probs"] = distribution.log_prob(inputs["actions"])
+    elif not any(isinstance(leaf, Box) for leaf in spaces.leaf_spaces(space)):
+        pairs = zip(leaves(distribution.mode()), leaves(inputs["actions"]))
+        found["log_probs"] = torch.cat([(a == b).reshape(1, count, -1) for a, b in pairs], -1).all(-1).float().log()
+    if isinstance(space, Discrete) and isinstance(distribution, Categorical):
+        chosen = torch.nn.functional.one_hot(distribution.logits.argmax(-1), int(space.n)).float()
+        found["probabilities"] = chosen if deterministic else distribution.log_probs.exp()
+        return Batch(take(to_numpy(found), 0), obs=obs)
+    drawn = [distribution.mode()] if deterministic else [distribution.sample() for _ in range(_SAMPLES)]
+    samples = tree_map(lambda *each: np.stack(each, 1), *[spaces.clip(space, take(to_numpy(x), 0)) for x in drawn])
+    return Batch(take(to_numpy(found), 0), obs=obs, samples=samples)
+
+
+def horizon_of(logs: Dataset) -> int | None:
+    """The time limit that the logs show, if any episode met one."""
+    last = logs.offsets[1:] - 1
+    return int(logs.lengths.max()) if not logs["terminateds"][last].all() else None
