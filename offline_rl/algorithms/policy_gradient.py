@@ -88,7 +88,7 @@ class PolicyGradient(Algorithm):
         if task.starts_skilled:
             defaults |= {"critic_warmup_steps": task.steps * 3 // 100, "gamma": 0.995}
             # A step's KL grows with the number of dimensions and the square of the rate.
-            defaults["lr"] = round(3e-4 / max(_continuous_dimensions(task) / 3, 1) ** 0.5, 6)
+            defaults["lr"] = round(3e-4 / ((_continuous_dimensions(task) or 3) / 3) ** 0.5, 6)
         if task.demos is not None:
             defaults |= _imitation_recipe(task)
         return defaults
@@ -176,13 +176,15 @@ def explained_variance(batch: Batch, values: Tensor) -> Tensor:
 
 def _imitation_recipe(task: Task) -> dict[str, Any]:
     """Clone, explore gently, and let go of the teacher. `docs/demonstrations.md` gives the reasons."""
-    continuous = _continuous_dimensions(task) > 0
+    assert task.demos is not None
+    continuous = _continuous_dimensions(task)
+    spacing = task.demos.steps ** (-1 / spaces.flat_size(task.observation_space))  # between neighbouring observations
     return {
         "model.fcnet_hiddens": [128, 128],
         "model.fcnet_activation": "relu",
         "imitation.clone_updates": 0 if task.initialized else min(4000, max(task.steps // 4, 1)),
-        "imitation.observation_noise": 0.15 if continuous else 0.0,
-        "imitation.exploration_std": 0.2 if continuous else 0.0,
+        "imitation.observation_noise": round(0.19 * spacing, 2) if continuous else 0.0,
+        "imitation.exploration_std": round(max(0.5 / continuous**0.5, 0.2), 2) if continuous else 0.0,
         # A narrow Gaussian's likelihood is steep, so it needs far less weight than a categorical's.
         "imitation.weight": [[0, 0.005], [task.steps, 0]] if continuous else [[0, 0.35], [task.steps // 2, 0]],
     }
