@@ -140,6 +140,8 @@ def from_json(description: dict[str, Any]) -> Space:
             return Simplex(description["n"], np.dtype(description["dtype"]))
         case "Box":
             shape, dtype = tuple(description["shape"]), np.dtype(description["dtype"])
+            if math.prod(shape) > 2**27:  # its bounds would be allocated in full
+                raise ValueError(f"a Box of shape {shape} is too large")
             low, high = (np.array(description[side], dtype) for side in ("low", "high"))
             low, high = (x.reshape(shape) if x.ndim else np.full(shape, x) for x in (low, high))
             return Box(low, high, shape, dtype.type)

@@ -116,8 +116,8 @@ class Dataset:
     def split(self, fraction: float, seed: int = 0) -> tuple["Dataset", "Dataset"]:
         """The remaining episodes, and a random `fraction` of them. Each part gets at least one."""
         held_out = choose_episodes(self.episodes, fraction, seed)
-        whole = Header(self.observation_space, self.action_space, self.env_id, self.metadata)
-        return tuple(Dataset(self.batch, self.offsets, whole).select(part) for part in (~held_out, held_out))  # type: ignore[return-value]
+        whole = self.with_spaces(self.observation_space, self.action_space)  # so that both parts agree on them
+        return whole.select(~held_out), whole.select(held_out)
 
     def with_columns(self, **columns: Tree) -> "Dataset":
         """A dataset with these columns added or replaced."""

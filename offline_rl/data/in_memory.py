@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from offline_rl.batch import Batch, Tree, as_column, object_column, tree_map
+from offline_rl.batch import Batch, Tree, as_column, leaves, object_column, tree_map
 from offline_rl.data import header, layout, values
 from offline_rl.data.columns import check_lengths
 from offline_rl.data.dataset import Dataset
@@ -23,15 +23,21 @@ if TYPE_CHECKING:
 def from_arrays(columns: Mapping[str, Any], known: Header) -> Dataset:
     batch = Batch(as_column(columns))
     check_lengths(batch)
-    exact = all(
-        name in batch and (name == "eps_id" or layout.OBJECT not in str(layout.layout_of(batch.select(name))))
-        for name in layout.CORE
-    ) and all(batch[name].dtype == bool and batch[name].ndim == 1 for name in ("terminateds", "truncateds"))
-    fragment = _fragment(batch, "the arrays", known, exact and batch["rewards"].ndim == 1)
+    fragment = _fragment(batch, "the arrays", known, _is_standard(batch))
     dataset = _dataset([fragment], Reading(ReadOptions()), "the arrays")
     if known.observation_space is None and known.action_space is None:
         return dataset
     return dataset.with_spaces(dataset.observation_space, dataset.action_space)
+
+
+def _is_standard(batch: Batch) -> bool:
+    """Whether the columns are ours already, so that no name or shape needs interpreting."""
+    kinds = {"rewards": "f", "terminateds": "b", "truncateds": "b", "t": "iu", "eps_id": "iuO"}
+    return (
+        set(layout.CORE) <= batch.keys()
+        and all(leaf.dtype != object for leaf in leaves(batch.select("obs", "actions", "new_obs")))
+        and all(np.ndim(batch[name]) == 1 and batch[name].dtype.kind in kind for name, kind in kinds.items())
+    )
 
 
 def from_arrow(table: pa.Table, options: Mapping[str, Any]) -> Dataset:

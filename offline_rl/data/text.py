@@ -44,7 +44,7 @@ def lines(source: Source, limits: Limits, keep_blank: bool = False) -> Iterator[
     pieces: list[bytes] = []
     number = size = 0
     for block in _blocks(source):
-        if not pieces and not keep_blank and block.isspace() and block.endswith((b"\n", b"\r")):
+        if not pieces and len(block) > 2**16 and block.isspace() and block.endswith((b"\n", b"\r")):
             number += block.count(b"\n") + block.count(b"\r") - block.count(b"\r\n")
             continue
         for piece in block.splitlines(keepends=True) if b"\r" in block else io.BytesIO(block):

@@ -18,7 +18,7 @@ from offline_rl.data.formats import journal
 from offline_rl.errors import DataError
 
 SHARD_BYTES = 64 * 2**20
-SHARD_PATTERN = "part-*"
+SHARD_PATTERN = "output-*_worker-*"
 
 
 def destination(path: str | os.PathLike[str], file_format: str | None) -> tuple[Path, str, bool]:
@@ -89,7 +89,7 @@ def _check_replaceable(path: Path, overwrite: bool, file_format: str) -> None:
             else set(path.glob(SHARD_PATTERN))
         )
         if others := [
-            entry.name for entry in path.iterdir() if entry not in ours and not entry.name.startswith(".part-")
+            entry.name for entry in path.iterdir() if entry not in ours and not entry.name.startswith(".output-")
         ]:
             raise DataError(
                 f"{path} holds other things, such as {others[0]}, so it is not replaced. Choose another folder."
@@ -104,9 +104,9 @@ def _not_empty(datasets: Iterable[Dataset]) -> Iterator[Dataset]:
 
 
 def shard_names(file_format: str) -> Iterator[str]:
-    """Names that sort in the order of writing, and that no other writer will choose."""
-    writer = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(4)}"
-    return (f"part-{writer}-{number:05d}.{file_format}" for number in itertools.count())
+    """Names like RLlib's, with a random number for the worker so that no other writer chooses them."""
+    writer = f"{time.strftime('%Y-%m-%d_%H-%M-%S', time.gmtime())}_worker-{secrets.randbelow(10**12)}"
+    return (f"output-{writer}_{number:05d}.{file_format}" for number in itertools.count())
 
 
 def _write_shards(datasets: Iterator[Dataset], folder: Path, file_format: str, shard_bytes: int) -> None:

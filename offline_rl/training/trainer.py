@@ -104,7 +104,8 @@ class Trainer:
                 yield evaluation_due
 
     def _row(self, loop: Loop, env: gymnasium.Env | None) -> Row:
-        row = {"steps": loop.steps, "seconds": loop.seconds} | loop.report()
+        clock = {"steps": loop.steps, "seconds": loop.seconds}
+        row = clock | loop.report() | clock  # first in the row, and safe from a user's metric of the same name
         if env is not None:
             episodes = range(self._plan.config.evaluation_duration)
             result = score(

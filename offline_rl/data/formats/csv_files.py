@@ -35,9 +35,9 @@ def has_header(beginning: str, reading: Reading) -> bool:
 
 def read(source: Source, reading: Reading) -> Iterator[Fragment]:
     csv.field_size_limit(max(csv.field_size_limit(), min(reading.limits.line_bytes, 2**31 - 1)))
-    lines = (text.decoded(line) for _, line in text.lines(source, reading.limits, keep_blank=True))
+    lines = ((number, text.decoded(line)) for number, line in text.lines(source, reading.limits, keep_blank=True))
     top = list(itertools.islice(lines, _LINES_ABOVE_HEADER))
-    header = _find_header(top, reading)
+    header = _find_header([line for _, line in top], reading)
     if header is None:
         raise DataError("its format is not recognised. A CSV file needs a row of column names")
     titles = [cell if cell and not re.fullmatch(r"Unnamed: \d+", cell) else "" for cell in header.cells]
@@ -82,18 +82,27 @@ def _take(rows: Iterator[tuple[int, list[str]]], characters: int) -> list[tuple[
     return block
 
 
-def _rows(lines: Iterable[str], header: _Header, file: str, reading: Reading) -> Iterator[tuple[int, list[str]]]:
+def _rows(
+    lines: Iterable[tuple[int, str]], header: _Header, file: str, reading: Reading
+) -> Iterator[tuple[int, list[str]]]:
     """Rows as wide as the header, each with the line on which it starts."""
-    reader = csv.reader(_spaced(lines, header.delimiter), delimiter=header.delimiter, skipinitialspace=True)
-    width, named = (len(header.cells), len(list(itertools.dropwhile(lambda cell: not cell, reversed(header.cells)))))
+    numbers: list[int] = []  # of the lines that the current row spans
+
+    def counted() -> Iterator[str]:
+        for number, line in lines:
+            numbers.append(number)
+            yield line
+
+    reader = csv.reader(_spaced(counted(), header.delimiter), delimiter=header.delimiter, skipinitialspace=True)
+    width, named = len(header.cells), len(list(itertools.dropwhile(lambda cell: not cell, reversed(header.cells))))
     while True:
-        number = header.line + 1 + reader.line_num
+        numbers.clear()
         try:
-            row = next(reader)
+            row, number = next(reader), numbers[0]
         except StopIteration:
             return
         except csv.Error as error:
-            return reading.damage(Place(file, "line", number), f"it is not valid CSV ({error})")
+            return reading.damage(Place(file, "line", numbers[0]), f"it is not valid CSV ({error})")
         if not any(map(str.strip, row)) or (row[0].startswith("#") and len(row) != width):
             continue
         if row[-1].strip() == header.cells[-1] and _cleaned(row) == header.cells:  # files joined end to end
