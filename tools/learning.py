@@ -23,7 +23,13 @@ def score(evaluation):
     return evaluation.return_mean if evaluation.success_rate is None else evaluation.success_rate
 
 
+def processor_seconds():
+    """Of this process and its finished workers. Unlike the clock, it does not depend on what else is running."""
+    return sum(os.times()[:4])
+
+
 def train(row, seed, demos, folder):
+    started = processor_seconds()
     run = offline_rl.train(
         row.algorithm,
         env=row.env if row.trains_with_env else None,
@@ -34,7 +40,7 @@ def train(row, seed, demos, folder):
         out=folder,
         overwrite=True,
     )
-    rows = run.metrics()
+    rows, seconds = run.metrics(), processor_seconds() - started
     measure = "evaluation/success_rate" if "evaluation/success_rate" in rows[-1] else "evaluation/return_mean"
     checkpoints = {"best": run.best()[0]["steps"], "last": rows[-1]["steps"]}
     if rows[0]["steps"] == 0 and row.target is not None:
@@ -46,7 +52,7 @@ def train(row, seed, demos, folder):
     result = {name: scores[at] for name, at in checkpoints.items()}
     result |= {
         "curve": [(each["steps"], each[measure]) for each in rows if measure in each],
-        "seconds": rows[-1]["seconds"],
+        "seconds": seconds,
     }
     return result | {"teacher": teacher(demos, run, measure)}
 
@@ -115,7 +121,7 @@ def print_table(rows, out, with_baselines):
         "Target",
         *map(str.capitalize, keys),
         *others,
-        "Seconds",
+        "CPU seconds",
     ]
     print("\n| " + " | ".join(header) + " |\n" + "|---" * len(header) + "|")
     for row in rows:

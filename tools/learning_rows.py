@@ -89,6 +89,48 @@ LEARNERS = [
     ),
 ]
 
-ABLATIONS = []
 
-SUITES = {"demonstrations": DEMONSTRATIONS, "useless": USELESS, "learners": LEARNERS, "ablations": ABLATIONS}
+
+def without(row, ingredient, options):
+    return variant(row, f"without {ingredient}", options=options)
+
+
+PPO_DOOR, PPO_HOPPER, _, PPO_PENDULUM, A3C_CAR, _, _, TD3_PENDULUM, TD3_HOPPER = DEMONSTRATIONS
+ABLATIONS = [
+    without(PPO_HOPPER, "cloning", {"imitation.clone_updates": 0}),
+    without(PPO_HOPPER, "warm-up", {"critic_warmup_steps": 0}),
+    without(PPO_HOPPER, "imitation loss", {"imitation.weight": 0}),
+    without(PPO_HOPPER, "set exploration", {"imitation.exploration_std": 0}),
+    without(A3C_CAR, "standardised advantages", {"standardize_advantages": False}),
+    without(TD3_PENDULUM, "cloning", {"imitation.clone_updates": 0}),
+    without(TD3_PENDULUM, "demonstrated rows", {"demo_fraction": 0}),
+    without(TD3_PENDULUM, "imitation loss", {"imitation.weight": 0}),
+    without(TD3_PENDULUM, "layer norm", {"critic_layer_norm": False}),
+    without(TD3_HOPPER, "fast targets", {"n_step": 3, "tau": 0.005, "actor_lr": 1e-3}),
+    without(PPO_DOOR, "observation noise", {"imitation.observation_noise": 0}),
+]
+
+
+def from_logs(algorithm, env, demos, steps, target, **more):
+    return Row(algorithm, env, demos, steps, target, trains_with_env=False, **more)
+
+
+TD3BC_HOPPER = from_logs("td3bc", "Hopper-v5", "hopper-medium", 30_000, 1200)
+OFFLINE = [
+    from_logs("marwil", "Hopper-v5", "hopper-medium", 30_000, 1200),
+    TD3BC_HOPPER,
+    from_logs("iql", "Hopper-v5", "hopper-medium", 30_000, 1200),
+    from_logs("td3bc", "Pendulum-v1", "pendulum-random", 30_000, -250),
+    from_logs("cql", "CartPole-v1", "cartpole-random", 10_000, 150),
+    from_logs("cql", "Hopper-v5", "hopper-medium", 30_000, 1200, seeds=(0,)),
+    without(TD3BC_HOPPER, "layer norm", {"critic_layer_norm": False}),
+    variant(TD3BC_HOPPER, "with critic penalty", options={"critic_penalty": 1.0}),
+]
+
+SUITES = {
+    "demonstrations": DEMONSTRATIONS,
+    "useless": USELESS,
+    "learners": LEARNERS,
+    "offline": OFFLINE,
+    "ablations": ABLATIONS,
+}

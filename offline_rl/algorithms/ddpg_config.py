@@ -92,10 +92,11 @@ def shared_defaults(task: Task) -> dict[str, Any]:
     if task.starts_skilled:
         defaults |= {"critic_layer_norm": True, "normalize_q": True, "critic_warmup_steps": warm_up + warm_up // 4}
         defaults |= {"num_steps_sampled_before_learning_starts": warm_up // 4}
+        defaults |= {"n_step": 5, "tau": 0.02, "actor_lr": 3e-4}  # values have to spread faster than the actor moves
     if task.demos is not None:
         defaults |= {
             "demo_fraction": 0.5 if "rewards" in task.demos else 0.0,
             "imitation.clone_updates": 0 if task.initialized else min(4000, max(task.steps // 2, 1)),
-            "imitation.weight": [[0, 0.4], [task.steps, 0.05]],
+            "imitation.weight": [[0, 0.2], [task.steps, 0.05]],
         }
     return defaults
