@@ -25,8 +25,8 @@ from offline_rl.data.recorder import EpisodeBuilder, one_row
 from offline_rl.data.tally import Tally
 from offline_rl.environments import EnvLike, env_id, make_env
 from offline_rl.errors import DataError, OfflineRLError, warn
-from offline_rl.processes import WorkerPool
 from offline_rl.seeding import derive_seed, seed_globals
+from offline_rl.workers.pool import WorkerPool, worker_count
 
 PolicyLike = str | os.PathLike[str] | Actor
 
@@ -41,7 +41,8 @@ def record(
     noise: float = 0.0,
     append: bool = False,
     overwrite: bool = False,
-    workers: int = 0,
+    workers: int | None = None,
+    ray: str | None = None,
     file_format: str | None = None,
     shard_bytes: int | None = None,
     progress: Callable[[int], None] | None = None,
@@ -50,27 +51,29 @@ def record(
 
     `policy` is "expert", "random", a run, `module:name`, or a callable from one observation to one action. With
     probability `noise` a random action replaces the policy's. An episode depends only on `seed` and its id.
+    `workers` play in other processes, which with the address `ray` are on that cluster.
     """
+    workers = worker_count(workers, ray)
     if episodes < 1 or seed < 0 or workers < 0 or not 0 <= noise <= 1:
         raise OfflineRLError(
             "--episodes must be at least 1, --seed and --workers at least 0, and --noise within 0 and 1."
         )
     if noise and policy == "random":
         warn("--noise has no effect on a policy that is random already.")
-    make_player = functools.partial(_Player, env, policy, noise, seed)
     tally = Tally()
     with contextlib.ExitStack() as stack:
-        player = stack.enter_context(contextlib.closing(make_player()))
+        player = stack.enter_context(contextlib.closing(_Player(env, policy, noise, seed)))
+        if workers:
+            # A run's folder need not exist where the workers are.
+            sent = player.actor if isinstance(player.actor, Agent) else policy
+            make_player = functools.partial(_Player, env, sent, noise, seed)
+            pool = stack.enter_context(WorkerPool(make_player, min(workers, episodes), ray=ray))
         appender = Appender(
             out, player.header, append=append, overwrite=overwrite, file_format=file_format, shard_bytes=shard_bytes
         )
         stack.callback(appender.close)
         ids = range(appender.next_id, appender.next_id + episodes)
-        if workers:
-            played = _in_workers(stack.enter_context(WorkerPool(make_player, min(workers, episodes))), ids)
-        else:
-            played = map(player.episode, ids)
-        for episode in played:
+        for episode in _in_workers(pool, ids) if workers else map(player.episode, ids):
             appender.add(episode)
             tally.add(episode)
             if progress:

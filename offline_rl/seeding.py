@@ -3,6 +3,7 @@
 import random
 import sys
 import zlib
+from typing import Any
 
 import numpy as np
 
@@ -20,3 +21,24 @@ def seed_globals(seed: int) -> None:
     np.random.seed(seed % 2**32)
     if torch := sys.modules.get("torch"):
         torch.manual_seed(seed)
+
+
+def global_state() -> dict[str, Any]:
+    """The state of those generators, for a process that has loaded torch."""
+    torch = sys.modules["torch"]
+    version, words, gauss = random.getstate()
+    state = {"python": (version, np.array(words), gauss), "numpy": np.random.get_state(legacy=False)}
+    return state | {
+        "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
+    }
+
+
+def set_global_state(state: dict[str, Any]) -> None:
+    torch = sys.modules["torch"]
+    version, words, gauss = state["python"]
+    random.setstate((version, tuple(words.tolist()), gauss))
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+    if state["cuda"] is not None and torch.cuda.is_initialized():
+        torch.cuda.set_rng_state(state["cuda"])

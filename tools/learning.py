@@ -50,10 +50,7 @@ def train(row, seed, demos, folder):
         for at in set(checkpoints.values())
     }
     result = {name: scores[at] for name, at in checkpoints.items()}
-    result |= {
-        "curve": [(each["steps"], each[measure]) for each in rows if measure in each],
-        "seconds": seconds,
-    }
+    result |= {"curve": [(each["steps"], each[measure]) for each in rows if measure in each], "seconds": seconds}
     return result | {"teacher": teacher(demos, run, measure)}
 
 

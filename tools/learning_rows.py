@@ -90,7 +90,6 @@ LEARNERS = [
 ]
 
 
-
 def without(row, ingredient, options):
     return variant(row, f"without {ingredient}", options=options)
 

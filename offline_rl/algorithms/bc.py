@@ -90,7 +90,7 @@ class BC(Cloning):
 
     def losses(self, batch: Batch, wanted: Collection[str] = ()) -> Objective:
         if self.config.observation_noise:
-            batch = Batch(batch, obs=self.model.preprocess.jittered(batch["obs"], self.config.observation_noise))
+            batch = type(batch)(batch, obs=self.model.preprocess.jittered(batch["obs"], self.config.observation_noise))
         total, weight = self.weighted_losses(batch)
         loss = total / weight.clamp(min=1e-12)
         return Objective({"policy": loss}, {"policy_loss": loss})

@@ -91,7 +91,7 @@ class MARWIL(Cloning):
 
         losses = {"policy": policy_loss, "value": config.vf_coeff * vf_loss}
         metrics = {"policy_loss": policy_loss, "vf_loss": vf_loss, "total_loss": policy_loss + losses["value"]}
-        metrics["vf_explained_var"] = explained_variance(Batch(batch, value_targets=returns), value)
+        metrics["vf_explained_var"] = explained_variance(type(batch)(batch, value_targets=returns), value)
         metrics["moving_average_sqd_adv_norm"] = norm
         return Objective(losses if self.model.has_separate_value else {"policy": metrics["total_loss"]}, metrics)
 

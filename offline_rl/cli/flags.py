@@ -30,6 +30,7 @@ def _limits(context: click.Context, parameter: click.Parameter, given: tuple[str
 seed = click.option(
     "--seed", type=click.IntRange(min=0), default=0, show_default=True, help="Seed for everything random."
 )
+ray = click.option("--ray", metavar="ADDRESS", help="Run the workers on the Ray cluster at HOST:PORT.")
 overwrite = click.option("--overwrite", is_flag=True, help="Replace an existing output.")
 env_for_spaces = click.option(
     "--env", metavar="ENV", help="Take the spaces from this environment, and fit the data to them."

@@ -1,5 +1,7 @@
 """The commands that run policies."""
 
+import logging
+import sys
 from typing import Any
 
 import click
@@ -30,7 +32,10 @@ _MEASURES = {
     "--noise", type=click.FloatRange(0, 1), default=0.0, help="Probability that a random action replaces the policy's."
 )
 @click.option("--append", is_flag=True, help="Add to PATH, with new ids and new seeds.")
-@click.option("--workers", type=click.IntRange(min=0), default=0, help="Play in this many processes.")
+@click.option(
+    "--workers", type=click.IntRange(min=0), help="Play in this many processes.  [default: 2 with --ray, else 0]"
+)
+@flags.ray
 @flags.writing
 def record(env: str, policy: str, **options: Any) -> Result:
     """Record a policy's episodes.
@@ -79,17 +84,22 @@ def _note_row(row: Result) -> None:
     help="Steps in the environment; updates for the offline learners.",
 )
 @click.option("--out", metavar="RUN", required=True, help="The folder to write.")
-@flags.seed
+@click.option("--seed", type=click.IntRange(min=0), help="Seed for everything random.  [default: 0]")
 @click.option("--device", metavar="auto|cpu|cuda", default="auto", show_default=True, help="Where to train.")
 @click.option("--init", metavar="RUN", help="Start from another run's policy, of any algorithm.")
 @click.option(
-    "--workers", type=click.IntRange(min=0), help="Collect in this many processes.  [default: 2 for a3c, else 0]"
+    "--workers",
+    type=click.IntRange(min=0),
+    help="Collect in this many processes.  [default: 2 for a3c and with --ray, else 0]",
 )
+@flags.ray
 @click.option("--compile", is_flag=True, help="Compile the update step. It takes a while once, and is cached.")
 @click.option("--config", metavar="FILE.toml", help="Read options from a file.")
 @click.option(
     "--set", "assignments", metavar="KEY=VALUE", multiple=True, help="Set an option, over --config. The value is TOML."
 )
+@click.option("--tensorboard", is_flag=True, help="Also log the metrics for TensorBoard, in RUN/tensorboard.")
+@click.option("--resume", is_flag=True, help="Continue the run in --out, up to --steps in total.")
 @flags.overwrite
 @flags.reading
 def train(
@@ -107,6 +117,7 @@ def train(
       offline-rl train td3 --env Pendulum-v1 --steps 20000 --out run --set actor_hiddens=[64,64]
     """
     from offline_rl.options import dotted, parse_assignment, read_toml
+    from offline_rl.training.team import Team
 
     from_file = read_toml(config) if config else {}
     from_file.pop("run", None)  # a run's own config.toml serves as well
@@ -117,6 +128,10 @@ def train(
             "--map, --policy, --action-units, --horizon, --episode-per-file and --limit are for --demos."
         )
     sources = [offline_rl.stream(path, env=arguments["env"], **reading) for path in demos] or None
+    if not Team.from_environment().leads:  # under torchrun, one process speaks for all
+        logging.getLogger("offline_rl").setLevel(logging.WARNING)
+        offline_rl.train(algo, demos=sources, options=options, **arguments)
+        sys.exit()
     with progress_bar("steps", arguments["steps"]) as progress:
         trainer = offline_rl.Trainer(algo, demos=sources, options=options, progress=progress, **arguments)
         for row in trainer:

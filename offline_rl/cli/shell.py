@@ -5,7 +5,9 @@ import functools
 import io
 import json
 import math
+import signal
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -59,6 +61,9 @@ def _finite(value: Any) -> Any:
 
 @contextlib.contextmanager
 def _friendly_errors() -> Iterator[None]:
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    # Leaving by an exception closes files and stops workers, which SIGTERM's own effect would not.
+    previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143)) if in_main_thread else None
     try:
         yield
     except OfflineRLError as error:
@@ -72,6 +77,9 @@ def _friendly_errors() -> Iterator[None]:
     except KeyboardInterrupt:
         click.echo("Interrupted.", err=True)
         sys.exit(130)
+    finally:
+        if previous is not None:
+            signal.signal(signal.SIGTERM, previous)
 
 
 @contextlib.contextmanager

@@ -1,8 +1,10 @@
 """Gathering demonstrations for training: fitted to the spaces, checked, and in memory if they are small enough."""
 
+import collections
+import hashlib
 import itertools
 from collections.abc import Iterator
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium.spaces import Box, Space
@@ -41,6 +43,16 @@ def gather(sources: Sources | Spool, both: tuple[Space, Space] | None = None) ->
 def pools(demos: Demos, whole_episodes: bool = False) -> Iterator[Dataset]:
     """Every step once, a part at a time."""
     return demos.pools(None, whole_episodes) if isinstance(demos, Spool) else iter([demos])
+
+
+def digest(demos: Demos) -> str:
+    """A fingerprint of the numbers that training reads, the same however they were stored or cut into pools."""
+    hashes: dict[str, Any] = collections.defaultdict(hashlib.sha256)
+    for pool in pools(demos):
+        for name, leaf in named_leaves(pool.batch.without("eps_id")):
+            if leaf.dtype != object:
+                hashes[name].update(np.ascontiguousarray(leaf).data)
+    return hashlib.sha256(b"".join(hashes[name].digest() for name in sorted(hashes))).hexdigest()[:32]
 
 
 def _fitted(source: Sources, both: tuple[Space, Space] | None) -> Iterator[Dataset]:

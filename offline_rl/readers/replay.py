@@ -8,7 +8,7 @@ import torch
 from offline_rl.batch import Batch, tree_map
 from offline_rl.readers.priorities import Priorities
 from offline_rl.readers.steps import NO_ROW, BatchShape, Steps
-from offline_rl.readers.tensors import to_tensors
+from offline_rl.readers.tensors import to_numpy, to_tensors
 
 
 class ReplayBuffer:
@@ -46,8 +46,7 @@ class ReplayBuffer:
         batch = batch.rows(slice(-self.capacity, None)) if batch.count > self.capacity else batch
         columns = batch.without("eps_id", "t")
         if not self.added:
-            empty = tree_map(lambda leaf: np.zeros((self.capacity, *leaf.shape[1:]), leaf.dtype), columns)
-            self.steps = Steps(empty, self.device)
+            self._allocate(columns)
         rows = np.arange(self.added, self.added + batch.count) % self.capacity
         self._write(rows, columns)
         self._link(batch)
@@ -56,6 +55,11 @@ class ReplayBuffer:
             self.priorities[rows] = drawable * self.max_priority**self.alpha
         self.added += batch.count
         return rows[drawable]
+
+    def _allocate(self, like: Batch) -> None:
+        self.steps = Steps(
+            tree_map(lambda leaf: np.zeros((self.capacity, *leaf.shape[1:]), leaf.dtype), like), self.device
+        )
 
     def _write(self, rows: np.ndarray, columns: Batch) -> None:
         steps = self.steps
@@ -100,3 +104,26 @@ class ReplayBuffer:
             if np.isfinite(priorities).all():  # a diverged critic is reported by the run, not from here
                 self.priorities[rows] = priorities.astype(float) ** self.alpha
                 self.max_priority = max(self.max_priority, float(priorities.max()))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Only the rows in use. Episodes that are open now are not continued after loading."""
+        state = {"rng": self.rng.bit_generator.state, "max_priority": self.max_priority, "added": self.added}
+        if not self.added:
+            return state
+        used = slice(len(self))
+        state |= {"columns": to_numpy(self.steps.columns.rows(used)), "next_row": self.steps.next_row[used]}
+        return state | {"priorities": self.priorities and self.priorities[np.arange(len(self))]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.rng.bit_generator.state, self.max_priority = state["rng"], state["max_priority"]
+        if not state["added"]:
+            return
+        columns, next_row = Batch(state["columns"]), state["next_row"]
+        rows = np.arange(columns.count)
+        # A run that is extended has a larger ring, which must not count the rows that the old one dropped.
+        self.added = state["added"] if columns.count == self.capacity else columns.count
+        self._allocate(columns)
+        self._write(rows, columns)
+        self.steps.link(rows[next_row != NO_ROW], next_row[next_row != NO_ROW])
+        if self.priorities:
+            self.priorities[rows] = state["priorities"]

@@ -33,7 +33,8 @@ class Accelerator:
         self.compile = compile
         self.seconds = 0.0
         """Spent on tracing and compiling."""
-        self._calls: collections.Counter[Hashable] = collections.Counter()
+        self.calls: collections.Counter[str] = collections.Counter()
+        """Before tracing. A resumed run keeps them, to change over to compiled arithmetic at the same update."""
         self._replays: dict[Hashable, tuple[Runner, Tree]] = {}
 
     def __call__(self, function: Callable[[Tree], Tree], inputs: Tree, variant: Hashable) -> Tree:
@@ -41,8 +42,8 @@ class Accelerator:
         tensors = leaves(inputs)
         key = (variant, *[tensor.shape for tensor in tensors])
         if key not in self._replays:
-            self._calls[key] += 1
-            if self._calls[key] <= CALLS_BEFORE_TRACING or len(self._replays) >= _MOST_TRACES:
+            self.calls[repr(key)] += 1
+            if self.calls[repr(key)] <= CALLS_BEFORE_TRACING or len(self._replays) >= _MOST_TRACES:
                 return function(inputs)
             started = time.perf_counter()
             self._replays[key] = self._prepare(function, inputs)

@@ -1,5 +1,6 @@
-"""Collecting in this process or in workers, behind one interface."""
+"""Collecting in this process, in workers, or in a team of learners, behind one interface."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -7,30 +8,30 @@ from typing import Any
 from offline_rl.acting.collector import Collector
 from offline_rl.acting.policy import TrainablePolicy
 from offline_rl.batch import Batch, concatenate
-from offline_rl.processes import WorkerPool
 from offline_rl.seeding import derive_seed, seed_globals
 from offline_rl.training.plan import Plan
+from offline_rl.training.team import Team
+from offline_rl.workers.pool import WorkerPool
 
 PolicyFactory = Callable[[int], TrainablePolicy]
 """Makes a policy on the CPU from a seed. Its weights are set before it acts."""
+Share = tuple[Batch, list[tuple[float, int]]]
+"""Steps, and the return and length of each episode that ended in them."""
 
 
-def local_collector(env: str, policy: TrainablePolicy, num_envs: int, seed: int, number: int, infos: bool) -> Collector:
+def local_collector(plan: Plan, policy: TrainablePolicy, number: int, infos: bool) -> Collector:
     """The collector of process `number`, with seeds and episode ids that no other process has."""
-    return Collector(
-        env, policy, num_envs, derive_seed(seed, "collector", number), first_id=number << 40, keep_infos=infos
-    )
+    seed, first_id = derive_seed(plan.acting_seed, "collector", number), plan.first_episode_id(number)
+    return Collector(str(plan.env), policy, plan.config.num_envs, seed, first_id=first_id, keep_infos=infos)
 
 
 class _CollectingWorker:
-    def __init__(
-        self, env: str, make_policy: PolicyFactory, num_envs: int, seed: int, infos: bool, number: int
-    ) -> None:
-        seed_globals(derive_seed(seed, "worker", number))
-        self.policy = make_policy(derive_seed(seed, "policy", number))
-        self.collector = local_collector(env, self.policy, num_envs, seed, number, infos)
+    def __init__(self, plan: Plan, make_policy: PolicyFactory, infos: bool, number: int) -> None:
+        seed_globals(derive_seed(plan.acting_seed, "worker", number))
+        self.policy = make_policy(derive_seed(plan.acting_seed, "policy", number))
+        self.collector = local_collector(plan, self.policy, number, infos)
 
-    def collect(self, weights: Any, steps: int) -> tuple[Batch, list[tuple[float, int]]]:
+    def collect(self, weights: Any, steps: int) -> Share:
         self.policy.set_weights(weights)
         return self.collector.collect(steps), self.collector.take_finished()
 
@@ -38,32 +39,64 @@ class _CollectingWorker:
         self.collector.close()
 
 
-class ParallelCollector:
+class JoiningCollector:
+    """Joins the shares that several processes collect."""
+
+    def __init__(self) -> None:
+        self._finished: list[tuple[float, int]] = []
+
+    def _shares(self, steps: int) -> list[Share]:
+        raise NotImplementedError
+
+    def collect(self, steps: int) -> Batch:
+        shares = self._shares(steps)
+        self._finished += [episode for _, finished in shares for episode in finished]
+        return concatenate([batch for batch, _ in shares])
+
+    def take_finished(self) -> list[tuple[float, int]]:
+        finished, self._finished = self._finished, []
+        return finished
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+
+class ParallelCollector(JoiningCollector):
     """Each worker gathers its share of a batch with its own copy of the policy."""
 
     def __init__(self, plan: Plan, policy: TrainablePolicy, make_policy: PolicyFactory, infos: bool) -> None:
-        factory = functools.partial(
-            _CollectingWorker, str(plan.env), make_policy, plan.config.num_envs, plan.seed, infos
-        )
-        self.policy, self.pool = policy, WorkerPool(factory, plan.task.workers, plan.python_names)
-        self.finished: list[tuple[float, int]] = []
+        super().__init__()
+        light = dataclasses.replace(plan, init=None, task=dataclasses.replace(plan.task, demos=None))
+        factory = functools.partial(_CollectingWorker, light, make_policy, infos)
+        self.policy, self.pool = policy, WorkerPool(factory, plan.task.workers, plan.python_names, plan.ray)
 
-    def collect(self, steps: int) -> Batch:
-        results = self.pool.call_all("collect", self.policy.get_weights(), -(-steps // len(self.pool)))
-        self.finished += [episode for _, finished in results for episode in finished]
-        return concatenate([batch for batch, _ in results])
-
-    def take_finished(self) -> list[tuple[float, int]]:
-        finished, self.finished = self.finished, []
-        return finished
+    def _shares(self, steps: int) -> list[Share]:
+        return self.pool.call_all("collect", self.policy.get_weights(), -(-steps // len(self.pool)))
 
     def close(self) -> None:
         self.pool.close()
 
 
+class TeamCollector(JoiningCollector):
+    """Each learner gathers its share, and all get the whole."""
+
+    def __init__(self, own: Collector | JoiningCollector, team: Team) -> None:
+        super().__init__()
+        self.own, self.team = own, team
+
+    def _shares(self, steps: int) -> list[Share]:
+        return self.team.gather((self.own.collect(-(-steps // self.team.size)), self.own.take_finished()))
+
+    def close(self) -> None:
+        self.own.close()
+
+
 def make_collector(
     plan: Plan, policy: TrainablePolicy, make_policy: PolicyFactory, infos: bool
-) -> Collector | ParallelCollector:
-    if plan.task.workers:
-        return ParallelCollector(plan, policy, make_policy, infos)
-    return local_collector(str(plan.env), policy, plan.config.num_envs, plan.seed, 0, infos)
+) -> Collector | JoiningCollector:
+    own = (
+        ParallelCollector(plan, policy, make_policy, infos)
+        if plan.task.workers
+        else local_collector(plan, policy, 0, infos)
+    )
+    return own if plan.team.size == 1 else TeamCollector(own, plan.team)

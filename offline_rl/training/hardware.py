@@ -9,6 +9,7 @@ import torch
 from offline_rl import spaces
 from offline_rl.algorithms.config import AlgorithmConfig, RunConfig, Task
 from offline_rl.errors import OfflineRLError
+from offline_rl.training.team import ALONE, Team
 
 
 def is_heavy(config: RunConfig, task: Task) -> bool:
@@ -19,25 +20,29 @@ def is_heavy(config: RunConfig, task: Task) -> bool:
     return max(widths, default=0) >= 512 or any(map(spaces.is_image, spaces.leaf_spaces(task.observation_space)))
 
 
-def choose_device(name: str, config: RunConfig, task: Task) -> torch.device:
+def choose_device(name: str, config: RunConfig, task: Task, team: Team = ALONE) -> torch.device:
     if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() and is_heavy(config, task) else "cpu")
+        name = "cuda" if torch.cuda.is_available() and is_heavy(config, task) else "cpu"
     if name.partition(":")[0] not in ("cpu", "cuda"):
         raise OfflineRLError(f"Unknown device '{name}'. Choose auto, cpu or cuda.")
     if name != "cpu" and not isinstance(config, AlgorithmConfig):
         raise OfflineRLError("A user-written policy places its own networks. Pass it the device in policy_config.")
     if name != "cpu" and not torch.cuda.is_available():
         raise OfflineRLError("--device cuda needs a GPU and a CUDA build of torch. Use --device cpu or auto.")
+    if name == "cuda" and team.size > 1:
+        if team.local_rank >= torch.cuda.device_count():
+            raise OfflineRLError("torchrun started more processes than there are GPUs. Lower --nproc-per-node.")
+        return torch.device("cuda", team.local_rank)
     return torch.device(name)
 
 
 @contextlib.contextmanager
-def tuned_cpu(config: RunConfig, task: Task) -> Iterator[None]:
+def tuned_cpu(config: RunConfig, task: Task, team: Team) -> Iterator[None]:
     """Small networks run fastest on one thread. Adam's moments for idle units decay into slow denormals."""
     before = torch.get_num_threads()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     spare = min(max(cores - task.workers, 1), 8)
-    torch.set_num_threads(config.num_threads or (spare if is_heavy(config, task) else 1))
+    torch.set_num_threads(config.num_threads or (spare if is_heavy(config, task) and team.size == 1 else 1))
     torch.set_flush_denormal(True)
     try:
         yield

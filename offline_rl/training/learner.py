@@ -14,9 +14,11 @@ from offline_rl.data.demos import Demos
 from offline_rl.errors import OfflineRLError, warn
 from offline_rl.models.imitation import ImitationModel
 from offline_rl.models.model import Losses
+from offline_rl.readers.reader import Reader
 from offline_rl.schedules import value_at
 from offline_rl.training.acceleration import CALLS_BEFORE_TRACING, Accelerator, BFloat16Products
 from offline_rl.training.optimizers import CustomOptimizer, FlatAdam, Optimizer
+from offline_rl.training.team import ALONE, Team
 
 _MEASURE_EVERY = 7  # metrics cost a quarter of a small update; a prime meets every phase of a delayed actor
 
@@ -30,7 +32,8 @@ class Update(NamedTuple):
 class Learner:
     """With `demos`, an online algorithm's model is wrapped in the built-in imitation loss.
 
-    Without `hooks`, the model's own custom losses are left out.
+    Without `hooks`, the model's own custom losses are left out. In a `team`, every member is given the same batches,
+    and computes the gradient of its share of their rows.
     """
 
     def __init__(
@@ -42,8 +45,10 @@ class Learner:
         *,
         hooks: bool = True,
         compile: bool = False,
+        team: Team = ALONE,
     ) -> None:
-        self.algorithm, self.total_steps, self.hooks = algorithm, total_steps, hooks
+        self.algorithm, self.total_steps, self.hooks, self.team = algorithm, total_steps, hooks, team
+        team.copy_from_leader(algorithm.state_dict().values())
         self.steps = self.updates = self._calls = 0
         model, config = algorithm.model, algorithm.config
         self.adams = {name: FlatAdam(group) for name, group in algorithm.parameter_groups().items()}
@@ -56,9 +61,9 @@ class Learner:
             self.imitation = _with_imitation(algorithm, demos, config.imitation, seed)
         # Users' code may keep state or branch on values, so it runs as written, and in training mode.
         self.is_custom = model.is_custom
-        self.accelerator = None if self.is_custom or model.is_recurrent else Accelerator(compile)
+        self.accelerator = None if self.is_custom or model.is_recurrent or team.size > 1 else Accelerator(compile)
         if compile and self.accelerator is None:
-            warn("--compile has no effect on a recurrent model or on your own, which run as they are written.")
+            warn("--compile has no effect under torchrun, on a recurrent model or on your own, which run as written.")
         self.advance(0)
 
     @property
@@ -84,10 +89,15 @@ class Learner:
 
     def gradients(self, batch: Batch) -> Update:
         """Each optimizer's gradient, all at the same parameters. In a long run, only some updates are measured."""
-        resting = frozenset(self.algorithm.resting_groups(self.steps, self.updates))
+        resting = tuple(sorted(self.algorithm.resting_groups(self.steps, self.updates)))
         imitates = self.imitation is not None and self.imitation.active and (self.is_custom or "policy" not in resting)
         demos = self.imitation.reader.next() if self.imitation and imitates else Batch()
-        if self.accelerator is None:
+        if self.team.size > 1:
+            result = self._step((self.team.share(batch), self.team.share(demos)), resting, measured=True)
+            result["gradients"] = {name: self.team.average(x) for name, x in result["gradients"].items()}
+            if "td_errors" in result:
+                result["td_errors"] = self.team.join(result["td_errors"], batch.count)
+        elif self.accelerator is None:
             result = self._step((batch, demos), resting, measured=True)
         else:
             self._calls += 1
@@ -157,15 +167,26 @@ class Learner:
     def state_dict(self) -> dict[str, Any]:
         state = {"networks": self.algorithm.state_dict(), "updates": self.updates, "calls": self._calls}
         state["optimizers"] = {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()}
-        return state | ({"reader": self.imitation.reader.state_dict()} if self.imitation else {})
+        state["readers"] = {name: reader.state_dict() for name, reader in self._readers().items()}
+        return state | {"accelerator": dict(self.accelerator.calls) if self.accelerator else {}}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.algorithm.load_state_dict(state["networks"])
         self.updates, self._calls = state["updates"], state["calls"]
         for name, optimizer in self.optimizers.items():
             optimizer.load_state_dict(state["optimizers"][name])
-        if self.imitation and "reader" in state:
-            self.imitation.reader.load_state_dict(state["reader"])
+        for name, reader in self._readers().items():
+            if name in state["readers"]:
+                reader.load_state_dict(state["readers"][name])
+        if self.accelerator:
+            self.accelerator.calls.update(state["accelerator"])
+
+    def _readers(self) -> dict[str, Reader]:
+        """That of the imitation loss, and any that a user's model keeps as an attribute."""
+        modules = (self.imitation or self.algorithm.model).named_modules()
+        return {
+            f"{path}.{name}": x for path, module in modules for name, x in vars(module).items() if isinstance(x, Reader)
+        }
 
 
 def _with_imitation(algorithm: Algorithm, demos: Demos, config: ImitationConfig, seed: int) -> ImitationModel:

@@ -31,11 +31,16 @@ class Averages:
         pending, self._pending = self._pending, collections.defaultdict(list)
         for name, values in pending.items():
             try:
-                total = torch.stack(values).sum() if torch.is_tensor(values[0]) else np.sum(values, dtype=float)
+                numbers = (
+                    torch.stack(values).double().cpu().numpy()
+                    if torch.is_tensor(values[0])
+                    else np.array(values, float)
+                )
             except (TypeError, ValueError):
                 raise OfflineRLError(f"The metric '{name}' must be a number, not {values[0]!r}.") from None
-            self._sums[name] += float(total)
-            self._counts[name] += len(values)
+            # In order, so that a sum does not depend on when it was settled.
+            self._sums[name] = float(np.append(self._sums[name], numbers).cumsum()[-1])
+            self._counts[name] += numbers.size
         broken = [
             name for name, total in self._sums.items() if re.search("loss|gnorm", name) and not math.isfinite(total)
         ]
@@ -52,3 +57,11 @@ class Averages:
         self._sums.clear()
         self._counts.clear()
         return means
+
+    def state_dict(self) -> dict[str, Any]:
+        self.settle()
+        return {"sums": dict(self._sums), "counts": dict(self._counts)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._sums.update(state["sums"])
+        self._counts.update(state["counts"])

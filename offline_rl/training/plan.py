@@ -13,12 +13,16 @@ from offline_rl.algorithms import ALGORITHMS
 from offline_rl.algorithms.config import AlgorithmConfig, OnlineConfig, RunConfig, Task
 from offline_rl.data.demos import check_legal, gather
 from offline_rl.data.loading import Sources
-from offline_rl.environments import EnvLike, env_spaces
+from offline_rl.data.spool import Spool
+from offline_rl.environments import env_spaces
 from offline_rl.errors import OfflineRLError, suggestion, warn
 from offline_rl.options import dotted
+from offline_rl.seeding import derive_seed
 from offline_rl.training.hardware import choose_device
 from offline_rl.training.run import Run
+from offline_rl.training.team import ALONE, Team
 from offline_rl.training.transfer import inherited_options
+from offline_rl.workers.pool import worker_count
 
 
 class CustomPolicyConfig(RunConfig):
@@ -28,6 +32,26 @@ class CustomPolicyConfig(RunConfig):
     """Environments per process."""
     policy_config: dict[str, Any] = Field(default={})
     """Keyword arguments for the policy's class."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """A run as the user asked for it. None stands for what was left out."""
+
+    algorithm: str
+    steps: int
+    env: str | None
+    demos: Sources | None
+    seed: int | None
+    device: str
+    init: Run | None
+    workers: int | None
+    ray: str | None
+    options: Mapping[str, Any]
+    """By dotted key."""
+    compile: bool
+    spaces: tuple[Space, Space] | None = None
+    """Those to take where there is no environment, if not the data's."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +65,21 @@ class Plan:
     device: torch.device
     init: Run | None
     compile: bool
+    ray: str | None = None
+    team: Team = ALONE
+    resumed_at: int | None = None
+    """The step from which a stopped run goes on."""
+
+    @property
+    def acting_seed(self) -> int:
+        """The root of the seeds of environments and exploration, which no other process or earlier start has had."""
+        if self.resumed_at is None and self.team.leads:
+            return self.seed
+        return derive_seed(self.seed, "acting", self.team.rank, self.resumed_at or 0)
+
+    def first_episode_id(self, worker: int) -> int:
+        """Likewise. A process has begun at most two episodes for each step that it made."""
+        return (self.team.rank << 54) + (worker << 38) + 2 * (self.resumed_at or 0)
 
     @property
     def spaces(self) -> tuple[Space, Space]:
@@ -53,37 +92,27 @@ class Plan:
         return [self.algorithm, self.env or "", model]
 
 
-def make_plan(
-    algorithm: str | type,
-    env: EnvLike | None,
-    demos: Sources | None,
-    steps: int,
-    seed: int,
-    device: str,
-    init: Run | None,
-    workers: int | None,
-    options: Mapping[str, Any],
-    compile: bool,
-) -> Plan:
-    name = imports.name_of(algorithm)
+def make_plan(request: Request, team: Team = ALONE) -> Plan:
+    name, env, demos, steps, init = request.algorithm, request.env, request.demos, request.steps, request.init
+    seed, given = request.seed or 0, request.options
     config_class = _config_class(name)
     online = issubclass(config_class, OnlineConfig | CustomPolicyConfig)
-    if steps < 1 or seed < 0 or (workers or 0) < 0:
+    if steps < 1 or seed < 0 or (request.workers or 0) < 0:
         raise OfflineRLError("--steps must be at least 1, and --seed and --workers at least 0.")
     if online and env is None:
         raise OfflineRLError(f"{name} learns in an environment. Name one with --env, or use bc, which needs none.")
     if not online and demos is None:
         raise OfflineRLError(f"{name} learns from recorded steps. Give them with --demos.")
-    if not online and workers:
-        raise OfflineRLError(f"{name} collects nothing, so it has no use for --workers.")
-    if compile and name not in ALGORITHMS:
+    if not online and (request.workers or request.ray is not None):
+        raise OfflineRLError(f"{name} collects nothing, so it has no use for --workers or --ray.")
+    if team.size > 1 and (name == "a3c" or name not in ALGORITHMS):
+        raise OfflineRLError(f"{name} cannot share its updates under torchrun. Start it once, with --workers.")
+    if request.compile and name not in ALGORITHMS:
         raise OfflineRLError("A user-written policy makes its own updates, so --compile has nothing to compile.")
-    given = dotted(options)
-    if "model.custom_model" in given:
-        given["model.custom_model"] = imports.name_of(given["model.custom_model"])
+    workers = worker_count(request.workers, request.ray, default=2 * (name == "a3c"))
     config_class.check_keys(given)
 
-    both = env_spaces(env) if env is not None else (init.spaces if init else None)
+    both = env_spaces(env) if env is not None else (init.spaces if init else request.spaces)
     if both:
         _check_support(name, both[1])
     if init and both:
@@ -98,8 +127,10 @@ def make_plan(
         both = dataset.observation_space, dataset.action_space
         _check_support(name, both[1])
 
-    settled = (inherited_options(init, name) if init else {}) | given
-    workers = workers if workers is not None else 2 * (name == "a3c")
+    if name == "a3c" and request.ray is not None and isinstance(dataset, Spool):
+        raise OfflineRLError("Each a3c worker on Ray holds the demonstrations whole. Raise --limit memory_bytes.")
+
+    settled = (inherited_options(init, name) if init else {}) | dict(given)
     task = Task(*both, steps, dataset, init is not None, workers, settled)
     defaults = {"report_interval": max(steps // 20, 1), "evaluation_interval": 0}
     if env is not None:
@@ -115,8 +146,8 @@ def make_plan(
         check_legal(dataset, config.model.action_mask_key)
         if config.model.lstm_use_prev_reward and "rewards" not in dataset:
             raise OfflineRLError("The demonstrations have no rewards. Turn model.lstm_use_prev_reward off.")
-    env_name = None if env is None else imports.name_of(env)
-    return Plan(name, env_name, task, config, seed, choose_device(device, config, task), init, compile)
+    device = choose_device(request.device, config, task, team)
+    return Plan(name, env, task, config, seed, device, init, request.compile, request.ray, team)
 
 
 def _config_class(name: str) -> type[RunConfig]:

@@ -63,6 +63,5 @@ def prepare_learner(plan: Plan, model: Model) -> Learner:
     algorithm = build_algorithm(plan, model)
     if plan.init and carry_critic(algorithm, plan.init) and isinstance(algorithm, QLearning):
         algorithm.update_target(1.0)
-    return Learner(
-        algorithm, plan.task.steps, plan.task.demos, derive_seed(plan.seed, "imitation"), compile=plan.compile
-    )
+    seed = derive_seed(plan.seed, "imitation")
+    return Learner(algorithm, plan.task.steps, plan.task.demos, seed, compile=plan.compile, team=plan.team)

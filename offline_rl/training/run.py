@@ -3,16 +3,14 @@
 import contextlib
 import functools
 import json
-import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
-import tomli_w
 import torch
 from gymnasium.spaces import Space
 
-from offline_rl import files, imports, spaces
+from offline_rl import imports, spaces
 from offline_rl.acting.evaluation import Evaluation, score
 from offline_rl.acting.model_policy import ModelPolicy
 from offline_rl.acting.policy import Agent
@@ -42,23 +40,6 @@ class Run:
             version = self.settings.get("format_version")
             raise OfflineRLError(f"{self.path} has format version {version}. Upgrade offline-rl to open it.")
 
-    @classmethod
-    def create(cls, path: Path, settings: dict[str, Any], options: dict[str, Any], both: tuple[Space, Space]) -> "Run":
-        try:
-            config = tomli_w.dumps(options | {"run": {"format_version": FORMAT_VERSION, **settings}})
-        except TypeError as error:
-            raise OfflineRLError(
-                f"Options must be numbers, text, lists or tables, to fit config.toml: {error}"
-            ) from None
-        for name in ("checkpoints", "metrics.jsonl"):
-            files.remove(path / name)
-        (path / "checkpoints").mkdir(parents=True)
-        described = dict(zip(("observation_space", "action_space"), map(spaces.to_json, both)))
-        for name, text in {"spaces.json": json.dumps(described), "metrics.jsonl": "", "config.toml": config}.items():
-            with files.replacing(path / name) as partial:
-                partial.write_text(text, encoding="utf-8")
-        return cls(path)
-
     def __fspath__(self) -> str:
         return str(self.path)
 
@@ -80,13 +61,6 @@ class Run:
 
     # Metrics and checkpoints
 
-    def add(self, row: Row, weights: Any) -> None:
-        """The checkpoint goes first, so that every row has one."""
-        tensor_files.save(self._checkpoint_path(row["steps"]), weights)
-        finite = {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in row.items()}
-        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
-            file.write(json.dumps(finite) + "\n")
-
     def metrics(self) -> list[Row]:
         path = self.path / "metrics.jsonl"
         try:
@@ -105,16 +79,22 @@ class Run:
                 return rows[min(scored)[1]], measure
         return rows[-1], "steps"
 
-    def weights(self, checkpoint: Checkpoint = "best") -> Any:
-        best, _ = self.best()
-        known = [row["steps"] for row in self.metrics()]
-        steps = {"best": best["steps"], "last": known[-1]}.get(str(checkpoint), checkpoint)
-        if steps not in known:
-            raise OfflineRLError(f"{self.path} has no checkpoint {checkpoint}. Choose best, last or one of {known}.")
-        return tensor_files.load(self._checkpoint_path(int(steps)))
+    def checkpoints(self) -> list[int]:
+        """The step counts that have one: those of the rows, and that at which the run was interrupted."""
+        return sorted(
+            int(path.stem[5:]) for path in self.path.glob("checkpoints/step-*.safetensors") if path.stem[5:].isdecimal()
+        )
 
-    def _checkpoint_path(self, steps: int) -> Path:
-        return self.path / "checkpoints" / f"step-{steps:09d}.safetensors"
+    def weights(self, checkpoint: Checkpoint = "best") -> Any:
+        if not (known := self.checkpoints()):
+            raise OfflineRLError(f"{self.path} has no checkpoint. Let the run go on for longer, or copy it again.")
+        if checkpoint == "best" and self.metrics() and (best := self.best())[1] != "steps":
+            checkpoint = best[0]["steps"]
+        elif checkpoint in ("best", "last"):
+            checkpoint = max(known + [row["steps"] for row in self.metrics()])
+        elif checkpoint not in known:
+            raise OfflineRLError(f"{self.path} has no checkpoint {checkpoint}. Choose best, last or one of {known}.")
+        return tensor_files.load(checkpoint_path(self.path, int(checkpoint)))
 
     # Policies
 
@@ -138,6 +118,10 @@ class Run:
         policy = imports.resolve(self.settings["algorithm"])(*self.spaces, **self.options["policy_config"])
         policy.set_weights(self.weights(checkpoint)["policy"])
         return Agent(policy, *self.spaces)
+
+
+def checkpoint_path(run: Path, steps: int) -> Path:
+    return run / "checkpoints" / f"step-{steps:09d}.safetensors"
 
 
 def is_run(path: Path) -> bool:

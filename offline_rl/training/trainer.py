@@ -1,6 +1,8 @@
 """Running a loop to its end: rows of metrics, evaluations and checkpoints."""
 
 import contextlib
+import logging
+import signal
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -8,26 +10,33 @@ from typing import Any
 
 import gymnasium
 
-from offline_rl import files
+from offline_rl import files, imports, seeding
 from offline_rl.acting.evaluation import score
-from offline_rl.data.loading import Sources, source_names
+from offline_rl.data.loading import Sources
 from offline_rl.environments import EnvLike, make_env
 from offline_rl.errors import OfflineRLError
+from offline_rl.options import dotted
 from offline_rl.schedules import crosses
-from offline_rl.seeding import derive_seed, seed_globals
 from offline_rl.training.hardware import tuned_cpu
 from offline_rl.training.loops import make_loop
 from offline_rl.training.loops.base import Loop
-from offline_rl.training.plan import make_plan
+from offline_rl.training.plan import Request, make_plan
+from offline_rl.training.resuming import plan_the_rest, saved_state, settings_of
 from offline_rl.training.run import Row, Run, is_run
+from offline_rl.training.run_writer import RunWriter, config_text, summary_writer
+from offline_rl.training.signals import HeldSignals
+from offline_rl.training.team import Team
+
+log = logging.getLogger(__name__)
 
 
 class Trainer:
     """A run as a generator of metric rows: `for row in Trainer(...)`. Leaving the loop ends the run there.
 
     `algorithm` is a built-in one's name, or a policy class. `steps` counts steps in the environment, or updates
-    for the algorithms that need none. `options` has dotted or nested keys; see `docs/options.md`. `progress` is
-    called with the number of steps just made.
+    for the algorithms that need none. `options` has dotted or nested keys; see `docs/options.md`. `seed` is 0 unless
+    given. `ray` is the address of a cluster for the `workers`. `resume` continues the run in `out` up to `steps` in
+    total, and takes from it whatever is left out. `progress` is called with the number of steps just made.
     """
 
     def __init__(
@@ -38,29 +47,46 @@ class Trainer:
         out: str | Path,
         env: EnvLike | None = None,
         demos: Sources | None = None,
-        seed: int = 0,
+        seed: int | None = None,
         device: str = "auto",
         init: str | Path | Run | None = None,
         workers: int | None = None,
+        ray: str | None = None,
         options: Mapping[str, Any] | None = None,
         compile: bool = False,
+        tensorboard: bool = False,
+        resume: bool = False,
         overwrite: bool = False,
         progress: Callable[[int], None] | None = None,
     ) -> None:
-        self._out, self._overwrite, self._progress = Path(out).expanduser().resolve(), overwrite, progress
+        self._out, self._progress, self._team = Path(out).expanduser().resolve(), progress, Team.from_environment()
+        self._resume, self._overwrite, self._tensorboard = resume, overwrite, tensorboard
         self._check_out()
+        if tensorboard:
+            summary_writer()
         source = None if init is None else Run(Path(init))
         if source and source.path.resolve() == self._out:
-            raise OfflineRLError("--init and --out name the same run, which would be lost. Choose another --out.")
-        self._plan = plan = make_plan(
-            algorithm, env, demos, steps, seed, device, source, workers, options or {}, compile
-        )
-        settings: dict[str, Any] = {"algorithm": plan.algorithm, "env": plan.env, "steps": steps, "seed": seed}
-        settings |= {"workers": plan.task.workers, "device": str(plan.device), "init": source and str(source.path)}
-        if demos is not None and (dataset := plan.task.demos) is not None:
-            settings |= {"demos": source_names(demos), "demos_env_id": dataset.env_id}
-            settings["demos_return_mean"] = dataset.return_mean
-        self._settings = {name: value for name, value in settings.items() if value is not None}
+            raise OfflineRLError(
+                "--init and --out name the same run, which would be lost. Use --resume, or another --out."
+            )
+        given = dotted(options or {})
+        if "model.custom_model" in given:
+            given["model.custom_model"] = imports.name_of(given["model.custom_model"])
+        if isinstance(env, gymnasium.Env):
+            raise OfflineRLError("Give an environment's id, or a function that makes one, not an instance.")
+        name, env_name = imports.name_of(algorithm), None if env is None else imports.name_of(env)
+        request = Request(name, steps, env_name, demos, seed, device, source, workers, ray, given, compile)
+
+        self._state: dict[str, Any] | None = None
+        if resume and is_run(self._out):
+            self._state = saved_state(self.run)
+            steps_done = self._state["loop"]["steps"] if self._state else None
+            self._plan, settings = plan_the_rest(self.run, steps_done, request, self._team)
+            settings["steps"] = max(steps, min(steps_done or 0, self.run.settings["steps"]))
+        else:
+            self._plan = make_plan(request, self._team)
+            settings = settings_of(self._plan, request)
+        self._config_text = config_text(settings, self._plan.config.as_dict())
 
     @property
     def run(self) -> Run:
@@ -68,59 +94,108 @@ class Trainer:
         return Run(self._out)
 
     def __iter__(self) -> Iterator[Row]:
-        plan, config = self._plan, self._plan.config
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(files.sole_writer(self._out))
-            self._check_out()
-            stack.enter_context(tuned_cpu(config, plan.task))
-            seed_globals(plan.seed)
-            loop = stack.enter_context(contextlib.closing(make_loop(plan)))
-            env = stack.enter_context(make_env(plan.env)) if plan.env and config.evaluation_interval else None
-            run = None
-            for evaluation_due in self._advance(loop):
-                row = self._row(loop, env if evaluation_due else None)
-                # Only now is an older run replaced: whatever fails at the start has cost nothing.
-                run = run or Run.create(self._out, self._settings, config.as_dict(), plan.spaces)
-                run.add(row, loop.weights())
-                yield row
+        plan, team = self._plan, self._team
+        with contextlib.ExitStack() as self._stack:
+            self._writer: RunWriter | None = None
+            if team.leads:
+                self._stack.enter_context(files.sole_writer(self._out))
+                self._check_out()
+            team.assemble(plan.device)
+            if self._state and team.leads:
+                self._open_writer()
+            if (plan.resumed_at or 0) >= plan.task.steps:
+                log.info("The run has made %s steps already. Raise --steps to go on.", f"{plan.resumed_at:,}")
+                return
+            self._stack.enter_context(tuned_cpu(plan.config, plan.task, team))
+            loop = self._start_loop()
+            evaluates = plan.env and plan.config.evaluation_interval and team.leads
+            env = self._stack.enter_context(make_env(str(plan.env))) if evaluates else None
+            while loop.remaining > 0:
+                yield self._next_row(loop, env)
 
-    def _advance(self, loop: Loop) -> Iterator[bool]:
-        """Train, and pause wherever a row is due, saying whether an evaluation is too."""
-        config = self._plan.config
-        if loop.starts_trained:
-            yield True
-        while loop.remaining > 0:
-            before, started = loop.steps, time.perf_counter() - loop.compile_seconds
+    def _start_loop(self) -> Loop:
+        plan, state = self._plan, self._state
+        seeding.seed_globals(plan.seed)
+        loop = self._stack.enter_context(contextlib.closing(make_loop(plan)))
+        if not plan.team.leads:  # the networks have to agree, and the noise in their losses should not
+            seeding.seed_globals(plan.acting_seed)
+        if state:
             try:
-                loop.iterate()
-            except OfflineRLError:
-                loop.averages.settle()  # an environment that fails on NaN actions is only the symptom
-                raise
-            loop.seconds += time.perf_counter() - loop.compile_seconds - started
+                loop.load_state_dict(state["loop"])
+            except (KeyError, RuntimeError) as error:
+                raise OfflineRLError(f"The state saved in {self._out} does not fit its config.toml: {error}") from None
+            if plan.team.rank < len(state["random"]):
+                seeding.set_global_state(state["random"][plan.team.rank])
+            log.info("Resuming from step %s.", f"{loop.steps:,}")
             if self._progress:
-                self._progress(loop.steps - before)
-            evaluation_due = loop.remaining <= 0 or crosses(config.evaluation_interval, before, loop.steps)
-            if evaluation_due or crosses(config.report_interval, before, loop.steps):
-                yield evaluation_due
+                self._progress(loop.steps)
+            self._state = None  # it may hold a whole replay buffer
+        elif self._resume:
+            log.info("Nothing has been saved in %s yet, so the run starts at the beginning.", self._out)
+        return loop
+
+    def _next_row(self, loop: Loop, env: gymnasium.Env | None) -> Row:
+        """Train until a row is due, and save. A signal ends the run here, after saving."""
+        config, team = self._plan.config, self._team
+        with HeldSignals() as signals:
+            row_due = evaluation_due = loop.starts_trained
+            loop.starts_trained = False
+            while not row_due and not team.any(signals.received is not None):
+                before = loop.steps
+                self._iterate(loop)
+                evaluation_due = loop.remaining <= 0 or crosses(config.evaluation_interval, before, loop.steps)
+                row_due = evaluation_due or crosses(config.report_interval, before, loop.steps)
+            row = self._row(loop, env if evaluation_due else None) if row_due else None
+            signals.cancel_deadline()
+            self._save(loop, row)
+            if team.any(signals.received is not None):
+                signals.received = signals.received or signal.SIGTERM
+                log.info("Stopped and saved at step %s. Go on with --resume.", f"{loop.steps:,}")
+        assert row
+        return row
+
+    def _iterate(self, loop: Loop) -> None:
+        before, started = loop.steps, time.perf_counter() - loop.compile_seconds
+        try:
+            loop.iterate()
+        except OfflineRLError:
+            loop.averages.settle()  # an environment that fails on NaN actions is only the symptom
+            raise
+        loop.seconds += time.perf_counter() - loop.compile_seconds - started
+        if self._progress:
+            self._progress(loop.steps - before)
 
     def _row(self, loop: Loop, env: gymnasium.Env | None) -> Row:
         clock = {"steps": loop.steps, "seconds": loop.seconds}
         row = clock | loop.report() | clock  # first in the row, and safe from a user's metric of the same name
         if env is not None:
             episodes = range(self._plan.config.evaluation_duration)
-            result = score(
-                env, loop.agent(), [derive_seed(self._plan.seed, "evaluation", i) for i in episodes]
-            ).as_dict()
+            seeds = [seeding.derive_seed(self._plan.seed, "evaluation", i) for i in episodes]
+            result = score(env, loop.agent(), seeds).as_dict()
             for name in ("return_mean", "return_std", "length_mean", "success_rate"):
                 if result[name] is not None:
                     row[f"evaluation/{name}"] = result[name]
-        return row
+        return self._team.gather(row)[0]
+
+    def _save(self, loop: Loop, row: Row | None) -> None:
+        random = self._team.gather(seeding.global_state())
+        if self._team.leads:
+            state = {"loop": loop.state_dict(), "random": random}
+            # Only now is an older run replaced: whatever fails at the start has cost nothing.
+            (self._writer or self._open_writer()).save(loop.steps, loop.weights(), state, row)
+
+    def _open_writer(self) -> RunWriter:
+        self._writer = RunWriter(self._out, self._config_text, self._plan.spaces, self._state, self._tensorboard)
+        self._stack.callback(self._writer.close)
+        return self._writer
 
     def _check_out(self) -> None:
-        if not self._overwrite:
-            files.refuse_existing(self._out)
-        elif not is_run(self._out):
-            files.refuse_existing(self._out, "It is not a run, so --overwrite leaves it alone. Remove it")
+        if self._resume and self._overwrite:
+            raise OfflineRLError("--resume keeps the run and --overwrite replaces it. Give only one.")
+        if not (self._resume or self._overwrite):
+            files.refuse_existing(self._out, "Use --resume to continue it or --overwrite to replace it")
+        elif not is_run(self._out) and set(self._out.glob("*")) != {files.beside(self._out / "config.toml", "partial")}:
+            files.refuse_existing(self._out, "It is not a run, so --resume and --overwrite leave it alone. Remove it")
 
 
 def train(algorithm: str | type, **arguments: Any) -> Run:

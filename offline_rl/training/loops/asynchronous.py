@@ -11,7 +11,6 @@ from offline_rl.acting.model_policy import ModelPolicy
 from offline_rl.algorithms.a3c import A3C
 from offline_rl.batch import Batch
 from offline_rl.models.model import build_model
-from offline_rl.processes import WorkerPool
 from offline_rl.readers.tensors import to_numpy, to_tensors
 from offline_rl.seeding import derive_seed, seed_globals
 from offline_rl.training.collectors import local_collector
@@ -20,6 +19,7 @@ from offline_rl.training.loops.base import OnlineLoop
 from offline_rl.training.loops.rollouts import training_batch
 from offline_rl.training.plan import Plan
 from offline_rl.training.preparation import build_algorithm
+from offline_rl.workers.pool import WorkerPool
 
 
 class Contribution(NamedTuple):
@@ -37,20 +37,18 @@ class GradientWorker:
 
     def __init__(self, plan: Plan, number: int, learner: Learner | None = None) -> None:
         if learner is None:
-            seed_globals(derive_seed(plan.seed, "worker", number))
+            seed_globals(derive_seed(plan.acting_seed, "worker", number))
             algorithm = build_algorithm(plan, build_model(*plan.spaces, plan.config.model))
             learner = Learner(
                 algorithm,
                 plan.task.steps,
                 plan.task.demos,
-                derive_seed(plan.seed, "imitation", number),
+                derive_seed(plan.acting_seed, "imitation", number),
                 compile=plan.compile,
             )
         self.learner, self.tensors = learner, _shared_tensors(learner)
-        policy = ModelPolicy(learner.algorithm.model, derive_seed(plan.seed, "policy", number))
-        self.collector = local_collector(
-            str(plan.env), policy, plan.config.num_envs, plan.seed, number, learner.is_custom
-        )
+        policy = ModelPolicy(learner.algorithm.model, derive_seed(plan.acting_seed, "policy", number))
+        self.collector = local_collector(plan, policy, number, learner.is_custom)
 
     def contribute(self, weights: list[np.ndarray], steps_so_far: int, steps: int) -> Contribution:
         a3c = self.learner.algorithm
@@ -77,12 +75,12 @@ class AsynchronousLoop(OnlineLoop):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
         self.tensors = _shared_tensors(self.learner)
-        self.requested = 0
+        self.requested = plan.resumed_at or 0
         self.asked_at: dict[int, int] = {}  # the update whose weights each worker has
         self.pool = self.local = None
         if plan.task.workers:
             factory = functools.partial(GradientWorker, dataclasses.replace(plan, init=None))
-            self.pool = WorkerPool(factory, plan.task.workers, plan.python_names)
+            self.pool = WorkerPool(factory, plan.task.workers, plan.python_names, plan.ray)
         else:
             self.local = GradientWorker(plan, 0, self.learner)
 

@@ -17,6 +17,8 @@ from offline_rl.training.transfer import critic_parts
 
 log = logging.getLogger(__name__)
 
+_PROGRESS = ("steps", "seconds", "episodes", "latest")
+
 
 class Loop:
     def __init__(self, plan: Plan) -> None:
@@ -51,6 +53,16 @@ class Loop:
         """What a checkpoint holds."""
         raise NotImplementedError
 
+    def state_dict(self) -> dict[str, Any]:
+        """All that it takes to go on from here."""
+        progress = {name: getattr(self, name) for name in _PROGRESS}
+        return progress | {"averages": self.averages.state_dict(), "recent_episodes": list(self._recent_episodes)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update({name: state[name] for name in _PROGRESS}, starts_trained=False)
+        self.averages.load_state_dict(state["averages"])
+        self._recent_episodes.extend(state["recent_episodes"])
+
     def close(self) -> None:
         pass
 
@@ -83,6 +95,13 @@ class LearnerLoop(Loop):
             name: part.state_dict() for name, part in ({"model": algorithm.model} | critic_parts(algorithm)).items()
         }
 
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"learner": self.learner.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.learner.load_state_dict(state["learner"])
+
     def report(self) -> dict[str, float]:
         return {"updates": self.learner.updates, "compile_seconds": self.compile_seconds} | super().report()
 
@@ -94,7 +113,7 @@ class OnlineLoop(LearnerLoop):
         super().__init__(plan)
         demos, imitation = plan.task.demos, self.config.imitation
         self.model = prepare_model(plan, demos)
-        if demos is not None and imitation.clone_updates:
+        if demos is not None and imitation.clone_updates and plan.resumed_at is None:
             cloning = clone(plan, self.model, demos)
             self.seconds, self.starts_trained = cloning.pop("seconds"), True
             self.averages.add(cloning)

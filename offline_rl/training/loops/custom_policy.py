@@ -8,7 +8,7 @@ from gymnasium.spaces import Space
 
 from offline_rl import imports
 from offline_rl.acting.policy import Agent
-from offline_rl.errors import OfflineRLError
+from offline_rl.errors import OfflineRLError, warn
 from offline_rl.options import dotted
 from offline_rl.training.collectors import make_collector
 from offline_rl.training.loops.base import Loop
@@ -48,8 +48,19 @@ class CustomPolicyLoop(Loop):
         return Agent(self.policy, *self.plan.spaces)
 
     def weights(self) -> dict[str, Any]:
-        state = {"state": self.policy.get_state()} if hasattr(self.policy, "get_state") else {}
-        return {"policy": self.policy.get_weights(), **state}
+        return {"policy": self.policy.get_weights()}
+
+    def state_dict(self) -> dict[str, Any]:
+        own = {"policy_state": self.policy.get_state()} if hasattr(self.policy, "get_state") else {}
+        return super().state_dict() | self.weights() | own
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.policy.set_weights(state["policy"])
+        if "policy_state" in state and hasattr(self.policy, "set_state"):
+            self.policy.set_state(state["policy_state"])
+        else:
+            warn("The policy has no get_state and set_state, so only its weights are restored.")
 
     def close(self) -> None:
         self.collector.close()

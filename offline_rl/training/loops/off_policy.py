@@ -35,7 +35,7 @@ class OffPolicyLoop(OnlineLoop):
         super().__init__(plan)
         config, replay, demos = self.config, self.config.replay_buffer_config, plan.task.demos
         self.columns = DDPG.columns + ("infos",) * self.learner.is_custom
-        self.fragment = config.rollout_fragment_length * config.num_envs * max(plan.task.workers, 1)
+        self.fragment = config.rollout_fragment_length * config.num_envs * max(plan.task.workers, 1) * plan.team.size
         shape = self.learner.algorithm.batch_shape()
         self.replay = ReplayBuffer(
             min(replay.capacity, plan.task.steps + self.fragment),
@@ -52,7 +52,7 @@ class OffPolicyLoop(OnlineLoop):
             seed = derive_seed(plan.seed, "demo rows")
             self.demo_reader = Reader(demos, steps, seed=seed, device=plan.device, shape=shape, columns=self.columns)
             self.replay_rows = max(self.replay_rows - self.demo_reader.rows_per_batch, 1)
-        self.policy = noisy_policy(self.model, config, derive_seed(plan.seed, "policy"))
+        self.policy = noisy_policy(self.model, config, derive_seed(plan.acting_seed, "policy"))
         for_workers = functools.partial(_policy_for_worker, plan.spaces, config)
         self.collector = make_collector(plan, self.policy, for_workers, infos=self.learner.is_custom)
         self.updates_due = 0.0
@@ -67,7 +67,8 @@ class OffPolicyLoop(OnlineLoop):
         self.track_observations(collected)
         rows = self.replay.add(collected.select(*self.columns, "eps_id", "t"))
         if config.replay_buffer_config.worker_side_prioritization and len(rows):
-            self.replay.update_priorities(rows, ddpg.td_errors(self.replay.steps.batch(rows, self.replay.shape)))
+            first_errors = ddpg.td_errors(self.replay.steps.batch(rows, self.replay.shape))
+            self.replay.update_priorities(rows, self.plan.team.average(first_errors))
         self.steps += collected.count
 
         learning_steps = min(collected.count, self.steps - config.num_steps_sampled_before_learning_starts)
@@ -88,6 +89,17 @@ class OffPolicyLoop(OnlineLoop):
             demos["weights"] = batch["weights"].new_ones(demos.count, *batch["weights"].shape[1:])
             batch = tree_map(_join, batch, demos)
         return batch, rows
+
+    def state_dict(self) -> dict[str, Any]:
+        own = {"replay": self.replay.state_dict(), "updates_due": self.updates_due}
+        return super().state_dict() | own | {"demo_reader": self.demo_reader and self.demo_reader.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.replay.load_state_dict(state["replay"])
+        self.updates_due = state["updates_due"]
+        if self.demo_reader:
+            self.demo_reader.load_state_dict(state["demo_reader"])
 
     def report(self) -> dict[str, float]:
         return super().report() | {"exploration_scale": self.policy.scale, "replay_size": len(self.replay)}

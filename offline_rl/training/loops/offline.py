@@ -1,6 +1,7 @@
 """The loop of the learners that need no environment: one update per step, on recorded data."""
 
 import logging
+from typing import Any
 
 import torch
 
@@ -45,6 +46,13 @@ class OfflineLoop(LearnerLoop):
         self.latest = self.learner.advance(self.steps)
         self.averages.add(self.learner.update(self.reader.next()).metrics)
         self.steps += 1
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"reader": self.reader.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.reader.load_state_dict(state["reader"])
 
     @torch.no_grad()
     def report(self) -> dict[str, float]:

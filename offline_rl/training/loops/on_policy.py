@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,7 +29,7 @@ class OnPolicyLoop(OnlineLoop):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
         self.rng = np.random.default_rng(derive_seed(plan.seed, "minibatches"))
-        policy = ModelPolicy(self.model, derive_seed(plan.seed, "policy"))
+        policy = ModelPolicy(self.model, derive_seed(plan.acting_seed, "policy"))
         for_workers = functools.partial(model_policy, plan.spaces, self.config.model)
         self.collector = make_collector(plan, policy, for_workers, infos=self.learner.is_custom)
 
@@ -61,6 +62,13 @@ class OnPolicyLoop(OnlineLoop):
             rows = self.rng.permutation(batch.count)[: batch.count // size * size].reshape(-1, size)
             for columns in zip(*leaves(gather(batch, rows, self.model.device))):
                 yield with_leaves(batch, iter(columns))
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"rng": self.rng.bit_generator.state}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.rng.bit_generator.state = state["rng"]
 
     def close(self) -> None:
         self.collector.close()

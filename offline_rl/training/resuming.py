@@ -1,0 +1,109 @@
+"""Planning the rest of a run that was stopped, and noticing what has changed since."""
+
+import dataclasses
+import logging
+import re
+import warnings
+from typing import Any
+
+from offline_rl import spaces
+from offline_rl.data.demos import digest
+from offline_rl.data.loading import source_names
+from offline_rl.errors import DataError, OfflineRLError
+from offline_rl.options import dotted
+from offline_rl.training import tensor_files
+from offline_rl.training.plan import Plan, Request, make_plan
+from offline_rl.training.run import Run
+from offline_rl.training.run_writer import STATE
+from offline_rl.training.team import Team
+
+log = logging.getLogger(__name__)
+
+_FREE_TO_CHANGE = ("num_threads",)
+_REMEDY = "Leave that as it was, or start a new run from this one with --init and another --out."
+
+
+def settings_of(plan: Plan, request: Request) -> dict[str, Any]:
+    """The table `[run]` of config.toml."""
+    settings: dict[str, Any] = {"algorithm": plan.algorithm, "env": plan.env, "steps": plan.task.steps}
+    settings |= {"seed": plan.seed, "workers": plan.task.workers, "device": str(plan.device)}
+    settings["init"] = request.init and str(request.init.path)
+    if request.demos is not None and (demos := plan.task.demos) is not None:
+        settings |= {"demos": source_names(request.demos), "demos_env_id": demos.env_id}
+        settings |= {"demos_steps": demos.steps, "demos_return_mean": demos.return_mean, "demos_digest": digest(demos)}
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def saved_state(run: Run) -> dict[str, Any] | None:
+    """None for a run that was stopped before it had saved anything."""
+    if (run.path / STATE).exists():
+        return tensor_files.load(run.path / STATE)
+    if (run.path / "metrics.jsonl").exists() and run.metrics():
+        raise OfflineRLError(f"{run.path / STATE} is missing. Start a new run from this one with --init instead.")
+    return None
+
+
+def plan_the_rest(run: Run, steps_done: int | None, request: Request, team: Team) -> tuple[Plan, dict[str, Any]]:
+    """A plan and its settings. What `request` leaves out is as it was, and what it gives must not differ."""
+    saved, options = run.settings, dotted(run.options)
+    asked = {"algorithm": request.algorithm, "env": request.env, "seed": request.seed}
+    _refuse_changes(run, {f"--{name}".replace("--algo", "the algo"): (saved.get(name), x) for name, x in asked.items()})
+    if request.init and "init" not in saved:
+        _refuse_changes(run, {"--init": (None, str(request.init.path))})
+    starts_from_init = steps_done is None and "init" in saved
+    complete = dataclasses.replace(
+        request,
+        env=request.env or saved.get("env"),
+        demos=saved.get("demos") if request.demos is None else request.demos,
+        seed=saved["seed"],
+        init=(request.init or Run(saved["init"])) if starts_from_init else None,
+        workers=(saved["workers"] or None if request.ray else saved["workers"])
+        if request.workers is None
+        else request.workers,
+        options=options | dict(request.options),
+        spaces=run.spaces if steps_done is not None else None,
+    )
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The option .* has no effect")  # config.toml lists every option
+            plan = make_plan(complete, team)
+    except DataError as error:
+        if request.demos is not None:
+            raise
+        raise DataError(f"The run's demonstrations cannot be read again. Give them with --demos. {error}") from None
+
+    now, settings = dotted(plan.config.as_dict()), settings_of(plan, complete)
+    _refuse_changes(run, {key: (options.get(key), x) for key, x in now.items() if key not in _FREE_TO_CHANGE})
+    if steps_done is not None:
+        spaces.check_fit(f"The run {run.path}", run.spaces, plan.spaces)
+    if settings.get("demos_digest") != saved.get("demos_digest"):
+        raise OfflineRLError(
+            f"Cannot resume {run.path}: the demonstrations have changed. It learned from {_described(saved)}, and "
+            f"these are {_described(settings)} with other content. {_REMEDY}"
+        )
+    if request.steps != saved["steps"] and request.steps > (steps_done or 0):
+        log.info(
+            "The run was planned for %s steps. Falling learning rates now follow the new total.", f"{saved['steps']:,}"
+        )
+    task = dataclasses.replace(plan.task, initialized="init" in saved)
+    kept = {name: saved[name] for name in ("init",) if name in saved}
+    return dataclasses.replace(plan, task=task, resumed_at=steps_done), settings | kept
+
+
+def _refuse_changes(run: Run, pairs: dict[str, tuple[Any, Any]]) -> None:
+    changes = [
+        f"{name} was {'not set' if old is None else repr(old)} and is now {new!r}"
+        for name, (old, new) in pairs.items()
+        if new is not None and _lasting(old) != _lasting(new)
+    ]
+    if changes:
+        raise OfflineRLError(f"Cannot resume {run.path}: {'; '.join(changes)}. {_REMEDY}")
+
+
+def _lasting(value: Any) -> Any:
+    """The name of a lambda or a local class ends in its address, which differs in every process."""
+    return re.sub("@[0-9a-f]+$", "", value) if isinstance(value, str) else value
+
+
+def _described(settings: dict[str, Any]) -> str:
+    return f"{settings['demos_steps']:,} steps in {', '.join(settings['demos'])}" if "demos" in settings else "none"

@@ -1,0 +1,102 @@
+"""A pool of workers, the same wherever they run."""
+
+import collections
+from collections.abc import Callable, Collection
+from typing import Any, Self
+
+import cloudpickle
+
+from offline_rl import imports
+from offline_rl.errors import OfflineRLError, warn
+from offline_rl.workers.local import LocalHost
+from offline_rl.workers.on_ray import RayHost, check_address
+from offline_rl.workers.service import Host, Request, Worker, WorkerLost
+
+MAX_FAILURES = 3
+
+
+def worker_count(given: int | None, ray: str | None, default: int = 0) -> int:
+    if ray is not None:
+        check_address(ray)
+        if given == 0:
+            raise OfflineRLError("--ray runs workers on a cluster, so --workers must be at least 1.")
+    return given if given is not None else default if ray is None else 2
+
+
+class WorkerPool:
+    """`count` objects made by `factory(number)`, each in its own process. A replacement gets a new number."""
+
+    def __init__(
+        self, factory: Callable[[int], Any], count: int, names: Collection[str] = (), ray: str | None = None
+    ) -> None:
+        """`names` are the `module:name` strings that the workers will resolve, and `ray` is a cluster's address."""
+        named = {name: thing for name, thing in imports.named_here.items() if name in names}
+        self._factory, self._numbers = cloudpickle.dumps((named, factory)), 0
+        self._host: Host = LocalHost() if ray is None else RayHost(ray)
+        self._workers: list[Worker] = []
+        self._requests: dict[int, Request] = {}  # unanswered, oldest first
+        self._deaths = [0] * count  # in a row
+        self._errors: collections.Counter[str] = collections.Counter()
+        self.restarts = 0
+        try:
+            self._workers.extend(self._start() for _ in range(count))
+            self.call_all("__repr__")  # wait until all are up, so that start-up is not mistaken for work
+        except BaseException:
+            self.close()
+            raise
+
+    def __len__(self) -> int:
+        return len(self._workers)
+
+    def _start(self) -> Worker:
+        self._numbers += 1
+        return self._host.start(self._factory, self._numbers)
+
+    def submit(self, worker: int, method: str, *arguments: Any) -> None:
+        """Ask a worker that is not busy to call a method."""
+        self._requests[worker] = method, arguments
+        self._workers[worker].send(self._requests[worker])
+
+    def next_result(self) -> tuple[int, Any]:
+        """Wait for any worker's answer. One that fails is replaced, and its replacement is asked again."""
+        while True:
+            worker = self._workers.index(self._host.first_ready([self._workers[busy] for busy in self._requests]))
+            try:
+                succeeded, result = self._workers[worker].receive()
+            except WorkerLost as loss:
+                self._deaths[worker] += 1
+                self._replace(worker, str(loss), self._deaths[worker])
+                continue
+            if succeeded:
+                self._deaths[worker] = 0
+                del self._requests[worker]
+                return worker, result
+            self._errors[result] += 1
+            self._replace(worker, result, max(self._errors[result], self._errors.total() // 4))
+
+    def call_all(self, method: str, *arguments: Any) -> list[Any]:
+        for worker in range(len(self)):
+            self.submit(worker, method, *arguments)
+        results = dict(self.next_result() for _ in range(len(self)))
+        return [results[worker] for worker in range(len(self))]
+
+    def _replace(self, worker: int, reason: str, failures: int) -> None:
+        if failures >= MAX_FAILURES:
+            raise OfflineRLError(f"Workers keep failing. {reason}")
+        warn(f"Worker {worker + 1} failed and is being replaced. {reason}")
+        self._workers[worker].stop()
+        self._workers[worker] = self._start()
+        self._workers[worker].send(self._requests[worker])
+        self.restarts += 1
+
+    def close(self) -> None:
+        for index, worker in enumerate(self._workers):
+            worker.stop(patience=0 if index in self._requests else 2)
+        self._workers = []
+        self._host.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,60 @@
+"""What runs inside a worker, and what a pool asks of the place where workers run."""
+
+import pickle
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from offline_rl import imports
+from offline_rl.errors import OfflineRLError, located
+
+Request = tuple[str, tuple[Any, ...]]
+"""The name of a method, and its arguments."""
+Answer = tuple[bool, Any]
+"""Whether the call succeeded, and its result or its error's message."""
+
+
+class Service:
+    """Builds its object at the first request, so that a failure to build is reported like any other."""
+
+    def __init__(self, recipe: bytes, number: int) -> None:
+        self._recipe, self._number = recipe, number
+        self._object: Any = None
+
+    def answer(self, method: str, arguments: tuple[Any, ...]) -> Answer:
+        try:
+            if self._object is None:
+                named, factory = pickle.loads(self._recipe)
+                imports.named_here.update(named)
+                self._object = factory(self._number)
+            return True, getattr(self._object, method)(*arguments)
+        except Exception as error:
+            return False, str(error) if isinstance(error, OfflineRLError) else located(error)
+
+    def close(self) -> None:
+        if self._object is not None:
+            self._object.close()
+
+
+class WorkerLost(Exception):
+    """Its process, or its machine, is gone."""
+
+
+class Worker(Protocol):
+    """The near end of a `Service`. Requests and answers alternate."""
+
+    def send(self, request: Request) -> None: ...
+
+    def receive(self) -> Answer:
+        """Raises `WorkerLost` if no answer will come."""
+
+    def stop(self, patience: float = 0.0) -> None:
+        """Give it `patience` seconds to close its object, then end it."""
+
+
+class Host(Protocol):
+    def start(self, recipe: bytes, number: int) -> Worker: ...
+
+    def first_ready(self, workers: Sequence[Any]) -> Worker:
+        """Wait until one of them has answered, or is lost."""
+
+    def close(self) -> None: ...
