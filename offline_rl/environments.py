@@ -1,11 +1,13 @@
 """Making environments from what users name."""
 
 import contextlib
+import inspect
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any, TypeAlias
 
 import gymnasium
+import numpy as np
 from gymnasium.spaces import Space
 
 from offline_rl import imports
@@ -16,12 +18,14 @@ EnvLike: TypeAlias = str | Callable[[], gymnasium.Env]
 """A Gymnasium id, `module:Id`, `module:factory`, or a function that makes an environment."""
 
 
-def make_env(env: EnvLike, render_mode: str | None = None) -> gymnasium.Env:
+def make_env(env: EnvLike, render: bool = False) -> gymnasium.Env:
+    """With `render`, a function that takes a `render_mode` is asked for pictures. Others have to choose it themselves."""
     if isinstance(env, gymnasium.Env):
         raise OfflineRLError("Give an environment's id, or a function that makes one, not an instance.")
-    options: dict = {"render_mode": render_mode} if render_mode else {}
     try:
         factory = _factory(env)
+        asks = render and (factory is None or _takes_render_mode(factory))
+        options: dict = {"render_mode": "rgb_array"} if asks else {}
         made = factory(**options) if factory else gymnasium.make(str(env), **options)
     except OfflineRLError:
         raise
@@ -53,6 +57,28 @@ def _factory(env: EnvLike) -> Callable[..., gymnasium.Env] | None:
         if name in gymnasium.registry:
             return None
         raise
+
+
+def _takes_render_mode(factory: Callable[..., gymnasium.Env]) -> bool:
+    parameters = inspect.signature(factory).parameters.values()
+    return any(each.name == "render_mode" or each.kind is each.VAR_KEYWORD for each in parameters)
+
+
+def frame_of(env: gymnasium.Env) -> np.ndarray:
+    """What the environment looks like now, as bytes `[height, width, 3]`."""
+    frame: Any = None
+    with environment_failure(), contextlib.suppress(NotImplementedError):
+        frame = env.render()
+    if not (isinstance(frame, np.ndarray) and frame.dtype == np.uint8 and frame.ndim == 3 and frame.shape[2] in (3, 4)):
+        raise OfflineRLError(
+            "The environment draws no pictures. With render_mode='rgb_array', "
+            "its render() must give an array of bytes [height, width, 3]."
+        )
+    return np.ascontiguousarray(frame[..., :3])
+
+
+def frames_per_second(env: gymnasium.Env) -> float:
+    return env.metadata.get("render_fps") or 30
 
 
 def env_spaces(env: EnvLike) -> tuple[Space, Space]:

@@ -68,6 +68,12 @@ def replacing(path: Path) -> Iterator[Path]:
         remove(partial)
 
 
+def write_whole(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as partial:
+        partial.write_bytes(content)
+
+
 def refuse_existing(path: Path, remedy: str = "Use --overwrite to replace it") -> None:
     if path.exists() and not (path.is_dir() and not any(path.iterdir())):
         raise OfflineRLError(f"{path} already exists. {remedy}, or choose another path.")

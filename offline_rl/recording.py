@@ -5,7 +5,7 @@ import copy
 import functools
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ import numpy as np
 from offline_rl import imports
 from offline_rl.acting.episodes import play
 from offline_rl.acting.experts import expert_for
+from offline_rl.acting.keyboard import Keyboard, PlayerLeft
 from offline_rl.acting.policy import Actor, Agent
 from offline_rl.acting.random_actions import RandomActions
 from offline_rl.batch import leaves, take
@@ -43,15 +44,18 @@ def record(
     overwrite: bool = False,
     workers: int | None = None,
     ray: str | None = None,
+    keys: Mapping[str, Any] | None = None,
+    fps: float | None = None,
     file_format: str | None = None,
     shard_bytes: int | None = None,
     progress: Callable[[int], None] | None = None,
 ) -> dict[str, Any]:
     """Play episodes and write each as it ends. Gives the totals of what was recorded.
 
-    `policy` is "expert", "random", a run, `module:name`, or a callable from one observation to one action. With
-    probability `noise` a random action replaces the policy's. An episode depends only on `seed` and its id.
-    `workers` play in other processes, which with the address `ray` are on that cluster.
+    `policy` is "expert", "random", "keyboard", a run, `module:name`, or a callable from one observation to one
+    action. With probability `noise` a random action replaces the policy's. An episode depends only on `seed` and its
+    id. `workers` play in other processes, which with the address `ray` are on that cluster. For the keyboard, `keys`
+    maps the names of keys to actions, and `fps` sets the pace.
     """
     workers = worker_count(workers, ray)
     if episodes < 1 or seed < 0 or workers < 0 or not 0 <= noise <= 1:
@@ -60,9 +64,13 @@ def record(
         )
     if noise and policy == "random":
         warn("--noise has no effect on a policy that is random already.")
+    if policy == "keyboard" and workers:
+        raise OfflineRLError("One keyboard plays one episode at a time. Leave out --workers and --ray.")
+    if policy != "keyboard" and (keys or fps is not None):
+        raise OfflineRLError("--key and --fps are for --policy keyboard.")
     tally = Tally()
     with contextlib.ExitStack() as stack:
-        player = stack.enter_context(contextlib.closing(_Player(env, policy, noise, seed)))
+        player = stack.enter_context(contextlib.closing(_Player(env, policy, noise, seed, keys=keys, fps=fps)))
         if workers:
             # A run's folder need not exist where the workers are.
             sent = player.actor if isinstance(player.actor, Agent) else policy
@@ -73,11 +81,13 @@ def record(
         )
         stack.callback(appender.close)
         ids = range(appender.next_id, appender.next_id + episodes)
-        for episode in _in_workers(pool, ids) if workers else map(player.episode, ids):
+        for episode in _in_workers(pool, ids) if workers else player.episodes(ids):
             appender.add(episode)
             tally.add(episode)
             if progress:
                 progress(1)
+    if tally.header is None:
+        raise OfflineRLError("The recording was ended before its first step, so nothing was written.")
     return {"path": os.fspath(out), **tally.totals()}
 
 
@@ -95,10 +105,12 @@ def _in_workers(pool: WorkerPool, ids: range) -> Iterator[Dataset]:
 
 
 class _Player:
-    def __init__(self, env: EnvLike, policy: PolicyLike, noise: float, seed: int, worker: int = 0) -> None:
-        self.env, self.noise, self.seed = make_env(env), noise, seed
+    def __init__(
+        self, env: EnvLike, policy: PolicyLike, noise: float, seed: int, worker: int = 0, **keyboard: Any
+    ) -> None:
+        self.env, self.noise, self.seed = make_env(env, render=policy == "keyboard"), noise, seed
         self.random = RandomActions(self.env.action_space)
-        self.actor = self.random if policy == "random" else _actor(policy, self.env)
+        self.actor = self.random if policy == "random" else _actor(policy, self.env, keyboard)
         # Of a user's function we cannot know how likely its choices were.
         self.is_deterministic = policy == "expert" or isinstance(self.actor, Agent)
         self.owns_generators = isinstance(policy, str) or worker > 0
@@ -109,15 +121,25 @@ class _Player:
         )
         metadata = {"policy": name, "noise": noise, "seed": seed}
         self.header = Header(self.env.observation_space, self.env.action_space, env_id(self.env), metadata)
+        self.builder = EpisodeBuilder(self.header)
+
+    def episodes(self, ids: range) -> Iterator[Dataset]:
+        """When a person leaves, what they have played of the last episode is kept, as truncated."""
+        for eps_id in ids:
+            try:
+                yield self.episode(eps_id)
+            except PlayerLeft:
+                if self.builder.steps:
+                    yield self.builder.finish(eps_id)
+                return
 
     def episode(self, eps_id: int) -> Dataset:
         seed = derive_seed(self.seed, "episode", eps_id)
         self.random.seed(derive_seed(seed, "noise"))
         if self.owns_generators:
             seed_globals(derive_seed(seed, "policy"))
-        builder = EpisodeBuilder(self.header)
         for step in play(self.env, self.actor, seed, self._take):
-            builder.add(
+            self.builder.add(
                 self._obs,
                 self._action,
                 step.reward,
@@ -127,7 +149,7 @@ class _Player:
                 step.info,
                 self._extras,
             )
-        return builder.finish(eps_id)
+        return self.builder.finish(eps_id)
 
     def _take(self, obs: Any, intended: Any) -> Any:
         """The action to take. It and the observation are noted here, before the environment can change them."""
@@ -152,10 +174,14 @@ class _Player:
         return math.log((1 - self.noise) * as_intended + self.noise * math.exp(self.random.log_prob(obs) or 0))
 
     def close(self) -> None:
+        if isinstance(self.actor, Keyboard):
+            self.actor.close()
         self.env.close()
 
 
-def _actor(policy: PolicyLike, env: gymnasium.Env) -> Actor:
+def _actor(policy: PolicyLike, env: gymnasium.Env, keyboard: dict[str, Any]) -> Actor:
+    if policy == "keyboard":
+        return Keyboard(env, **keyboard)
     if policy == "expert":
         return expert_for(env)
     if isinstance(policy, os.PathLike) or (isinstance(policy, str) and Path(policy).expanduser().exists()):
@@ -164,7 +190,7 @@ def _actor(policy: PolicyLike, env: gymnasium.Env) -> Actor:
         return load_policy(Path(policy)).for_env(env)
     if isinstance(policy, str) and ":" not in policy:
         raise OfflineRLError(
-            f"--policy {policy}: there is no such run. Give expert, random, a run's folder or module:name."
+            f"--policy {policy}: there is no such run. Give expert, random, keyboard, a run's folder or module:name."
         )
     actor = imports.resolve(policy)
     actor = actor() if isinstance(actor, type) else actor

@@ -13,6 +13,8 @@ from offline_rl.acting.policy import Actor
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The outcome of each episode that a policy played."""
+
     returns: list[float]
     lengths: list[int]
     successes: list[bool]
@@ -26,18 +28,44 @@ class Evaluation:
     def success_rate(self) -> float | None:
         return float(np.mean(self.successes)) if self.successes else None
 
+    @property
+    def return_interval(self) -> tuple[float, float] | None:
+        """Student's 95% interval for the mean return. One episode gives none."""
+        if (count := len(self.returns)) < 2:
+            return None
+        margin = _student_quantile(count - 1) * float(np.std(self.returns, ddof=1)) / count**0.5
+        return self.return_mean - margin, self.return_mean + margin
+
+    @property
+    def success_interval(self) -> tuple[float, float] | None:
+        """Wilson's 95% interval, which keeps a width when every episode ends alike."""
+        if (rate := self.success_rate) is None:
+            return None
+        k = 1.959964**2 / len(self.successes)
+        center, margin = rate + k / 2, (k * rate * (1 - rate) + k**2 / 4) ** 0.5
+        return max((center - margin) / (1 + k), 0.0), min((center + margin) / (1 + k), 1.0)
+
     def as_dict(self) -> dict[str, Any]:
         return {
             "episodes": len(self.returns),
             "return_mean": self.return_mean,
+            "return_interval": self.return_interval and list(self.return_interval),
             "return_std": float(np.std(self.returns)),
             "return_min": min(self.returns),
             "return_max": max(self.returns),
             "length_mean": float(np.mean(self.lengths)),
             "success_rate": self.success_rate,
+            "success_interval": self.success_interval and list(self.success_interval),
             "returns": self.returns,
             "lengths": self.lengths,
         }
+
+
+def _student_quantile(freedom: int) -> float:
+    """The t that 5% of values pass in size. With t = sqrt(freedom) tan(angle), the density is cos^(freedom - 1)."""
+    angles = np.linspace(0, np.pi / 2, 20_001)
+    mass = np.append(0, np.cumsum(np.cos((angles[1:] + angles[:-1]) / 2) ** (freedom - 1)))
+    return float(freedom**0.5 * np.tan(np.interp(0.95 * mass[-1], mass, angles)))
 
 
 def score(

@@ -3,7 +3,7 @@
 import click
 
 from offline_rl import __version__
-from offline_rl.cli import datasets, policies
+from offline_rl.cli import datasets, policies, results
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -19,5 +19,5 @@ def main() -> None:
     """
 
 
-for command in (*policies.COMMANDS, *datasets.COMMANDS):
+for command in (*policies.COMMANDS, *datasets.COMMANDS, *results.COMMANDS):
     main.add_command(command)

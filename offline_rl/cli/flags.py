@@ -1,5 +1,6 @@
 """Flags that several commands have."""
 
+import json
 import re
 from typing import Any
 
@@ -27,10 +28,33 @@ def _limits(context: click.Context, parameter: click.Parameter, given: tuple[str
     return {name: _size(value) for name, value in _pairs(context, parameter, given).items()}
 
 
+def _keys(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> dict[str, Any] | None:
+    try:
+        return {name: json.loads(text) for name, text in _pairs(context, parameter, given).items()} or None
+    except ValueError:
+        raise click.BadParameter("write each action as JSON, as in left=0 or up=[0.5,0].") from None
+
+
 seed = click.option(
     "--seed", type=click.IntRange(min=0), default=0, show_default=True, help="Seed for everything random."
 )
 ray = click.option("--ray", metavar="ADDRESS", help="Run the workers on the Ray cluster at HOST:PORT.")
+keys = click.option(
+    "--key",
+    "keys",
+    metavar="NAME=ACTION",
+    multiple=True,
+    callback=_keys,
+    help="For the keyboard: a key's action. The name none stands for no key.",
+)
+checkpoint = click.option(
+    "--checkpoint",
+    metavar="best|last|STEPS",
+    default="best",
+    show_default=True,
+    callback=lambda _, __, text: int(text) if text.isdecimal() else text,
+    help="Which policy of the run.",
+)
 overwrite = click.option("--overwrite", is_flag=True, help="Replace an existing output.")
 env_for_spaces = click.option(
     "--env", metavar="ENV", help="Take the spaces from this environment, and fit the data to them."

@@ -23,7 +23,7 @@ _MEASURES = {
     "--policy",
     default="random",
     show_default=True,
-    help="expert, random, a run's folder, or module:name of a callable.",
+    help="expert, random, keyboard, a run's folder, or module:name of a callable.",
 )
 @click.option("--episodes", type=click.IntRange(min=1), default=10, show_default=True, help="How many to record.")
 @click.option("--out", metavar="PATH", required=True, help="A .jsonl or .parquet file, or a folder/ for shards.")
@@ -36,6 +36,8 @@ _MEASURES = {
     "--workers", type=click.IntRange(min=0), help="Play in this many processes.  [default: 2 with --ray, else 0]"
 )
 @flags.ray
+@flags.keys
+@click.option("--fps", type=click.FloatRange(min=0), help="For the keyboard: steps per second; 0 waits for each key.")
 @flags.writing
 def record(env: str, policy: str, **options: Any) -> Result:
     """Record a policy's episodes.
@@ -46,6 +48,7 @@ def record(env: str, policy: str, **options: Any) -> Result:
     Examples:
       offline-rl record CartPole-v1 --policy expert --noise 0.2 --episodes 50 --out demos.jsonl
       offline-rl record Pendulum-v1 --policy my_module:controller --episodes 20 --out demos.parquet
+      offline-rl record MountainCar-v0 --policy keyboard --episodes 5 --out mine.parquet
     """
     with progress_bar("episodes", options["episodes"]) as progress:
         return offline_rl.record(env, policy, progress=progress, **options)
@@ -143,14 +146,18 @@ def train(
 
 
 def _show_evaluation(result: Result) -> None:
+    interval = result["return_interval"] and " (95% interval {} to {})".format(*map(number, result["return_interval"]))
+    low, high, deviation = (number(result[f"return_{name}"]) for name in ("min", "max", "std"))
     facts = {
         "Episodes": result["episodes"],
-        "Return": f"{number(result['return_mean'])} ± {number(result['return_std'])}",
-        "Range": f"{number(result['return_min'])} to {number(result['return_max'])}",
+        "Mean return": number(result["return_mean"]) + (interval or ""),
+        "Spread": f"{low} to {high}, standard deviation {deviation}",
         "Length": result["length_mean"],
     }
     if result["success_rate"] is not None:
-        facts["Success"] = f"{result['success_rate']:.0%}"
+        facts["Success"] = "{:.0%} (95% interval {:.0%} to {:.0%})".format(
+            result["success_rate"], *result["success_interval"]
+        )
     table(facts.items())
 
 
@@ -159,10 +166,10 @@ def _show_evaluation(result: Result) -> None:
 @click.option("--env", metavar="ENV", help="The environment, if not the one that the run trained in.")
 @click.option("--episodes", type=click.IntRange(min=1), default=100, show_default=True, help="How many to play.")
 @flags.seed
-@click.option(
-    "--checkpoint", metavar="best|last|STEPS", default="best", show_default=True, help="Which policy of the run."
-)
-def evaluate(run: str, checkpoint: str, **options: Any) -> Result:
+@flags.checkpoint
+@click.option("--video", metavar="FILE", help="Film the first 3 episodes, as .gif, .mp4 or .webm.")
+@flags.overwrite
+def evaluate(run: str, **options: Any) -> Result:
     """Score a run's policy on fresh episodes.
 
     \b
@@ -170,8 +177,7 @@ def evaluate(run: str, checkpoint: str, **options: Any) -> Result:
       offline-rl evaluate run --episodes 100 --json
     """
     with progress_bar("episodes", options["episodes"]) as progress:
-        chosen = int(checkpoint) if checkpoint.isdecimal() else checkpoint
-        return offline_rl.evaluate(run, checkpoint=chosen, progress=progress, **options).as_dict()
+        return offline_rl.evaluate(run, progress=progress, **options).as_dict()
 
 
 def _show_estimates(result: Result) -> None:

@@ -58,7 +58,7 @@ def stream(path: PathLike | Sequence[PathLike], **options: Any) -> Stream:
 
 
 def load(path: PathLike | Sequence[PathLike], **options: Any) -> Dataset:
-    """Read a file, folder, glob, archive or URI, or a list of them, in any format that `docs/formats.md` lists.
+    """Read a file, folder, glob, archive or URI, or a list of them, in any format that `docs/datasets.md` lists.
 
     The options are `env`, `columns`, `policy`, `action_units`, `horizon`, `episode_per_file`, `salvage` and `limits`.
     """

@@ -46,20 +46,25 @@ def saved_state(run: Run) -> dict[str, Any] | None:
 def plan_the_rest(run: Run, steps_done: int | None, request: Request, team: Team) -> tuple[Plan, dict[str, Any]]:
     """A plan and its settings. What `request` leaves out is as it was, and what it gives must not differ."""
     saved, options = run.settings, dotted(run.options)
-    asked = {"algorithm": request.algorithm, "env": request.env, "seed": request.seed}
-    _refuse_changes(run, {f"--{name}".replace("--algo", "the algo"): (saved.get(name), x) for name, x in asked.items()})
+    _refuse_changes(
+        run,
+        {
+            "the algorithm": (saved["algorithm"], request.algorithm),
+            "--env": (saved.get("env"), request.env),
+            "--seed": (saved["seed"], request.seed),
+        },
+    )
     if request.init and "init" not in saved:
         _refuse_changes(run, {"--init": (None, str(request.init.path))})
     starts_from_init = steps_done is None and "init" in saved
+    workers_before = None if request.ray and not saved["workers"] else saved["workers"]
     complete = dataclasses.replace(
         request,
         env=request.env or saved.get("env"),
         demos=saved.get("demos") if request.demos is None else request.demos,
         seed=saved["seed"],
         init=(request.init or Run(saved["init"])) if starts_from_init else None,
-        workers=(saved["workers"] or None if request.ray else saved["workers"])
-        if request.workers is None
-        else request.workers,
+        workers=workers_before if request.workers is None else request.workers,
         options=options | dict(request.options),
         spaces=run.spaces if steps_done is not None else None,
     )

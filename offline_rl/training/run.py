@@ -14,6 +14,7 @@ from offline_rl import imports, spaces
 from offline_rl.acting.evaluation import Evaluation, score
 from offline_rl.acting.model_policy import ModelPolicy
 from offline_rl.acting.policy import Agent
+from offline_rl.acting.video import check_video_path, filming
 from offline_rl.environments import EnvLike, is_registered, make_env
 from offline_rl.errors import OfflineRLError
 from offline_rl.models.config import ModelConfig
@@ -143,16 +144,26 @@ def evaluate(
     episodes: int = 100,
     seed: int = 0,
     checkpoint: Checkpoint = "best",
+    video: str | Path | None = None,
+    overwrite: bool = False,
     progress: Callable[[int], None] | None = None,
 ) -> Evaluation:
-    """Score a run's policy in `env`, by default the one that it trained in. Episode i starts from `seed + i`."""
+    """Score a run's policy in `env`, by default the one that it trained in. Episode i starts from `seed + i`.
+
+    `video` names a .gif, .mp4 or .webm file for the first three episodes.
+    """
     if episodes < 1:
         raise OfflineRLError("Evaluate at least 1 episode.")
+    if video is not None:
+        check_video_path(video := Path(video).expanduser(), overwrite)
     run = Run(Path(run))
     from_data = run.settings.get("demos_env_id")
     env = env or run.settings.get("env") or (from_data if is_registered(from_data) else None)
     if env is None:
         raise OfflineRLError(f"{run.path} was trained without an environment. Name one with --env.")
     policy = run.load_policy(checkpoint)
-    with contextlib.closing(make_env(env)) as made:
-        return score(made, policy.for_env(made), range(seed, seed + episodes), progress)
+    with (
+        contextlib.closing(make_env(env, render=video is not None)) as made,
+        contextlib.nullcontext(made) if video is None else filming(made, video) as played,
+    ):
+        return score(played, policy.for_env(made), range(seed, seed + episodes), progress)

@@ -30,7 +30,7 @@ class RunWriter:
     def __init__(
         self, path: Path, config: str, both: tuple[Space, Space], state: dict[str, Any] | None, tensorboard: bool
     ) -> None:
-        """With the `state` that the folder holds it carries on from there, and without one it starts the folder anew."""
+        """Carries on from the `state` that the folder holds, or without one starts the folder anew."""
         self.path, self._board = path, None
         tensorboard = tensorboard or (state is not None and (path / "tensorboard").exists())
         rows = [] if state is None else [*Run(path).metrics()[: state["rows"]], *filter(None, [state["row"]])]
@@ -44,8 +44,7 @@ class RunWriter:
             "metrics.jsonl": "".join(map(_line, rows)),
         }
         for name, text in texts.items():
-            with files.replacing(path / name) as partial:
-                partial.write_text(text, encoding="utf-8")
+            files.write_whole(path / name, text.encode())
         (path / "checkpoints").mkdir(exist_ok=True)
         self._row_steps = [row["steps"] for row in rows]
         if tensorboard:

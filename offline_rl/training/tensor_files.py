@@ -34,8 +34,7 @@ def save(path: Path, state: Any) -> None:
         return {"value": objects.encode(value)}
 
     structure = json.dumps(describe(state, ""))
-    with files.replacing(path) as partial:
-        partial.write_bytes(safetensors.torch.save(tensors, {"structure": structure}))
+    files.write_whole(path, safetensors.torch.save(tensors, {"structure": structure}))
 
 
 def load(path: Path) -> Any:

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import signal
 import subprocess
@@ -97,10 +98,15 @@ def test_no_worker_outlives_the_parent(ending):
     with subprocess.Popen(
         [*COMMAND, *arguments], stderr=subprocess.PIPE, text=True, preexec_fn=default_interrupt
     ) as parent:
+        asked = False
         try:
             wait_until(lambda: len(marked_pids()) == 2)
         finally:
-            parent.send_signal(ending)
+            while parent.poll() is None:  # the first Ctrl-C waits for a step to finish, and a later one does not
+                parent.send_signal(ending)
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    parent.wait(5 if asked else 0.6)
+                asked = True
         wait_until(lambda: not any(map(is_running, marked_pids())))
         assert "Traceback" not in parent.stderr.read()
 

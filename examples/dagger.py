@@ -1,0 +1,49 @@
+"""DAgger (Ross et al. 2011): the learner acts, an expert says what it would have done, and the dataset grows.
+
+A clone that has seen only the expert's states is lost after its first mistake. Here it is taught in the states that
+it reaches by itself.
+"""
+
+import argparse
+
+import gymnasium
+
+import offline_rl
+
+ENV = "CartPole-v1"
+
+
+def expert(obs):
+    position, velocity, angle, spin = obs
+    return int(0.1 * position + 0.3 * velocity + 3 * angle + spin > 0)
+
+
+def add_corrections(path, learner, seed, first):
+    env = gymnasium.make(ENV)
+    with offline_rl.Recorder(path, env, overwrite=first, append=not first) as recorder:
+        (obs, _), done = env.reset(seed=seed), False
+        while not done:
+            taken = learner(obs)
+            new_obs, _, terminated, truncated, _ = env.step(taken)
+            # No reward is stored, since it was earned by the action taken and not by the label.
+            recorder.add(obs, expert(obs), None, new_obs, terminated, truncated, taken=taken)
+            obs, done = new_obs, terminated or truncated
+
+
+def main(steps, rounds, out):
+    path, learner = f"{out}-corrections.parquet", lambda obs: 0
+    for index in range(rounds):
+        add_corrections(path, learner, seed=1000 + index, first=index == 0)
+        run = offline_rl.train(
+            "bc", demos=path, steps=steps, out=out, options={"validation_fraction": 0}, overwrite=True
+        )
+        learner = run.load_policy()
+        print(f"{offline_rl.load(path).steps} labels: return {offline_rl.evaluate(run, episodes=10).return_mean:.0f}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=500, help="updates in each round")
+    parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--out", default="runs/dagger")
+    main(**vars(parser.parse_args()))

@@ -1,0 +1,60 @@
+"""The commands that turn what exists into something to show or to ship."""
+
+from typing import Any
+
+import click
+
+import offline_rl
+from offline_rl.cli import flags
+from offline_rl.cli.shell import Result, command, table
+
+
+def _show_report(result: Result) -> None:
+    click.echo(f"Wrote {result['path']} (runs: {result['runs']}, datasets: {result['datasets']})")
+
+
+@command(_show_report)
+@click.argument("paths", metavar="RUN|PATH...", nargs=-1, required=True)
+@click.option("--out", metavar="FILE.html", required=True, help="The page to write.")
+@flags.overwrite
+@flags.env_for_spaces
+@flags.reading
+def report(paths: tuple[str, ...], out: str, **options: Any) -> Result:
+    """Draw runs and datasets on one HTML page.
+
+    Runs that differ only in their seed share a curve, with a band.
+
+    \b
+    Example:
+      offline-rl report runs/* demos.parquet --out report.html
+    """
+    return offline_rl.report(paths, out, **flags.given(options))
+
+
+def _show_export(result: Result) -> None:
+    click.echo(f"Wrote {result['path']}")
+    table(
+        [side[:-1], each["name"], each["dtype"], f"[{', '.join(map(str, each['shape']))}]"]
+        for side in ("inputs", "outputs")
+        for each in result[side]
+    )
+
+
+@command(_show_export)
+@click.argument("run")
+@click.option("--out", metavar="FILE", required=True, help="An .onnx file, or a .pt2 file for torch.export.")
+@flags.checkpoint
+@flags.overwrite
+def export(run: str, out: str, **options: Any) -> Result:
+    """Write a run's policy for another runtime.
+
+    It takes raw observations, and gives actions in the environment's units.
+
+    \b
+    Example:
+      offline-rl export run --out policy.onnx
+    """
+    return offline_rl.export(run, out, **options)
+
+
+COMMANDS = (report, export)

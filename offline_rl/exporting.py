@@ -1,0 +1,191 @@
+"""A run's policy as one file for another runtime. `docs/deployment.md` describes its inputs and outputs."""
+
+import contextlib
+import io
+import json
+import logging
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from gymnasium.spaces import Box, Space
+from torch import Tensor, nn
+
+from offline_rl import files, imports, spaces
+from offline_rl.batch import Batch, leaves, named_leaves, with_leaves
+from offline_rl.errors import OfflineRLError, summary
+from offline_rl.models.model import Model
+from offline_rl.models.recurrent import select_state
+from offline_rl.readers.tensors import to_tensors
+from offline_rl.training.run import Checkpoint, Run
+
+
+def export(
+    run: str | Path | Run, out: str | Path, *, checkpoint: Checkpoint = "best", overwrite: bool = False
+) -> dict[str, Any]:
+    """Write a run's policy as `.onnx`, or as `.pt2` for `torch.export.load`. Gives its inputs and outputs."""
+    path = Path(out).expanduser()
+    if path.suffix not in _WRITERS:
+        raise OfflineRLError(f"Cannot export to {out}. End its name in .onnx, or in .pt2 for torch.export.")
+    if not overwrite:
+        files.refuse_existing(path)
+    if (run := Run(Path(run))).has_custom_policy:
+        raise OfflineRLError(f"{run.path} holds a user-written policy. Export its network with torch.export yourself.")
+    model = run.load_model(checkpoint).requires_grad_(False)
+    policy = _RecurrentPolicy(model) if model.is_recurrent else _Policy(model)
+    inputs = policy.example_inputs()
+    outputs = dict(zip(policy.output_names(), leaves(policy(*inputs.values()))))
+    try:
+        with _quiet():
+            content = _WRITERS[path.suffix](policy.eval(), inputs)
+    except OfflineRLError:
+        raise
+    except Exception as error:
+        raise OfflineRLError(
+            f"Torch cannot export this model: {summary(error).splitlines()[0]} "
+            "Your own model must not branch on values or leave torch in its forward pass."
+        ) from error
+    files.write_whole(path, content)
+    return {"path": str(out), "inputs": _described(inputs), "outputs": _described(outputs)}
+
+
+class _Policy(nn.Module):
+    """From the leaves of raw observations, as floats, to those of the actions that `load_policy` would take."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.model, self.observations = model, spaces.space_tree(model.observation_space)
+        self.accepted = nn.ModuleList(map(_Accepted, spaces.leaf_spaces(model.action_space)))
+
+    def example_inputs(self) -> dict[str, Tensor]:
+        """Two rows, because a size of one would be taken as fixed."""
+        return {name: torch.zeros(2, *leaf.shape) for name, leaf in named_leaves(self.observations, "obs")}
+
+    def output_names(self) -> list[str]:
+        return [name for name, _ in named_leaves(spaces.space_tree(self.model.action_space), "actions")]
+
+    def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
+        batch = Batch(obs=with_leaves(self.observations, iter(inputs)))
+        actions = self.accept(self.model.distribution(batch).mode())
+        return actions[0] if len(actions) == 1 else actions
+
+    def accept(self, actions: Any) -> tuple[Tensor, ...]:
+        return tuple(accepted(leaf) for accepted, leaf in zip(self.accepted, leaves(actions)))
+
+
+class _RecurrentPolicy(_Policy):
+    """Its state is one vector: whether the episode has begun, the memory, and the previous action.
+
+    So zeros start an episode, whatever the model's own initial state is.
+    """
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        self.runs_whole_model = model.overrides("forward")
+        self.like_actions = to_tensors(spaces.zeros(model.action_space, 1))
+        memory = (model if self.runs_whole_model else model.actor).initial_state()
+        self.memory_parts = len(memory)
+        self.shapes = [torch.Size(), *(x.shape for x in memory), *(x.shape[1:] for x in leaves(self.like_actions))]
+
+    def example_inputs(self) -> dict[str, Tensor]:
+        inputs = super().example_inputs() | {"state": torch.zeros(2, sum(shape.numel() for shape in self.shapes))}
+        return inputs | ({"prev_reward": torch.zeros(2)} if self.model.config.lstm_use_prev_reward else {})
+
+    def output_names(self) -> list[str]:
+        return [*super().output_names(), "next_state"]
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        model, given = self.model, iter(inputs)
+        obs, state = with_leaves(self.observations, given), next(given)
+        rows, pieces = state.shape[0], state.split([shape.numel() for shape in self.shapes], dim=1)
+        begun, *parts = (piece.reshape(rows, *shape) for piece, shape in zip(pieces, self.shapes))
+        initial = tuple(x.expand(rows, *x.shape) for x in model.initial_state()[: self.memory_parts])
+        memory = select_state(begun > 0, tuple(parts[: self.memory_parts]), initial)
+        previous = (x.to(like.dtype) for x, like in zip(parts[self.memory_parts :], leaves(self.like_actions)))
+        batch = Batch(obs=obs, prev_actions=with_leaves(self.like_actions, previous), is_first=begun == 0)
+        batch["prev_rewards"] = next(given, torch.zeros_like(begun))
+        if self.runs_whole_model:
+            distribution, _, memory, _ = model(batch, memory)
+        else:
+            features, memory = model.actor(batch, model.preprocess, memory)
+            distribution = model.head(features, model.action_mask(obs))
+        actions = self.accept(distribution.mode())
+        return *actions, torch.cat([x.reshape(rows, -1).float() for x in (begun * 0 + 1, *memory, *actions)], dim=1)
+
+
+class _Accepted(nn.Module):
+    """Actions as the environment takes them: inside the bounds, and whole where it asks for that."""
+
+    low: Tensor
+    high: Tensor
+
+    def __init__(self, space: Space) -> None:
+        super().__init__()
+        self.is_box, self.is_whole = isinstance(space, Box), space.dtype is not None and space.dtype.kind != "f"
+        for name, bound in zip(("low", "high"), spaces.bounds(space)):
+            self.register_buffer(name, torch.tensor(bound.tolist(), dtype=torch.float32))
+
+    def forward(self, actions: Tensor) -> Tensor:
+        if not self.is_box:
+            return actions
+        clipped = actions.maximum(self.low).minimum(self.high)
+        return clipped.round().long() if self.is_whole else clipped
+
+
+def _traced(policy: _Policy, inputs: dict[str, Tensor]) -> torch.export.ExportedProgram:
+    rows = torch.export.Dim("batch")
+    return torch.export.export(
+        policy, tuple(inputs.values()), dynamic_shapes=(tuple({0: rows} for _ in inputs),), strict=False
+    )
+
+
+def _spaces_text(model: Model) -> str:
+    return json.dumps({name: spaces.to_json(getattr(model, name)) for name in ("observation_space", "action_space")})
+
+
+def _as_pt2(policy: _Policy, inputs: dict[str, Tensor]) -> bytes:
+    buffer = io.BytesIO()
+    torch.export.save(_traced(policy, inputs), buffer, extra_files={"spaces.json": _spaces_text(policy.model)})
+    return buffer.getvalue()
+
+
+def _as_onnx(policy: _Policy, inputs: dict[str, Tensor]) -> bytes:
+    imports.optional("onnxscript", "onnx")
+    program = torch.onnx.export(
+        _traced(policy, inputs),
+        input_names=list(inputs),
+        output_names=policy.output_names(),
+        dynamo=True,
+        verbose=False,
+    )
+    assert program
+    proto = program.model_proto
+    for node in proto.graph.node:
+        del node.metadata_props[:]  # stack traces, with the paths of whoever exported
+    for value in (*proto.graph.input, *proto.graph.output):
+        value.type.tensor_type.shape.dim[0].dim_param = "batch"
+    proto.metadata_props.add(key="spaces.json", value=_spaces_text(policy.model))
+    return proto.SerializeToString()
+
+
+_WRITERS = {".onnx": _as_onnx, ".pt2": _as_pt2}
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter warns at length of its own internals."""
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _described(tensors: dict[str, Tensor]) -> list[dict[str, Any]]:
+    return [
+        {"name": name, "dtype": str(x.dtype).removeprefix("torch."), "shape": ["batch", *x.shape[1:]]}
+        for name, x in tensors.items()
+    ]

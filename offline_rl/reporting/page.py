@@ -1,0 +1,51 @@
+"""Putting the sections together."""
+
+import os
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from offline_rl import files
+from offline_rl.data.dataset import Dataset
+from offline_rl.data.loading import Source, Stream, listed
+from offline_rl.errors import OfflineRLError
+from offline_rl.reporting.datasets import dataset_section
+from offline_rl.reporting.sections import shown
+
+
+def report(
+    sources: Source | Sequence[Source], out: str | Path, *, overwrite: bool = False, **options: Any
+) -> dict[str, Any]:
+    """Write one HTML page about runs, folders of runs and datasets. Takes the options of `load` for the datasets."""
+    path = Path(out).expanduser()
+    if path.suffix not in (".html", ".htm"):
+        raise OfflineRLError(f"A report is a web page, so end the name {out} in .html.")
+    if not overwrite:
+        files.refuse_existing(path)
+    found = [(source, _runs_in(source)) for source in listed(sources)]
+    runs = list(dict.fromkeys(run for _, inside in found for run in inside))
+    datasets = [source for source, inside in found if not inside]
+    if not found or (options and not datasets):
+        raise OfflineRLError("Give runs or datasets to report on. Options for reading apply only to datasets.")
+    sections = [dataset_section(source, options) for source in datasets]
+    if runs:
+        from offline_rl.reporting.runs import run_sections  # only runs need torch
+
+        sections = run_sections(runs) + sections
+    template = (resources.files(__package__) / "page.html").read_text(encoding="utf-8")
+    engine = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    page = engine.from_string(template).render(sections=sections, shown=shown)
+    files.write_whole(path, page.encode(errors="replace"))
+    return {"path": os.fspath(out), "runs": len(runs), "datasets": len(datasets)}
+
+
+def _runs_in(source: Source) -> list[Path]:
+    """The run that a path names, or those directly inside it."""
+    if isinstance(source, Dataset | Stream):
+        return []
+    path = Path(source).expanduser()
+    configs = list(path.glob("config.toml")) or sorted(path.glob("*/config.toml"))
+    return [config.parent for config in configs if (config.parent / "spaces.json").exists()]

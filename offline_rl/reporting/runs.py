@@ -1,0 +1,106 @@
+"""Sections about runs: one for each environment, in which runs that differ only in their seed form a group."""
+
+import itertools
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from offline_rl.errors import OfflineRLError
+from offline_rl.options import dotted
+from offline_rl.reporting import charts
+from offline_rl.reporting.sections import Gallery, Picture, Section, Table, shown
+from offline_rl.training.run import Run
+
+_LEARNING = {
+    "evaluation/return_mean": "Evaluated return",
+    "evaluation/success_rate": "Success rate",
+    "episode_reward_mean": "Return while training",
+    "imitation_weight": "Imitation weight",
+}
+_RETURNS = ("evaluation/return_mean", "episode_reward_mean")
+
+
+class _Group:
+    def __init__(self, runs: list[Run], colour: str) -> None:
+        self.runs, self.colour, self.metrics = runs, colour, [run.metrics() for run in runs]
+        self.label = ", ".join(str(run.path) for run in runs)
+        self.teacher = runs[0].settings.get("demos_return_mean")
+
+    def curve(self, key: str) -> charts.Curve | None:
+        seeds = [[(row["steps"], row[key]) for row in rows if row.get(key) is not None] for rows in self.metrics]
+        level = self.teacher if key in _RETURNS else None
+        return charts.Curve(self.colour, [np.array(x, float) for x in seeds if x], level) if any(seeds) else None
+
+
+def run_sections(paths: Sequence[Path]) -> list[Section]:
+    by_env: dict[str, dict[str, list[Run]]] = {}
+    for run in map(Run, paths):
+        if not run.metrics():
+            raise OfflineRLError(f"{run.path} has no metrics yet. Let the run go on for longer.")
+        env = run.settings.get("env") or run.settings.get("demos_env_id") or "Runs without an environment"
+        recipe = _choices(run) | {"demos": run.settings.get("demos_digest")}  # the same data may lie anywhere
+        by_env.setdefault(env, {}).setdefault(json.dumps(recipe, sort_keys=True, default=str), []).append(run)
+    return [
+        _section(env, list(map(_Group, groups.values(), itertools.cycle(charts.COLOURS))))
+        for env, groups in by_env.items()
+    ]
+
+
+def _choices(run: Run) -> dict[str, Any]:
+    """All that the user chose, but for the seed."""
+    settings = {name: run.settings.get(name) for name in ("algorithm", "steps", "demos", "init", "workers")}
+    return settings | dotted(run.options)
+
+
+def _section(env: str, groups: list[_Group]) -> Section:
+    keys = sorted({key for group in groups for rows in group.metrics for row in rows for key in row})
+    galleries = [
+        Gallery("Learning", _pictures(groups, _LEARNING)),
+        Gallery("Losses", _pictures(groups, {key: key for key in keys if "loss" in key})),
+    ]
+    header = ["Run", "Algorithm", "Seed", "Steps", "Best return", "Last return", "Teacher", "Seconds"]
+    summary = Table(header, [_summary(run, rows) for group in groups for run, rows in zip(group.runs, group.metrics)])
+    legend = {group.label: group.colour for group in groups}
+    return Section(env, summary, galleries, legend, [_differences(groups)] if len(groups) > 1 else [])
+
+
+def _summary(run: Run, rows: list[dict[str, Any]]) -> list[Any]:
+    returns = [row[_RETURNS[0]] for row in rows if row.get(_RETURNS[0]) is not None] or [None]
+    settings, last = run.settings, rows[-1]
+    identity = [str(run.path), settings["algorithm"], str(settings["seed"]), last["steps"]]
+    return [*identity, max(returns), returns[-1], settings.get("demos_return_mean"), last["seconds"]]
+
+
+def _pictures(groups: list[_Group], titles: dict[str, str]) -> list[Picture]:
+    pictures = []
+    for key, title in titles.items():
+        if lines := [line for group in groups if (line := group.curve(key))]:
+            notes = ["The band spans the seeds."] * any(len(line.seeds) > 1 for line in lines)
+            if levels := dict.fromkeys(shown(line.level) for line in lines if line.level is not None):
+                notes.append(f"Dashed: the teacher, at {' and '.join(levels)}.")
+            pictures.append(Picture(title, charts.curves(lines), " ".join(notes)))
+    return pictures
+
+
+def _differences(groups: list[_Group]) -> Table:
+    """An option that only one algorithm has is no difference of choice, so it is left out."""
+    choices = [_choices(group.runs[0]) for group in groups]
+    rows = [
+        [key, *(_written(each.get(key)) for each in choices)]
+        for key in dict.fromkeys(key for each in choices for key in each)
+        if len({_written(each[key]) for each in choices if key in each}) > 1 or _is_users_own(key, choices)
+    ]
+    return Table(["Option", *(group.label for group in groups)], rows, "Options that differ")
+
+
+def _is_users_own(key: str, choices: list[dict[str, Any]]) -> bool:
+    """Whether runs of one algorithm differ in having it, as with a key of `custom_model_config`."""
+    having = {each["algorithm"] for each in choices if key in each}
+    return any(key not in each and each["algorithm"] in having for each in choices)
+
+
+def _written(value: Any) -> str | None:
+    return value if value is None or isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
