@@ -19,7 +19,7 @@ EnvLike: TypeAlias = str | Callable[[], gymnasium.Env]
 
 
 def make_env(env: EnvLike, render: bool = False) -> gymnasium.Env:
-    """With `render`, a function that takes a `render_mode` is asked for pictures. Others have to choose it themselves."""
+    """With `render`, a function that takes a `render_mode` is asked for pictures. Others must set it themselves."""
     if isinstance(env, gymnasium.Env):
         raise OfflineRLError("Give an environment's id, or a function that makes one, not an instance.")
     try:

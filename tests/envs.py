@@ -70,3 +70,19 @@ class Masked(gymnasium.Env):
 class Broken(Counter):
     def step(self, action):
         raise RuntimeError("the motor burned out")
+
+
+class Drawn(Counter):
+    """Its picture gets brighter with every step, and has odd sides. It always succeeds."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
+
+    def __init__(self, render_mode=None):
+        super().__init__()
+        self.render_mode = render_mode
+
+    def step(self, action):
+        return *super().step(action)[:4], {"is_success": True}
+
+    def render(self):
+        return np.full((31, 45, 3), 50 * self.obs[0], np.uint8) if self.render_mode else None

@@ -13,7 +13,7 @@ from PIL import Image
 
 # Okabe and Ito's palette, which the colour-blind can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8c6d31")
-_STYLE = {"svg.hashsalt": "", "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
+_STYLE: Any = {"svg.hashsalt": "", "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
 
 
 class Curve(NamedTuple):
@@ -44,7 +44,7 @@ def curves(lines: Sequence[Curve]) -> str:
 def band(seeds: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
     """Steps, and the lowest, mean and highest value at each. A run counts only over the steps that it covers."""
     steps = np.unique(np.concatenate([seed[:, 0] for seed in seeds]))
-    values = np.array([np.interp(steps, *seed.T, left=np.nan, right=np.nan) for seed in seeds])
+    values = np.array([np.interp(steps, seed[:, 0], seed[:, 1], left=np.nan, right=np.nan) for seed in seeds])
     return steps, np.nanmin(values, 0), np.nanmean(values, 0), np.nanmax(values, 0)
 
 

@@ -175,9 +175,10 @@ class Learner:
         self.updates, self._calls = state["updates"], state["calls"]
         for name, optimizer in self.optimizers.items():
             optimizer.load_state_dict(state["optimizers"][name])
-        for name, reader in self._readers().items():
-            if name in state["readers"]:
-                reader.load_state_dict(state["readers"][name])
+        for name, position in state["readers"].items():
+            path, _, attribute = name.rpartition(".")  # looked up by name, as it may open only on first use
+            if reader := getattr((self.imitation or self.algorithm.model).get_submodule(path), attribute, None):
+                reader.load_state_dict(position)
         if self.accelerator:
             self.accelerator.calls.update(state["accelerator"])
 

@@ -1,11 +1,8 @@
 """Real processes, killed at random moments or stopped by a full disk."""
 
-import multiprocessing
 import os
 import random
 import resource
-import signal
-import time
 from pathlib import Path
 
 import numpy as np
@@ -16,14 +13,11 @@ import offline_rl
 from offline_rl import DataError, OfflineRLError, OfflineRLWarning, Recorder
 from offline_rl.data.formats import journal
 from tests.envs import Spaces
-from tests.helpers import assert_same_dataset, process, small_dataset, wait_until
+from tests.helpers import assert_same_dataset, process, small_dataset
+from tests.processes import PROCESSES, kill_soon
 
 pytestmark = pytest.mark.filterwarnings("ignore::offline_rl.OfflineRLWarning")
 BOTH_FORMATS = pytest.mark.parametrize("out", ["a.jsonl", "a.parquet"])
-
-# Children fork from a server that has already imported the package, so that each starts in milliseconds.
-PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload([__name__, "offline_rl.recording", "offline_rl.data.tools", "pandas"])
 
 
 def env():
@@ -38,18 +32,6 @@ def record_in_bursts(out, finished):
 
 def recording_child(out):
     record_in_bursts(out, os.open("finished", os.O_WRONLY | os.O_APPEND))
-
-
-def kill_soon(target, arguments, started, rng, within):
-    child = PROCESSES.Process(target=target, args=arguments)
-    child.start()
-    try:
-        wait_until(lambda: started() or not child.is_alive())
-        time.sleep(rng.uniform(0, within))
-    finally:
-        child.kill()
-        child.join()
-    assert child.exitcode == -signal.SIGKILL
 
 
 @BOTH_FORMATS

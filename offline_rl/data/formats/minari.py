@@ -26,7 +26,6 @@ from offline_rl.data.sources import Source
 from offline_rl.data.tally import Tally
 from offline_rl.environments import is_registered
 from offline_rl.errors import DataError, warn
-from offline_rl.imports import optional
 
 _WRITTEN_AS_VERSION = "0.5.0"
 
@@ -101,7 +100,9 @@ def _shaped(space: Space, column: Tree, name: str, limits: Limits) -> Tree:
 
 
 def _jpeg(data: bytes, allowance: int, limits: Limits) -> np.ndarray:
-    image = optional("PIL.Image", "hdf5").open(io.BytesIO(data), formats=["JPEG"])
+    from PIL import Image
+
+    image = Image.open(io.BytesIO(data), formats=["JPEG"])
     if 3 * image.width * image.height > allowance:
         raise limits.exceeded("unpacked_bytes", "the size of an episode's images")
     return np.asarray(image)

@@ -1,0 +1,70 @@
+import os
+import socket
+from pathlib import Path
+
+import pytest
+
+import offline_rl
+from offline_rl import OfflineRLWarning
+from tests.cluster import run_on_cluster
+from tests.envs import Counter
+from tests.helpers import assert_same_dataset, refused
+from tests.learning import tiny
+from tests.training.test_runs import without_times
+from tests.training.test_workers import DiesOnce
+
+
+class NamesItsNode(Counter):
+    def step(self, action):
+        Path(f"node-{os.environ.get('NODE')}").touch()
+        return super().step(action)
+
+
+def nodes_used():
+    paths = sorted(Path().glob("node-*"))
+    for path in paths:
+        path.unlink()
+    return [path.name for path in paths]
+
+
+def work_on(cluster):
+    on_ray = {"workers": 2, "ray": cluster.address}
+    offline_rl.record(NamesItsNode, episodes=6, out="there.parquet", **on_ray)
+    assert nodes_used() == ["node-0", "node-1"]
+    offline_rl.record(Counter, episodes=6, out="here.parquet")
+    assert_same_dataset(offline_rl.load("there.parquet"), offline_rl.load("here.parquet"))
+
+    arguments = {"env": Counter, "steps": 32, "options": tiny("ppo")}
+    here = offline_rl.train("ppo", out="here", workers=2, **arguments)
+    assert without_times(offline_rl.train("ppo", out="there", **on_ray, **arguments)) == without_times(here)
+
+    with pytest.warns(OfflineRLWarning, match="being replaced"):
+        run = offline_rl.train(
+            "ddpg", env=DiesOnce, steps=32, out="ddpg", options=tiny("ddpg"), **on_ray | {"workers": 1}
+        )
+    assert run.metrics()[-1]["steps"] == 32
+
+    options = tiny("a3c", report_interval=80, evaluation_interval=0)
+    trainer = offline_rl.Trainer(
+        "a3c", env=NamesItsNode, demos="here.parquet", steps=800, out="a3c", options=options, **on_ray
+    )
+    with pytest.warns(OfflineRLWarning, match="being replaced"):
+        for row in trainer:
+            if row["steps"] == 160:
+                assert nodes_used() == ["node-0", "node-1"]
+                cluster.kill_node(1)
+    assert (row["steps"], row["worker_restarts"]) == (800, 1)
+
+
+def test_workers_run_on_two_nodes_and_a_lost_actor_or_node_is_replaced():
+    run_on_cluster(work_on)
+
+
+def test_an_address_without_a_cluster_is_refused_and_none_is_started():
+    arguments = ["train", "ppo", "--env", "CartPole-v1", "--steps", 10, "--out", "run", "--ray"]
+    for address in ("local", ""):
+        assert "is not the address of a cluster" in refused(*arguments, address)
+    with socket.socket() as ours:
+        ours.bind(("127.0.0.1", 0))
+        assert "Nothing answers" in refused(*arguments, f"127.0.0.1:{ours.getsockname()[1]}")
+    assert not Path("run").exists()
