@@ -9,6 +9,7 @@ import contextlib
 import fcntl
 import importlib
 import os
+import secrets
 import signal
 import socket
 import struct
@@ -17,9 +18,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.helpers import ROOT, wait_until
-
-RAY = [sys.executable, "-m", "ray.scripts.scripts"]
+from tests.helpers import ROOT
 
 
 def run_on_cluster(function, timeout=400):
@@ -29,6 +28,8 @@ def run_on_cluster(function, timeout=400):
         environment = os.environ | {
             "HOME": home,
             "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]),
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+            "RAY_TMPDIR": home,
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps 127.0.0.1 as it is given
@@ -56,55 +57,21 @@ def _bring_loopback_up():
         fcntl.ioctl(handle, set_flags, struct.pack("16sH22x", b"lo", up))
 
 
-def _free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+def _drive(module, name, network):
+    assert Path.home().joinpath("ray_bootstrap_config.yaml").exists(), "Start it through run_on_cluster."
+    from ray.cluster_utils import Cluster
 
-
-class Cluster:
-    def __init__(self):
-        self.port, self.nodes = _free_port(), []
-        self.address = f"127.0.0.1:{self.port}"
-
-    def start(self):
-        self.add_node("--head", f"--port={self.port}", "--include-dashboard=false", f"--temp-dir={Path.home()}/r")
-        self.add_node(f"--address={self.address}")
-
-    def add_node(self, *flags):
-        """Its processes know its number from the variable NODE."""
-        log = Path.home() / f"node-{len(self.nodes)}.log"
-        common = ["--block", "--node-ip-address=127.0.0.1", "--num-cpus=1", "--object-store-memory=100000000"]
-        common += [
-            "--disable-usage-stats",
-            "--dashboard-agent-listen-port=0",
-            "--min-worker-port=0",
-            "--max-worker-port=0",
-        ]
-        with log.open("w") as output:
-            environment = os.environ | {"NODE": str(len(self.nodes)), "PYTHONUNBUFFERED": "1"}
-            node = subprocess.Popen(
-                [*RAY, "start", *common, *flags], stdout=output, stderr=output, env=environment, start_new_session=True
-            )
-        self.nodes.append(node)
-        wait_until(lambda: "runtime started" in log.read_text() or node.poll() is not None)
-        assert node.poll() is None, log.read_text()
-
-    def kill_node(self, number):
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.nodes[number].pid, signal.SIGKILL)
-        self.nodes[number].wait()
-
-    def close(self):
-        for number in reversed(range(len(self.nodes))):
-            self.kill_node(number)
+    if network == "isolated":
+        _bring_loopback_up()
+    cluster, node = Cluster(), {"node_ip_address": "127.0.0.1", "num_cpus": 1, "object_store_memory": 10**8}
+    try:
+        cluster.add_node(include_dashboard=False, env_vars={"NODE": "0"}, **node)
+        cluster.add_node(env_vars={"NODE": "1"}, **node)
+        getattr(importlib.import_module(module), name)(cluster)
+    finally:
+        cluster.shutdown()
 
 
 if __name__ == "__main__":
-    module, name, network = sys.argv[1:]
-    assert Path.home().joinpath("ray_bootstrap_config.yaml").exists(), "Start it through run_on_cluster."
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    if network == "isolated":
-        _bring_loopback_up()
-    with contextlib.closing(Cluster()) as cluster:
-        cluster.start()
-        getattr(importlib.import_module(module), name)(cluster)
+    _drive(*sys.argv[1:])

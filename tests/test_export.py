@@ -50,7 +50,7 @@ def trained(name, pair, options):
     env = Masked if pair[0] is Masked.observation_space else functools.partial(Spaces, *pair)
     offline_rl.record(env, episodes=3, out="demos.parquet")
     rates = {"actor_lr" if "actor_lr" in ALGORITHMS[name].Config.dotted_keys() else "lr": 0.03}
-    options = tiny(name, evaluation_interval=0, **options, **rates)
+    options = tiny(name, **options, **rates)
     offline_rl.train(name, env=env, demos="demos.parquet", steps=16, out="first", workers=0, options=options)
     Path("demos.parquet").unlink()
     return shutil.move("first", "run")

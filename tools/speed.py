@@ -23,6 +23,7 @@ ROWS = {
     "The same with --compile": ("ours ppo compile", "sb3 ppo", 0),
     "TD3, Pendulum, 256x256": ("ours td3", "sb3 td3", 11.5 * TD3_STEPS),
     "BC updates, 256x256": ("ours bc", "d3rlpy bc", 3 * OFFLINE_UPDATES),
+    "TD3+BC updates, 256x256": ("ours td3bc", "d3rlpy td3bc", 11.5 * OFFLINE_UPDATES),
     "TD3 until Pendulum reaches -175": ("ours solve td3", "sb3 solve td3", 0),
     "PPO until CartPole reaches 475": ("ours solve ppo", "sb3 solve ppo", 0),
     "Read JSON Lines": ("ours read data.jsonl", "rllib read data.jsonl", 0),

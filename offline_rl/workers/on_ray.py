@@ -102,7 +102,7 @@ class RayHost:
         if self._connected_here:
             try:
                 ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-            except (OSError, RuntimeError, ValueError, ImportError) as error:
+            except (OSError, RuntimeError, ValueError, ImportError, ray.exceptions.RayError) as error:
                 raise OfflineRLError(f"Cannot join the Ray cluster at {address}. {summary(error)}") from None
 
     def start(self, recipe: bytes, number: int) -> Worker:

@@ -52,7 +52,7 @@ def work_on(cluster):
         for row in trainer:
             if row["steps"] == 160:
                 assert nodes_used() == ["node-0", "node-1"]
-                cluster.kill_node(1)
+                cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=False)
     assert (row["steps"], row["worker_restarts"]) == (800, 1)
 
 
