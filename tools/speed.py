@@ -54,7 +54,6 @@ def make_data(folder, episodes=400, length=256):
     with warnings.catch_warnings(action="ignore"):
         for name in ("data.jsonl", "data.parquet", "data.npz"):
             dataset.save(folder / name)
-            dataset.select([0]).save(folder / f"small-{name}")
 
 
 def run(job, seed, folder):

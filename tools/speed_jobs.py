@@ -5,13 +5,14 @@ A job prints the seconds of its work, and apart from them those of start-up and 
 
 import functools
 import json
+import statistics
 import sys
 import tempfile
 import time
 from pathlib import Path
 
 STARTED = time.perf_counter()
-PPO_STEPS, TD3_WARM_UP, TD3_STEPS, OFFLINE_UPDATES, BATCHES = 8192, 300, 1000, 1000, 1000
+PPO_STEPS, TD3_WARM_UP, TD3_STEPS, OFFLINE_UPDATES, BATCHES = 20_480, 300, 2000, 2000, 1000
 WIDE = [256, 256]
 GOALS = {
     "td3": ("Pendulum-v1", -175, 500, 20_000),
@@ -23,6 +24,12 @@ def timed(work):
     started = time.perf_counter()
     work()
     return {"seconds": time.perf_counter() - started, "start_up": started - STARTED}
+
+
+def repeated(work):
+    """The median of five. One short call would mostly time the system handing out fresh memory."""
+    results = [timed(functools.partial(work, number)) for number in range(5)]
+    return results[0] | {"seconds": statistics.median(result["seconds"] for result in results)}
 
 
 def mean_return(act, env_id):
@@ -109,15 +116,13 @@ class Ours:
     def read(self, name):
         from offline_rl import load
 
-        load(f"small-{name}")  # the first call imports the readers
-        return timed(lambda: load(name))
+        return repeated(lambda _: load(name))
 
     def write(self, name):
         from offline_rl import load
 
         dataset = load("data.parquet")
-        dataset.select([0]).save(self.scratch / f"first-{name}")
-        return timed(lambda: dataset.save(self.scratch / name))
+        return repeated(lambda number: dataset.save(self.scratch / f"{number}-{name}"))
 
     def draw(self):
         from offline_rl import Reader
@@ -203,12 +208,12 @@ class RLlib:
         self.offline, self.scratch = offline, scratch
 
     def read(self, name):
-        return timed(lambda: list(self.offline.JsonReader(name).read_all_files()))
+        return repeated(lambda _: list(self.offline.JsonReader(name).read_all_files()))
 
     def write(self, name):
         batches = list(self.offline.JsonReader("data.jsonl").read_all_files())
         writer = self.offline.JsonWriter(str(self.scratch), compress_columns=[])
-        return timed(lambda: [writer.write(batch) for batch in batches])
+        return repeated(lambda _: [writer.write(batch) for batch in batches])
 
     def draw(self):
         reader = self.offline.JsonReader("data.jsonl")
@@ -220,14 +225,13 @@ class PyArrow:
         import pyarrow.parquet
 
         self.parquet, self.scratch = pyarrow.parquet, scratch
-        self.parquet.read_table("small-data.parquet")
 
     def read(self, name):
-        return timed(lambda: self.parquet.read_table(name))
+        return repeated(lambda _: self.parquet.read_table(name))
 
     def write(self, name):
         table = self.parquet.read_table("data.parquet")
-        return timed(lambda: self.parquet.write_table(table, self.scratch / name))
+        return repeated(lambda number: self.parquet.write_table(table, self.scratch / f"{number}-{name}"))
 
 
 if __name__ == "__main__":

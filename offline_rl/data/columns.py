@@ -124,9 +124,11 @@ def _interpret_dones(batch: Batch) -> None:
 
 
 def check_lengths(batch: Batch) -> None:
-    for single in (name for name, leaf in named_leaves(batch) if not np.ndim(leaf)):
-        raise DataError(f"{single} is a single value, where a list with one for each step should be")
-    lengths = {name: len(leaf) for name, leaf in named_leaves(batch)}
+    lengths = {}
+    for name, leaf in named_leaves(batch):
+        if not np.ndim(leaf):
+            raise DataError(f"{name} is a single value, where a list with one for each step should be")
+        lengths[name] = len(leaf)
     usual = max(set(lengths.values()), key=list(lengths.values()).count, default=0)
     for name, length in lengths.items():
         if length != usual:

@@ -27,8 +27,13 @@ Layout = dict[str, Tree]
 
 def leaf_of(column: np.ndarray) -> Leaf:
     if column.dtype != object:
-        return Leaf(column.dtype.name, column.shape[1:])
+        return _numeric_leaf(column.dtype, column.shape[1:])
     return Leaf(TEXT if all(value is None or isinstance(value, str) for value in column) else OBJECT)
+
+
+@functools.lru_cache(256)  # it is asked for every column of every line, and a dtype's name is slow to make
+def _numeric_leaf(dtype: np.dtype, shape: tuple[int, ...]) -> Leaf:
+    return Leaf(dtype.name, shape)
 
 
 def layout_of(batch: Batch) -> Layout:

@@ -23,7 +23,7 @@ class Averages:
         for name, value in metrics.items():
             self._pending[name].append(value)
         self._added += 1
-        if self._added % 500 == 0:
+        if self._added % 100 == 0:  # more small tensors than this, kept alive, fragment the heap
             self.settle()
 
     def settle(self) -> None:
