@@ -78,7 +78,8 @@ def plan_the_rest(run: Run, steps_done: int | None, request: Request, team: Team
         raise DataError(f"The run's demonstrations cannot be read again. Give them with --demos. {error}") from None
 
     now, settings = dotted(plan.config.as_dict()), settings_of(plan, complete)
-    _refuse_changes(run, {key: (options.get(key), x) for key, x in now.items() if key not in _FREE_TO_CHANGE})
+    settled = complete.options.keys() - _FREE_TO_CHANGE  # an option that is newer than the run takes its default
+    _refuse_changes(run, {key: (options.get(key), x) for key, x in now.items() if key in settled})
     if steps_done is not None:
         spaces.check_fit(f"The run {run.path}", run.spaces, plan.spaces)
     if settings.get("demos_digest") != saved.get("demos_digest"):

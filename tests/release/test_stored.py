@@ -1,0 +1,56 @@
+"""What users stored with a release opens whole in every later one. `v1/` is never written again."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Dict, Discrete
+
+import offline_rl
+from tests.helpers import assert_same, assert_same_dataset, cli_json, columns
+
+V1 = Path(__file__).parent / "v1"
+EXPECTED = json.loads((V1 / "expected.json").read_text())
+pytestmark = pytest.mark.filterwarnings("ignore::offline_rl.OfflineRLWarning")
+
+
+def rich():
+    """What the lossless samples hold."""
+    steps = columns(note=["a", "=b", "", "é", "c"], infos=[{"at": np.float32([t, 1])} for t in range(5)])
+    for name in ("obs", "new_obs"):
+        steps[name] = {"x": steps[name], "mode": np.arange(5) % 2 + 1}
+    space = Dict(x=Box(-np.inf, 200, (1,)), mode=Discrete(2, start=1))
+    return offline_rl.Dataset.from_arrays(steps, space, Discrete(2), env_id="Sample-v0", metadata={"by": "a script"})
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.jsonl.zst", "a.parquet", "shards", "interrupted.parquet"])
+def test_lossless_formats(name):
+    assert_same_dataset(offline_rl.load(V1 / name), rich())
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.npz", "a.hdf5", "minari"])
+def test_other_formats(name):
+    found = offline_rl.load(V1 / name)
+    assert_same({key: found[key].tolist() for key in columns()}, {key: x.tolist() for key, x in columns().items()})
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_a_run_acts_as_it_did_reports_and_resumes(name):
+    policy = offline_rl.load_policy(shutil.copytree(V1 / name, "run"))
+    actions = [policy(np.float32([0.6, 0.8, speed])) for speed in range(3)]
+    np.testing.assert_allclose(actions, EXPECTED[name], atol=1e-5)
+    assert cli_json("report", "run", "--out", "a.html")["runs"] == 1
+    algorithm = offline_rl.Run("run").settings["algorithm"]
+    resumed = cli_json("train", algorithm, "--demos", V1 / "demos.parquet", "--steps", 32, "--out", "run", "--resume")
+    assert resumed["steps"] == 32
+
+
+def test_a_run_from_a_gpu_and_from_before_an_option_existed_goes_on():
+    config = Path(shutil.copytree(V1 / "run-td3", "run"), "config.toml")
+    text = config.read_text().replace('device = "cpu"', 'device = "cuda"').replace("use_huber = false\n", "")
+    assert "cuda" in text and "use_huber" not in text
+    config.write_text(text)
+    assert cli_json("evaluate", "run", "--episodes", 1)["episodes"] == 1
+    assert cli_json("train", "td3", "--demos", V1 / "demos.parquet", "--steps", 24, "--out", "run", "--resume")

@@ -1,0 +1,28 @@
+"""The shortest runs that show demonstrations paying. The benchmark in `tools/` has the long ones."""
+
+import pytest
+
+import offline_rl
+
+SHORT = {"train_batch_size": 400, "sgd_minibatch_size": 100, "evaluation_duration": 3}
+
+
+@pytest.fixture
+def teacher():
+    return offline_rl.record("CartPole-v1", "expert", noise=0.7, episodes=20, out="demos.parquet")["return_mean"]
+
+
+def test_the_first_updates_from_a_clone_do_not_destroy_it(teacher):
+    offline_rl.train("bc", demos="demos.parquet", steps=200, out="clone")
+    run = offline_rl.train("ppo", env="CartPole-v1", init="clone", steps=2000, out="run", options=SHORT)
+    first, *later = (row["evaluation/return_mean"] for row in run.metrics())
+    assert first > teacher and min(later) > 0.7 * first
+
+
+def test_the_policy_passes_a_mediocre_teacher_as_the_weight_falls_to_zero(teacher):
+    options = SHORT | {"imitation.clone_updates": 200, "evaluation_interval": 0}
+    options.pop("evaluation_duration")
+    last = offline_rl.train(
+        "ppo", env="CartPole-v1", demos="demos.parquet", steps=16_000, out="run", options=options
+    ).metrics()[-1]
+    assert last["imitation_weight"] == 0 and last["episode_reward_mean"] > 1.3 * teacher
