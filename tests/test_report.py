@@ -52,9 +52,10 @@ def test_the_page_in_a_browser_at_desktop_and_phone_width(page):
             titles = tab.locator("figcaption").all_inner_texts()
             assert {"Evaluated return", "Imitation weight", "policy_loss", "Returns", "Lengths"} <= set(titles)
             assert {"actions[0]", f"obs.{HOSTILE}", "obs.camera, at a random step"} <= set(titles)
+            assert tab.get_by_text("bands span them").count() == 2
             hostile, seeds = tab.locator(".legend li").all_inner_texts()
             assert hostile.endswith(HOSTILE) and seeds == f"{page.parent / 'a0'}, {page.parent / 'a1'}"
-            teacher = f"The band spans the seeds. Dashed: the teacher, at {offline_rl.load(DEMOS).return_mean:.1f}."
+            teacher = f"Dashed: the teacher, at {offline_rl.load(DEMOS).return_mean:.1f}."
             assert tab.locator("figure .note").first.inner_text() == teacher
             assert tab.locator("#part-1 table").last.locator("td").all_inner_texts() == ["lr", "0.002", "0.001"]
         browser.close()

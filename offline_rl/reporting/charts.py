@@ -36,7 +36,9 @@ def curves(lines: Sequence[Curve]) -> str:
             if level is not None:
                 axes.axhline(level, color=colour, linestyle="--", linewidth=1)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        axes.locator_params(nbins=5)
+        axes.set_xlim(0, max(axes.get_xlim()[1], 1))
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        axes.locator_params("y", nbins=5)
         axes.grid(alpha=0.25)
         return _svg(figure)
 

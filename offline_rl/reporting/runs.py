@@ -57,9 +57,11 @@ def _choices(run: Run) -> dict[str, Any]:
 
 def _section(env: str, groups: list[_Group]) -> Section:
     keys = sorted({key for group in groups for rows in group.metrics for row in rows for key in row})
+    losses = {key: key for key in keys if "loss" in key and key != "clone_loss"}  # that one is a single point
+    note = "Lines are means over seeds, and bands span them." * any(len(group.runs) > 1 for group in groups)
     galleries = [
-        Gallery("Learning", _pictures(groups, _LEARNING)),
-        Gallery("Losses", _pictures(groups, {key: key for key in keys if "loss" in key})),
+        Gallery("Learning", _pictures(groups, _LEARNING), note),
+        Gallery("Losses", _pictures(groups, losses), note),
     ]
     header = ["Run", "Algorithm", "Seed", "Steps", "Best return", "Last return", "Teacher", "Seconds"]
     summary = Table(header, [_summary(run, rows) for group in groups for run, rows in zip(group.runs, group.metrics)])
@@ -78,10 +80,8 @@ def _pictures(groups: list[_Group], titles: dict[str, str]) -> list[Picture]:
     pictures = []
     for key, title in titles.items():
         if lines := [line for group in groups if (line := group.curve(key))]:
-            notes = ["The band spans the seeds."] * any(len(line.seeds) > 1 for line in lines)
-            if levels := dict.fromkeys(shown(line.level) for line in lines if line.level is not None):
-                notes.append(f"Dashed: the teacher, at {' and '.join(levels)}.")
-            pictures.append(Picture(title, charts.curves(lines), " ".join(notes)))
+            levels = " and ".join(dict.fromkeys(shown(line.level) for line in lines if line.level is not None))
+            pictures.append(Picture(title, charts.curves(lines), levels and f"Dashed: the teacher, at {levels}."))
     return pictures
 
 
