@@ -117,11 +117,12 @@ def from_logs(algorithm, env, demos, steps, target, **more):
 TD3BC_HOPPER = from_logs("td3bc", "Hopper-v5", "hopper-medium", 30_000, 1200)
 OFFLINE = [
     from_logs("marwil", "Hopper-v5", "hopper-medium", 30_000, 1200),
+    from_logs("td3bc", "Pendulum-v1", "pendulum-random", 30_000, -250),
     TD3BC_HOPPER,
     from_logs("iql", "Hopper-v5", "hopper-medium", 30_000, 1200),
-    from_logs("td3bc", "Pendulum-v1", "pendulum-random", 30_000, -250),
     from_logs("cql", "CartPole-v1", "cartpole-random", 10_000, 150),
     from_logs("cql", "Hopper-v5", "hopper-medium", 30_000, 1200, seeds=(0,)),
+    without(TD3BC_HOPPER, "n-step targets", {"n_step": 1}),
     without(TD3BC_HOPPER, "layer norm", {"critic_layer_norm": False}),
     variant(TD3BC_HOPPER, "with critic penalty", options={"critic_penalty": 1.0}),
 ]

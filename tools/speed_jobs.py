@@ -96,7 +96,7 @@ class Ours:
         return self._train("bc", OFFLINE_UPDATES, options, flags, demos="data.parquet")
 
     def td3bc(self, flags=""):
-        options = {"model.fcnet_hiddens": WIDE, "critic_hiddens": WIDE, "critic_layer_norm": False}
+        options = {"model.fcnet_hiddens": WIDE, "critic_hiddens": WIDE, "critic_layer_norm": False, "n_step": 1}
         return self._train("td3bc", OFFLINE_UPDATES, options, flags, demos="data.parquet")
 
     def solve(self, algorithm):

@@ -16,7 +16,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from offline_rl.algorithms.base import Objective
 from offline_rl.algorithms.config import Task
-from offline_rl.algorithms.q_learning import QLearning, QLearningConfig, bootstrapped, successors
+from offline_rl.algorithms.q_learning import QLearning, QLearningConfig, bootstrapped, defaults_for_logs, successors
 from offline_rl.batch import Batch
 
 
@@ -45,7 +45,7 @@ class IQL(QLearning):
 
     @classmethod
     def defaults(cls, task: Task) -> dict[str, Any]:
-        return super().defaults(task) | {"model.vf_share_layers": False}
+        return super().defaults(task) | defaults_for_logs(task) | {"model.vf_share_layers": False}
 
     def losses(self, batch: Batch, wanted: Collection[str] = ()) -> Objective:
         config = self.config

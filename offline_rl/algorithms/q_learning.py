@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, cast
 
+import numpy as np
 import torch
 from gymnasium.spaces import Box, Discrete, Space
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
@@ -148,6 +149,21 @@ class QLearning(Algorithm):
         q = self.critic(features.detach(), actions, first_only=True)[0]
         loss = -batch.mean(q) / batch.mean(q.detach().abs()).clamp(min=1e-6) if normalize else -batch.mean(q)
         return loss if overshoot is None else loss + batch.mean((overshoot / scale.half_range).square().mean(-1))
+
+
+def defaults_for_logs(task: Task) -> dict[str, Any]:
+    """Several logged rewards in a target carry a distant failure back fast, but they value the logged policy.
+
+    That misleads where it acted at random. So the window grows with the correlation of consecutive actions, which is 0
+    for random ones and about 0.5 for a controller's.
+    """
+    correlation = 0.0
+    if task.demos is not None and isinstance(task.action_space, Box) and task.demos.steps > 1:
+        actions = task.demos["actions"].astype(np.float64)
+        if (varied := actions.var(0) > 0).any():
+            actions = actions[:, varied]
+            correlation = 1 - np.mean(np.diff(actions, axis=0).var(0) / (2 * actions.var(0)))
+    return {"n_step": int(np.clip(1 + round(8 * correlation), 1, 5)), "tau": 0.02}
 
 
 def bootstrapped(batch: Batch, next_values: Tensor) -> Tensor:

@@ -13,13 +13,20 @@ from pydantic import NonNegativeFloat, PositiveFloat
 
 from offline_rl.algorithms.base import Objective
 from offline_rl.algorithms.config import Task
-from offline_rl.algorithms.q_learning import QLearning, SmoothingConfig, at_successors, bootstrapped, successors
+from offline_rl.algorithms.q_learning import (
+    QLearning,
+    SmoothingConfig,
+    at_successors,
+    bootstrapped,
+    defaults_for_logs,
+    successors,
+)
 from offline_rl.batch import Batch
 from offline_rl.data.dataset import Dataset
 
 
 class TD3BCConfig(SmoothingConfig):
-    alpha: PositiveFloat = 2.5
+    alpha: PositiveFloat = 10.0
     """Weight of the value against the cloning error."""
     critic_penalty: NonNegativeFloat = 0.0
     """Weight, in the target, of the squared distance from the logged next action."""
@@ -33,7 +40,7 @@ class TD3BC(QLearning):
     @classmethod
     def defaults(cls, task: Task) -> dict[str, Any]:
         own = {"model.action_distribution": "deterministic", "policy_delay": 2, "critic_layer_norm": True}
-        return super().defaults(task) | own
+        return super().defaults(task) | defaults_for_logs(task) | own
 
     def prepare(self, episodes: Dataset) -> Dataset:
         """Add the action that was logged where each step's n-step window ends, if the episode goes on that far."""

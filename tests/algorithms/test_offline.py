@@ -174,3 +174,17 @@ def test_bad_weights_are_refused(column, message):
 def test_a_gaussian_averages_two_routes_and_a_mixture_takes_one():
     passed = two_routes.main(300, "run")
     assert passed["gaussian"] < 0.1 and passed["mixture"] > 0.9
+
+
+@pytest.mark.parametrize("name", ["td3bc", "iql"])
+def test_targets_look_further_ahead_in_a_controllers_logs_than_in_random_ones(name):
+    t = np.arange(2000)
+    for actions, n_step in ((np.random.default_rng(0).uniform(-1, 1, 2000), 1), (np.sin(t / 3), 5), (t * 0.0, 1)):
+        columns = {
+            "obs": t[:, None] / 2000,
+            "actions": np.c_[actions, t * 0 + 0.5],
+            "rewards": t * 0.0,
+            "eps_id": t // 100,
+        }
+        run = offline_rl.train(name, demos=offline_rl.Dataset.from_arrays(columns), steps=1, out="run", overwrite=True)
+        assert run.options["n_step"] == n_step
