@@ -4,6 +4,9 @@ from pathlib import Path
 import hypothesis
 import pytest
 
+# Tests run side by side, where threads that wait for each other only slow them down.
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
 
@@ -12,4 +15,3 @@ hypothesis.settings.load_profile("seeded")
 def _work_in_a_temporary_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent.parent), prepend=os.pathsep)
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")

@@ -98,6 +98,7 @@ def _messages_on_stderr() -> Iterator[None]:
             note(f"Warning: {click.unstyle(text)}")
 
     logger, handler = logging.getLogger("offline_rl"), Handler()
+    level_before = logger.level
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     with warnings.catch_warnings():
@@ -107,6 +108,7 @@ def _messages_on_stderr() -> Iterator[None]:
             yield
         finally:
             logger.removeHandler(handler)
+            logger.setLevel(level_before)
 
 
 def printable(text: str) -> str:

@@ -1,4 +1,4 @@
-"""The options under `model.`."""
+"""The shape of a model."""
 
 from typing import Any, Literal, Self
 
@@ -12,6 +12,8 @@ Activation = Literal["tanh", "relu", "elu", "silu"]
 
 
 class ModelConfig(Options):
+    """The options under `model.`."""
+
     fcnet_hiddens: list[PositiveInt] = Field(default=[64, 64])
     """Widths of the encoder's layers."""
     fcnet_activation: Activation = "tanh"

@@ -41,7 +41,7 @@ def tuned_cpu(config: RunConfig, task: Task, team: Team) -> Iterator[None]:
     """Small networks run fastest on one thread. Adam's moments for idle units decay into slow denormals."""
     before = torch.get_num_threads()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    spare = min(max(cores - task.workers, 1), 8)
+    spare = min(max(cores - task.workers, 1), before, 8)  # `before` respects OMP_NUM_THREADS
     torch.set_num_threads(config.num_threads or (spare if is_heavy(config, task) and team.size == 1 else 1))
     torch.set_flush_denormal(True)
     try:

@@ -45,7 +45,7 @@ def test_the_main_job_end_to_end():
 def test_a_clone_needs_no_environment_and_is_evaluated_in_the_one_that_its_data_names():
     result = cli("train", "bc", "--demos", MOUNTAIN_CAR, "--steps", 100, "--out", "run")
     assert "chosen for the lowest validation loss" in result.stdout and "validation loss" in result.stderr
-    assert "Return" in cli("evaluate", "run", "--episodes", 1).stdout
+    assert "Mean return" in cli("evaluate", "run", "--episodes", 1).stdout
 
 
 TRAIN = ["train", "ppo", "--steps", 10, "--out", "run"]

@@ -11,7 +11,7 @@ import torch._lazy.ts_backend
 import offline_rl
 from offline_rl import OfflineRLWarning
 from offline_rl.algorithms import ALGORITHMS
-from offline_rl.batch import leaves, with_leaves
+from offline_rl.batch import leaves, tree_map, with_leaves
 from offline_rl.readers.tensors import to_tensors
 from offline_rl.training import acceleration
 from offline_rl.training.learner import Learner
@@ -106,13 +106,19 @@ def lazy():
 
 
 @EVERY_ALGORITHM
-def test_another_device_computes_the_same_gradients(name, lazy):
-    """The lazy device has real values, and rejects mixed devices. Its random numbers are the CPU's."""
+def test_another_device_computes_the_same_gradients(name, lazy, monkeypatch):
+    """The lazy device has real values, and rejects mixed devices.
+
+    It makes doubles of a loss times a Python number, so the networks are in doubles throughout.
+    """
+    monkeypatch.setattr(torch, "randn_like", lambda x: torch.randn(x.shape).to(x))
+    monkeypatch.setattr(torch, "rand_like", lambda x: torch.rand(x.shape).to(x))
     found = []
     for device in ("cpu", lazy):
         algorithm = make_algorithm(name, {}, VECTOR, TORQUE)
         batch, demos = to_tensors(batch_for(algorithm), device), demos_for(algorithm.model)
-        hook = offline_rl.ImitationModel(algorithm.to(device).model, demos, seed=0)
+        batch = tree_map(lambda x: x.double() if x.is_floating_point() else x, batch)
+        hook = offline_rl.ImitationModel(algorithm.double().to(device).model, demos, seed=0)
         torch.manual_seed(0)
         losses = hook.custom_loss(algorithm.losses(batch).losses, batch)
         groups = algorithm.parameter_groups()  # lazy tensors cannot be views, so the optimizers stay out of this

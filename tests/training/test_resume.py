@@ -85,6 +85,7 @@ def test_an_online_run_gets_all_its_state_back_and_does_not_clone_again(name, ca
     tensor_files.save(Path("before"), saved)
     assert Path("again").read_bytes() == Path("before").read_bytes()
 
+    caplog.clear()
     with caplog.at_level("INFO"):
         run = offline_rl.train(name, out="run", resume=True, **arguments)
     assert "Resuming from step 32" in caplog.text and "Cloning" not in caplog.text
