@@ -66,9 +66,13 @@ def _takes_render_mode(factory: Callable[..., gymnasium.Env]) -> bool:
 
 def frame_of(env: gymnasium.Env) -> np.ndarray:
     """What the environment looks like now, as bytes `[height, width, 3]`."""
-    frame: Any = None
-    with environment_failure(), contextlib.suppress(NotImplementedError):
-        frame = env.render()
+    try:
+        frame: Any = env.render()
+    except NotImplementedError:
+        frame = None
+    except Exception as error:
+        hint = " Without a screen, set MUJOCO_GL to egl or osmesa." * ("OpenGL" in str(error))
+        raise OfflineRLError(f"The environment failed to draw with {located(error)}.{hint}") from error
     if not (isinstance(frame, np.ndarray) and frame.dtype == np.uint8 and frame.ndim == 3 and frame.shape[2] in (3, 4)):
         raise OfflineRLError(
             "The environment draws no pictures. With render_mode='rgb_array', "

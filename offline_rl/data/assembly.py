@@ -203,6 +203,9 @@ class Assembler:
                 )
             else:
                 self.first_lone_done = self.first_lone_done or Place(self.files[batch[FILE][last[lone][0]]].file)
+        if stated := self.reading.options.horizon:
+            unmarked = last[~ends(batch)[last] & (found.lengths == stated)]
+            batch["truncateds"] = batch["truncateds"] | np.isin(np.arange(found.steps), unmarked)
         columns = batch.without(*_WORKING, *(("has_new_obs",) if batch["has_new_obs"].all() else ()))
         ordered = Batch(columns.select(*layout.CORE) | columns)
         return Chunk(Dataset(ordered, found.offsets, found.header), self.files, batch.select(FILE, NUMBER))

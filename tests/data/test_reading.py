@@ -358,3 +358,9 @@ def test_limits_refuse_and_can_be_raised(content, limit):
 )
 def test_absurd_nesting_is_refused(content):
     assert "depth of nesting" in refused("inspect", write("a.json", content))
+
+
+def test_a_horizon_ends_episodes_that_have_only_an_id():
+    Path("log.csv").write_text("episode,obs,action\na,0.5,1\na,1.5,0\nb,2.5,1\n")
+    assert offline_rl.load("log.csv", horizon=2)["truncateds"].tolist() == [False, True, False]
+    assert not offline_rl.load("log.csv")["truncateds"].any()
