@@ -110,24 +110,20 @@ def print_table(rows, out, with_baselines):
 
     others = list(baselines(rows[0])) if with_baselines else []
     keys = ["teacher", "clone", "best", "last"]
-    header = [
-        "Learner",
-        "Environment",
-        "Demonstrations",
-        "Steps",
-        "Target",
-        *map(str.capitalize, keys),
-        *others,
-        "CPU seconds",
-    ]
-    print("\n| " + " | ".join(header) + " |\n" + "|---" * len(header) + "|")
+    labels = [name[0].upper() + name[1:] for name in (*keys, *others)]
+    lines = [["Learner", "Environment", "Data", "Steps", "Target", *labels, "CPU seconds"]]
     for row in rows:
         if found := results(row, out):
             learner = row.algorithm.rpartition(":")[2] + (f", {row.label}" if row.label else "")
             cells = [learner, row.env.rpartition(":")[2], row.demos or "", f"{row.steps:,}", shown(row.target)]
             cells += [cell(found, key) for key in keys]
             cells += [cell(results(baselines(row)[name], out), "best") for name in others]
-            print("| " + " | ".join([*cells, f"{statistics.mean(result['seconds'] for result in found):.0f}"]) + " |")
+            lines.append([*cells, f"{statistics.mean(result['seconds'] for result in found):.0f}"])
+    columns = {column[0]: column for column in zip(*lines) if any(column[1:])}
+    if not any(row.trains_with_env for row in rows):
+        columns.pop("Best", None)  # it is the last
+    for index, line in enumerate(zip(*columns.values())):
+        print("| " + " | ".join(line) + " |" + ("" if index else "\n" + "|---" * len(line) + "|"))
 
 
 def main(suite, demos, out, only, seeds, jobs, figures):
