@@ -120,6 +120,7 @@ OFFLINE = [
     from_logs("td3bc", "Pendulum-v1", "pendulum-random", 30_000, -250),
     TD3BC_HOPPER,
     from_logs("iql", "Hopper-v5", "hopper-medium", 30_000, 1200),
+    from_logs("iql", "CartPole-v1", "cartpole-random", 10_000, 150),
     from_logs("cql", "CartPole-v1", "cartpole-random", 10_000, 150),
     from_logs("cql", "Hopper-v5", "hopper-medium", 30_000, 1200, seeds=(0,)),
     without(TD3BC_HOPPER, "n-step targets", {"n_step": 1}),

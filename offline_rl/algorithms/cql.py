@@ -67,8 +67,9 @@ class CQL(QLearning):
 
     @classmethod
     def defaults(cls, task: Task) -> dict[str, Any]:
-        discrete = isinstance(task.action_space, Discrete)
-        return super().defaults(task) | ({"min_q_weight": 1.0} if discrete else {"bc_iters": task.steps // 10})
+        if isinstance(task.action_space, Discrete):
+            return super().defaults(task) | {"min_q_weight": 1.0, "tau": 0.02, "critic_layer_norm": True}
+        return super().defaults(task) | {"bc_iters": task.steps // 10}
 
     def advance(self, steps: int) -> dict[str, float]:
         self.cloning.fill_(steps < self.config.bc_iters)
