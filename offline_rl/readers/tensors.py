@@ -8,9 +8,7 @@ import torch
 from offline_rl.batch import Tree, tree_map
 
 # Torch computes in float32, and has few kernels for the wider unsigned integers.
-_DEVICE_DTYPES = {"float16": np.float32, "float64": np.float32} | dict.fromkeys(
-    ("uint16", "uint32", "uint64"), np.int64
-)
+_DEVICE_DTYPES = {"f2": np.float32, "f8": np.float32, "u2": np.int64, "u4": np.int64, "u8": np.int64}
 
 
 def to_tensors(tree: Tree, device: torch.device | str = "cpu") -> Tree:
@@ -21,8 +19,8 @@ def to_tensors(tree: Tree, device: torch.device | str = "cpu") -> Tree:
             return leaf.to(device)
         if leaf.dtype.kind not in "biuf":
             return leaf
-        dtype = _DEVICE_DTYPES.get(leaf.dtype.name, leaf.dtype)
-        return torch.from_numpy(np.require(leaf, dtype, ("C", "W"))).to(device)
+        array = np.asarray(leaf, _DEVICE_DTYPES.get(leaf.dtype.str[1:], leaf.dtype), order="C")
+        return torch.from_numpy(array if array.flags.writeable else array.copy()).to(device)
 
     return tree_map(convert, tree)
 

@@ -6,6 +6,7 @@ from gymnasium.spaces import Box, Dict, Discrete, Tuple
 import offline_rl
 from offline_rl import Batch, Model, ModelConfig, OfflineRLError
 from offline_rl.acting.model_policy import ModelPolicy
+from offline_rl.models.critics import Critics
 from offline_rl.models.preprocessing import Preprocessor
 from offline_rl.readers.tensors import to_tensors
 from tests.helpers import cli_json, refused
@@ -85,3 +86,13 @@ def test_the_numpy_actor_agrees_with_the_model_and_follows_its_updates(action_sp
     ours = policy.compute_actions(repeated, (), True)[0].astype(float)
     np.testing.assert_allclose(ours.std(0), samples.std(0), rtol=0.05, atol=1e-4)
     assert (np.abs(ours.mean(0) - samples.mean(0).numpy()) <= 0.05 * ours.std(0) + 1e-4).all()
+
+
+@pytest.mark.parametrize("width", [8, 200])
+def test_stacked_critics_are_separate_networks_at_any_width(width):
+    critics, x = Critics(2, 3, [width], "relu", layer_norm=False), torch.randn(5, 3)
+    torch.nn.init.normal_(critics.output.bias)
+    first, last = critics.hidden[0], critics.output
+    each = [(x @ first.weight[i] + first.bias[i]).relu() @ last.weight[i] + last.bias[i] for i in range(2)]
+    torch.testing.assert_close(critics(x), torch.stack(each))
+    torch.testing.assert_close(critics(x, first_only=True), each[0][None])
