@@ -17,7 +17,7 @@ from torch import Tensor
 
 from offline_rl.algorithms.base import Objective
 from offline_rl.algorithms.config import Task
-from offline_rl.algorithms.q_learning import QLearning, QLearningConfig, bootstrapped, successors
+from offline_rl.algorithms.q_learning import QLearning, QLearningConfig, bootstrapped, defaults_for_logs, successors
 from offline_rl.batch import Batch
 from offline_rl.errors import OfflineRLError
 from offline_rl.models.distributions import Distribution
@@ -27,7 +27,7 @@ from offline_rl.spaces import Simplex
 
 
 class CQLConfig(QLearningConfig):
-    min_q_weight: NonNegativeFloat = 5.0
+    min_q_weight: NonNegativeFloat = 1.0
     """Weight of the penalty on the values of actions outside the data."""
     temperature: PositiveFloat = 1.0
     """Of the soft maximum in that penalty."""
@@ -67,9 +67,8 @@ class CQL(QLearning):
 
     @classmethod
     def defaults(cls, task: Task) -> dict[str, Any]:
-        if isinstance(task.action_space, Discrete):
-            return super().defaults(task) | {"min_q_weight": 1.0, "tau": 0.02, "critic_layer_norm": True}
-        return super().defaults(task) | {"bc_iters": task.steps // 10}
+        cloning_first = {} if isinstance(task.action_space, Discrete) else {"bc_iters": task.steps // 10}
+        return super().defaults(task) | defaults_for_logs(task) | {"critic_layer_norm": True} | cloning_first
 
     def advance(self, steps: int) -> dict[str, float]:
         self.cloning.fill_(steps < self.config.bc_iters)
