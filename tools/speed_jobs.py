@@ -129,7 +129,7 @@ class Ours:
 
         reader = Reader("data.jsonl", 256, seed=self.seed)
         reader.next()
-        return timed(lambda: [reader.next() for _ in range(BATCHES)])
+        return timed(lambda: sum(reader.next().count for _ in range(BATCHES)))
 
     def collect(self, workers):
         options = {"num_sgd_iter": 1, "sgd_minibatch_size": 2048}
@@ -217,7 +217,7 @@ class RLlib:
 
     def draw(self):
         reader = self.offline.JsonReader("data.jsonl")
-        return timed(lambda: [reader.next() for _ in range(BATCHES)])
+        return timed(lambda: sum(reader.next().count for _ in range(BATCHES)))
 
 
 class PyArrow:

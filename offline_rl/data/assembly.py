@@ -100,7 +100,8 @@ class Assembler:
             self.files.append(fragment.place)
         none = np.zeros(count, bool)
         defaults = {"new_obs": batch["obs"], "has_new_obs": ~none if "new_obs" in batch else none}
-        defaults |= {"terminateds": none, "truncateds": none, "eps_id": serials, "t": np.zeros(count, np.int64)}
+        defaults |= {"terminateds": none, "truncateds": none, "eps_id": serials}
+        defaults["t"] = batch["t"] if "t" in batch else np.zeros(count, np.int64)
         numbers = np.full(count, fragment.place.number) if fragment.numbers is None else fragment.numbers
         origins = {SERIAL: serials, FILE: np.full(count, len(self.files) - 1, np.int32), NUMBER: numbers}
         origins |= {name: batch.get(name, none) for name in (LONE_DONE, MAYBE_DISCRETE)}
@@ -112,11 +113,10 @@ class Assembler:
             return
         batch, self.held = layout.join(self.held), []
         order, offsets = group(batch, bool(batch[_HAS_T].all()))
-        arrival = np.arange(batch.count) if order is None else order
         found = Dataset(batch if order is None else batch.rows(order), offsets, self.header)
         del batch
         if not final:
-            waiting = self._waiting(found, arrival)
+            waiting = self._waiting(found, arrival := np.arange(found.steps) if order is None else order)
             rows = found.rows_of(waiting)
             self.held_over = len(rows)
             if len(rows):

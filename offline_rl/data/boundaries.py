@@ -47,7 +47,7 @@ class Segmenter:
             self.serial, self.last = self.serial + 1, None
             return np.full(count, self.serial)
         if "eps_id" in batch:
-            return np.full(count, BY_ID)
+            return np.full(count, BY_ID, np.int8)
         markers = batch.select("terminateds", "truncateds", "episode_starts", "t")
         options = self.reading.options
         if not markers and not options.horizon and not options.episode_per_file:
@@ -101,6 +101,8 @@ def group(batch: Batch, has_t: bool) -> tuple[np.ndarray | None, np.ndarray]:
     """The order that brings each episode's rows together, or None if they are so already, and the offsets."""
     keys = _keys(batch)
     t, file = batch["t"].astype(np.int64, copy=False), batch[FILE]
+    if has_t and (offsets := _plain_offsets(keys, t, file, ends(batch))) is not None:
+        return None, offsets
     order = np.argsort(keys, kind="stable") if (np.diff(keys) < 0).any() else np.arange(len(keys))
     same_key = np.diff(keys[order]) == 0
     shuffled = False
@@ -134,6 +136,14 @@ def group(batch: Batch, has_t: bool) -> tuple[np.ndarray | None, np.ndarray]:
     return (order if (np.diff(order) < 0).any() else None), offsets
 
 
+def _plain_offsets(keys: np.ndarray, t: np.ndarray, file: np.ndarray, ended: np.ndarray) -> np.ndarray | None:
+    """The usual case, which needs no sorting: each key's rows are adjacent, in order, and in one file."""
+    same = keys[1:] == keys[:-1]
+    offsets = np.flatnonzero(np.concatenate([[True], ~same, [True]]))
+    doubtful = (t[1:] <= t[:-1]) | ended[:-1] | (file[1:] != file[:-1])
+    return offsets if len(offsets) == keys.max() + 2 and not (same & doubtful).any() else None
+
+
 def _keys(batch: Batch) -> np.ndarray:
     """One number per id, serial and agent, counted in order of first appearance."""
     parts = [batch[SERIAL], batch["eps_id"]]
@@ -146,7 +156,8 @@ def _keys(batch: Batch) -> np.ndarray:
     runs = np.flatnonzero(changes)
     numbers: dict[tuple, int] = {}
     labels = zip(*(map(str, part[runs]) if part.dtype == object else part[runs].tolist() for part in parts))
-    return np.repeat([numbers.setdefault(label, len(numbers)) for label in labels], np.diff(runs, append=batch.count))
+    keys = np.array([numbers.setdefault(label, len(numbers)) for label in labels], np.int32)
+    return np.repeat(keys, np.diff(runs, append=batch.count))
 
 
 def _only_by_id(part: np.ndarray, serials: np.ndarray) -> np.ndarray:

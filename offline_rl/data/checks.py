@@ -24,8 +24,8 @@ def _first_in_each_episode(chunk: Chunk, faulty: np.ndarray) -> Iterator[tuple[i
 
 def non_finite(chunk: Chunk) -> Findings:
     for name, column in named_leaves(chunk.dataset.batch.select("obs", "actions", "rewards", "new_obs")):
-        if column.dtype.kind == "f" and not (finite := np.isfinite(column)).all():
-            faulty = ~finite.reshape(len(column), -1).all(axis=1)
+        if column.dtype.kind == "f" and not np.isfinite([column.min(initial=0), column.max(initial=0)]).all():
+            faulty = ~np.isfinite(column).reshape(len(column), -1).all(axis=1)
             if name.startswith("new_obs"):  # the same value is the next step's obs, and is reported there
                 last = np.isin(np.arange(len(column)), chunk.dataset.offsets[1:] - 1)
                 obs = dict(named_leaves(chunk.dataset["obs"], "new_obs"))[name]

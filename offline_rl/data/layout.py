@@ -37,7 +37,7 @@ def _numeric_leaf(dtype: np.dtype, shape: tuple[int, ...]) -> Leaf:
 
 
 def layout_of(batch: Batch) -> Layout:
-    return dict(tree_map(leaf_of, batch))
+    return {name: leaf_of(x) if isinstance(x, np.ndarray) else tree_map(leaf_of, x) for name, x in batch.items()}
 
 
 def to_json(layout: Tree) -> Any:

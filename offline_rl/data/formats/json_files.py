@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from offline_rl.data import names, text
+from offline_rl.data import header, names, text
 from offline_rl.data.formats import jsonl, records, rllib_json
 from offline_rl.data.formats.json_arrays import LineParser
 from offline_rl.data.fragments import Fragment
@@ -33,7 +33,7 @@ def read(source: Source, reading: Reading) -> Iterator[Fragment]:
     for number, record_size, record in itertools.chain(first, found):
         place = Place(source.name, "line", number)
         try:
-            _check_depth(record, reading)
+            _check_depth(record, reading, ours.description)
             if jsonl.is_ours(record):
                 yield ours(record, place)
             elif rllib_json.is_batch(record):
@@ -197,13 +197,16 @@ def _as_steps(record: Any) -> list[dict[str, Any]] | None:
     return record if _is_list_of(record, dict) else None
 
 
-def _check_depth(value: Any, reading: Reading, depth: int = 0) -> None:
-    """Lists are followed through their first item only: the others have its shape, or fail later."""
+def _check_depth(value: Any, reading: Reading, known: Any, depth: int = 0) -> None:
+    """Lists are followed through their first item only: the others have its shape, or fail later.
+
+    A part that equals `known` has passed before.
+    """
     while isinstance(value, list) and value:
         value, depth = value[0], depth + 1
     if depth > reading.limits.depth:
         raise reading.limits.exceeded("depth", "the depth of nesting")
     if isinstance(value, dict):
-        for member in value.values():
-            if isinstance(member, list | dict):
-                _check_depth(member, reading, depth + 1)
+        for key, member in value.items():
+            if isinstance(member, list | dict) and not (key == header.KEY and member == known):
+                _check_depth(member, reading, known, depth + 1)

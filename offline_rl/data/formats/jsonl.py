@@ -53,11 +53,26 @@ def encode(dataset: Dataset) -> Iterator[bytes]:
         rows[0] = {header.KEY: description, **rows[0]}
         line = {"type": "SampleBatch", "infos": rows, **columns.rows(slice(start, stop))}
         if strict:
-            yield orjson.dumps(
-                line, default=np.ndarray.tolist, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
-            )
+            yield _dumps(line | _shared_text(line["obs"], line["new_obs"]), orjson.OPT_APPEND_NEWLINE)
         else:  # orjson would write null for NaN and both infinities alike
             yield json.dumps(line, default=np.ndarray.tolist, separators=(",", ":")).encode() + b"\n"
+
+
+def _dumps(value: Any, option: int = 0) -> bytes:
+    return orjson.dumps(value, default=np.ndarray.tolist, option=orjson.OPT_SERIALIZE_NUMPY | option)
+
+
+def _shared_text(obs: Tree, new_obs: Tree) -> dict[str, orjson.Fragment]:
+    """Spelling numbers takes most of the time, and `new_obs` nearly always repeats all but the first of `obs`."""
+    if not (isinstance(obs, np.ndarray) and len(obs) > 1 and obs.dtype == new_obs.dtype):
+        return {}
+    if obs[1:].tobytes() != new_obs[:-1].tobytes():
+        return {}
+    first, middle, last = (_dumps(part)[1:-1] for part in (obs[:1], obs[1:], new_obs[-1:]))
+    return {
+        "obs": orjson.Fragment(b"[%b,%b]" % (first, middle)),
+        "new_obs": orjson.Fragment(b"[%b,%b]" % (middle, last)),
+    }
 
 
 def _storable(leaf: np.ndarray) -> np.ndarray:
@@ -128,8 +143,10 @@ def _restored(values: Any, expected: Tree, name: str) -> Tree:
         ) from None
 
 
-def _array(values: list[Any], expected: Leaf) -> np.ndarray:
+def _array(values: list[Any] | np.ndarray, expected: Leaf) -> np.ndarray:
     dtype = np.dtype(expected.dtype)
+    if isinstance(values, np.ndarray) and values.dtype == dtype and values.shape[1:] == expected.shape:
+        return values
     with np.errstate(over="ignore", invalid="ignore"):
         array = np.array(values, dtype if dtype.kind == "f" or dtype == np.uint64 else None)
         if array.dtype != dtype:
