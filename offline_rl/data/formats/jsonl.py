@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -32,9 +33,14 @@ def write(datasets: Iterable[Dataset], path: Path, codec: str | None = None) -> 
         path.open("wb") as file,
         pa.CompressedOutputStream(file, codec) if codec else contextlib.nullcontext(file) as out,
     ):
+        sent = 0
         for dataset in datasets:
             for line in encode(dataset):
                 out.write(line)
+                if file.tell() - sent > 2**21 and hasattr(os, "posix_fadvise"):
+                    # This starts the disk on what is written, so that the final fsync finds little left to do.
+                    os.posix_fadvise(file.fileno(), sent, 0, os.POSIX_FADV_DONTNEED)
+                    sent = file.tell()
 
 
 def encode(dataset: Dataset) -> Iterator[bytes]:
