@@ -8,11 +8,11 @@ import torch
 from offline_rl.batch import Batch, tree_map
 from offline_rl.readers.priorities import Priorities
 from offline_rl.readers.steps import NO_ROW, BatchShape, Steps
-from offline_rl.readers.tensors import to_numpy, to_tensors
+from offline_rl.readers.tensors import send, to_numpy, to_tensors
 
 
 class ReplayBuffer:
-    """Keeps the latest `capacity` steps on the device.
+    """Keeps the latest `capacity` steps, on the device if they fit.
 
     With `alpha` above 0 a row is drawn in proportion to `(|TD error| + eps)^alpha`, and its importance weight
     is `(N * P)^-beta` over the greatest such weight in the buffer. A sequence counts as its first row.
@@ -67,7 +67,7 @@ class ReplayBuffer:
         steps.previous_row[orphans[orphans != NO_ROW]] = NO_ROW
         steps.next_row[rows] = steps.previous_row[rows] = NO_ROW
         steps.rewards[rows], steps.terminateds[rows] = columns["rewards"], columns["terminateds"]
-        index = torch.from_numpy(rows).to(self.device)
+        index = send(torch.from_numpy(rows), steps.home)
 
         def write(stored: Any, new: Any) -> None:
             if isinstance(stored, np.ndarray):
@@ -75,7 +75,7 @@ class ReplayBuffer:
             else:
                 stored.index_copy_(0, index, new)
 
-        tree_map(write, steps.columns, to_tensors(columns, self.device))
+        tree_map(write, steps.columns, to_tensors(columns, steps.home))
 
     def _link(self, batch: Batch) -> None:
         oldest = self.added + batch.count - self.capacity

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from offline_rl.batch import Batch, tree_map
-from offline_rl.readers.tensors import gather, to_tensors
+from offline_rl.readers.tensors import gather, home_for, to_tensors
 from offline_rl.returns import n_step
 
 NO_ROW = -1
@@ -30,15 +30,15 @@ class BatchShape:
 
 
 class Steps:
-    """Columns on a device. On the host, links join each row to its neighbours in the episode.
+    """Columns on a device, or on the host if they are too large for it. Links join each row to its neighbours.
 
     Because of the links, an episode's rows need not be adjacent, and no window ever crosses its end.
     """
 
     def __init__(self, columns: Batch, device: torch.device) -> None:
         count = columns.count
-        self.device = device
-        self.columns: Batch = to_tensors(columns, device)
+        self.device, self.home = device, home_for(columns, device)
+        self.columns: Batch = to_tensors(columns, self.home)
         self.next_row = np.full(count, NO_ROW)
         self.previous_row = np.full(count, NO_ROW)
         self.rewards = np.array(columns.get("rewards", np.zeros(count)), np.float32)
@@ -55,16 +55,16 @@ class Steps:
         if shape.seq_len:
             return self._sequences(rows, shape)
         if not shape.n_step:
-            return gather(self.columns, rows, self.device)
+            return self._rows(self.columns, rows)
         window = _follow(self.next_row, rows, shape.n_step)
         targets, lengths = self._n_step(window, shape.gamma)
         last = window[lengths - 1, np.arange(len(rows))]
         ends = self.columns.select("new_obs", "terminateds", "truncateds")
-        return Batch(
-            **gather(self.columns.without("rewards", *ends), rows, self.device),
-            **gather(ends, last, self.device),
-            **targets,
-        )
+        return Batch(**self._rows(self.columns.without("rewards", *ends), rows), **self._rows(ends, last), **targets)
+
+    def _rows(self, columns: Batch, rows: np.ndarray) -> Batch:
+        picked = gather(columns, rows, self.home)
+        return picked if self.home == self.device else to_tensors(picked, self.device)
 
     def _sequences(self, starts: np.ndarray, shape: BatchShape) -> Batch:
         window = _follow(self.next_row, starts, shape.seq_len).T
@@ -90,11 +90,11 @@ class Steps:
         """The rows of `window`, with a mask. Padding repeats a real row, so that it is valid input."""
         real = window != NO_ROW
         rows = np.where(real, window, filler[:, None])
-        batch = gather(self.columns, rows, self.device)
+        batch = self._rows(self.columns, rows)
         batch["mask"] = to_tensors(real.astype(np.float32), self.device)
         if "prev_actions" not in batch:
             previous = self.previous_row[rows]
-            before = gather(self.columns.select("actions", "rewards"), np.maximum(previous, 0), self.device)
+            before = self._rows(self.columns.select("actions", "rewards"), np.maximum(previous, 0))
             batch.update({f"prev_{name}": column for name, column in before.items()})
             batch["is_first"] = to_tensors(previous == NO_ROW, self.device)
         return batch

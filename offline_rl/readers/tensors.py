@@ -5,24 +5,43 @@ from typing import Any
 import numpy as np
 import torch
 
-from offline_rl.batch import Tree, tree_map
+from offline_rl.batch import Tree, leaves, tree_map
 
 # Torch computes in float32, and has few kernels for the wider unsigned integers.
 _DEVICE_DTYPES = {"f2": np.float32, "f8": np.float32, "u2": np.int64, "u4": np.int64, "u8": np.int64}
+_MOST_PINNED_BYTES = 2**26  # torch keeps what it pins, which is worth it for batches and not for whole datasets
 
 
 def to_tensors(tree: Tree, device: torch.device | str = "cpu") -> Tree:
     """Numeric leaves as tensors. Images stay uint8, so that they are small until a model reads them."""
+    device = torch.device(device)
 
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
-            return leaf.to(device)
+            return send(leaf, device)
         if leaf.dtype.kind not in "biuf":
             return leaf
         array = np.asarray(leaf, _DEVICE_DTYPES.get(leaf.dtype.str[1:], leaf.dtype), order="C")
-        return torch.from_numpy(array if array.flags.writeable else array.copy()).to(device)
+        return send(torch.from_numpy(array if array.flags.writeable else array.copy()), device)
 
     return tree_map(convert, tree)
+
+
+def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """From pinned memory a copy joins the GPU's queue. From any other, the host waits for that queue to empty."""
+    if device.type == "cuda" and tensor.is_cpu and tensor.nbytes <= _MOST_PINNED_BYTES:
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def spare_bytes(device: torch.device) -> float:
+    """What one store of steps may take. The rest is for the other store, the networks and their activations."""
+    return torch.cuda.mem_get_info(device)[0] / 3 if device.type == "cuda" else float("inf")
+
+
+def home_for(tree: Tree, device: torch.device) -> torch.device:
+    """Where to keep these arrays for a learner on `device`."""
+    return device if sum(leaf.nbytes for leaf in leaves(tree)) <= spare_bytes(device) else torch.device("cpu")
 
 
 def to_numpy(tree: Tree) -> Tree:
@@ -31,7 +50,7 @@ def to_numpy(tree: Tree) -> Tree:
 
 def gather(tree: Tree, rows: np.ndarray, device: torch.device) -> Tree:
     """The given rows of every leaf; `rows` may have any shape."""
-    index = torch.from_numpy(rows.reshape(-1)).to(device)
+    index = send(torch.from_numpy(rows.reshape(-1)), device)
 
     def pick(leaf: Any) -> Any:
         if isinstance(leaf, np.ndarray):

@@ -3,6 +3,8 @@ import pytest
 import torch
 
 from offline_rl import Batch
+from offline_rl.batch import leaves
+from offline_rl.readers import tensors
 from offline_rl.readers.priorities import Priorities
 from offline_rl.readers.replay import ReplayBuffer
 from offline_rl.readers.steps import BatchShape
@@ -28,6 +30,16 @@ def test_a_sequence_whose_past_is_overwritten_gets_no_burn_in():
         replay.add(Batch(columns([6])).rows(slice(t, t + 1)))
     batch, _ = replay.sample(50)
     assert set(zip(batch["obs"][:, 0, 0].tolist(), batch["burn_in"]["mask"].sum(1).tolist())) == {(2, 0), (4, 2)}
+
+
+@pytest.mark.parametrize("shape", [BatchShape(), BatchShape(n_step=2), BatchShape(seq_len=2, burn_in=1, n_step=2)])
+@pytest.mark.parametrize(("spare", "home"), [(10**6, "meta"), (10, "cpu")])
+def test_steps_too_large_for_the_device_stay_on_the_host_and_their_batches_go_over(shape, spare, home, monkeypatch):
+    monkeypatch.setattr(tensors, "spare_bytes", lambda device: spare)
+    replay = ReplayBuffer(8, shape, seed=0, device=torch.device("meta"))
+    replay.add(Batch(columns([6])))
+    assert {leaf.device.type for leaf in leaves(replay.steps.columns)} == {home}
+    assert all(leaf.is_meta for leaf in leaves(replay.sample(4)[0]))
 
 
 def test_priorities_set_probabilities_and_weights_and_new_rows_get_the_greatest():

@@ -9,6 +9,7 @@ import torch
 
 import offline_rl
 from offline_rl.algorithms import ALGORITHMS
+from offline_rl.readers import tensors
 from offline_rl.training import acceleration
 from tests.envs import Spaces
 from tests.helpers import process
@@ -51,6 +52,16 @@ def test_a_cuda_graph_gives_the_gradients_of_the_plain_step(name, monkeypatch):
     for key in [group] if group else plain if name != "cql" else ():
         torch.testing.assert_close(replayed[key], plain[key], atol=1e-3, rtol=1e-2)
     assert learner.accelerator.compile and all(gradient.isfinite().all() for gradient in replayed.values())
+
+
+def test_steps_that_stay_on_the_host_train_the_same_policy(name, monkeypatch):
+    def action(out):
+        run = offline_rl.train(name, **PENDULUM, steps=32, out=out, device="cuda", workers=0, options=tiny(name))
+        return run.load_policy("last")([1.0, 0.0, 0.0])
+
+    held = action("held")
+    monkeypatch.setattr(tensors, "spare_bytes", lambda device: 0)
+    assert action("streamed") == pytest.approx(held, abs=1e-4)
 
 
 def test_a_run_from_a_gpu_loads_without_one(name):
