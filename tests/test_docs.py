@@ -24,6 +24,7 @@ def test_code_blocks_run(page):
             continue
         for line in code.splitlines():
             if line.startswith("offline-rl "):
+                line += " --set evaluation_duration=1" * bool(re.match("offline-rl train .*--env", line))
                 result = cli(*shlex.split(line, comments=True)[1:])
                 assert result.exit_code == 0, f"{line}\n{result.output}"
 

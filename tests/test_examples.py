@@ -1,3 +1,4 @@
+import functools
 import runpy
 import subprocess
 import sys
@@ -19,6 +20,7 @@ EXAMPLES = sorted(path for path in (ROOT / "examples").glob("*.py") if path.name
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
 def test_example_runs(example, monkeypatch):
     monkeypatch.setattr(sys, "argv", [str(example), "--steps", "64", "--out", "run"])
+    monkeypatch.setattr(offline_rl, "evaluate", functools.partial(offline_rl.evaluate, episodes=2))
     runpy.run_path(str(example), run_name="__main__")
     assert offline_rl.Run("run").metrics()[-1]["steps"] >= 64
 

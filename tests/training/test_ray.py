@@ -6,6 +6,7 @@ import pytest
 
 import offline_rl
 from offline_rl import OfflineRLWarning
+from offline_rl.workers import on_ray as ray_workers
 from tests.cluster import run_on_cluster
 from tests.envs import Counter
 from tests.helpers import assert_same_dataset, refused
@@ -52,8 +53,10 @@ def work_on(cluster):
         for row in trainer:
             if row["steps"] == 160:
                 assert nodes_used() == ["node-0", "node-1"]
+                ray_workers._PLACEMENT_SECONDS = 1  # this process is the test's own
                 cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=False)
-    assert (row["steps"], row["worker_restarts"]) == (800, 1)
+    # Until Ray has noticed the loss, it may place the first replacement on the same node.
+    assert row["steps"] == 800 and row["worker_restarts"] in (1, 2), row
 
 
 def test_workers_run_on_two_nodes_and_a_lost_actor_or_node_is_replaced():

@@ -163,7 +163,7 @@ def test_a_last_row_that_did_not_reach_the_file_is_written_again(cut):
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
 def test_a_signal_saves_and_exits_cleanly(number, code):
     arguments = ["train", "ppo", "--env", "CartPole-v1", "--out", "run", "--set", "train_batch_size=64"]
-    arguments += ["--set", "report_interval=640", "--set", "evaluation_interval=0"]
+    arguments += ["--set", "report_interval=640", "--set", "evaluation_interval=0", "--set", "num_sgd_iter=1"]
     with subprocess.Popen(
         [*COMMAND, *arguments, "--steps", "10000000"], stderr=subprocess.PIPE, text=True, preexec_fn=default_interrupt
     ) as child:
