@@ -44,7 +44,7 @@ def baselines(row):
     if row.algorithm in ("ppo", "a3c"):
         constant["imitation.exploration_std"] = 0
     return {
-        "without": variant(row, "", demos=None),
+        "without": variant(row, "", (0, 1, 2) if row.steps < 10_000 else (0,), demos=None),
         "weight 10": variant(row, "weight 10", options=constant),
         "SB3": variant(row, "sb3", demos=None),
     }
@@ -104,7 +104,8 @@ ABLATIONS = [
     without(TD3_PENDULUM, "cloning", {"imitation.clone_updates": 0}),
     without(TD3_PENDULUM, "demonstrated rows", {"demo_fraction": 0}),
     without(TD3_PENDULUM, "imitation loss", {"imitation.weight": 0}),
-    without(TD3_PENDULUM, "layer norm", {"critic_layer_norm": False}),
+    variant(TD3_PENDULUM, "with layer norm", options={"critic_layer_norm": True}),
+    without(TD3_HOPPER, "layer norm", {"critic_layer_norm": False}),
     without(TD3_HOPPER, "fast targets", {"n_step": 3, "tau": 0.005, "actor_lr": 1e-3}),
     without(PPO_DOOR, "observation noise", {"imitation.observation_noise": 0}),
 ]

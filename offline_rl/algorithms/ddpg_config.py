@@ -4,9 +4,10 @@ from typing import Any, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from offline_rl import spaces
 from offline_rl.acting.exploration import ExplorationConfig
 from offline_rl.algorithms.config import OnlineConfig, Task
-from offline_rl.algorithms.q_learning import SmoothingConfig
+from offline_rl.algorithms.q_learning import SmoothingConfig, action_correlation
 from offline_rl.options import Fraction, Options
 
 
@@ -90,7 +91,8 @@ def shared_defaults(task: Task) -> dict[str, Any]:
     if given.get("model.use_lstm"):
         defaults["model.fcnet_hiddens"] = [64]
     if task.starts_skilled:
-        defaults |= {"critic_layer_norm": True, "normalize_q": True, "critic_warmup_steps": warm_up + warm_up // 4}
+        defaults |= {"normalize_q": True, "critic_warmup_steps": warm_up + warm_up // 4}
+        defaults["critic_layer_norm"] = spaces.flat_size(task.action_space) > 1  # exploration covers one dimension
         defaults |= {"num_steps_sampled_before_learning_starts": warm_up // 4}
         defaults |= {"n_step": 5, "tau": 0.02, "actor_lr": 3e-4}  # values have to spread faster than the actor moves
     if task.demos is not None:
@@ -99,4 +101,6 @@ def shared_defaults(task: Task) -> dict[str, Any]:
             "imitation.clone_updates": 0 if task.initialized else min(4000, max(task.steps // 2, 1)),
             "imitation.weight": [[0, 0.2], [task.steps, 0.05]],
         }
+        if action_correlation(task) < 0.1:  # a lasting weight would hold the actor at the mean of random actions
+            defaults |= {"imitation.weight": [[0, 0.2], [max(task.steps // 4, 1), 0.0]], "n_step": 1}
     return defaults

@@ -151,19 +151,21 @@ class QLearning(Algorithm):
         return loss if overshoot is None else loss + batch.mean((overshoot / scale.half_range).square().mean(-1))
 
 
+def action_correlation(task: Task) -> float:
+    """Of consecutive demonstrated actions: 0 for random ones, and about 0.5 for a controller's."""
+    if task.demos is None or not isinstance(task.action_space, Box) or task.demos.steps < 2:
+        return 0.0
+    actions = task.demos["actions"].astype(np.float64)
+    actions = actions[:, actions.var(0) > 0]
+    return float(1 - np.mean(np.diff(actions, axis=0).var(0) / (2 * actions.var(0)))) if actions.size else 0.0
+
+
 def defaults_for_logs(task: Task) -> dict[str, Any]:
     """Several logged rewards in a target carry a distant failure back fast, but they value the logged policy.
 
-    That misleads where it acted at random. So the window grows with the correlation of consecutive actions, which is 0
-    for random ones and about 0.5 for a controller's.
+    That misleads where it acted at random, so the window grows with the correlation of its actions.
     """
-    correlation = 0.0
-    if task.demos is not None and isinstance(task.action_space, Box) and task.demos.steps > 1:
-        actions = task.demos["actions"].astype(np.float64)
-        if (varied := actions.var(0) > 0).any():
-            actions = actions[:, varied]
-            correlation = 1 - np.mean(np.diff(actions, axis=0).var(0) / (2 * actions.var(0)))
-    return {"n_step": int(np.clip(1 + round(8 * correlation), 1, 5)), "tau": 0.02}
+    return {"n_step": int(np.clip(1 + round(8 * action_correlation(task)), 1, 5)), "tau": 0.02}
 
 
 def bootstrapped(batch: Batch, next_values: Tensor) -> Tensor:

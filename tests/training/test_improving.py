@@ -26,3 +26,13 @@ def test_the_policy_passes_a_mediocre_teacher_as_the_weight_falls_to_zero(teache
         "ppo", env="CartPole-v1", demos="demos.parquet", steps=16_000, out="run", options=options
     ).metrics()[-1]
     assert last["imitation_weight"] == 0 and last["episode_reward_mean"] > 1.3 * teacher
+
+
+@pytest.mark.parametrize("name", ["ddpg", "td3"])
+@pytest.mark.parametrize(("policy", "final_weight", "n_step"), [("expert", 0.05, 5), ("random", 0, 1)])
+def test_a_random_teacher_does_not_hold_the_actor_for_the_whole_run(name, policy, final_weight, n_step):
+    offline_rl.record("Pendulum-v1", policy, episodes=10, out="demos.parquet")
+    options = {"evaluation_interval": 0, "report_interval": 8}
+    run = offline_rl.train(name, env="Pendulum-v1", demos="demos.parquet", steps=8, out="run", options=options)
+    assert (run.options["imitation"]["weight"][-1][1], run.options["n_step"]) == (final_weight, n_step)
+    assert not run.options["critic_layer_norm"]
