@@ -19,6 +19,12 @@ def test_the_first_updates_from_a_clone_do_not_destroy_it(teacher):
     assert first > teacher and min(later) > 0.7 * first
 
 
+def test_a_short_run_still_imitates_when_its_policy_first_moves(teacher):
+    options = {"imitation.clone_updates": 1, "evaluation_interval": 0, "num_sgd_iter": 1}
+    run = offline_rl.train("ppo", env="CartPole-v1", demos="demos.parquet", steps=4000, out="run", options=options)
+    assert run.metrics()[-1]["imitation_weight"] == pytest.approx(0.35 * (1 - 2048 / 8000))
+
+
 def test_the_policy_passes_a_mediocre_teacher_as_the_weight_falls_to_zero(teacher):
     options = SHORT | {"imitation.clone_updates": 200, "evaluation_interval": 0}
     options.pop("evaluation_duration")
