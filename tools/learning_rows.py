@@ -104,7 +104,7 @@ ABLATIONS = [
     without(TD3_PENDULUM, "cloning", {"imitation.clone_updates": 0}),
     without(TD3_PENDULUM, "demonstrated rows", {"demo_fraction": 0}),
     without(TD3_PENDULUM, "imitation loss", {"imitation.weight": 0}),
-    variant(TD3_PENDULUM, "with layer norm", options={"critic_layer_norm": True}),
+    variant(TD3_PENDULUM, "with layer norm", (0, 1, 2), options={"critic_layer_norm": True}),
     without(TD3_HOPPER, "layer norm", {"critic_layer_norm": False}),
     without(TD3_HOPPER, "fast targets", {"n_step": 3, "tau": 0.005, "actor_lr": 1e-3}),
     without(PPO_DOOR, "observation noise", {"imitation.observation_noise": 0}),
