@@ -31,9 +31,7 @@ def open_tables(source: Source, reading: Reading) -> Iterator[tuple[pa.Schema, I
     with pa.OSFile(str(source.local)) if source.local else source.open_seekable(reading.limits) as file:
         try:
             if head.startswith(b"PAR1"):
-                is_small = source.local and source.local.stat().st_size <= reading.part_bytes
-                buffer = 0 if is_small else 2**20  # a buffer bounds memory, and costs a copy
-                parquet = pq.ParquetFile(file, buffer_size=buffer, pre_buffer=False, page_checksum_verification=True)
+                parquet = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
                 yield parquet.schema_arrow, _batches(parquet, reading)
             elif head == b"ARROW1":
                 reader = pa.ipc.open_file(file)
