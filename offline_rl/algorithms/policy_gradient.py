@@ -179,7 +179,7 @@ def _imitation_recipe(task: Task) -> dict[str, Any]:
     assert task.demos is not None
     continuous = _continuous_dimensions(task)
     spacing = task.demos.steps ** (-1 / spaces.flat_size(task.observation_space))  # between neighbouring observations
-    halfway = max(task.steps // 2, 8000)  # even in a short run, the first updates need the teacher
+    fade_steps = max(task.steps // 2, 8000)  # even in a short run, the first updates need the teacher
     return {
         "model.fcnet_hiddens": [128, 128],
         "model.fcnet_activation": "relu",
@@ -187,7 +187,7 @@ def _imitation_recipe(task: Task) -> dict[str, Any]:
         "imitation.observation_noise": round(0.19 * spacing, 2) if continuous else 0.0,
         "imitation.exploration_std": round(max(0.5 / continuous**0.5, 0.2), 2) if continuous else 0.0,
         # A narrow Gaussian's likelihood is steep, so it needs far less weight than a categorical's.
-        "imitation.weight": [[0, 0.005], [task.steps, 0]] if continuous else [[0, 0.35], [halfway, 0]],
+        "imitation.weight": [[0, 0.005], [task.steps, 0]] if continuous else [[0, 0.35], [fade_steps, 0]],
     }
 
 

@@ -1,8 +1,11 @@
 """The shortest runs that show demonstrations paying. The benchmark in `tools/` has the long ones."""
 
 import pytest
+from gymnasium.spaces import Box
 
 import offline_rl
+from offline_rl.algorithms import ALGORITHMS
+from offline_rl.algorithms.config import Task
 
 SHORT = {"train_batch_size": 400, "sgd_minibatch_size": 100, "evaluation_duration": 3}
 
@@ -42,3 +45,9 @@ def test_a_random_teacher_does_not_hold_the_actor_for_the_whole_run(name, policy
     run = offline_rl.train(name, env="Pendulum-v1", demos="demos.parquet", steps=8, out="run", options=options)
     assert (run.options["imitation"]["weight"][-1][1], run.options["n_step"]) == (final_weight, n_step)
     assert not run.options["critic_layer_norm"]
+
+
+@pytest.mark.parametrize(("dimensions", "normalized"), [(1, False), (2, True)])
+def test_a_skilled_start_normalizes_the_critics_only_with_several_action_dimensions(dimensions, normalized):
+    task = Task(Box(-1, 1, (3,)), Box(-1, 1, (dimensions,)), steps=1000, initialized=True)
+    assert ALGORITHMS["td3"].defaults(task)["critic_layer_norm"] is normalized
