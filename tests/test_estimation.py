@@ -1,10 +1,15 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete
 
 import offline_rl
-from offline_rl import Dataset, Model, ModelConfig
+from offline_rl import Dataset, Model, ModelConfig, spaces
+from offline_rl.batch import Batch
+from offline_rl.estimation.clipping import log_likelihood
+from offline_rl.estimation.endings import endings_of
 from offline_rl.estimation.ope import ESTIMATORS, estimate
 from tests.envs import Counter
 from tests.helpers import ROOT, cli, cli_json, refused
@@ -124,3 +129,139 @@ def test_probabilities_are_never_invented(name, memory):
     assert list(run["estimates"]) == ["fqe"] and "action_logp" in run["warnings"][0]
     assert "action_logp" in refused(*command, "logs.jsonl", "--estimator", "wis")
     assert len(cli_json(*command, "random.jsonl")["runs"][0]["estimates"]) == (4 if name == "bc" else 1)
+
+
+def steady(lengths, terminated=False, network=False, **columns):
+    """One state, in which every action earns 1. A network has to take over where noise hides that it is one."""
+    steps, rng = sum(lengths), np.random.default_rng(0)
+    last, ended = np.isin(np.arange(steps) + 1, np.cumsum(lengths)), np.broadcast_to(terminated, len(lengths))
+    obs = rng.normal(0, float(network), (steps + 1, 3)).astype(np.float32)
+    usual = {"obs": obs[:-1], "new_obs": obs[1:], "actions": np.arange(steps) % 2, "rewards": np.ones(steps)}
+    usual |= {"terminateds": last & np.repeat(ended, lengths), "truncateds": last & ~np.repeat(ended, lengths)}
+    return Dataset.from_arrays(usual | {"action_logp": np.full(steps, np.log(0.5))} | columns, OPEN, Discrete(2))
+
+
+OPEN = Box(-np.inf, np.inf, (3,))
+STRETCHES = np.random.default_rng(0).integers(3, 12, 100).tolist()
+
+
+def coin():
+    return tabular(np.ones((3, 2)), OPEN)
+
+
+def values(found):
+    return {name: each["value"] for name, each in found["estimates"].items()}
+
+
+@pytest.mark.parametrize(
+    ("terminated", "cut", "limit"),
+    [
+        ([5, 9, 30], [2], None),
+        ([5, 9, 30], [31], None),
+        ([5, 9, 30], [8, 8, 8], None),
+        ([], STRETCHES, None),
+        ([], [40, 70, 90, 90], None),
+        ([], [50], None),
+        ([], [20, 20], 20),
+        ([], [1, 1], 1),
+        ([5, 9, 20], [20, 20, 20, 13, 4], 20),
+    ],
+)
+def test_a_time_limit_is_where_cuts_pile_up_at_the_greatest_length(terminated, cut, limit):
+    assert endings_of(steady(terminated + cut, [True] * len(terminated) + [False] * len(cut))).limit == limit
+
+
+def test_one_episode_shows_the_time_limit_of_a_registered_environment():
+    offline_rl.record("Pendulum-v1", episodes=1, out="logs.parquet")
+    assert endings_of(offline_rl.load("logs.parquet")).limit == 200
+
+
+@pytest.mark.parametrize("network", [False, True])
+def test_a_process_goes_on_after_outages(network):
+    found = estimates(coin(), steady(STRETCHES, network=network), gamma=0.99)
+    assert [values(found)[name] for name in ("fqe", "dr")] == pytest.approx([100, 100], rel=0.03)
+    assert values(found)["is"] < 10 and "missing from is, wis, logged_value" in found["warnings"][-1]
+
+
+@pytest.mark.parametrize("network", [False, True])
+def test_unfinished_episodes_go_on_to_the_time_limit(network):
+    found = estimates(coin(), steady([8] * 40 + [3] * 15 + [5] * 10, network=network), gamma=1.0)
+    assert [values(found)[name] for name in ("fqe", "dr")] == pytest.approx([8, 8], rel=0.05)
+    assert "25 of 65 episodes are cut short, before the time limit of 8" in found["warnings"][-1]
+
+
+@pytest.mark.parametrize("network", [False, True])
+def test_an_endless_return_is_counted_as_far_as_the_logs_go(network):
+    found = estimates(coin(), steady(STRETCHES, network=network), ["fqe"], gamma=1.0)
+    assert values(found)["fqe"] == pytest.approx(11, rel=0.05) and "may never end" in found["warnings"][0]
+
+
+def test_one_cut_episode_does_not_shorten_the_others():
+    data = steady([2, 3, 4, 5] * 30 + [1], [True] * 120 + [False])
+    found = estimates(coin(), data, ["fqe"], gamma=1.0)
+    assert values(found)["fqe"] == pytest.approx(3.5, rel=0.02)
+
+
+def test_doubtful_logs_and_settings_are_named():
+    def warnings(data, wanted, gamma=GAMMA):
+        return " ".join(estimates(coin(), data, wanted, gamma)["warnings"])
+
+    assert "terminate after exactly 5 steps" in warnings(steady([5] * 30, True), ["fqe"])
+    assert "--fqe-updates to 600" in warnings(steady([60] * 3, network=True), ["fqe"], gamma=0.99)
+    assert "ratios average 0.556" in warnings(steady([5] * 30, action_logp=np.full(150, np.log(0.9))), ["is"])
+    assert "lack the log" in warnings(steady([5] * 30, action_logp=np.full(150, 0.5)), None)
+
+
+def gaussian(space, kind="gaussian"):
+    torch.manual_seed(0)
+    return Model(OPEN, space, ModelConfig(fcnet_hiddens=[], action_distribution=kind))
+
+
+def with_actions(space, actions, logp):
+    columns = dict(steady([2] * (len(logp) // 2)).batch, actions=actions, action_logp=logp)
+    return Dataset.from_arrays(columns, OPEN, space)
+
+
+@pytest.mark.parametrize("kind", ["gaussian", "mixture"])
+def test_likelihoods_are_those_of_clipped_and_rounded_draws(kind):
+    space = Dict(force=Box(-1, 1, (1,)), gear=Box(0, 3, (1,), np.int64))
+    with torch.no_grad():
+        distribution = gaussian(space, kind).distribution(Batch(obs=torch.zeros(100_000, 3)))
+        drawn = spaces.clip(space, {name: x.numpy() for name, x in distribution.sample().items()})
+        for force, gear in [(-1, 0), (1, 1), (1, 3), (0.2, 2)]:
+            action = {"force": torch.full((100_000, 1), float(force)), "gear": torch.full((100_000, 1), gear)}
+            width = 0.2 * (abs(force) < 1)
+            share = ((np.abs(drawn["force"] - force) <= width / 2) & (drawn["gear"] == gear)).mean() / (width or 1)
+            assert log_likelihood(distribution, space, action)[0].exp() == pytest.approx(share, rel=0.06, abs=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["gaussian", "mixture"])
+def test_importance_sampling_is_right_for_rounded_actions_and_warns_of_clipped_ones(kind):
+    rng, gears, force = np.random.default_rng(0), Box(0, 3, (1,), np.int64), Box(-1, 1, (1,))
+    data = with_actions(gears, rng.integers(4, size=(1000, 1)), np.full(1000, np.log(0.25)))
+    found = estimates(gaussian(gears, kind), data, ["is"], gamma=1.0)
+    assert values(found)["is"] == pytest.approx(2, rel=0.05) and not found["warnings"]
+
+    actions = rng.uniform(-1, 1, (200, 1)).astype(np.float32)
+    for logged, said in ((actions, "actions are clipped"), ((2 * actions).clip(-1, 1), "lie on a bound")):
+        data = with_actions(force, logged, np.full(200, np.log(0.5)))
+        assert said in estimates(gaussian(force, kind), data, ["is"])["warnings"][0]
+
+
+def test_memory_follows_the_steps():
+    data = steady([1] * 3000 + [3000], True)
+    tracemalloc.start()
+    found = estimates(coin(), data, gamma=1.0)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 70e6  # one table of all episodes by the longest takes more
+    assert list(values(found).values()) == pytest.approx([6000 / 3001] * 4, rel=0.4)
+
+
+def test_the_callers_random_numbers_are_left_alone(monkeypatch):
+    offline_rl.record(Counter, episodes=2, out="logs.jsonl")
+    offline_rl.train("bc", demos="logs.jsonl", steps=1, out="run")
+    before, seeded = torch.get_rng_state(), []
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", seeded.append)
+    cli("ope", "run", "--demos", "logs.jsonl", "--fqe-updates", 2)
+    assert torch.equal(torch.get_rng_state(), before) and not seeded

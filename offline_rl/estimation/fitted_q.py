@@ -1,6 +1,7 @@
 """Fitted Q evaluation (Le et al. 2019): learn the evaluated policy's action values from the logged transitions.
 
 Where the logs show a time limit, values count rewards up to it and no further, as importance sampling does.
+After any other cut they go on.
 """
 
 import copy
@@ -14,86 +15,78 @@ from offline_rl import spaces
 from offline_rl.algorithms.base import ParameterGroup
 from offline_rl.batch import Tree, leaves, tree_map
 from offline_rl.data.dataset import Dataset
-from offline_rl.estimation.logged import Choices, horizon_of
+from offline_rl.errors import DataError
+from offline_rl.estimation.bootstrap import Bootstrap, interval
+from offline_rl.estimation.endings import NEGLIGIBLE, Endings, positions
+from offline_rl.estimation.logged import Choices
+from offline_rl.estimation.table import Table, has_target
 from offline_rl.models.critics import Critics
 from offline_rl.models.preprocessing import Preprocessor
 from offline_rl.readers.tensors import to_tensors
 from offline_rl.training.optimizers import FlatAdam
 
+_TABLE_RESAMPLES = 200
 _REFITS = 8
 _REFIT_QUANTILE = 2.365  # Student's t at 97.5%, with one degree of freedom fewer
+_UPDATES_PER_BACKUP = 10
 
 
 class Fit(NamedTuple):
     value: float
     interval: tuple[float, float]
-    q: np.ndarray
-    """Of each logged step."""
-    v: np.ndarray
-    """The policy's value at each logged step."""
-    unseen: float = 0.0
-    """How often the policy would take an action that the logs never show in that state, where that can be counted."""
+    starts: np.ndarray
+    """The policy's value at the start of each episode."""
+    errors: np.ndarray
+    """`r + gamma * V(s') - Q(s, a)` at each logged step, or 0 where what follows it is unknown."""
+    notes: list[str]
 
 
-def fit(logs: Dataset, choices: Choices, gamma: float, counts: np.ndarray, updates: int, has_memory: bool) -> Fit:
-    """`counts` holds the bootstrap's resamples, the first being the logs themselves."""
-    if choices.probabilities is not None and not has_memory:
-        vectors = np.concatenate([leaf.reshape(len(leaf), -1) for leaf in leaves(choices.obs)], axis=1)
-        _, examples, states = np.unique(vectors, return_index=True, return_inverse=True, axis=0)
-        if len(examples) <= min(1000, len(states) / 4):
-            return _by_table(logs, states.ravel(), choices.probabilities[examples], choices.rows, gamma, counts[:201])
-    return _by_network(logs, choices, gamma, counts[: _REFITS + 1], updates)
-
-
-def _by_table(
-    logs: Dataset, states: np.ndarray, policy: np.ndarray, rows: np.ndarray, gamma: float, counts: np.ndarray
+def fit(
+    logs: Dataset, choices: Choices, endings: Endings, gamma: float, seed: int, updates: int, has_memory: bool
 ) -> Fit:
-    """With few states the regression is exact: each Q is the mean target of the steps that share its cell."""
-    cells = states[rows] * policy.shape[1] + (logs["actions"] - spaces.bounds(logs.action_space)[0])
-    following = np.where(logs["terminateds"], len(policy), states[rows + 1])  # one more state, worth nothing
-    moves, move_of = np.unique(np.stack([cells, following]), return_inverse=True, axis=1)
-    usable, episode = _has_target(logs), np.repeat(np.arange(logs.episodes), logs.lengths)
-    horizon = horizon_of(logs)
-    sweeps = horizon or min(10 * int(logs.lengths.max()), 1000)
-
-    def solve(resample: np.ndarray) -> list[np.ndarray]:
-        """Q with 1, 2, ... steps left."""
-        weights = resample[episode] * usable
-        visits = np.bincount(cells, weights, policy.size).clip(min=1)
-        rewards = np.bincount(cells, weights * logs["rewards"], policy.size) / visits
-        chances = np.bincount(move_of.ravel(), weights) / visits[moves[0]]
-        tables = [rewards.reshape(policy.shape)]
-        for _ in range(sweeps - 1):
-            values = np.append((policy * tables[-1]).sum(1), 0)[moves[1]]
-            tables.append(
-                (rewards + gamma * np.bincount(moves[0], chances * values, policy.size)).reshape(policy.shape)
-            )
-        return tables
-
-    starts = states[rows[logs.offsets[:-1]]]
-    values = [resample @ (policy * solve(resample)[-1]).sum(1)[starts] / logs.episodes for resample in counts]
-    left = sweeps - 1 - _positions(logs) if horizon else np.full(logs.steps, -1)
-    tables = np.stack(solve(counts[0]))
-    q, v = tables.reshape(sweeps, -1)[left, cells], (policy * tables).sum(2)[left, states[rows]]
-    never_taken = (np.bincount(cells, minlength=policy.size) == 0).reshape(policy.shape)
-    low, high = np.percentile(values[1:], [2.5, 97.5])
-    return Fit(
-        float(values[0]), (float(low), float(high)), q, v, float((policy * never_taken).sum(1)[states[rows]].mean())
-    )
+    bootstrap, horizon, notes = Bootstrap(logs, seed), endings.limit, []
+    table = None if has_memory else Table.of(logs, choices)
+    if gamma == 1 and not horizon and (table.is_endless() if table else not logs["terminateds"].any()):
+        horizon = int(logs.lengths.max())
+        notes.append(
+            "The policy's episodes may never end, which leaves no finite return at gamma 1. "
+            f"fqe counts {horizon:,} steps, as in the longest logged episode. Lower --gamma to count them all."
+        )
+    if table:
+        found = _by_table(table, gamma, horizon, bootstrap)
+    else:
+        counts = np.concatenate(list(bootstrap.blocks(_REFITS)))
+        found = _by_network(logs, choices, gamma, horizon, bool(endings.cut.any()), counts, updates)
+    return found._replace(notes=notes + found.notes)
 
 
-def _by_network(logs: Dataset, choices: Choices, gamma: float, counts: np.ndarray, updates: int) -> Fit:
-    """One network for each resample, trained side by side."""
-    horizon, rows = horizon_of(logs), torch.from_numpy(choices.rows)
+def _by_table(table: Table, gamma: float, horizon: int | None, bootstrap: Bootstrap) -> Fit:
+    logs, notes = table.logs, []
+    resamples = (counts for block in bootstrap.blocks(_TABLE_RESAMPLES) for counts in block)
+    values = np.array([table.value(counts, gamma, horizon) for counts in resamples])
+    q, v, following = table.at_steps(gamma, horizon)
+    ends = _ends(logs, horizon)
+    if (unseen := table.unseen(~ends)) > NEGLIGIBLE:
+        notes.append(
+            f"{unseen:.0%} of the policy's actions never occur in the logs in that state; fqe counts them as 0."
+        )
+    errors = (logs["rewards"] + gamma * ~ends * following - q) * (has_target(logs) | ends)
+    return Fit(float(values[0]), interval(values), v[logs.offsets[:-1]], errors, notes)
+
+
+def _by_network(
+    logs: Dataset, choices: Choices, gamma: float, horizon: int | None, has_cuts: bool, counts: np.ndarray, updates: int
+) -> Fit:
+    """One network for each resample in `counts`, trained side by side."""
+    rows, ends = torch.from_numpy(choices.rows), _ends(logs, horizon)
     features = _vectors(logs.observation_space, choices.obs, choices.obs)
-    ends = logs["terminateds"].copy()
     if horizon:
         elapsed = np.concatenate([np.arange(length + 1) for length in logs.lengths]) / horizon
         features = torch.cat([features, to_tensors(2 * elapsed[:, None] - 1)], 1)
-        ends |= _positions(logs) == horizon - 1
     # Values are learned in units that keep them near 1, and are held within what the rewards allow.
-    span = min(horizon or np.inf, 1 / (1 - gamma) if gamma < 1 else 10 * logs.lengths.max())
-    unit = float(np.abs(logs["rewards"]).mean() * min(span, 3 * logs.lengths.mean()) / 3) or 1.0
+    lifetime = logs.steps / ends.sum() if ends.any() else np.inf  # of an episode that nothing cuts
+    span = min(horizon or np.inf, 1 / (1 - gamma) if gamma < 1 else 10 * max(logs.lengths.max(), lifetime))
+    unit = float(np.abs(logs["rewards"]).mean() * min(span, 3 * lifetime) / 3) or 1.0
     rewards, continuing = to_tensors((logs["rewards"] / unit, gamma * ~ends))
     bounds = min(float(rewards.min()), 0) * span, max(float(rewards.max()), 0) * span
 
@@ -122,7 +115,12 @@ def _by_network(logs: Dataset, choices: Choices, gamma: float, counts: np.ndarra
         return critics(torch.cat([repeated, samples[at]], -1)).mean((-1, -2)).clamp(*bounds)
 
     torch.nn.init.zeros_(network.output.weight)  # random first guesses would linger where the logs are thin
-    usable = torch.from_numpy(np.flatnonzero(_has_target(logs) | ends))
+    if has_cuts and not horizon:  # a process that goes on takes long to climb from 0, so start at the logs' own level
+        torch.nn.init.constant_(network.output.bias, float(rewards.mean() / (1 - continuing.double().mean())))
+    known = has_target(logs) | ends
+    if not known.any():
+        raise DataError("fqe needs steps whose next observation is known, and the logs have none.")
+    usable = torch.from_numpy(np.flatnonzero(known))
     weights, episode = to_tensors((counts.astype(np.float32), np.repeat(np.arange(logs.episodes), logs.lengths)))
     target, adam = copy.deepcopy(network).requires_grad_(False), FlatAdam(ParameterGroup(list(network.parameters())))
     for update in range(updates):
@@ -130,18 +128,20 @@ def _by_network(logs: Dataset, choices: Choices, gamma: float, counts: np.ndarra
         errors = q(network, steps) - rewards[steps] - continuing[steps] * v(target, rows[steps] + 1)
         adam.lr = 2e-3 * (1 - update / updates)
         adam.step(adam.gradient((weights[:, episode[steps]] * errors.square()).mean()))
-        if update % 10 == 0:
+        if update % _UPDATES_PER_BACKUP == 0:
             target.load_state_dict(network.state_dict())
 
     with torch.no_grad():
         parts = torch.arange(logs.steps).split(4096)
-        logged, own = (
-            unit * torch.cat(x).numpy()
-            for x in ([q(network, p)[0] for p in parts], [v(network, rows[p])[0] for p in parts])
-        )
-        values = unit * (weights * v(network, rows[logs.offsets[:-1]])).mean(1).numpy()
-    margin = _REFIT_QUANTILE * float(values[1:].std(ddof=1))
-    return Fit(float(values[0]), (float(values[0]) - margin, float(values[0]) + margin), logged, own)
+        residuals = [rewards[p] + continuing[p] * v(network, rows[p] + 1)[0] - q(network, p)[0] for p in parts]
+        starts = unit * torch.cat([v(network, p) for p in rows[logs.offsets[:-1]].split(4096)], 1).numpy()
+    values = (counts * starts).mean(1)
+    value, margin = float(values[0]), _REFIT_QUANTILE * float(values[1:].std(ddof=1))
+    # Each backup carries rewards one step further, and three times the usual reach leaves out about 5% of them.
+    needed = _UPDATES_PER_BACKUP * round(min(horizon or np.inf, 3 / (1 - gamma + gamma / lifetime)))
+    notes = [f"fqe has too few updates to reach distant rewards. Set --fqe-updates to {needed} or more."]
+    errors_at_steps = unit * torch.cat(residuals).numpy() * known
+    return Fit(value, (value - margin, value + margin), starts[0], errors_at_steps, notes if updates < needed else [])
 
 
 def _vectors(space: Space, column: Tree, reference: Tree) -> torch.Tensor:
@@ -151,9 +151,6 @@ def _vectors(space: Space, column: Tree, reference: Tree) -> torch.Tensor:
     return torch.cat([leaf.reshape(len(leaf), -1) for leaf in leaves(preprocess(to_tensors(column)))], 1)
 
 
-def _has_target(logs: Dataset) -> np.ndarray:
-    return logs["terminateds"] | logs.batch.get("has_new_obs", True)
-
-
-def _positions(logs: Dataset) -> np.ndarray:
-    return np.arange(logs.steps) - np.repeat(logs.offsets[:-1], logs.lengths)
+def _ends(logs: Dataset, horizon: int | None) -> np.ndarray:
+    """The steps after which nothing counts."""
+    return logs["terminateds"] | (positions(logs) + 1 == (horizon or 0))

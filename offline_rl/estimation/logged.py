@@ -9,6 +9,7 @@ from gymnasium.spaces import Box, Discrete
 from offline_rl import spaces
 from offline_rl.batch import Batch, Tree, concatenate, leaves, take, tree_map
 from offline_rl.data.dataset import Dataset
+from offline_rl.estimation import clipping
 from offline_rl.models.distributions import Categorical
 from offline_rl.models.model import Model
 from offline_rl.readers.tensors import to_numpy, to_tensors
@@ -27,6 +28,8 @@ class Choices:
     """`[rows, n]`, for Discrete actions."""
     samples: Tree
     """`[rows, samples, ...]` otherwise."""
+    clipped: np.ndarray | None
+    """With `samples`, the share of each row's that had to be clipped."""
     rows: np.ndarray
     """Each step's row. What follows it is in the next."""
 
@@ -37,7 +40,9 @@ def choices(model: Model, logs: Dataset, deterministic: bool) -> Choices:
     joined = concatenate(parts)
     rows = np.arange(logs.steps) + np.repeat(np.arange(logs.episodes), logs.lengths)
     log_probs = joined["log_probs"][rows] if "log_probs" in joined else None
-    return Choices(joined["obs"], log_probs, joined.get("probabilities"), joined.get("samples"), rows)
+    return Choices(
+        joined["obs"], log_probs, joined.get("probabilities"), joined.get("samples"), joined.get("clipped"), rows
+    )
 
 
 def _of_episode(model: Model, episode: Batch, deterministic: bool) -> Batch:
@@ -52,7 +57,7 @@ def _of_episode(model: Model, episode: Batch, deterministic: bool) -> Batch:
 
     found = {}
     if not deterministic:
-        found["log_probs"] = distribution.log_prob(inputs["actions"])
+        found["log_probs"] = clipping.log_likelihood(distribution, space, inputs["actions"])
     elif not any(isinstance(leaf, Box) for leaf in spaces.leaf_spaces(space)):
         pairs = zip(leaves(distribution.mode()), leaves(inputs["actions"]))
         found["log_probs"] = torch.cat([(a == b).reshape(1, count, -1) for a, b in pairs], -1).all(-1).float().log()
@@ -60,12 +65,8 @@ def _of_episode(model: Model, episode: Batch, deterministic: bool) -> Batch:
         chosen = torch.nn.functional.one_hot(distribution.logits.argmax(-1), int(space.n)).float()
         found["probabilities"] = chosen if deterministic else distribution.log_probs.exp()
         return Batch(take(to_numpy(found), 0), obs=obs)
-    drawn = [distribution.mode()] if deterministic else [distribution.sample() for _ in range(_SAMPLES)]
-    samples = tree_map(lambda *each: np.stack(each, 1), *[spaces.clip(space, take(to_numpy(x), 0)) for x in drawn])
-    return Batch(take(to_numpy(found), 0), obs=obs, samples=samples)
-
-
-def horizon_of(logs: Dataset) -> int | None:
-    """The time limit that the logs show, if any episode met one."""
-    last = logs.offsets[1:] - 1
-    return int(logs.lengths.max()) if not logs["terminateds"][last].all() else None
+    draws = [distribution.mode()] if deterministic else [distribution.sample() for _ in range(_SAMPLES)]
+    drawn = [take(to_numpy(x), 0) for x in draws]
+    samples = tree_map(lambda *each: np.stack(each, 1), *[spaces.clip(space, x) for x in drawn])
+    clipped = np.mean([clipping.is_altered(distribution, space, x) for x in drawn], axis=0)
+    return Batch(take(to_numpy(found), 0), obs=obs, samples=samples, clipped=clipped)

@@ -14,7 +14,9 @@ from offline_rl.data.dataset import Dataset
 from offline_rl.data.demos import gather, pools
 from offline_rl.data.loading import Sources
 from offline_rl.errors import DataError, OfflineRLError, warn
-from offline_rl.estimation import fitted_q, importance
+from offline_rl.estimation import clipping, fitted_q, importance
+from offline_rl.estimation.bootstrap import Bootstrap, interval
+from offline_rl.estimation.endings import NEGLIGIBLE, discounted_returns, ending_notes, endings_of
 from offline_rl.estimation.logged import Choices, choices
 from offline_rl.models.model import Model
 from offline_rl.training.run import Run
@@ -53,7 +55,7 @@ def ope(
             else Dataset.concatenate(list(pools(gathered, whole_episodes=True)))
         )
         with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(seed)
+            torch.default_generator.manual_seed(seed)  # torch.manual_seed would reseed every GPU too
             result = estimate(model, logs, estimators, gamma, deterministic, fqe_updates, seed)
         for message in result["warnings"]:
             warn(f"{os.fspath(path)}: {message}")
@@ -62,8 +64,14 @@ def ope(
         raise OfflineRLError("Give at least one run.")
     shared = [name for name in ("fqe", "dr", "wis", "is") if all(name in result["estimates"] for result in results)]
     results.sort(key=lambda result: -result["estimates"][shared[0]]["value"])
-    logged = float(np.mean(_padded(logs, logs["rewards"]) @ gamma ** np.arange(logs.lengths.max())))
-    return {"gamma": gamma, "episodes": logs.episodes, "logged_value": logged, "ranked_by": shared[0], "runs": results}
+    return {
+        "gamma": gamma,
+        "episodes": logs.episodes,
+        "time_limit": endings_of(logs).limit,
+        "logged_value": float(discounted_returns(logs, logs["rewards"], gamma).mean()),
+        "ranked_by": shared[0],
+        "runs": results,
+    }
 
 
 def estimate(
@@ -79,11 +87,7 @@ def estimate(
         raise DataError("The logs have no rewards to estimate from. If a column holds them, use --map rewards=COLUMN.")
     has_boxes = any(isinstance(leaf, Box) for leaf in spaces.leaf_spaces(model.action_space))
     deterministic = deterministic or (has_boxes and model.config.action_distribution == "deterministic")
-    chosen, notes = choices(model, logs, deterministic), []
-    resamples = np.random.default_rng(seed).multinomial(
-        logs.episodes, np.full(logs.episodes, 1 / logs.episodes), _RESAMPLES
-    )
-    counts = np.vstack([np.ones(logs.episodes), resamples])
+    chosen, endings, notes = choices(model, logs, deterministic), endings_of(logs), []
 
     names = list(wanted or ESTIMATORS)
     if obstacle := _obstacle_to_weighting(logs, chosen):
@@ -92,28 +96,28 @@ def estimate(
         notes += [] if wanted else [f"{obstacle} So is, wis and dr are left out."]
         names = ["fqe"]
 
-    estimates, sample_size, rewards = {}, None, _padded(logs, logs["rewards"])
+    estimates, sample_size = {}, None
     if {"fqe", "dr"} & set(names):
-        fit = fitted_q.fit(logs, chosen, gamma, counts, fqe_updates, model.is_recurrent)
+        fit = fitted_q.fit(logs, chosen, endings, gamma, seed, fqe_updates, model.is_recurrent)
         estimates["fqe"] = {"value": fit.value, "interval": list(fit.interval)}
-        if fit.unseen > 0.01:
-            notes.append(
-                f"{fit.unseen:.0%} of the policy's actions never occur in the logs in that state; fqe counts them as 0."
-            )
-    if names != ["fqe"]:
+        notes += fit.notes
+    if set(names) != {"fqe"}:
         assert chosen.log_probs is not None
-        behaviour = logs["action_logp"].reshape(logs.steps, -1).sum(axis=1)
-        weights = importance.cumulative_weights(_padded(logs, chosen.log_probs - behaviour))
-        estimates["is"] = _with_interval(importance.ordinary(counts, weights, rewards, gamma))
-        estimates["wis"] = _with_interval(importance.weighted(counts, weights, rewards, gamma))
+        log_ratios = chosen.log_probs - logs["action_logp"].reshape(logs.steps, -1).sum(axis=1, dtype=float)
+        weights = importance.cumulative_weights(logs, log_ratios)
+        estimators = {"is": importance.ordinary(logs, weights, gamma)}
+        if "wis" in names:
+            estimators["wis"] = importance.weighted(logs, weights, gamma)
         if "dr" in names:
-            q, v = _padded(logs, fit.q), _padded(logs, fit.v)
-            estimates["dr"] = _with_interval(importance.doubly_robust(counts, weights, rewards, q, v, gamma))
-        if (sample_size := importance.effective_sample_size(weights)) < min(_FEW_EPISODES, logs.episodes / 2):
+            estimators["dr"] = importance.doubly_robust(logs, weights, fit.starts, fit.errors, gamma)
+        estimates |= _with_intervals(estimators, Bootstrap(logs, seed))
+        notes += _weighting_notes(logs, chosen, log_ratios, gamma)
+        if (sample_size := importance.effective_sample_size(logs, weights)) < min(_FEW_EPISODES, logs.episodes / 2):
             notes.append(
                 f"The effective sample size is {sample_size:.1f} of {logs.episodes:,} episodes. The policy "
                 "strays too far from the logged one to trust is, wis and dr, and fqe has to extrapolate."
             )
+    notes += ending_notes(logs, endings, gamma, names)
     if logs.episodes < _FEW_EPISODES:
         notes.append(f"With only {logs.episodes} episodes, the intervals are too narrow.")
     return {
@@ -131,16 +135,44 @@ def _obstacle_to_weighting(logs: Dataset, chosen: Choices) -> str | None:
         return "Importance weights need a finite action_logp at every step, which the logs lack."
     if not logged.any():
         return "The logs' action_logp is 0 throughout, so they show no other action than the one taken."
+    has_boxes = any(isinstance(leaf, Box) for leaf in spaces.leaf_spaces(logs.action_space))
+    if not has_boxes and logged.max() > 1e-4:
+        return "The logs' action_logp rises above 0, which no logarithm of a probability does. Does it lack the log?"
     if chosen.log_probs is None:
         return "Importance weights need a policy with a density, and this one is deterministic."
     return None
 
 
-def _padded(logs: Dataset, values: np.ndarray) -> np.ndarray:
-    table = np.zeros((logs.episodes, logs.lengths.max()))
-    table[np.arange(table.shape[1]) < logs.lengths[:, None]] = values
-    return table
+def _weighting_notes(logs: Dataset, chosen: Choices, log_ratios: np.ndarray, gamma: float) -> list[str]:
+    """Warnings where the ratios are not those of the two policies' actions as the environment gets them."""
+    notes = []
+    if on_bounds := int(clipping.is_on_a_bound(logs.action_space, logs["actions"]).sum()):
+        notes.append(
+            f"{on_bounds:,} logged actions lie on a bound. is, wis and dr hold only if action_logp there gives the "
+            "probability of being clipped to that bound, and not the density before clipping. Otherwise rely on fqe."
+        )
+    elif chosen.clipped is not None:
+        clipped = chosen.clipped[chosen.rows]
+        with np.errstate(divide="ignore"):
+            never_clipped = importance.cumulative_weights(logs, np.log1p(-clipped))
+        kept, whole = (discounted_returns(logs, x, gamma).sum() for x in (never_clipped, np.ones(logs.steps)))
+        if 1 - kept / whole > NEGLIGIBLE:
+            notes.append(
+                f"{clipped.mean():.1%} of the policy's actions are clipped, and the logs show no action on a bound. "
+                f"So is misses about {1 - kept / whole:.0%} of the rewards, wis judges a policy that is never clipped, "
+                "and dr corrects fqe only in part. Rely on fqe."
+            )
+    if not notes and (mean := importance.stray_mean_ratio(log_ratios)) is not None:
+        notes.append(
+            f"The importance ratios average {mean:.3g}, where 1 is expected, so is, wis and dr are off. Either the "
+            "policy takes actions that the logged one hardly ever does, or action_logp is wrong."
+        )
+    return notes
 
 
-def _with_interval(values: np.ndarray) -> dict[str, Any]:
-    return {"value": float(values[0]), "interval": np.percentile(values[1:], [2.5, 97.5]).tolist()}
+def _with_intervals(estimators: dict[str, importance.Estimator], bootstrap: Bootstrap) -> dict[str, dict[str, Any]]:
+    blocks = [[estimator(counts) for estimator in estimators.values()] for counts in bootstrap.blocks(_RESAMPLES)]
+    return {
+        name: {"value": float(values[0]), "interval": list(interval(values))}
+        for name, values in zip(estimators, np.concatenate(blocks, axis=1))
+    }
