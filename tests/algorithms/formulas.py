@@ -1,0 +1,180 @@
+"""Each learner's losses, written out again from the papers, as functions of numbers alone.
+
+They take two copies of the networks. A gradient is meant to pass through `live`, and never through `fixed`, so
+differences between nearby `live` copies give the right gradient without any help from autograd.
+"""
+
+import math
+
+import torch
+from gymnasium.spaces import Discrete
+from torch.distributions import Categorical, Independent, Normal, kl_divergence
+
+from offline_rl import Batch
+
+HALF_RANGE = 2.0  # of TORQUE
+
+
+def from_inputs(inputs, space):
+    if isinstance(space, Discrete):
+        return Categorical(logits=inputs)
+    mean, log_std = inputs.chunk(2, -1)
+    return Independent(Normal(mean, log_std.exp()), 1)
+
+
+def pi(networks, obs):
+    return from_inputs(networks.model.distribution(Batch(obs=obs)).inputs, networks.model.action_space)
+
+
+def mu(networks, obs):
+    return networks.model.distribution(Batch(obs=obs)).mode()
+
+
+def v(networks, obs):
+    return networks.model(Batch(obs=obs)).value
+
+
+def q(networks, obs, actions):
+    """`[critics, steps]`."""
+    return networks.critic(networks.critic.features(Batch(obs=obs)), actions)
+
+
+def clip(actions):
+    return actions.clamp(-HALF_RANGE, HALF_RANGE)
+
+
+def distance(actions, others):
+    return ((actions - others) / HALF_RANGE).square().mean(-1)
+
+
+def backup(batch, following):
+    return batch["rewards"] + batch["discounts"] * following
+
+
+def actor_critic(config, policy, value):
+    return {"policy": policy + value} if config.model.vf_share_layers else {"policy": policy, "value": value}
+
+
+def ppo(live, fixed, batch):
+    config, policy, advantages = fixed.config, pi(live, batch["obs"]), batch["advantages"]
+    ratio = (policy.log_prob(batch["actions"]) - batch["action_logp"]).exp()
+    capped = torch.where(advantages > 0, ratio.clamp(max=1 + config.clip_param), ratio.clamp(min=1 - config.clip_param))
+    kl = kl_divergence(from_inputs(batch["action_dist_inputs"], live.model.action_space), policy)
+    loss = -capped * advantages - config.entropy_coeff * policy.entropy() + config.kl_coeff * kl
+    errors = (v(live, batch["obs"]) - batch["value_targets"]).square().clamp(max=config.vf_clip_param or math.inf)
+    return actor_critic(config, loss.mean(), config.vf_loss_coeff * errors.mean())
+
+
+def a3c(live, fixed, batch):
+    config, policy = fixed.config, pi(live, batch["obs"])
+    loss = -policy.log_prob(batch["actions"]) * batch["advantages"] - config.entropy_coeff * policy.entropy()
+    errors = (v(live, batch["obs"]) - batch["value_targets"]).square()
+    return actor_critic(config, loss.sum(), config.vf_loss_coeff * errors.sum() / 2)
+
+
+def cloning(live, fixed, obs, actions, fixed_spread=False):
+    if fixed.config.model.action_distribution == "deterministic":
+        return distance(mu(live, obs), actions).mean()
+    if fixed_spread:
+        return -Normal(pi(live, obs).mean, pi(fixed, obs).stddev).log_prob(actions).sum(-1).mean()
+    return -pi(live, obs).log_prob(actions).mean()
+
+
+def bc(live, fixed, batch):
+    return {"policy": cloning(live, fixed, batch["obs"], batch["actions"], fixed.config.fixed_spread)}
+
+
+def marwil(live, fixed, batch):
+    config, obs = fixed.config, batch["obs"]
+    returns = batch["returns"] / fixed.value_scale + batch["final_discounts"] * v(fixed, batch["final_obs"])
+    policy = _weighted_cloning(live, config, batch, returns - v(fixed, obs))
+    return actor_critic(config, policy, config.vf_coeff * (returns - v(live, obs)).square().mean() / 2)
+
+
+def _weighted_cloning(live, config, batch, advantages):
+    weights = (config.beta * advantages / advantages.square().mean().sqrt()).exp().clamp(max=config.max_weight)
+    return -(weights * pi(live, batch["obs"]).log_prob(batch["actions"])).mean()
+
+
+def _smoothed_target_actions(fixed, obs):
+    config, actions = fixed.config, mu(fixed.targets, obs)
+    noise = (config.target_noise * torch.randn_like(actions)).clamp(-config.target_noise_clip, config.target_noise_clip)
+    return clip(actions + HALF_RANGE * noise * config.smooth_target_policy)
+
+
+def _greedy(live, fixed, obs, normalize):
+    size = q(fixed, obs, mu(fixed, obs))[0].abs().mean() if normalize else 1
+    return -q(fixed, obs, mu(live, obs))[0].mean() / size
+
+
+def ddpg(live, fixed, batch):
+    config, following = fixed.config, batch["new_obs"]
+    target = backup(batch, q(fixed.targets, following, _smoothed_target_actions(fixed, following)).amin(0))
+    size = (q(live, batch["obs"], batch["actions"]) - target).abs()
+    quadratic = size.clamp(max=config.huber_threshold) if config.use_huber else size
+    value = (batch["weights"] * (quadratic * (size - quadratic / 2)).sum(0)).mean()
+    policy = _greedy(live, fixed, batch["obs"], config.normalize_q)
+    actor, critic = (
+        config.l2_reg / 2 * sum(x.square().sum() for name, x in part.named_parameters() if "bias" not in name)
+        for part in (live.model, live.critic)
+    )
+    return {"policy": policy + actor, "value": value + critic}
+
+
+td3 = ddpg
+
+
+def td3bc(live, fixed, batch):
+    config, obs, actions = fixed.config, batch["obs"], batch["actions"]
+    ahead = _smoothed_target_actions(fixed, batch["new_obs"])
+    penalty = config.critic_penalty * distance(ahead, batch["next_actions"]) * batch["has_next_action"]
+    target = backup(batch, q(fixed.targets, batch["new_obs"], ahead).amin(0) - penalty)
+    return {
+        "policy": config.alpha * _greedy(live, fixed, obs, True) + distance(mu(live, obs), actions).mean(),
+        "value": (q(live, obs, actions) - target).square().sum(0).mean(),
+    }
+
+
+def iql(live, fixed, batch):
+    config, obs, actions = fixed.config, batch["obs"], batch["actions"]
+    target_q = q(fixed.targets, obs, actions).amin(0)
+    gap = target_q - v(live, obs)
+    expectile = torch.where(gap > 0, config.expectile, 1 - config.expectile) * gap.square()
+    errors = (q(live, obs, actions) - backup(batch, v(fixed, batch["new_obs"]))).square().sum(0)
+    policy = _weighted_cloning(live, config, batch, target_q - v(fixed, obs))
+    return {"policy": policy, "value": (expectile + errors).mean()}
+
+
+def cql(live, fixed, batch):
+    config, obs = fixed.config, batch["obs"]
+    parts = _discrete_cql if isinstance(fixed.model.action_space, Discrete) else _continuous_cql
+    ahead, scores, policy = parts(live, fixed, obs, batch["new_obs"])
+    logged, target = q(live, obs, batch["actions"]), backup(batch, q(fixed.targets, batch["new_obs"], ahead).amin(0))
+    value = (logged - target).square() + config.min_q_weight * (config.temperature * scores.logsumexp(0) - logged)
+    if config.bc_iters:
+        policy = cloning(live, fixed, obs, batch["actions"])
+    return {"policy": policy.mean(), "value": value.sum(0).mean()}
+
+
+def _discrete_cql(live, fixed, obs, new_obs):
+    def of_all_actions(networks, obs):
+        return torch.stack([q(networks, obs, torch.full((len(obs),), a)) for a in range(fixed.model.action_space.n)])
+
+    now, ahead = (of_all_actions(fixed, x).mean(1).argmax(0) for x in (obs, new_obs))
+    return ahead, of_all_actions(live, obs) / fixed.config.temperature, -pi(live, obs).log_prob(now)
+
+
+def _continuous_cql(live, fixed, obs, new_obs):
+    """Random numbers are drawn in the learner's order."""
+
+    def draw(policy):
+        return policy.mean + policy.stddev * torch.randn_like(policy.mean)
+
+    config, ahead = fixed.config, clip(draw(pi(fixed, new_obs)))
+    own = torch.stack([draw(pi(fixed, obs)) for _ in range(config.num_actions)])
+    uniform, dimensions = HALF_RANGE * (2 * torch.rand_like(own) - 1), own.shape[-1]
+    proposals = [(x, pi(fixed, obs).log_prob(x) + dimensions * math.log(HALF_RANGE)) for x in own]
+    proposals += [(x, -dimensions * math.log(2)) for x in uniform]
+    scores = torch.stack([q(live, obs, clip(x)) / config.temperature - density for x, density in proposals])
+    policy = pi(live, obs)
+    return ahead, scores, -q(fixed, obs, clip(draw(policy))).amin(0) - config.entropy_coeff * policy.entropy()
