@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
@@ -70,13 +70,16 @@ class _Process:
     def __init__(self, recipe: bytes, number: int) -> None:
         (ours, theirs), memory = socket.socketpair(), _shared_memory()
         single_threaded = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+        # -P keeps the working directory off the path. PYTHONPATH would not do: it has a sitecustomize.py there run.
+        program = f"import sys; sys.path[:] = sys.argv[1:]; del sys.argv[1:]; from {__name__} import _serve; "
+        paths = [path for path in sys.path if isinstance(path, str)]
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-c", f"from {__name__} import _serve; _serve({theirs.fileno()}, {memory})"],
+                [sys.executable, "-P", "-c", f"{program}_serve({theirs.fileno()}, {memory})", *paths],
                 stdin=subprocess.PIPE,  # closes when we end, however we end
                 stdout=2,
                 pass_fds=[theirs.fileno(), memory],
-                env=os.environ | single_threaded | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                env=os.environ | single_threaded,
                 start_new_session=True,  # Ctrl-C is for the parent to handle
             )
         self.channel = _Channel(ours.detach(), memory)
@@ -101,8 +104,8 @@ class _Process:
 
 
 class LocalHost:
-    def start(self, recipe: bytes, number: int) -> Worker:
-        return _Process(recipe, number)
+    def start(self, recipe: bytes, numbers: Iterator[int]) -> Worker:
+        return _Process(recipe, next(numbers))
 
     def first_ready(self, workers: Sequence[_Process]) -> Worker:
         ready = wait([worker.channel.connection for worker in workers])

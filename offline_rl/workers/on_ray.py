@@ -6,17 +6,20 @@ import os
 import pickle
 import socket
 import sys
+import sysconfig
 import time
 import urllib.parse
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from offline_rl import imports
+from offline_rl.addresses import without_credentials
 from offline_rl.errors import OfflineRLError, summary, warn
-from offline_rl.workers.service import Answer, Request, Service, Worker, WorkerLost
+from offline_rl.workers.service import Answer, Request, Worker, WorkerLost
 
 _PLACEMENT_SECONDS = 10.0
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _REMEDY = "Start a cluster with `ray start --head`, and give the HOST:PORT that it prints."
 
 
@@ -24,57 +27,80 @@ def check_address(address: str) -> None:
     """Ray would start a cluster for an empty address or `local`, and retry for minutes where nothing listens."""
     if address == "auto":
         return
+    shown = without_credentials(address)
     try:
         parts = urllib.parse.urlsplit(address if "://" in address else f"//{address}")
         if not parts.hostname or not parts.port:
             raise ValueError
         socket.create_connection((parts.hostname, parts.port), timeout=10).close()
     except ValueError:
-        raise OfflineRLError(f"--ray '{address}' is not the address of a cluster. {_REMEDY}") from None
+        raise OfflineRLError(f"--ray '{shown}' is not the address of a cluster. {_REMEDY}") from None
     except OSError as error:
-        raise OfflineRLError(f"Nothing answers at --ray {address} ({error.strerror or error}). {_REMEDY}") from None
+        raise OfflineRLError(f"Nothing answers at --ray {shown} ({error.strerror or error}). {_REMEDY}") from None
 
 
-class _Remote:
-    """Requests arrive as bytes, so that they are unpacked only once the user's modules can be found."""
+def _actor_class() -> type:
+    """A local class travels by value, so a worker imports nothing of ours until its path is in order."""
+    folder, paths = str(Path.cwd()), [path for path in sys.path if isinstance(path, str)]
+    library = paths.index(_STANDARD_LIBRARY) if _STANDARD_LIBRARY in paths else 0
 
-    def __init__(self, recipe: bytes, number: int, paths: list[str], folder: str) -> None:
-        sys.path.extend(path for path in paths if path not in sys.path)
-        with contextlib.suppress(OSError):
-            os.chdir(folder)
-        self.service = Service(recipe, number)
+    class Remote:
+        """Requests arrive as bytes, so that they are unpacked only once the user's modules can be found."""
 
-    def answer(self, request: bytes) -> bytes:
-        return pickle.dumps(self.service.answer(*pickle.loads(request)), 5)
+        def __init__(self, recipe: bytes, number: int) -> None:
+            # The node's own libraries stand where the parent has its own.
+            own = [path for path in sys.path if path not in ("", folder)]
+            sys.path[:] = dict.fromkeys([*paths[:library], *own, *paths[library:]])
+            with contextlib.suppress(OSError):
+                os.chdir(folder)
+            from offline_rl.workers.service import Service
 
-    def close(self) -> None:
-        self.service.close()
+            self.service = Service(recipe, number)
+
+        def answer(self, request: bytes) -> bytes:
+            return pickle.dumps(self.service.answer(*pickle.loads(request)), 5)
+
+        def close(self) -> None:
+            self.service.close()
+
+    return Remote
 
 
 class _Actor:
-    def __init__(self, ray: Any, recipe: bytes, number: int) -> None:
-        self._ray, self._arguments = ray, (recipe, number, sys.path, str(Path.cwd()))
-        self._start(cpus=1)
+    """Where no CPU is free, as after the loss of a node, it shares one and keeps asking for its own.
 
-    def _start(self, cpus: int) -> None:
-        options = {"num_cpus": cpus, "scheduling_strategy": "SPREAD"}
-        self._handle = self._ray.remote(_Remote).options(**options).remote(*self._arguments)
-        self._placed = self._handle.__ray_ready__.remote() if cpus else None
-        self._started = time.monotonic()
+    That request is what an autoscaler sees. Once it is met, the work moves there.
+    """
+
+    def __init__(self, ray: Any, recipe: bytes, numbers: Iterator[int]) -> None:
+        self._ray, self._class, self._recipe, self._numbers = ray, ray.remote(_actor_class()), recipe, numbers
+        self._number, self._started = next(numbers), time.monotonic()
+        self._handle = self._start(self._number, cpus=1)
+        self._placed = self._handle.__ray_ready__.remote()
+        self._successor: Any = None
+
+    def _start(self, number: int, cpus: int) -> Any:
+        return self._class.options(num_cpus=cpus, scheduling_strategy="SPREAD").remote(self._recipe, number)
+
+    def _is_placed(self) -> bool:
+        return bool(self._ray.wait([self._placed], timeout=0)[0])
 
     def squeeze_in(self) -> None:
-        """An actor waits for ever where no CPU is free, as after the loss of a node. Then it shares one."""
-        if self._placed is None or time.monotonic() - self._started < _PLACEMENT_SECONDS:
+        if self._successor is not None or time.monotonic() - self._started < _PLACEMENT_SECONDS or self._is_placed():
             return
-        if self._ray.wait([self._placed], timeout=0)[0]:
-            self._placed = None
-        elif self._ray.available_resources().get("CPU", 0) < 1:
-            warn("The cluster has no free CPU, so a worker shares one.")
+        if self._ray.available_resources().get("CPU", 0) < 1:
+            warn("The cluster has no free CPU, so a worker shares one until it has.")
             self.stop()
-            self._start(cpus=0)
+            self._handle = self._start(self._number, cpus=0)
             self.send(self._request)
+            self._successor = self._start(next(self._numbers), cpus=1)
+            self._placed = self._successor.__ray_ready__.remote()
 
     def send(self, request: Request) -> None:
+        if self._successor is not None and self._is_placed():
+            successor, self._successor = self._successor, None
+            self.stop(patience=2)
+            self._handle = successor
         self._request = request
         self.pending = self._handle.answer.remote(pickle.dumps(request, 5))
 
@@ -88,6 +114,8 @@ class _Actor:
         if patience:
             self._ray.wait([self._handle.close.remote()], timeout=patience)
         self._ray.kill(self._handle)
+        if self._successor is not None:
+            self._ray.kill(self._successor)
 
 
 class RayHost:
@@ -101,12 +129,14 @@ class RayHost:
         self._connected_here = not ray.is_initialized()
         if self._connected_here:
             try:
-                ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+                with contextlib.chdir(_STANDARD_LIBRARY):  # Ray puts this folder first on every worker's path
+                    ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
             except (OSError, RuntimeError, ValueError, ImportError, ray.exceptions.RayError) as error:
-                raise OfflineRLError(f"Cannot join the Ray cluster at {address}. {summary(error)}") from None
+                message = f"Cannot join the Ray cluster at {address}. {summary(error)}"
+                raise OfflineRLError(message.replace(address, without_credentials(address))) from None
 
-    def start(self, recipe: bytes, number: int) -> Worker:
-        return _Actor(self._ray, recipe, number)
+    def start(self, recipe: bytes, numbers: Iterator[int]) -> Worker:
+        return _Actor(self._ray, recipe, numbers)
 
     def first_ready(self, workers: Sequence[_Actor]) -> Worker:
         while not (ready := self._ray.wait([worker.pending for worker in workers], timeout=1)[0]):

@@ -1,6 +1,7 @@
 """A pool of workers, the same wherever they run."""
 
 import collections
+import itertools
 from collections.abc import Callable, Collection
 from typing import Any, Self
 
@@ -31,7 +32,7 @@ class WorkerPool:
     ) -> None:
         """`names` are the `module:name` strings that the workers will resolve, and `ray` is a cluster's address."""
         named = {name: thing for name, thing in imports.named_here.items() if name in names}
-        self._factory, self._numbers = cloudpickle.dumps((named, factory)), 0
+        self._factory, self._numbers = cloudpickle.dumps((named, factory)), itertools.count(1)
         self._host: Host = LocalHost() if ray is None else RayHost(ray)
         self._workers: list[Worker] = []
         self._requests: dict[int, Request] = {}  # unanswered, oldest first
@@ -49,7 +50,6 @@ class WorkerPool:
         return len(self._workers)
 
     def _start(self) -> Worker:
-        self._numbers += 1
         return self._host.start(self._factory, self._numbers)
 
     def submit(self, worker: int, method: str, *arguments: Any) -> None:

@@ -1,7 +1,7 @@
 """What runs inside a worker, and what a pool asks of the place where workers run."""
 
 import pickle
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 from offline_rl import imports
@@ -52,7 +52,8 @@ class Worker(Protocol):
 
 
 class Host(Protocol):
-    def start(self, recipe: bytes, number: int) -> Worker: ...
+    def start(self, recipe: bytes, numbers: Iterator[int]) -> Worker:
+        """Each object that the worker builds takes the next of `numbers`."""
 
     def first_ready(self, workers: Sequence[Any]) -> Worker:
         """Wait until one of them has answered, or is lost."""

@@ -1,5 +1,7 @@
 import os
 import socket
+import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -7,9 +9,10 @@ import pytest
 import offline_rl
 from offline_rl import OfflineRLWarning
 from offline_rl.workers import on_ray as ray_workers
+from offline_rl.workers.pool import WorkerPool
 from tests.cluster import run_on_cluster
 from tests.envs import Counter
-from tests.helpers import assert_same_dataset, refused
+from tests.helpers import assert_same_dataset, refused, wait_until
 from tests.learning import tiny
 from tests.training.test_runs import without_times
 from tests.training.test_workers import DiesOnce
@@ -57,6 +60,50 @@ def work_on(cluster):
                 cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=False)
     # Until Ray has noticed the loss, it may place the first replacement on the same node.
     assert row["steps"] == 800 and row["worker_restarts"] in (1, 2), row
+
+
+class Whereabouts:
+    def __init__(self, number):
+        self.number = number
+
+    def report(self):
+        import colorsys  # noqa: F401 - nothing has imported it yet
+
+        return self.number, os.environ["NODE"]
+
+    def close(self):
+        pass
+
+
+def grow(cluster):
+    import ray
+
+    for module in ("colorsys", "difflib", "gymnasium"):
+        Path(f"{module}.py").write_text("open('ran', 'w').close()")
+    sys.path[:] = [path for path in sys.path if path not in ("", str(Path.cwd()))] + [str(Path.cwd())]
+    others = WorkerPool(Whereabouts, 2, ray=cluster.address)  # which take both CPUs
+    ray_workers._PLACEMENT_SECONDS = 1  # this process is the test's own
+    with pytest.warns(OfflineRLWarning, match="shares one"):
+        pool = WorkerPool(Whereabouts, 1, ray=cluster.address)
+    with others, pool:
+        assert pool.call_all("report")[0][0] == 1
+        assert not Path("ran").exists()
+
+        def demand():
+            from ray.core.generated.autoscaler_pb2 import GetClusterResourceStateReply
+
+            reply = ray._raylet.GcsClient(address=cluster.address).get_cluster_resource_state()
+            state = GetClusterResourceStateReply.FromString(reply).cluster_resource_state
+            return [(dict(each.request.resources_bundle), each.count) for each in state.pending_resource_requests]
+
+        wait_until(lambda: time.sleep(0.1) or demand() == [({"CPU": 1}, 1)], 30)  # what an autoscaler reads
+        cluster.add_node(node_ip_address="127.0.0.1", num_cpus=1, object_store_memory=10**8, env_vars={"NODE": "2"})
+        wait_until(lambda: pool.call_all("report") == [(2, "2")], 60)
+        assert pool.restarts == 0
+
+
+def test_workers_import_as_their_parent_does_ask_for_a_cpu_that_they_lack_and_move_to_it():
+    run_on_cluster(grow)
 
 
 def test_workers_run_on_two_nodes_and_a_lost_actor_or_node_is_replaced():

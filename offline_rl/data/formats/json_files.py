@@ -3,12 +3,11 @@
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from offline_rl.data import header, names, text
+from offline_rl.data import header, names, objects, text
 from offline_rl.data.formats import jsonl, records, rllib_json
-from offline_rl.data.formats.json_arrays import LineParser
 from offline_rl.data.fragments import Fragment
 from offline_rl.data.options import Place, Reading
 from offline_rl.data.sources import Source
@@ -87,7 +86,7 @@ def _records(source: Source, reading: Reading) -> Iterator[Record]:
     if pretty or (opening.startswith(b"[") and len(first) == 1):
         yield from _document(lines, source.name, reading)
         return
-    all_ours, parse = True, LineParser()
+    all_ours, parse = True, _line_parser()
     for number, line in lines:
         place = Place(source.name, "line", number)
         try:
@@ -104,7 +103,16 @@ def _records(source: Source, reading: Reading) -> Iterator[Record]:
             yield from ((number, len(line), item) for item in (_unpacked(value) if len(first) == 1 else [value]))
 
 
-def _parsed(line: bytes, parse: LineParser) -> Any:
+def _line_parser() -> Callable[[bytes], Any]:
+    """pysimdjson only adds speed, and is not installed on a Python for which it has no wheel."""
+    try:
+        from offline_rl.data.formats.json_arrays import LineParser
+    except ImportError:
+        return objects.parse_json
+    return LineParser()
+
+
+def _parsed(line: bytes, parse: Callable[[bytes], Any]) -> Any:
     try:
         return parse(line)
     except UnicodeDecodeError:
