@@ -18,6 +18,7 @@ from offline_rl.acting.experts import expert_for
 from offline_rl.acting.keyboard import Keyboard, PlayerLeft
 from offline_rl.acting.policy import Actor, Agent
 from offline_rl.acting.random_actions import RandomActions
+from offline_rl.addresses import without_credentials
 from offline_rl.batch import leaves, take
 from offline_rl.data.appending import Appender
 from offline_rl.data.dataset import Dataset
@@ -88,7 +89,7 @@ def record(
                 progress(1)
     if tally.header is None:
         raise OfflineRLError("The recording was ended before its first step, so nothing was written.")
-    return {"path": os.fspath(out), **tally.totals()}
+    return {"path": without_credentials(os.fspath(out)), **tally.totals()}
 
 
 def _in_workers(pool: WorkerPool, ids: range) -> Iterator[Dataset]:

@@ -19,6 +19,7 @@ _CODECS = {".mp4": "libx264", ".webm": "libvpx-vp9"}
 
 
 def check_video_path(path: Path, overwrite: bool) -> None:
+    files.refuse_uri(path)
     if path.suffix not in (".gif", *_CODECS):
         raise OfflineRLError(f"Cannot write the video {path}. End its name in .gif, .mp4 or .webm.")
     if not overwrite:

@@ -2,20 +2,22 @@
 
 import contextlib
 import itertools
+import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
 from offline_rl import files
-from offline_rl.data import formats, layout, objects, writing
+from offline_rl.batch import named_leaves
+from offline_rl.data import formats, layout, ownership, writing
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.formats import journal, jsonl
 from offline_rl.data.header import Header
 from offline_rl.data.loading import assemble
 from offline_rl.data.options import Reading, ReadOptions
-from offline_rl.errors import DataError
-
-_LOSSLESS = ("jsonl", "json", "parquet", "jsonl.gz", "json.gz", "jsonl.zst", "json.zst")
+from offline_rl.errors import DataError, warn
 
 
 class _Log:
@@ -36,9 +38,12 @@ class _Log:
             raise
         self.size += len(record)
 
+    def sync(self) -> None:
+        os.fsync(self.file.fileno())
+
     def close(self) -> None:
         with self.file:
-            os.fsync(self.file.fileno())
+            self.sync()
 
 
 class _File:
@@ -59,9 +64,11 @@ class _File:
             _end_in_a_whole_line(self.path)
         self._fold()
 
-    def remove(self) -> None:
+    def start_over(self, episode: Dataset) -> None:
+        """Replace all that is stored by one episode, in one step."""
+        with files.replacing(self.path) as partial:
+            formats.WRITERS[self.format]([episode], partial)
         self.journal.unlink(missing_ok=True)
-        self.path.unlink(missing_ok=True)
 
     def add(self, episode: Dataset) -> None:
         self.log = self.log or _Log(self.path if self.in_place else self.journal)
@@ -100,25 +107,27 @@ class Appender:
         shard_bytes: int | None,
     ) -> None:
         self.path, self.format, self.is_folder = writing.destination(path, file_format)
-        if self.format not in _LOSSLESS:
+        if self.format not in writing.LOSSLESS:
             raise DataError(f"Record to .jsonl or .parquet, and convert that to {self.format} afterwards.")
         if append and overwrite:
             raise DataError("--append and --overwrite contradict each other. Choose one.")
         if shard_bytes is not None and not self.is_folder:
             raise DataError(f"--shard-bytes is for a folder of shards. End {self.path} in /.")
         self.next_id, self.shard_bytes = 0, shard_bytes or writing.SHARD_BYTES
-        self._names = writing.shard_names(self.format)
+        writer = ownership.new_writer()
+        self._names = ownership.shard_names(writer, self.format)
         self._core: layout.Layout = {}
-        self._replaced: list[_File] = []
+        self._old_shards: list[Path] = []
+        self._starts_over, self._all_finite = overwrite and not self.is_folder, True
         with contextlib.ExitStack() as lock, self._reporting():
             if self.is_folder:
                 self.path.mkdir(parents=True, exist_ok=True)
+                self._old_shards = _replaceable_shards(self.path) if overwrite else []
+                lock.enter_context(ownership.writing_shards(self.path, writer))
                 self._file = _File(self.path / next(self._names), self.format)
-                self._replaced = [_File(old, "") for old in self.path.glob(writing.SHARD_PATTERN) if overwrite]
             else:
-                lock.enter_context(files.sole_writer(self.path))
+                lock.enter_context(ownership.writing_alone(self.path))
                 self._file = _File(self.path, self.format)
-                self._replaced = [self._file] if overwrite else []
                 for existing in () if append or overwrite else (self.path, self._file.journal):
                     files.refuse_existing(existing, "Use --append to add to it or --overwrite to replace it")
             if append:
@@ -126,6 +135,11 @@ class Appender:
             self._lock = lock.pop_all()
 
     def _continue_from(self, header: Header) -> None:
+        if self.path.is_file() and not ownership.is_ours(self.path, self.format):
+            raise DataError(
+                f"Cannot append to {self.path}: it is not .{self.format} as offline-rl writes it, but is compressed or "
+                "encoded otherwise, or another program's. Convert it first, with --env. Or record to another path."
+            )
         for dataset in _stored(self.path):
             try:
                 if dataset.header.observation_space is None:
@@ -151,12 +165,24 @@ class Appender:
             except DataError as error:
                 raise DataError(f"Cannot append to {self.path}: {error}. Record to another path.") from None
         with self._reporting():
-            while self._replaced:  # only now, so that a recording that fails at once costs nothing
-                self._replaced.pop().remove()
-            self._file.add(episode)
+            if self._starts_over:
+                self._file.start_over(episode)
+                self._starts_over = False
+            else:
+                self._file.add(episode)
+            if self._old_shards and self._file.log:  # only now that their successor exists
+                self._file.log.sync()
+                while self._old_shards:
+                    self._old_shards.pop().unlink(missing_ok=True)
             if self.is_folder and self._file.size >= self.shard_bytes:
                 self._file.close()
                 self._file = _File(self.path / next(self._names), self.format)
+        if self._all_finite and (fault := _not_finite(episode)):
+            self._all_finite = False
+            warn(
+                f"{self.path}: {fault}. It is recorded as it came, but loading refuses such values. Check the "
+                "environment, and keep the other episodes with `convert --salvage`."
+            )
 
     def close(self) -> None:
         with self._lock, self._reporting():
@@ -171,6 +197,24 @@ class Appender:
                 f"Cannot write {self.path}: {error.strerror or error}. The episodes written so far are safe; "
                 "carry on with --append."
             ) from None
+
+
+def _replaceable_shards(folder: Path) -> list[Path]:
+    """Our own finished shards. They are listed before looking for recorders, so that none is a newcomer's."""
+    shards = [entry for entry in folder.iterdir() if ownership.is_shard(entry)]
+    ownership.refuse_live_recorders(folder)
+    others = [entry.name for entry in folder.glob("[!.]*") if not ownership.is_shard(entry)]
+    if others:
+        warn(f"--overwrite replaces only our own shards. Others stay in {folder}, such as {min(others)}.")
+    return shards
+
+
+def _not_finite(episode: Dataset) -> str | None:
+    for name, column in named_leaves(episode.batch.select("obs", "actions", "rewards", "new_obs")):
+        if column.dtype.kind == "f" and not (finite := np.isfinite(column)).all():
+            step = np.argwhere(~finite)[0, 0]
+            return f"{name} is not finite (NaN or infinite) in episode {episode['eps_id'][0]}, at t={step}"
+    return None
 
 
 def _stored(path: Path) -> Iterator[Dataset]:
@@ -192,8 +236,18 @@ def _end_in_a_whole_line(path: Path) -> None:
                 start = position + found + 1
         if start < end:
             file.seek(start)
+            last = file.read()
             try:
-                objects.parse_json(file.read())
-                file.write(b"\n")
+                text = last.decode("utf-8-sig", errors="replace").strip()
+                is_whole = not text or json.JSONDecoder().raw_decode(text)[1] == len(text)
             except ValueError:
-                file.truncate(start)
+                is_whole = False
+                if jsonl.is_torn(last) and last.count(jsonl.LINE_START) <= 1:
+                    file.truncate(start)
+                    return
+            if not is_whole:
+                raise DataError(
+                    f"Cannot append to {path}: its last line is neither one whole episode nor the beginning of one. "
+                    "Convert it first, or record to another path."
+                )
+            file.write(b"\n")

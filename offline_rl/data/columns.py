@@ -7,7 +7,7 @@ import numpy as np
 from offline_rl.batch import Batch, Tree, leaves, named_leaves, object_column, tree_map
 from offline_rl.data import layout, names, values
 from offline_rl.data.fragments import BadRows, Fragment
-from offline_rl.data.options import Reading
+from offline_rl.data.options import Place, Reading
 from offline_rl.errors import DataError
 
 LONE_DONE = "$lone_done"
@@ -37,6 +37,31 @@ def standardize(fragment: Fragment, reading: Reading) -> Fragment | None:
             reading.damage(fragment.place, str(error))
             break
     return None
+
+
+class SameColumns:
+    """Passes fragments through, and warns where `--map` finds other columns than it first did."""
+
+    def __init__(self, reading: Reading) -> None:
+        self.reading = reading
+        self.first: dict[str, tuple[str, list[str]]] = {}
+
+    def __call__(self, fragment: Fragment) -> Fragment:
+        mapping = self.reading.options.columns
+        try:
+            recipes = names.recipes(list(fragment.batch), mapping) if mapping else {}
+        except DataError:  # `standardize` reports it
+            return fragment
+        for ours in (name for name in mapping if name in recipes):
+            found = names.sources(recipes[ours])
+            file, first = self.first.setdefault(ours, (fragment.place.file, found))
+            if list(map(names.simplified, found)) != list(map(names.simplified, first)):
+                message = (
+                    f"--map {ours}={mapping[ours]} finds the columns {', '.join(found)} here, but {', '.join(first)} "
+                    f"in {file}. They are joined by position; if they mean other things, list the columns by name"
+                )
+                self.reading.doubt(Place(fragment.place.file), f"other columns for {ours}", message)
+        return fragment
 
 
 def _require_core(batch: Batch, found: list[str]) -> None:

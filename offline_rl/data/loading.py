@@ -9,14 +9,15 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from offline_rl import imports
+from offline_rl.addresses import without_credentials
 from offline_rl.data import formats
 from offline_rl.data.assembly import Assembler, Chunk
 from offline_rl.data.checks import non_finite
+from offline_rl.data.columns import SameColumns
 from offline_rl.data.dataset import Dataset, DistinctIds
 from offline_rl.data.fitting import fit, has_other_units
 from offline_rl.data.fragments import Fragment
 from offline_rl.data.options import Place, Reading, ReadOptions
-from offline_rl.data.sources import without_credentials
 from offline_rl.environments import env_id, make_env
 from offline_rl.errors import DataError, warn
 
@@ -43,9 +44,10 @@ class Stream:
         return sound_datasets(self.chunks(reading, budget), reading, ", ".join(source_names(self)))
 
     def chunks(self, reading: Reading, budget: float) -> Iterator[Chunk]:
+        compared = SameColumns(reading)
         for path in self.paths:
             empty, known = True, len(reading.problems)
-            for chunk in assemble(formats.read(path, reading), reading, budget):
+            for chunk in assemble(map(compared, formats.read(path, reading)), reading, budget):
                 empty = False
                 yield chunk
             if empty and len(reading.problems) == known:

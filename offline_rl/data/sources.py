@@ -6,20 +6,23 @@ import glob
 import io
 import re
 import tarfile
+import urllib.parse
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from typing import IO, Any, NoReturn
 
 import pyarrow as pa
 
+from offline_rl import addresses
 from offline_rl.data.names import natural_order
 from offline_rl.data.options import Limits
 from offline_rl.errors import DataError, suggestion
 
 JOURNAL_SUFFIX = ".journal"
+UNFINISHED_UPLOAD = "offline-rl-unfinished-upload"
 _CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh": "bz2", b"\x04\x22\x4d\x18": "lz4"}
 ERRORS = (zipfile.BadZipFile, tarfile.TarError, zlib.error, pa.ArrowException)
 """What the libraries for archives and compression raise on damaged input."""
@@ -71,16 +74,23 @@ def find(path: str, limits: Limits) -> list[Source]:
     return [inner for source in _in_order(found) for inner in _unwrapped(source, limits)]
 
 
-def without_credentials(path: str) -> str:
-    """A path as it may be shown or stored."""
-    return re.sub(r"//[^/]*@", "//", path).partition("?")[0] if "://" in path else path
+def local_path(text: str) -> Path:
+    """Of a plain path or a `file://` URI."""
+    return Path(urllib.parse.unquote(addresses.parse(text).place) if text.startswith("file://") else text).expanduser()
+
+
+def _refuse_unfinished(folder: object) -> NoReturn:
+    raise DataError(
+        f"{folder} is incomplete: its upload is still running or was interrupted, as {UNFINISHED_UPLOAD} in it shows. "
+        "Wait for it, or write the dataset again."
+    )
 
 
 def _in_order(sources: list[Source]) -> list[Source]:
     return sorted(sources, key=lambda source: natural_order(source.name))
 
 
-def _is_hidden(relative: str) -> bool:
+def is_hidden(relative: str) -> bool:
     return any(part.startswith((".", "~$")) or part == "__MACOSX" for part in PurePosixPath(relative).parts)
 
 
@@ -91,14 +101,19 @@ def _local(text: str) -> list[Source]:
     if not matches and glob.has_magic(text):
         matches = [Path(match) for name in names for match in glob.glob(name, recursive=True)]  # noqa: PTH207
         searched = True
+    if not matches and (shown := addresses.without_credentials(text)) != text:
+        raise DataError(f"{shown} was taken for a local path. Give an address as text that starts with SCHEME://.")
     if not matches:
         siblings = [str(other) for other in path.parent.iterdir()] if path.parent.is_dir() else []
         problem = "matches no file" if searched else "does not exist"
         raise DataError(f"{text} {problem}.{suggestion(str(path), siblings) or ' Check the path.'}")
     files: dict[Path, bool] = {}
     for match in matches:
-        inside = (file for file in match.rglob("*") if not _is_hidden(file.relative_to(match).as_posix()))
+        inside = (file for file in match.rglob("*") if not is_hidden(file.relative_to(match).as_posix()))
         files |= dict.fromkeys(filter(Path.is_file, inside), True) if match.is_dir() else {match: searched}
+    for folder in {file.parent for file in files}:  # a copy of a remote folder brings the marker along
+        if (folder / UNFINISHED_UPLOAD).exists():
+            _refuse_unfinished(folder)
     return [
         Source(str(file), functools.partial(_open_local, file), file.stat().st_size, found, file)
         for file, found in files.items()
@@ -112,9 +127,9 @@ def _open_local(path: Path) -> IO[bytes]:
 def _remote(uri: str) -> list[Source]:
     from pyarrow import fs
 
-    shown = without_credentials(uri)
+    shown = addresses.without_credentials(uri)
     try:
-        system, path = fs.FileSystem.from_uri(uri)
+        system, path = fs.FileSystem.from_uri(addresses.escaped(uri))
         if isinstance(system, fs.LocalFileSystem):
             return _local(path)
         root = path.partition("*")[0].rpartition("/")[0] if "*" in path else path
@@ -122,17 +137,18 @@ def _remote(uri: str) -> list[Source]:
         if searched := infos[0].type == fs.FileType.Directory:
             infos = system.get_file_info(fs.FileSelector(root, recursive=True))
     except (OSError, ValueError, pa.ArrowException) as error:
-        raise DataError(f"Cannot open {shown}: {str(error).replace(uri, shown)}") from None
+        raise DataError(f"Cannot open {shown}: {addresses.redacted(error, uri)}") from None
     wanted = [
         info
         for info in infos
-        if info.is_file
-        and not _is_hidden(info.path[len(root) :])
-        and (root == path or fnmatch.fnmatch(info.path, path))
+        if info.is_file and not is_hidden(info.path[len(root) :]) and (root == path or fnmatch.fnmatch(info.path, path))
     ]
+    scheme = uri.partition("://")[0]
+    for folder in (info.path.rpartition("/")[0] for info in infos if info.base_name == UNFINISHED_UPLOAD):
+        if any(info.path.startswith(f"{folder}/") for info in wanted):
+            _refuse_unfinished(f"{scheme}://{folder}")
     if not wanted:
         raise DataError(f"{shown} does not exist, or holds no file. Check the address.")
-    scheme = uri.partition("://")[0]
 
     def opener(name: str) -> Callable[[], IO[bytes]]:
         return lambda: system.open_input_file(name)
@@ -172,7 +188,7 @@ def _decompressed(source: Source, codec: str, limits: Limits) -> IO[bytes]:
 
 def _zip_members(source: Source, limits: Limits) -> list[Source]:
     archive = zipfile.ZipFile(source.open_seekable(limits))
-    members = [info for info in archive.infolist() if not info.is_dir() and not _is_hidden(info.filename)]
+    members = [info for info in archive.infolist() if not info.is_dir() and not is_hidden(info.filename)]
     if all(info.filename.endswith(".npy") for info in members) or "[Content_Types].xml" in archive.namelist():
         return [source]  # an NPZ or an office document: one file, not an archive of files
 
@@ -184,7 +200,7 @@ def _zip_members(source: Source, limits: Limits) -> list[Source]:
 
 def _tar_members(source: Source, limits: Limits) -> list[Source]:
     archive: Any = tarfile.open(fileobj=source.open_seekable(limits))  # noqa: SIM115 - members are read later
-    members = [info for info in archive if info.isreg() and not info.issparse() and not _is_hidden(info.name)]
+    members = [info for info in archive if info.isreg() and not info.issparse() and not is_hidden(info.name)]
     return [
         Source(f"{source.name}/{info.name}", functools.partial(archive.extractfile, info), info.size, True)
         for info in members

@@ -3,14 +3,17 @@
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from offline_rl.data.dataset import Dataset, choose_episodes
-from offline_rl.data.loading import PathLike, Sources, datasets_of, source_names
+from offline_rl.data.formats import format_of
+from offline_rl.data.loading import PathLike, Sources, datasets_of, listed, source_names
+from offline_rl.data.overlap import is_same_file, overlaps, paths_of
 from offline_rl.data.tally import Tally
-from offline_rl.data.writing import check_writable, write
+from offline_rl.data.writing import LOSSLESS, check_writable, write
 from offline_rl.errors import DataError
 
 Progress = Callable[[int], None]
@@ -28,6 +31,8 @@ def convert(
     **options: Any,
 ) -> Totals:
     """Write `source` in the format that `file_format`, or else the suffix of `out`, names."""
+    if not _is_safe_in_place(source, out, file_format, options):
+        _refuse_overlap(source, out, file_format)
     return _copy(
         source, options, None, out, progress, overwrite=overwrite, file_format=file_format, shard_bytes=shard_bytes
     )
@@ -50,10 +55,10 @@ def split(
     **options: Any,
 ) -> tuple[Totals, Totals]:
     """Write a random `fraction` of the episodes to `held_out`, and the others to `out`."""
-    places = [os.path.realpath(path) for path in (out, held_out)]
-    if places[0] == places[1] or {*places} & {os.path.realpath(name) for name in source_names(source)}:
-        raise DataError("The source and the two parts of a split need three different paths.")
+    if overlaps(os.fspath(out), held_out) or overlaps(os.fspath(held_out), out):
+        raise DataError("The two parts of a split need different paths, neither inside the other.")
     for path in (out, held_out):
+        _refuse_overlap(source, path)
         check_writable(path, overwrite)
     chosen = choose_episodes(len(_tally(source, options).lengths), fraction, seed)
     return (
@@ -81,6 +86,7 @@ def filter_episodes(
         raise DataError("Say what to keep: --min-return, --max-return, --min-length, --max-length or --best-fraction.")
     if best_fraction is not None and not 0 < best_fraction <= 1:
         raise DataError(f"--best-fraction must be above 0 and at most 1, not {best_fraction}.")
+    _refuse_overlap(source, out)
     check_writable(out, overwrite)
     tally = _tally(source, options)
     lengths, returns = tally.lengths, tally.returns
@@ -103,6 +109,28 @@ def best_episodes(returns: np.ndarray, fraction: float, among: np.ndarray | None
     candidates = np.arange(len(returns)) if among is None else np.flatnonzero(among)
     ranked = candidates[np.argsort(-returns[candidates], kind="stable")]
     return np.isin(np.arange(len(returns)), ranked[: math.ceil(round(fraction * len(candidates), 9))])
+
+
+def _refuse_overlap(source: Sources, out: PathLike, file_format: str | None = None) -> None:
+    for path in paths_of(source):
+        if overlaps(path, out, file_format):
+            shown_out, shown_source = source_names([out, path])
+            raise DataError(
+                f"The output {shown_out} overlaps the source {shown_source}, so it would replace those episodes or be "
+                "read with them. Choose a different path, outside the source."
+            )
+
+
+def _is_safe_in_place(source: Sources, out: PathLike, file_format: str | None, options: dict[str, Any]) -> bool:
+    """One file may be converted onto itself where that leaves nothing out."""
+    parts = listed(source)
+    return (
+        len(parts) == 1
+        and isinstance(parts[0], str | os.PathLike)
+        and not (options.get("salvage") or options.get("policy"))
+        and is_same_file(os.fspath(parts[0]), out)
+        and format_of(Path(source_names(out)[0].partition("?")[0]), file_format) in LOSSLESS
+    )
 
 
 def _within(values: np.ndarray, low: float | None, high: float | None) -> np.ndarray:

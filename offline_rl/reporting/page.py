@@ -8,9 +8,10 @@ from typing import Any
 
 import jinja2
 
-from offline_rl import files
+from offline_rl import addresses, files
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.loading import Source, Stream, listed
+from offline_rl.data.overlap import is_same_file, paths_of
 from offline_rl.errors import OfflineRLError
 from offline_rl.reporting.datasets import dataset_section
 from offline_rl.reporting.sections import shown
@@ -20,9 +21,12 @@ def report(
     sources: Source | Sequence[Source], out: str | Path, *, overwrite: bool = False, **options: Any
 ) -> dict[str, Any]:
     """Write one HTML page about runs, folders of runs and datasets. Takes the options of `load` for the datasets."""
+    files.refuse_uri(out)
     path = Path(out).expanduser()
     if path.suffix not in (".html", ".htm"):
         raise OfflineRLError(f"A report is a web page, so end the name {out} in .html.")
+    if any(is_same_file(source, path) for source in paths_of(sources)):
+        raise OfflineRLError(f"The report {out} would replace the data that it is about. Choose another name.")
     if not overwrite:
         files.refuse_existing(path)
     found = [(source, _runs_in(source)) for source in listed(sources)]
@@ -44,7 +48,7 @@ def report(
 
 def _runs_in(source: Source) -> list[Path]:
     """The run that a path names, or those directly inside it."""
-    if isinstance(source, Dataset | Stream):
+    if isinstance(source, Dataset | Stream) or addresses.is_remote(os.fspath(source)):
         return []
     path = Path(source).expanduser()
     configs = list(path.glob("config.toml")) or sorted(path.glob("*/config.toml"))

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from offline_rl.addresses import without_credentials
 from offline_rl.data import sources, text
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.formats import (
@@ -84,7 +85,7 @@ def read(path: str, reading: Reading) -> Iterator[Fragment]:
     yield from read_sources(sources.find(path, reading.limits), reading)
     if (policy := reading.options.policy) and policy not in reading.policies_seen:
         choices = ", ".join(sorted(reading.policies_seen)) or "none, since it is not a multi-agent RLlib file"
-        raise DataError(f"{sources.without_credentials(path)} has no policy '{policy}' for --policy. It has {choices}.")
+        raise DataError(f"{without_credentials(path)} has no policy '{policy}' for --policy. It has {choices}.")
 
 
 def read_sources(found: list[Source], reading: Reading) -> Iterator[Fragment]:

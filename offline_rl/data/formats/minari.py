@@ -28,6 +28,10 @@ from offline_rl.environments import is_registered
 from offline_rl.errors import DataError, warn
 
 _WRITTEN_AS_VERSION = "0.5.0"
+_WRITTEN_KEYS = {
+    *("dataset_id", "total_episodes", "total_steps", "data_format", "jpeg_encoding"),
+    *("observation_space", "action_space", "minari_version"),
+}
 
 
 def members(source: Source, found: list[Source]) -> list[Source]:
@@ -174,6 +178,16 @@ def write(datasets: Iterable[Dataset], path: Path) -> None:
         with contextlib.suppress(ValueError, TypeError):  # a spec that holds a function has no JSON form
             metadata["env_spec"] = gymnasium.spec(env_id).to_json()
     (path / "data/metadata.json").write_text(json.dumps(metadata), encoding="utf-8")
+
+
+def written_files(folder: Path) -> list[Path]:
+    """What `write` made there. Minari's own writer adds keys, such as the dataset's size, and so do its users."""
+    try:
+        metadata = json.loads((folder / "data/metadata.json").read_bytes())
+        is_ours = metadata.keys() - {"env_spec"} == _WRITTEN_KEYS and metadata["minari_version"] == _WRITTEN_AS_VERSION
+    except (OSError, ValueError, AttributeError):
+        return []
+    return [folder / name for name in ("data", "data/metadata.json", "data/main_data.hdf5")] if is_ours else []
 
 
 def _episode(episode: Batch, omit: limited.Omissions) -> dict[str, Tree]:

@@ -1,0 +1,93 @@
+"""Whether an output would replace its own source, or be read as a part of it the next time."""
+
+import fnmatch
+import functools
+import glob
+import os
+import urllib.parse
+from collections.abc import Iterator
+from pathlib import Path
+
+from offline_rl import addresses
+from offline_rl.data import formats, writing
+from offline_rl.data.dataset import Dataset
+from offline_rl.data.formats import journal
+from offline_rl.data.loading import PathLike, Sources, Stream, listed
+from offline_rl.data.sources import is_hidden, local_path
+
+
+def paths_of(sources: Sources) -> list[str]:
+    groups = (s.paths if isinstance(s, Stream) else [] if isinstance(s, Dataset) else [s] for s in listed(sources))
+    return [os.fspath(path) for group in groups for path in group]
+
+
+def is_same_file(source: str, out: PathLike) -> bool:
+    if addresses.is_remote(source) or addresses.is_remote(os.fspath(out)):
+        return _remote_place(source) == _remote_place(os.fspath(out)) and bool(formats.format_of(_remote_place(source)))
+    return local_path(source).is_file() and local_path(source).resolve() == local_path(os.fspath(out)).resolve()
+
+
+def overlaps(source: str, out: PathLike, file_format: str | None = None) -> bool:
+    """`source` is a file, folder, glob or URI. `out` need not exist yet."""
+    out = os.fspath(out)
+    if addresses.is_remote(source) != addresses.is_remote(out):
+        return False
+    if addresses.is_remote(out):
+        read, written = _remote_place(source), _remote_place(out)
+        inside = _new_file(written, file_format or "parquet", addresses.parse(out).place.endswith("/"))
+        return inside.is_relative_to(read) or read.is_relative_to(written) or fnmatch.fnmatch(str(inside), str(read))
+    written, file_format, is_folder = writing.destination(out, file_format)
+    # Writing replaces a link, but what it points to is spared too.
+    places = {written.resolve(), written.parent.resolve() / written.name}
+    pattern = local_path(source)
+    if any(found.is_relative_to(place) for found in _entries(pattern) for place in places):
+        return True
+    return pattern.resolve() == journal.path_for(written).resolve() or any(
+        _would_find(pattern, _new_file(place, file_format, is_folder)) for place in places
+    )
+
+
+def _remote_place(uri: str) -> Path:
+    """A path that two addresses share if they name the same thing in the same store."""
+    if not addresses.is_remote(uri):
+        return Path()
+    address = addresses.parse(uri)
+    store = urllib.parse.quote(f"{address.scheme}:{address.endpoint}", safe="")
+    return Path(store, urllib.parse.unquote(address.place).lstrip("/"))
+
+
+def _new_file(out: Path, file_format: str, is_folder: bool) -> Path:
+    """A file such as writing to `out` makes."""
+    if file_format == "minari":
+        return out / "data/main_data.hdf5"
+    return out / f"output-0_worker-0_00000.{file_format}" if is_folder else out
+
+
+def _matches(pattern: Path) -> list[Path]:
+    if pattern.exists() or not glob.has_magic(str(pattern)):
+        return [pattern]
+    return [Path(match) for match in glob.glob(str(pattern), recursive=True)]  # noqa: PTH207
+
+
+def _entries(pattern: Path) -> Iterator[Path]:
+    """What the pattern names, and where the links inside those folders lead."""
+    for match in _matches(pattern):
+        yield match.resolve()
+        yield from (entry.resolve() for entry in match.rglob("*") if entry.is_symlink())
+
+
+def _would_find(source: Path, file: Path) -> bool:
+    """Whether reading `source` would find `file` once it exists, itself or in a folder."""
+    existing = functools.cache(lambda pattern: {match.resolve() for match in _matches(pattern)})
+
+    def names(pattern: Path, path: Path) -> bool:
+        if path in existing(pattern):
+            return True
+        if not glob.has_magic(str(pattern)) or pattern.exists() or path == path.parent:
+            return False
+        if pattern.name == "**":
+            return names(pattern.parent, path) or (not is_hidden(path.name) and names(pattern, path.parent))
+        visible = pattern.name.startswith(".") or not is_hidden(path.name)
+        return visible and fnmatch.fnmatch(path.name, pattern.name) and names(pattern.parent, path.parent)
+
+    return any(names(source, path) for path in (file, *file.parents) if not is_hidden(str(file.relative_to(path))))
