@@ -26,6 +26,7 @@ def export(
     run: str | Path | Run, out: str | Path, *, checkpoint: Checkpoint = "best", overwrite: bool = False
 ) -> dict[str, Any]:
     """Write a run's policy as `.onnx`, or as `.pt2` for `torch.export.load`. Gives its inputs and outputs."""
+    files.refuse_uri(run)
     files.refuse_uri(out)
     path = Path(out).expanduser()
     if path.suffix not in _WRITERS:

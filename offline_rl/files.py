@@ -106,7 +106,7 @@ def write_whole(path: Path, content: bytes) -> None:
 def refuse_uri(path: str | os.PathLike[str]) -> None:
     """Taken for a local path, an address would become folders that are named after its secret."""
     if addresses.is_uri(text := os.fspath(path)):
-        raise OfflineRLError(f"{addresses.without_credentials(text)}: this cannot go to a URI. Give a local path.")
+        raise OfflineRLError(f"{addresses.without_credentials(text)}: a URI does not work here. Give a local path.")
 
 
 def refuse_existing(path: Path, remedy: str = "Use --overwrite to replace it") -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from offline_rl import imports
+from offline_rl import files, imports
 from offline_rl.acting.episodes import play
 from offline_rl.acting.experts import expert_for
 from offline_rl.acting.keyboard import Keyboard, PlayerLeft
@@ -185,6 +185,8 @@ def _actor(policy: PolicyLike, env: gymnasium.Env, keyboard: dict[str, Any]) -> 
         return Keyboard(env, **keyboard)
     if policy == "expert":
         return expert_for(env)
+    if isinstance(policy, str | os.PathLike):
+        files.refuse_uri(policy)
     if isinstance(policy, os.PathLike) or (isinstance(policy, str) and Path(policy).expanduser().exists()):
         from offline_rl.training.run import load_policy  # only this needs torch
 

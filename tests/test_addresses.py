@@ -47,6 +47,8 @@ def test_no_command_shows_a_secret_or_names_a_folder_after_it(secret):
         refused("report", address, "--out", "a.html"),
         refused("report", "a.jsonl", "--out", f"{folder}/a.html"),
         refused("export", "run", "--out", f"{folder}/a.onnx"),
+        refused("export", folder, "--out", "a.onnx"),
+        refused("record", "CartPole-v1", "--policy", folder, "--out", "b.jsonl"),
     ]
     for function in (offline_rl.load, small_dataset().save):
         with pytest.raises(OfflineRLError) as caught:

@@ -24,7 +24,7 @@ def destination(path: str | os.PathLike[str], file_format: str | None) -> tuple[
     """The local path, the format, and whether the path is a folder for shards."""
     text = os.fspath(path)
     if addresses.is_remote(text) or addresses.is_uri(str(local := sources.local_path(text))):
-        raise DataError(f"{addresses.without_credentials(text)}: this cannot go to a URI. Give a local path.")
+        raise DataError(f"{addresses.without_credentials(text)}: a URI does not work here. Give a local path.")
     if local.is_dir() and (local.is_symlink() or local.name in ("", "..")):
         local = local.resolve()
     named = formats.format_of(local)
