@@ -3,7 +3,14 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint format peers learning bench gpu
+FLOORS := .venv-floors
+# Between them, these use every library. Exports and whole runs are slow, so a few stand for the rest.
+QUICK_TESTS := tests/acting tests/algorithms/test_gradients.py tests/cli tests/release/test_stored.py \
+	tests/data/test_reading.py tests/data/test_tools.py tests/test_recording.py tests/test_report.py \
+	tests/test_export.py tests/training/test_resume.py \
+	-k '(not test_export.py or nested-lstm) and (not test_resume.py or tensorboard) and not browser'
+
+.PHONY: demo test lint format floors peers learning bench gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
@@ -20,6 +27,9 @@ lint: $(VENV)/.installed-dev
 format: $(VENV)/.installed-dev
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
+
+floors: $(FLOORS)/.installed
+	$(FLOORS)/bin/pytest $(QUICK_TESTS)
 
 peers: $(VENV)/.installed-hdf5
 	$(BIN)/python tools/check_peers.py
@@ -45,4 +55,12 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
 
 $(VENV)/.installed-%: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[$*]'
+	@touch $@
+
+# Without Ray: tests/cluster.py knows how to keep only the pinned version from contacting outside addresses.
+$(FLOORS)/.installed: pyproject.toml constraints.txt tools/floors.py
+	$(PYTHON) -m venv --clear $(FLOORS)
+	$(FLOORS)/bin/python tools/floors.py > $(FLOORS)/floors.txt
+	$(FLOORS)/bin/python -m pip install --quiet --no-compile --only-binary :all: --constraint $(FLOORS)/floors.txt \
+		--editable '.[hdf5,keyboard,onnx,tensorboard,video]' hypothesis pytest
 	@touch $@
