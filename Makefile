@@ -8,7 +8,7 @@ FLOORS := .venv-floors
 QUICK_TESTS := tests/acting tests/algorithms/test_gradients.py tests/cli tests/release/test_stored.py \
 	tests/data/test_reading.py tests/data/test_tools.py tests/test_recording.py tests/test_report.py \
 	tests/test_export.py tests/training/test_resume.py \
-	-k '(not test_export.py or nested-lstm) and (not test_resume.py or tensorboard) and not browser'
+	-k '(not test_export.py or nested-lstm or own-memory) and (not test_resume.py or tensorboard) and not browser'
 
 .PHONY: demo test lint format floors peers learning bench gpu
 
