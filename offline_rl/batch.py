@@ -104,10 +104,10 @@ class Batch(dict[str, Any]):
 
     def info(self, key: str, default: float = 0.0) -> Any:
         """One entry of every step's `infos` as numbers, `[B]` or `[B, T]`; a tensor if the batch holds tensors."""
-        infos = self["infos"]
+        like = leaves(self["obs"])[0]
+        infos = self["infos"] if "infos" in self else np.full(self["mask"].shape if "mask" in self else len(like), {})
         values = np.array([info.get(key, default) for info in infos.ravel()], np.float32)
         values = values.reshape(*infos.shape, *values.shape[1:])
-        like = leaves(self["obs"])[0]
         return values if isinstance(like, np.ndarray) else like.new_empty(0).float().new_tensor(values)
 
     def masked(self, values: Any) -> Any:

@@ -23,22 +23,22 @@ def seed_globals(seed: int) -> None:
         torch.manual_seed(seed)
 
 
-def global_state() -> dict[str, Any]:
-    """The state of those generators, for a process that has loaded torch."""
+def global_state(device: Any) -> dict[str, Any]:
+    """The state of those generators, and of that of the GPU if torch's `device` is one."""
     torch = sys.modules["torch"]
     version, words, gauss = random.getstate()
     state = {"python": (version, np.array(words), gauss), "numpy": np.random.get_state(legacy=False)}
     return state | {
         "torch": torch.get_rng_state(),
-        "cuda": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
+        "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
     }
 
 
-def set_global_state(state: dict[str, Any]) -> None:
+def set_global_state(state: dict[str, Any], device: Any) -> None:
     torch = sys.modules["torch"]
     version, words, gauss = state["python"]
     random.setstate((version, tuple(words.tolist()), gauss))
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
-    if state["cuda"] is not None and torch.cuda.is_initialized():
-        torch.cuda.set_rng_state(state["cuda"])
+    if state["cuda"] is not None and device.type == "cuda":
+        torch.cuda.set_rng_state(state["cuda"], device)

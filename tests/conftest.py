@@ -15,3 +15,7 @@ hypothesis.settings.load_profile("seeded")
 def _work_in_a_temporary_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent.parent), prepend=os.pathsep)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--every-option", action="store_true", help="try each option in each setting, not a sample")

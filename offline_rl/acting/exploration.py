@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Space
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from offline_rl.acting.policy import TrainablePolicy, initial_state
@@ -33,6 +33,18 @@ class ExplorationConfig(Options):
     """The factor from `scale_timesteps` later on."""
     scale_timesteps: PositiveInt = 10_000
     """Steps over which it moves between the two."""
+
+    def idle_options(self, action_space: Space) -> dict[str, str]:
+        of_drift = ("ou_theta", "ou_sigma", "ou_base_scale")
+        if isinstance(action_space, Simplex):
+            idle = dict.fromkeys(("type", *of_drift), "actions on a Simplex are drawn from a Dirichlet")
+        else:
+            idle = dict.fromkeys(of_drift if self.type == "gaussian" else ("stddev",), f"the noise is {self.type}")
+        if self.initial_scale == self.final_scale:
+            idle["scale_timesteps"] = "initial_scale and final_scale are the same"
+        if "stddev" not in idle and not self.stddev:
+            idle |= dict.fromkeys(("initial_scale", "final_scale", "scale_timesteps"), "stddev is 0")
+        return {f"exploration_config.{key}": reason for key, reason in idle.items()}
 
 
 class NoisyPolicy:

@@ -13,6 +13,7 @@ from offline_rl.algorithms.config import AlgorithmConfig, Task
 from offline_rl.batch import Batch
 from offline_rl.data.dataset import Dataset
 from offline_rl.errors import DataError, suggestion
+from offline_rl.models.config import has_vectors
 from offline_rl.options import Fraction
 
 
@@ -38,6 +39,14 @@ class BCConfig(CloningConfig):
     """Deviation of the noise on standardised observations in training, which smooths the clone."""
     fixed_spread: bool = False
     """Leave a Gaussian's deviation as it is, and fit only its mean."""
+
+    def idle_options(self, task: Task) -> dict[str, str]:
+        idle = super().idle_options(task) | self.model.idle_without_value()
+        if not has_vectors(task.observation_space):
+            idle["observation_noise"] = "the observations hold no vector"
+        if not self.model.has_gaussian(task.action_space):
+            idle["fixed_spread"] = "the policy has no Gaussian"
+        return idle
 
 
 class Cloning(Algorithm):

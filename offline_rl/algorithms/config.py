@@ -7,8 +7,9 @@ from typing import Any
 from gymnasium.spaces import Space
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from offline_rl import spaces
 from offline_rl.data.demos import Demos
-from offline_rl.models.config import ModelConfig
+from offline_rl.models.config import ModelConfig, has_vectors
 from offline_rl.options import Fraction, Options, Points
 
 
@@ -52,7 +53,23 @@ class AlgorithmConfig(RunConfig):
     model: ModelConfig = ModelConfig()
 
     def idle_options(self, task: Task) -> dict[str, str]:
-        return super().idle_options(task) | self.model.idle_options(task.observation_space, task.action_space)
+        idle = super().idle_options(task) | self.model.idle_options(task.observation_space, task.action_space)
+        if task.initialized:
+            idle["model.normalize_observations"] = "the statistics come from --init"
+        if self.model.action_distribution == "beta" and not (self.model.lstm_use_prev_action or self.critic_widths):
+            idle["model.normalize_actions"] = "a Beta distribution is stretched over the bounds"
+        has_images = any(map(spaces.is_image, spaces.leaf_spaces(task.observation_space)))
+        if self.widest_layer < 32 and not has_images and not self.model.custom_model:
+            idle["bfloat16"] = "no layer is 32 wide"
+        return idle
+
+    @property
+    def critic_widths(self) -> list[int]:
+        return getattr(self, "critic_hiddens", [])
+
+    @property
+    def widest_layer(self) -> int:
+        return max([*self.model.fcnet_hiddens, *self.model.post_fcnet_hiddens, *self.critic_widths], default=0)
 
 
 class ImitationConfig(Options):
@@ -71,6 +88,20 @@ class ImitationConfig(Options):
     exploration_std: NonNegativeFloat = 0.0
     """A Gaussian's starting deviation, as a fraction of that of the demonstrated actions; 0 lets imitation fit it."""
 
+    def idle_options(self, task: Task, model: ModelConfig) -> dict[str, str]:
+        if task.demos is None:
+            return {"imitation.": "there are no demonstrations"}
+        idle = {}
+        if not any([value for _, value in self.weight] if isinstance(self.weight, list) else [self.weight]):
+            idle["batch_size"] = "imitation.weight is 0"
+        if not has_vectors(task.observation_space):
+            idle["observation_noise"] = "the observations hold no vector"
+        if not self.clone_updates:
+            idle |= dict.fromkeys(("clone_lr", "observation_noise"), "imitation.clone_updates is 0")
+        if not model.has_gaussian(task.action_space):
+            idle["exploration_std"] = "the policy has no Gaussian"
+        return {f"imitation.{key}": reason for key, reason in idle.items()}
+
 
 class OnlineConfig(AlgorithmConfig):
     gamma: Fraction = 0.99
@@ -82,5 +113,4 @@ class OnlineConfig(AlgorithmConfig):
     imitation: ImitationConfig = ImitationConfig()
 
     def idle_options(self, task: Task) -> dict[str, str]:
-        unused = {"imitation.": "there are no demonstrations"} if task.demos is None else {}
-        return super().idle_options(task) | unused
+        return super().idle_options(task) | self.imitation.idle_options(task, self.model)

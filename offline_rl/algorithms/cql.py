@@ -39,7 +39,9 @@ class CQLConfig(QLearningConfig):
     """Updates at the start in which the policy clones the data, while the critic is still poor."""
 
     def idle_options(self, task: Task) -> dict[str, str]:
-        idle = super().idle_options(task) | {"model.vf_share_layers": "there is no state-value network"}
+        idle = super().idle_options(task) | self.model.idle_without_value()
+        if not self.min_q_weight:
+            idle |= dict.fromkeys(("temperature", "num_actions"), "min_q_weight is 0")
         if isinstance(task.action_space, Discrete):
             idle |= dict.fromkeys(("num_actions", "entropy_coeff"), "the actions are Discrete")
         return idle

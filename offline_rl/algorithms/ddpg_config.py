@@ -66,10 +66,7 @@ class DDPGConfig(SmoothingConfig, OnlineConfig):
         if not self.replay_buffer_config.prioritized_replay_alpha:
             for key in ("prioritized_replay_beta", "prioritized_replay_eps", "worker_side_prioritization"):
                 idle[f"replay_buffer_config.{key}"] = "prioritized_replay_alpha is 0"
-        gaussian = self.exploration_config.type == "gaussian"
-        for key in ("ou_theta", "ou_sigma", "ou_base_scale") if gaussian else ("stddev",):
-            idle[f"exploration_config.{key}"] = f"the noise is {self.exploration_config.type}"
-        return idle
+        return idle | self.exploration_config.idle_options(task.action_space)
 
 
 def shared_defaults(task: Task) -> dict[str, Any]:

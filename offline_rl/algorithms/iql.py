@@ -34,6 +34,9 @@ class IQLConfig(QLearningConfig):
             raise ValueError("iql needs a value network of its own, so leave model.vf_share_layers off")
         return self
 
+    def idle_options(self, task: Task) -> dict[str, str]:
+        return super().idle_options(task) | ({} if self.beta else {"max_weight": "beta is 0"})
+
 
 class IQL(QLearning):
     Config = IQLConfig

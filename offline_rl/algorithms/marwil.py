@@ -38,6 +38,10 @@ class MARWILConfig(CloningConfig):
     moving_average_sqd_adv_norm_update_rate: Fraction = 0.01
     """How fast c follows the squared advantages."""
 
+    def idle_options(self, task: Task) -> dict[str, str]:
+        of_weights = dict.fromkeys(("max_weight", "moving_average_sqd_adv_norm_update_rate"), "beta is 0")
+        return super().idle_options(task) | ({} if self.beta else of_weights)
+
 
 class MARWIL(Cloning):
     Config = MARWILConfig

@@ -13,7 +13,7 @@ from offline_rl.acting.collector import fragment_ends
 from offline_rl.algorithms.base import Algorithm, ParameterGroup, decayed, excluding
 from offline_rl.algorithms.config import OnlineConfig, Task
 from offline_rl.batch import Batch
-from offline_rl.models.model import Losses, Model
+from offline_rl.models.model import Losses, Model, overrides_forward
 from offline_rl.models.preprocessing import CLIP, RunningMoments
 from offline_rl.options import Fraction, Points
 from offline_rl.readers.tensors import gather, to_numpy, to_tensors
@@ -65,8 +65,14 @@ class PolicyGradientConfig(OnlineConfig):
             idle["entropy_coeff"] = "entropy_coeff_schedule is set"
         if not self.use_gae:
             idle["lambda"] = "use_gae is off"
-        if self.model.vf_share_layers or not self.use_critic:
+        if self.model.vf_share_layers or not self.use_critic or overrides_forward(self.model):
             idle |= dict.fromkeys(("vf_lr", "critic_warmup_steps"), "no critic has a network of its own")
+            if self.lr_schedule:
+                idle["final_lr_fraction"] = "lr_schedule is set"
+        if not self.use_critic:
+            idle |= self.model.idle_without_value() | {"vf_loss_coeff": "use_critic is off"}
+        if task.demos is None and self.model.replaced_part != "model":
+            idle["model.burn_in"] = "rollouts start from the state that was stored while acting"
         return idle
 
 

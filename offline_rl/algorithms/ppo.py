@@ -38,7 +38,14 @@ class PPOConfig(PolicyGradientConfig):
     """The KL toward which that weight adapts."""
 
     def idle_options(self, task: Task) -> dict[str, str]:
-        return super().idle_options(task) | ({} if self.kl_coeff else {"kl_target": "kl_coeff is 0"})
+        idle = super().idle_options(task)
+        if not self.kl_coeff:
+            idle["kl_target"] = "kl_coeff is 0"
+        if not (self.use_critic and self.vf_loss_coeff):
+            idle["vf_clip_param"] = "there is no value loss"
+        if self.num_sgd_iter == 1 and self.sgd_minibatch_size >= self.train_batch_size:
+            idle |= dict.fromkeys(("clip_param", "kl_stop"), "each batch makes only one update")
+        return idle
 
 
 class PPO(PolicyGradient):

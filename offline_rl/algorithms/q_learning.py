@@ -50,6 +50,10 @@ class QLearningConfig(AlgorithmConfig):
     train_batch_size: PositiveInt = 256
     """Steps per update."""
 
+    def idle_options(self, task: Task) -> dict[str, str]:
+        of_layers = dict.fromkeys(("critic_hidden_activation", "critic_layer_norm"), "critic_hiddens is empty")
+        return super().idle_options(task) | ({} if self.critic_hiddens else of_layers)
+
 
 class SmoothingConfig(QLearningConfig):
     smooth_target_policy: bool = True
@@ -60,7 +64,11 @@ class SmoothingConfig(QLearningConfig):
     """Its bound, in the same units."""
 
     def idle_options(self, task: Task) -> dict[str, str]:
-        idle = super().idle_options(task) | {"model.vf_share_layers": "there is no state-value network"}
+        idle = super().idle_options(task) | self.model.idle_without_value()
+        if not self.target_noise:
+            idle["target_noise_clip"] = "target_noise is 0"
+        if not self.target_noise_clip:
+            idle["target_noise"] = "target_noise_clip is 0"
         if not self.smooth_target_policy:
             idle |= dict.fromkeys(("target_noise", "target_noise_clip"), "smooth_target_policy is off")
         return idle
@@ -103,7 +111,8 @@ class QLearning(Algorithm):
         return self.model.batch_shape(self.config.n_step, self.config.gamma)
 
     def parameter_groups(self) -> dict[str, ParameterGroup]:
-        value = [*self.critic.parameters(), *(self.model.value_parameters() if self.model.has_separate_value else ())]
+        learns_value = self.model.has_separate_value or self.model.overrides("custom_loss")
+        value = [*self.critic.parameters(), *(self.model.value_parameters() if learns_value else ())]
         groups = {"policy": excluding(self.model.parameters(), value, self.model.value_parameters()), "value": value}
         return {name: ParameterGroup(group, self.config.grad_clip, eps=1e-7) for name, group in groups.items()}
 

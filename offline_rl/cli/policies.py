@@ -57,6 +57,8 @@ def record(env: str, policy: str, **options: Any) -> Result:
 def _show_run(result: Result) -> None:
     best, measure = result["best"], result["best_by"]
     click.echo(f"Trained for {result['steps']:,} steps in {result['seconds']:.0f} s. The run is in {result['run']}")
+    if result["evaluation_steps"]:
+        click.echo(f"Evaluation took {result['evaluation_steps']:,} further steps in the environment.")
     value = "" if measure == "steps" else f", {number(best[measure])}"
     click.echo(f"Its policy is that of step {best['steps']:,}, chosen for {_MEASURES[measure]}{value}.")
     if result["demos_return_mean"] is not None:
@@ -88,7 +90,7 @@ def _note_row(row: Result) -> None:
 )
 @click.option("--out", metavar="RUN", required=True, help="The folder to write.")
 @click.option("--seed", type=click.IntRange(min=0), help="Seed for everything random.  [default: 0]")
-@click.option("--device", metavar="auto|cpu|cuda", default="auto", show_default=True, help="Where to train.")
+@click.option("--device", metavar="auto|cpu|cuda[:N]", default="auto", show_default=True, help="Where to train.")
 @click.option("--init", metavar="RUN", help="Start from another run's policy, of any algorithm.")
 @click.option(
     "--workers",
@@ -130,7 +132,7 @@ def train(
         raise click.UsageError(
             "--map, --policy, --action-units, --horizon, --episode-per-file and --limit are for --demos."
         )
-    sources = [offline_rl.stream(path, env=arguments["env"], **reading) for path in demos] or None
+    sources = [offline_rl.stream(path, **reading) for path in demos] or None
     if not Team.from_environment().leads:  # under torchrun, one process speaks for all
         logging.getLogger("offline_rl").setLevel(logging.WARNING)
         offline_rl.train(algo, demos=sources, options=options, **arguments)
@@ -142,6 +144,7 @@ def train(
     run = trainer.run
     (best, measure), last = run.best(), run.metrics()[-1]
     summary = {"run": arguments["out"], "steps": last["steps"], "seconds": last["seconds"], "best_by": measure}
+    summary["evaluation_steps"] = sum(row.get("evaluation/steps", 0) for row in run.metrics())
     return summary | {"best": best, "last": last, "demos_return_mean": run.settings.get("demos_return_mean")}
 
 

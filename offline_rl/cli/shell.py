@@ -1,5 +1,6 @@
 """What all commands share: output, progress, and turning mistakes into messages."""
 
+import collections
 import contextlib
 import functools
 import io
@@ -20,6 +21,20 @@ Result = dict[str, Any]
 Decorator = Callable[[Callable[..., Any]], Any]
 
 
+class _Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Click keeps the last value of a repeated flag. Scripts rely on that, so it is said and not refused."""
+        values, _, order = self.make_parser(ctx).parse_args(list(args))
+        for flag, count in collections.Counter(order).items():
+            if isinstance(flag, click.Option) and count > 1 and not flag.is_flag:
+                given = values[str(flag.name)]
+                keys = [text.partition("=")[0].strip() for text in given] if "=" in (flag.metavar or "") else []
+                repeated = [f"{flag.opts[0]} {key}" for key, times in collections.Counter(keys).items() if times > 1]
+                for name in repeated if flag.multiple else flag.opts[:1]:
+                    note(f"Warning: {name} is given more than once, and only the last counts.")
+        return super().parse_args(ctx, args)
+
+
 def command(show: Callable[[Result], None], name: str | None = None) -> Decorator:
     """Make a command of a function that gives a result. `show` prints it for people, and `--json` for programs."""
 
@@ -38,7 +53,7 @@ def command(show: Callable[[Result], None], name: str | None = None) -> Decorato
             if result.get("valid") is False:
                 sys.exit(1)
 
-        made = click.command(name)(run)
+        made = click.command(name, cls=_Command)(run)
         made.params.append(
             click.Option(["--json", "as_json"], is_flag=True, help="Print the result as one JSON object.")
         )

@@ -2,10 +2,11 @@
 
 from typing import Any, Literal, Self
 
+import numpy as np
 from gymnasium.spaces import Box, Space
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from offline_rl import spaces
+from offline_rl import imports, spaces
 from offline_rl.options import Options
 
 Activation = Literal["tanh", "relu", "elu", "silu"]
@@ -72,20 +73,70 @@ class ModelConfig(Options):
             raise ValueError("the previous action and reward feed a memory, so set model.use_lstm=true")
         return self
 
+    @property
+    def replaced_part(self) -> str | None:
+        """What `custom_model` stands in for: the "encoder", the "memory" or the whole "model"."""
+        return getattr(imports.resolve(self.custom_model), "replaces", "encoder") if self.custom_model else None
+
+    def has_gaussian(self, action_space: Space) -> bool:
+        return self.action_distribution == "gaussian" and bool(_plain_boxes(action_space))
+
     def idle_options(self, observation_space: Space, action_space: Space) -> dict[str, str]:
         """Keys that have no effect on this model, each with the reason."""
-        idle = {}
+        idle = self._idle_for_observations(observation_space) | self._idle_for_actions(action_space)
+        if self.replaced_part == "encoder":
+            idle |= dict.fromkeys(("fcnet_hiddens", "conv_filters"), "model.custom_model is the encoder")
+        if not self.post_fcnet_hiddens and (self.replaced_part == "encoder" or not self.fcnet_hiddens):
+            idle["fcnet_activation"] = "there are no built-in layers to follow"
         if not self.use_lstm:
             idle["lstm_cell_size"] = "model.use_lstm is off"
-        if not (self.use_lstm or self.custom_model):
+        elif self.replaced_part != "model":
+            idle["_time_major"] = "the built-in LSTM computes the same either way"
+        if self.burn_in > self.max_seq_len:
+            idle["burn_in"] = "no more than model.max_seq_len steps are used"
+        if not self.use_lstm and self.replaced_part in (None, "encoder"):
             idle |= dict.fromkeys(("max_seq_len", "burn_in", "_time_major"), "the model has no memory")
-        if not any(map(spaces.is_image, spaces.leaf_spaces(observation_space))):
+        return {f"model.{key}": reason for key, reason in idle.items()}
+
+    def idle_without_value(self) -> dict[str, str]:
+        """For an algorithm that does not train the model's value. A custom loss still may."""
+        return {} if self.replaced_part == "model" else {"model.vf_share_layers": "no state value is learned"}
+
+    def _idle_for_observations(self, space: Space) -> dict[str, str]:
+        idle, tree = {}, spaces.space_tree(space)
+        if not any(map(spaces.is_image, spaces.leaf_spaces(space))):
             idle["conv_filters"] = "the observations hold no image"
-        if not any(isinstance(leaf, Box) for leaf in spaces.leaf_spaces(action_space)):
-            for_boxes = ("action_distribution", "free_log_std", "squash_actions", "normalize_actions")
-            idle |= dict.fromkeys(for_boxes, "the actions hold no Box")
-        elif self.action_distribution != "gaussian":
+        if not has_vectors(space):
+            idle["normalize_observations"] = "the observations hold no vector"
+        if spaces.action_mask(tree, self.action_mask_key) is None and spaces.action_mask(tree) is None:
+            idle["action_mask_key"] = "the observations have no such entry"
+        return idle
+
+    def _idle_for_actions(self, space: Space) -> dict[str, str]:
+        idle, boxes = {}, _plain_boxes(space)
+        if self.action_distribution != "gaussian":
             idle["free_log_std"] = "the distribution is not Gaussian"
         if self.action_distribution != "mixture":
             idle["mixture_components"] = "the distribution is not a mixture"
-        return {f"model.{key}": reason for key, reason in idle.items()}
+        if self.action_distribution == "beta":
+            idle["squash_actions"] = "a Beta distribution keeps within the bounds by itself"
+        if not any((box.bounded_below & box.bounded_above).any() for box in boxes):
+            idle["squash_actions"] = "the actions have no bounds"
+        if all((box.low == -1).all() and (box.high == 1).all() for box in boxes):
+            idle["normalize_actions"] = "the actions lie in [-1, 1] already"
+        if not boxes:
+            for_boxes = ("action_distribution", "free_log_std", "mixture_components", "squash_actions")
+            idle |= dict.fromkeys((*for_boxes, "normalize_actions"), "the actions are discrete or a Simplex")
+        if all(isinstance(leaf, Box) for leaf in spaces.leaf_spaces(space)):
+            idle["action_mask_key"] = "only discrete actions are masked"
+        return idle
+
+
+def has_vectors(space: Space) -> bool:
+    """Whether any part of an observation is standardised."""
+    boxes = [leaf for leaf in spaces.leaf_spaces(space) if isinstance(leaf, Box)]
+    return not all(spaces.is_image(box) and box.dtype == np.uint8 for box in boxes)
+
+
+def _plain_boxes(space: Space) -> list[Box]:
+    return [x for x in spaces.leaf_spaces(space) if isinstance(x, Box) and not isinstance(x, spaces.Simplex)]

@@ -43,6 +43,8 @@ class Model(nn.Module):
     (`build_encoder`, `build_memory`, `forward`). A subclass takes `model.custom_model_config` as keywords.
     """
 
+    replaces = "model"
+
     def __init__(self, observation_space: Space, action_space: Space, config: ModelConfig | None = None) -> None:
         super().__init__()
         self.observation_space, self.action_space = observation_space, action_space
@@ -78,18 +80,19 @@ class Model(nn.Module):
 
     def build_tower(self, widths: Sequence[int], post_widths: Sequence[int]) -> Tower:
         """A new network from observations to features, of the kind that the actor has."""
-        encoder, previous = self.build_encoder(widths), PreviousStep(self.action_space, self.config)
+        device = self.device if hasattr(self, "value_head") else torch.device("cpu")  # a critic's tower comes later
+        encoder, previous = self.build_encoder(widths).to(device), PreviousStep(self.action_space, self.config)
         with torch.no_grad():  # one pass finds the widths, so that users' modules need not state them
-            features = encoder.eval()(self.preprocess(to_tensors(spaces.zeros(self.observation_space, 2))))
+            features = encoder.eval()(self.preprocess(to_tensors(spaces.zeros(self.observation_space, 2), device)))
             if features.ndim != 2:
                 raise OfflineRLError(f"An encoder must give [batch, features], not {list(features.shape)}.")
             if memory := self.build_memory(features.shape[1] + previous.output_size):
-                state = tuple(torch.stack([part, part]) for part in memory.initial_state())
-                inputs = torch.zeros(2, features.shape[1] + previous.output_size)
-                features, _ = memory.eval()(inputs, state, torch.ones(2, dtype=torch.int64))
+                state = tuple(torch.stack([part, part]).to(device) for part in memory.initial_state())
+                inputs = features.new_zeros(2, features.shape[1] + previous.output_size)
+                features, _ = memory.to(device).eval()(inputs, state, inputs.new_ones(2, dtype=torch.int64))
             elif previous.output_size:
                 raise OfflineRLError("The previous action and reward feed a memory. Set model.use_lstm=true.")
-        return Tower(encoder, previous, memory, MLP(features.shape[1], post_widths, self.config))
+        return Tower(encoder, previous, memory, MLP(features.shape[1], post_widths, self.config)).to(device)
 
     def _has_action_mask(self) -> bool:
         key, choices = self.config.action_mask_key, sum(self.head.choices)
@@ -197,6 +200,11 @@ def build_model(observation_space: Space, action_space: Space, config: ModelConf
     if custom and issubclass(custom, Model):
         return _construct(custom, config, observation_space, action_space, config).eval()
     return Model(observation_space, action_space, config).eval()
+
+
+def overrides_forward(config: ModelConfig) -> bool:
+    custom = _custom_class(config)
+    return custom is not None and issubclass(custom, Model) and custom.forward is not Model.forward
 
 
 def _custom_class(config: ModelConfig) -> type[nn.Module] | None:

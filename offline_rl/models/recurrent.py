@@ -22,6 +22,7 @@ class RecurrentNetwork(nn.Module):
     The base class adds and removes the time axis, and keeps padding out of the final state.
     """
 
+    replaces = "memory"
     time_major = False
 
     def initial_state(self) -> Sequence[Tensor]:

@@ -17,9 +17,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from offline_rl.batch import Tree, leaves, with_leaves
-from offline_rl.errors import summary, warn
+from offline_rl.errors import OfflineRLError, summary, warn
 from offline_rl.training.tracing import Trace, trace
 
+Step = Callable[[Tree], Tree]
 Runner = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 CALLS_BEFORE_TRACING = 50  # tracing costs about a second, which a short run would not win back
@@ -35,41 +36,57 @@ class Accelerator:
         """Spent on tracing and compiling."""
         self.calls: collections.Counter[str] = collections.Counter()
         """Before tracing. A resumed run keeps them, to change over to compiled arithmetic at the same update."""
-        self._replays: dict[Hashable, tuple[Runner, Tree]] = {}
+        self._replays: dict[Hashable, Step] = {}
+        self._can_trace = True
 
-    def __call__(self, function: Callable[[Tree], Tree], inputs: Tree, variant: Hashable) -> Tree:
+    def __call__(self, function: Step, inputs: Tree, variant: Hashable) -> Tree:
         """`variant` must differ wherever the function's Python would take another path."""
-        tensors = leaves(inputs)
-        key = (variant, *[tensor.shape for tensor in tensors])
+        key = (variant, *[tensor.shape for tensor in leaves(inputs)])
         if key not in self._replays:
             self.calls[repr(key)] += 1
             if self.calls[repr(key)] <= CALLS_BEFORE_TRACING or len(self._replays) >= _MOST_TRACES:
                 return function(inputs)
             started = time.perf_counter()
-            self._replays[key] = self._prepare(function, inputs)
+            self._replays[key] = self._fastest_faithful(function, inputs)
             self.seconds += time.perf_counter() - started
-        run, structure = self._replays[key]
-        return with_leaves(structure, iter(run(tensors)))
+        return self._replays[key](inputs)
 
-    def _prepare(self, function: Callable[[Tree], Tree], inputs: Tree) -> tuple[Runner, Tree]:
-        results: list[Tree] = []
+    def _fastest_faithful(self, function: Step, inputs: Tree) -> Step:
+        """Tracing leans on torch's private parts, so a replay has to reproduce the plain step before it is used."""
+        if self.compile:
+            try:
+                return _checked_replay(function, inputs, _compiled)
+            except Exception as error:
+                self.compile = False
+                warn(f"--compile needs a working C++ compiler, and carries on without compiling. {_reason(error)}")
+        if self._can_trace:
+            try:
+                return _checked_replay(function, inputs, _interpreted)
+            except Exception as error:
+                self._can_trace = False
+                warn(f"The update cannot be traced by this torch, and carries on more slowly. {_reason(error)}")
+        return function
 
-        def flat(*tensors: Tensor) -> list[Tensor]:
-            results.append(function(with_leaves(inputs, iter(tensors))))
-            return leaves(results[0])
 
-        tensors = [tensor.contiguous() for tensor in leaves(inputs)]
-        traced, device = trace(flat, tensors), tensors[0].device
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):  # trial runs draw numbers
-            if self.compile:
-                try:
-                    run = _compiled(traced, tensors)
-                    return _cuda_graph(run, tensors) if device.type == "cuda" else run, results[0]
-                except Exception as error:
-                    self.compile = False
-                    reason = summary(error).splitlines()[0]
-                    warn(f"--compile needs a working C++ compiler, and carries on without compiling. {reason}")
-            return _interpreted(traced, tensors), results[0]
+def _reason(error: Exception) -> str:
+    return summary(error).splitlines()[0]
+
+
+def _checked_replay(function: Step, inputs: Tree, make_runner: Callable[[Trace, list[Tensor]], Runner]) -> Step:
+    tensors = [tensor.contiguous() for tensor in leaves(inputs)]
+    gpus = [tensors[0].device] if tensors[0].is_cuda else []
+    with torch.random.fork_rng(gpus):  # trial runs draw numbers
+        expected = function(inputs)
+    with torch.random.fork_rng(gpus):
+        run = make_runner(trace(lambda *flat: leaves(function(with_leaves(inputs, iter(flat)))), tensors), tensors)
+    with torch.random.fork_rng(gpus):
+        found = run(tensors)
+    for ours, theirs in zip(found, leaves(expected), strict=True):
+        # Generated code rounds differently, by an amount that follows the tensor's largest entry.
+        tolerance = 1e-5 + 0.02 * float(theirs.nan_to_num().abs().max())
+        if ours.shape != theirs.shape or not torch.allclose(ours, theirs, rtol=0, atol=tolerance, equal_nan=True):
+            raise OfflineRLError("Its result differs from that of the plain step.")
+    return lambda inputs: with_leaves(expected, iter(run(leaves(inputs))))
 
 
 def _interpreted(traced: Trace, example: list[Tensor]) -> Runner:
@@ -99,19 +116,20 @@ def _compiled(traced: Trace, example: list[Tensor]) -> Runner:
         return compiled(*[tensor.contiguous() for tensor in inputs], *traced.state)
 
     run(example)
-    return run
+    return _cuda_graph(run, example) if example[0].is_cuda else run
 
 
 def _cuda_graph(run: Runner, example: list[Tensor]) -> Runner:
     """Launches all the kernels with one call. They always read and write the same memory."""
-    static_inputs, graph, side_stream = [x.clone() for x in example], torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    side_stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side_stream):
-        for _ in range(3):
-            run(static_inputs)
-    torch.cuda.current_stream().wait_stream(side_stream)
-    with torch.cuda.graph(graph):
-        static_outputs = run(static_inputs)
+    with torch.cuda.device(example[0].device):
+        static_inputs, graph, side_stream = [x.clone() for x in example], torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        side_stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side_stream):
+            for _ in range(3):
+                run(static_inputs)
+        torch.cuda.current_stream().wait_stream(side_stream)
+        with torch.cuda.graph(graph, stream=side_stream):  # its own stream stays on the GPU that first captured
+            static_outputs = run(static_inputs)
 
     def replay(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         torch._foreach_copy_(static_inputs, list(inputs))

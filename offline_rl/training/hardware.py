@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 
 import torch
@@ -16,24 +17,35 @@ def is_heavy(config: RunConfig, task: Task) -> bool:
     """Whether arithmetic, rather than the cost of each call, sets the pace of an update."""
     if not isinstance(config, AlgorithmConfig):
         return False
-    widths = [*config.model.fcnet_hiddens, *config.model.post_fcnet_hiddens, *getattr(config, "critic_hiddens", ())]
-    return max(widths, default=0) >= 512 or any(map(spaces.is_image, spaces.leaf_spaces(task.observation_space)))
+    return config.widest_layer >= 512 or any(map(spaces.is_image, spaces.leaf_spaces(task.observation_space)))
+
+
+def exists(name: str) -> bool:
+    """Whether this machine has the device `cpu`, `cuda` or `cuda:N`."""
+    return name == "cpu" or (torch.cuda.is_available() and int(name.partition(":")[2] or 0) < torch.cuda.device_count())
 
 
 def choose_device(name: str, config: RunConfig, task: Task, team: Team = ALONE) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() and is_heavy(config, task) else "cpu"
-    if name.partition(":")[0] not in ("cpu", "cuda"):
-        raise OfflineRLError(f"Unknown device '{name}'. Choose auto, cpu or cuda.")
-    if name != "cpu" and not isinstance(config, AlgorithmConfig):
+    if not re.fullmatch("cpu|cuda(:(0|[1-9][0-9]*))?", name):
+        raise OfflineRLError(f"Unknown device '{name}'. Choose auto, cpu, cuda, or cuda:N for one GPU of several.")
+    if name == "cpu":
+        return torch.device(name)
+    if not isinstance(config, AlgorithmConfig):
         raise OfflineRLError("A user-written policy places its own networks. Pass it the device in policy_config.")
-    if name != "cpu" and not torch.cuda.is_available():
+    if not torch.cuda.is_available():
         raise OfflineRLError("--device cuda needs a GPU and a CUDA build of torch. Use --device cpu or auto.")
-    if name == "cuda" and team.size > 1:
-        if team.local_rank >= torch.cuda.device_count():
-            raise OfflineRLError("torchrun started more processes than there are GPUs. Lower --nproc-per-node.")
-        return torch.device("cuda", team.local_rank)
+    if not exists(name):
+        raise OfflineRLError(f"There is no {name}. Give --device cuda:0 to cuda:{torch.cuda.device_count() - 1}.")
+    if team.size > 1 and name == "cuda" and not exists(name := f"cuda:{team.local_rank}"):
+        raise OfflineRLError("torchrun started more processes than there are GPUs. Lower --nproc-per-node.")
     return torch.device(name)
+
+
+def current_device(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Streams, graphs, random states and a plain "cuda" in users' code all go by the current GPU."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

@@ -5,7 +5,8 @@ import functools
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from offline_rl.algorithms.base import Algorithm
 from offline_rl.algorithms.config import ImitationConfig, OnlineConfig
@@ -14,6 +15,7 @@ from offline_rl.data.demos import Demos
 from offline_rl.errors import OfflineRLError, warn
 from offline_rl.models.imitation import ImitationModel
 from offline_rl.models.model import Losses
+from offline_rl.models.modes import training_mode
 from offline_rl.readers.reader import Reader
 from offline_rl.schedules import value_at
 from offline_rl.training.acceleration import CALLS_BEFORE_TRACING, Accelerator, BFloat16Products
@@ -52,6 +54,9 @@ class Learner:
         self.steps = self.updates = self._calls = 0
         model, config = algorithm.model, algorithm.config
         self.adams = {name: FlatAdam(group) for name, group in algorithm.parameter_groups().items()}
+        for part in algorithm.modules():
+            if isinstance(part, nn.RNNBase):
+                part.flatten_parameters()  # cuDNN wants a layout of its own, and otherwise copies at every call
         custom = {name: CustomOptimizer(x) for name, x in model.custom_optimizers().items()} if hooks else {}
         if taken := sorted(custom.keys() & {"policy", "value"}):
             raise OfflineRLError(f"custom_optimizers cannot use the name '{taken[0]}'. Choose another.")
@@ -59,11 +64,13 @@ class Learner:
         self.imitation: ImitationModel | None = None
         if demos is not None and isinstance(config, OnlineConfig):
             self.imitation = _with_imitation(algorithm, demos, config.imitation, seed)
-        # Users' code may keep state or branch on values, so it runs as written, and in training mode.
+        # Users' code may keep state or branch on values, so it runs as written.
         self.is_custom = model.is_custom
-        self.accelerator = None if self.is_custom or model.is_recurrent or team.size > 1 else Accelerator(compile)
+        as_written = self.is_custom or not type(algorithm).__module__.startswith("offline_rl.")
+        self.accelerator = None if as_written or model.is_recurrent or team.size > 1 else Accelerator(compile)
+        self._has_checked_reach = False
         if compile and self.accelerator is None:
-            warn("--compile has no effect under torchrun, on a recurrent model or on your own, which run as written.")
+            warn("--compile has no effect under torchrun, with memory, or on a model or algorithm of your own.")
         self.advance(0)
 
     @property
@@ -119,8 +126,8 @@ class Learner:
     def _step(self, inputs: tuple[Batch, Batch], resting: Collection[str], measured: bool) -> dict[str, Any]:
         (batch, demos), algorithm = inputs, self.algorithm
         with contextlib.ExitStack() as modes:
-            if self.is_custom:
-                modes.callback(algorithm.train().eval)
+            if self.accelerator is None:  # the networks that are traced are the same in both modes
+                modes.enter_context(training_mode(algorithm))
             if algorithm.config.bfloat16:
                 modes.enter_context(BFloat16Products())
             # A user's hook is promised every loss at every update.
@@ -149,6 +156,8 @@ class Learner:
         metrics = {f"model/{name}": value for name, value in hook.metrics().items()}
         if self.is_custom:
             self._check(changed, losses.keys())
+            if not self._has_checked_reach:
+                self._check_reach(losses, changed)
             metrics |= {f"loss/{name}": loss for name, loss in changed.items()}
         return changed if scale is None else {**changed, **{name: changed[name] * scale for name in losses}}, metrics
 
@@ -163,6 +172,19 @@ class Learner:
                 )
             if not isinstance(loss, Tensor) or loss.ndim:
                 raise OfflineRLError(f"The loss '{name}' from custom_loss must be a scalar tensor. Take its mean.")
+
+    def _check_reach(self, given: Losses, changed: Losses) -> None:
+        """Warn of networks that the hook's terms depend on, and that no loss of their own optimizer does."""
+        self._has_checked_reach = True
+        named = {parameter: name for name, parameter in self.algorithm.named_parameters() if parameter.requires_grad}
+        reach = {name: _reached_by(loss, list(named)) for name, loss in changed.items()}
+        moved = {p for name, reached in reach.items() for p in self.optimizers[name].parameters if p in reached}
+        before = {p for loss in given.values() for p in _reached_by(loss, list(named))}
+        if stuck := set().union(*reach.values()) - moved - before:
+            owners = [name for name, optimizer in self.optimizers.items() if stuck & set(optimizer.parameters)]
+            remedy = f"Add the term to losses['{owners[0]}']" if owners else "Give them one of custom_optimizers"
+            layers = ", ".join(sorted({named[parameter].rpartition(".")[0] for parameter in stuck}))
+            warn(f"custom_loss depends on {layers}, which no loss trains. {remedy}, or detach them.")
 
     def state_dict(self) -> dict[str, Any]:
         state = {"networks": self.algorithm.state_dict(), "updates": self.updates, "calls": self._calls}
@@ -188,6 +210,13 @@ class Learner:
         return {
             f"{path}.{name}": x for path, module in modules for name, x in vars(module).items() if isinstance(x, Reader)
         }
+
+
+def _reached_by(loss: Tensor, parameters: list[nn.Parameter]) -> set[nn.Parameter]:
+    gradients = (
+        torch.autograd.grad(loss, parameters, retain_graph=True, allow_unused=True) if loss.requires_grad else ()
+    )
+    return {parameter for parameter, gradient in zip(parameters, gradients) if gradient is not None}
 
 
 def _with_imitation(algorithm: Algorithm, demos: Demos, config: ImitationConfig, seed: int) -> ImitationModel:

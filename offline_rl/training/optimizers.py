@@ -30,15 +30,19 @@ class Optimizer:
 class FlatAdam(Optimizer):
     """Adam in one kernel call, on one buffer of which the parameters become views.
 
-    For small networks `torch.optim.Adam` spends several times longer in Python than the kernel takes.
+    For small networks `torch.optim.Adam` spends several times longer in Python than the kernel takes. A parameter
+    that has left the buffer, as cuDNN and users' code make them do, is copied in and out around each step.
     """
 
     def __init__(self, group: ParameterGroup) -> None:
         self.parameters = [parameter for parameter in group.parameters if parameter.requires_grad]
         self.grad_clip, self.eps = group.grad_clip, group.eps
         self.flat = torch.cat([parameter.detach().reshape(-1) for parameter in self.parameters])
-        for parameter, view in zip(self.parameters, self.flat.split([p.numel() for p in self.parameters])):
-            parameter.data = view.view_as(parameter)
+        pieces = self.flat.split([parameter.numel() for parameter in self.parameters])
+        self._views = [piece.view_as(parameter) for piece, parameter in zip(pieces, self.parameters)]
+        self._addresses = [view.data_ptr() for view in self._views]
+        for parameter, view in zip(self.parameters, self._views):
+            parameter.data = view
         self.mean, self.variance = torch.zeros_like(self.flat), torch.zeros_like(self.flat)
         self.count, self.lr = self.flat.new_zeros(()), 0.0
 
@@ -47,18 +51,28 @@ class FlatAdam(Optimizer):
         if self.grad_clip:
             gradient = gradient * (self.grad_clip / norm.clamp(min=self.grad_clip))
         self.count += 1
+        departed = [
+            (parameter.data, view)
+            for parameter, view, address in zip(self.parameters, self._views, self._addresses)
+            if parameter.data_ptr() != address
+        ]
+        for parameter, view in departed:
+            view.copy_(parameter)
         torch._fused_adam_(
             [self.flat], [gradient], [self.mean], [self.variance], [], [self.count],
             lr=self.lr, beta1=0.9, beta2=0.999, weight_decay=0.0, eps=self.eps, amsgrad=False, maximize=False,
         )  # fmt: skip
+        for parameter, view in departed:
+            parameter.copy_(view)
         return norm
 
     def state_dict(self) -> dict[str, Any]:
         return {"mean": self.mean, "variance": self.variance, "count": self.count}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, tensor in self.state_dict().items():
-            tensor.copy_(state[name])
+        self.count.copy_(state["count"])
+        for name, moments in (("mean", self.mean), ("variance", self.variance)):
+            moments[: len(state[name])] = state[name]  # an older run may have left the last parameters untrained
 
 
 class CustomOptimizer(Optimizer):

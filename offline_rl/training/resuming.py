@@ -6,12 +6,12 @@ import re
 import warnings
 from typing import Any
 
-from offline_rl import spaces
+from offline_rl import imports, spaces
 from offline_rl.data.demos import digest
 from offline_rl.data.loading import source_names
-from offline_rl.errors import DataError, OfflineRLError
+from offline_rl.errors import DataError, OfflineRLError, warn
 from offline_rl.options import dotted
-from offline_rl.training import tensor_files
+from offline_rl.training import demo_sources, hardware, tensor_files
 from offline_rl.training.plan import Plan, Request, make_plan
 from offline_rl.training.run import Run
 from offline_rl.training.run_writer import STATE
@@ -27,9 +27,11 @@ def settings_of(plan: Plan, request: Request) -> dict[str, Any]:
     """The table `[run]` of config.toml."""
     settings: dict[str, Any] = {"algorithm": plan.algorithm, "env": plan.env, "steps": plan.task.steps}
     settings |= {"seed": plan.seed, "workers": plan.task.workers, "device": str(plan.device)}
+    settings["env_digest"] = imports.digest(plan.env) if plan.env else None
     settings["init"] = request.init and str(request.init.path)
     if request.demos is not None and (demos := plan.task.demos) is not None:
         settings |= {"demos": source_names(request.demos), "demos_env_id": demos.env_id}
+        settings["demos_reading"] = demo_sources.describe(request.demos, plan.env)
         settings |= {"demos_steps": demos.steps, "demos_return_mean": demos.return_mean, "demos_digest": digest(demos)}
     return {name: value for name, value in settings.items() if value is not None}
 
@@ -38,7 +40,7 @@ def saved_state(run: Run) -> dict[str, Any] | None:
     """None for a run that was stopped before it had saved anything."""
     if (run.path / STATE).exists():
         return tensor_files.load(run.path / STATE)
-    if (run.path / "metrics.jsonl").exists() and run.metrics():
+    if run.checkpoints() or ((run.path / "metrics.jsonl").exists() and run.metrics()):
         raise OfflineRLError(f"{run.path / STATE} is missing. Start a new run from this one with --init instead.")
     return None
 
@@ -61,32 +63,23 @@ def plan_the_rest(run: Run, steps_done: int | None, request: Request, team: Team
     complete = dataclasses.replace(
         request,
         env=request.env or saved.get("env"),
-        demos=saved.get("demos") if request.demos is None else request.demos,
         seed=saved["seed"],
+        device=_device_as_before(saved["device"], team) if request.device == "auto" else request.device,
         init=(request.init or Run(saved["init"])) if starts_from_init else None,
         workers=workers_before if request.workers is None else request.workers,
         options=options | dict(request.options),
         spaces=run.spaces if steps_done is not None else None,
     )
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The option .* has no effect")  # config.toml lists every option
-            plan = make_plan(complete, team)
-    except DataError as error:
-        if request.demos is not None:
-            raise
-        raise DataError(f"The run's demonstrations cannot be read again. Give them with --demos. {error}") from None
+    plan, settings = _plan_with_same_demos(run, complete, team)
 
-    now, settings = dotted(plan.config.as_dict()), settings_of(plan, complete)
     settled = complete.options.keys() - _FREE_TO_CHANGE  # an option that is newer than the run takes its default
-    _refuse_changes(run, {key: (options.get(key), x) for key, x in now.items() if key in settled})
+    _refuse_changes(
+        run, {key: (options.get(key), x) for key, x in dotted(plan.config.as_dict()).items() if key in settled}
+    )
     if steps_done is not None:
         spaces.check_fit(f"The run {run.path}", run.spaces, plan.spaces)
-    if settings.get("demos_digest") != saved.get("demos_digest"):
-        raise OfflineRLError(
-            f"Cannot resume {run.path}: the demonstrations have changed. It learned from {_described(saved)}, and "
-            f"these are {_described(settings)} with other content. {_REMEDY}"
-        )
+    if settings.get("env_digest") != saved.get("env_digest", settings.get("env_digest")):
+        warn("The function that makes the environment has other arguments than it had. The run goes on with it.")
     if request.steps != saved["steps"] and request.steps > (steps_done or 0):
         log.info(
             "The run was planned for %s steps. Falling learning rates now follow the new total.", f"{saved['steps']:,}"
@@ -94,6 +87,39 @@ def plan_the_rest(run: Run, steps_done: int | None, request: Request, team: Team
     task = dataclasses.replace(plan.task, initialized="init" in saved)
     kept = {name: saved[name] for name in ("init",) if name in saved}
     return dataclasses.replace(plan, task=task, resumed_at=steps_done), settings | kept
+
+
+def _device_as_before(device: str, team: Team) -> str:
+    if not hardware.exists(device):
+        log.info("The run was on %s, which this machine lacks, so the device is chosen anew.", device)
+        return "auto"
+    return device.partition(":")[0] if team.size > 1 else device  # each member of a team has a GPU of its own
+
+
+def _plan_with_same_demos(run: Run, request: Request, team: Team) -> tuple[Plan, dict[str, Any]]:
+    saved = run.settings
+    problem: OfflineRLError | None = None
+    for demos in demo_sources.readings(request.demos, saved, request.env):
+        attempt = dataclasses.replace(request, demos=demos)
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "The option .* has no effect")  # config.toml lists every option
+                plan = make_plan(attempt, team)
+        except DataError as error:
+            advice = "The run's demonstrations cannot be read again. Give them with --demos. " * (request.demos is None)
+            problem = problem or DataError(f"{advice}{error}")
+            continue
+        settings = settings_of(plan, attempt)
+        if settings.get("demos_digest") == saved.get("demos_digest"):
+            if "demos_reading" not in saved:  # so that it may still read them without the environment
+                settings.pop("demos_reading", None)
+            return plan, settings
+        problem = OfflineRLError(
+            f"Cannot resume {run.path}: the demonstrations have changed. It learned from {_described(saved)}, and "
+            f"these are {_described(settings)} with other content. {_REMEDY}"
+        )
+    assert problem
+    raise problem
 
 
 def _refuse_changes(run: Run, pairs: dict[str, tuple[Any, Any]]) -> None:

@@ -126,7 +126,9 @@ def checkpoint_path(run: Path, steps: int) -> Path:
 
 
 def is_run(path: Path) -> bool:
-    return (path / "config.toml").is_file() and isinstance(read_toml(path / "config.toml").get("run"), dict)
+    """Other programs have a config.toml with a table `[run]` too."""
+    settings = read_toml(path / "config.toml").get("run") if (path / "config.toml").is_file() else None
+    return isinstance(settings, dict) and {"format_version", "algorithm", "steps", "seed"} <= settings.keys()
 
 
 def load_policy(run: str | Path | Run, checkpoint: Checkpoint = "best") -> Agent:

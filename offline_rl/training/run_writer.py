@@ -1,8 +1,11 @@
 """Writing a run folder, in an order that leaves it ready to resume after a kill at any moment."""
 
+import contextlib
 import json
 import math
 import os
+import re
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +15,12 @@ from gymnasium.spaces import Space
 from offline_rl import files, imports, spaces
 from offline_rl.errors import OfflineRLError
 from offline_rl.training import tensor_files
-from offline_rl.training.run import FORMAT_VERSION, Row, Run, checkpoint_path
+from offline_rl.training.run import FORMAT_VERSION, Row, Run, checkpoint_path, is_run
 
 STATE = "state.safetensors"
+_INCOMING = ".incoming"
+"""Holds a new run, whole, while it takes the place of the old."""
+_EVENTS = "tensorboard/events.out.tfevents.*"
 
 
 def config_text(settings: dict[str, Any], options: dict[str, Any]) -> str:
@@ -30,45 +36,56 @@ class RunWriter:
     def __init__(
         self, path: Path, config: str, both: tuple[Space, Space], state: dict[str, Any] | None, tensorboard: bool
     ) -> None:
-        """Carries on from the `state` that the folder holds, or without one starts the folder anew."""
-        self.path, self._board = path, None
-        tensorboard = tensorboard or (state is not None and (path / "tensorboard").exists())
+        """Carries on from the `state` that the folder holds. Without one, the first save replaces what is there."""
+        self.path, self._is_new = path, state is None
+        self._board: Any = None
+        self._has_board = tensorboard or (state is not None and (path / "tensorboard").exists())
         rows = [] if state is None else [*Run(path).metrics()[: state["rows"]], *filter(None, [state["row"]])]
-        path.mkdir(parents=True, exist_ok=True)
-        for name in ("tensorboard",) if state else ("metrics.jsonl", STATE, "checkpoints", "tensorboard"):
-            files.remove(path / name)
-        described = dict(zip(("observation_space", "action_space"), map(spaces.to_json, both)))
-        texts = {
-            "config.toml": config,
-            "spaces.json": json.dumps(described),
-            "metrics.jsonl": "".join(map(_line, rows)),
-        }
-        for name, text in texts.items():
-            files.write_whole(path / name, text.encode())
-        (path / "checkpoints").mkdir(exist_ok=True)
         self._row_steps = [row["steps"] for row in rows]
-        if tensorboard:
-            self._board = summary_writer()(path / "tensorboard")
+        described = dict(zip(("observation_space", "action_space"), map(spaces.to_json, both)))
+        self._texts = {"config.toml": config, "spaces.json": json.dumps(described)}
+        if state is not None:
+            self._describe(path, rows)
+            for events in path.glob(_EVENTS):
+                events.unlink()
             for row in rows:
                 self._draw(row)
 
+    def _describe(self, folder: Path, rows: list[Row]) -> None:
+        for name, text in (self._texts | {"metrics.jsonl": "".join(map(_line, rows))}).items():
+            files.write_whole(folder / name, text.encode())
+        (folder / "checkpoints").mkdir(exist_ok=True)
+
     def save(self, steps: int, weights: Any, state: dict[str, Any], row: Row | None) -> None:
         """Without a `row`, the checkpoint lasts until the next one."""
-        tensor_files.save(checkpoint_path(self.path, steps), weights)
-        tensor_files.save(self.path / STATE, state | {"rows": len(self._row_steps), "row": row})
+        if self._is_new:
+            self.path.mkdir(parents=True, exist_ok=True)
+            with files.replacing(self.path / _INCOMING) as staged:
+                self._describe(staged, [])
+                self._commit(staged, steps, weights, state, row)
+            move_in(self.path)
+            self._is_new = False
+        else:
+            self._commit(self.path, steps, weights, state, row)
         if row:
-            with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
-                file.write(_line(row))
-                file.flush()
-                os.fsync(file.fileno())
             self._row_steps.append(steps)
             self._draw(row)
         kept = {checkpoint_path(self.path, each) for each in (*self._row_steps, steps)}
-        for stray in set(self.path.glob("checkpoints/*step-*.safetensors*")) - kept:
+        for stray in set(_checkpoint_files(self.path)) - kept:
             stray.unlink()
 
+    def _commit(self, folder: Path, steps: int, weights: Any, state: dict[str, Any], row: Row | None) -> None:
+        tensor_files.save(checkpoint_path(folder, steps), weights)
+        tensor_files.save(folder / STATE, state | {"rows": len(self._row_steps), "row": row})
+        if row:
+            with (folder / "metrics.jsonl").open("a", encoding="utf-8") as file:
+                file.write(_line(row))
+                file.flush()
+                os.fsync(file.fileno())
+
     def _draw(self, row: Row) -> None:
-        if self._board:
+        if self._has_board:
+            self._board = self._board or summary_writer()(self.path / "tensorboard")
             for name, value in row.items():
                 if name != "steps" and value is not None:
                     self._board.add_scalar(name, value, row["steps"])
@@ -77,6 +94,38 @@ class RunWriter:
     def close(self) -> None:
         if self._board:
             self._board.close()
+
+
+def is_ours(path: Path) -> bool:
+    """Whether a folder holds a run, or nothing but the start of one. A copy of a run's config.toml proves nothing."""
+    if (is_run(path) and (path / "spaces.json").exists()) or is_moving_in(path):
+        return True
+    starts = {files.beside(path / name, "partial") for name in (_INCOMING, "config.toml", "spaces.json")}
+    return path.is_dir() and set(path.iterdir()) <= starts | ({path / "config.toml"} if is_run(path) else set())
+
+
+def move_in(path: Path) -> None:
+    """Replace the files of the old run, and no others, by those of an incoming one. After a kill, call it again."""
+    incoming = path / _INCOMING
+    if (incoming / "config.toml").exists():  # it moves first, so until then all that is here is old
+        for old in (path / STATE, *_checkpoint_files(path), path / "metrics.jsonl", *path.glob(_EVENTS)):
+            old.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            (path / "tensorboard").rmdir()
+        (incoming / "config.toml").replace(path / "config.toml")
+    for new in list(filter(Path.is_file, incoming.rglob("*"))):
+        (destination := path / new.relative_to(incoming)).parent.mkdir(exist_ok=True)
+        shutil.move(new, destination)
+    files.remove(incoming)
+
+
+def is_moving_in(path: Path) -> bool:
+    return (path / _INCOMING).is_dir() and (is_run(path) or is_run(path / _INCOMING))
+
+
+def _checkpoint_files(path: Path) -> list[Path]:
+    pattern = r"step-\d{9,}\.safetensors|\.step-\d{9,}\.safetensors\.partial"
+    return [file for file in path.glob("checkpoints/*") if re.fullmatch(pattern, file.name)]
 
 
 def summary_writer() -> Any:

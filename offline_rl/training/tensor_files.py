@@ -17,13 +17,21 @@ from offline_rl.errors import OfflineRLError
 
 def save(path: Path, state: Any) -> None:
     tensors: dict[str, torch.Tensor] = {}
+    storages: set[int] = set()
+
+    def keep(name: str, tensor: torch.Tensor) -> None:
+        """Written from where it lies, as it may be a whole replay buffer. Safetensors refuses shared memory."""
+        tensor = tensor.detach().cpu().contiguous()
+        address = tensor.untyped_storage().data_ptr()
+        tensors[name] = tensor.clone() if address in storages else tensor
+        storages.add(tensors[name].untyped_storage().data_ptr())
 
     def describe(value: Any, name: str) -> Any:
         if isinstance(value, torch.Tensor):
-            tensors[name] = value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+            keep(name, value)
             return {"tensor": name}
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-            tensors[name] = torch.from_numpy(value.copy())
+            keep(name, torch.from_numpy(np.require(value, requirements=["C", "W"])))
             return {"array": name}
         prefix = f"{name}/" if name else ""
         if isinstance(value, Mapping):
@@ -34,7 +42,14 @@ def save(path: Path, state: Any) -> None:
         return {"value": objects.encode(value)}
 
     structure = json.dumps(describe(state, ""))
-    files.write_whole(path, safetensors.torch.save(tensors, {"structure": structure}))
+    with files.replacing(path) as partial:
+        partial.touch()
+        mode = partial.stat().st_mode  # safetensors may leave a file that only its owner can read
+        try:
+            safetensors.torch.save_file(tensors, partial, {"structure": structure})
+        except safetensors.SafetensorError as error:
+            raise OfflineRLError(f"Cannot write {path}: {error}. Free some space, or choose another --out.") from None
+        partial.chmod(mode)
 
 
 def load(path: Path) -> Any:

@@ -21,10 +21,8 @@ def trace(function: Callable[..., list[Tensor]], inputs: list[Tensor]) -> Trace:
     """Only operations on tensors are recorded: any choice that Python made stays as it was made here."""
     from torch.fx.experimental.proxy_tensor import make_fx  # slow to import
 
-    device = inputs[0].device
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        # Fresh copies, since a tensor that is passed twice would be taken for one input.
-        module = make_fx(function)(*[tensor.clone() for tensor in inputs])
+    # Fresh copies, since a tensor that is passed twice would be taken for one input.
+    module = make_fx(function)(*[tensor.clone() for tensor in inputs])
     state = _lift_state(module)
     _merge_repeats(module.graph)
     module.graph.eliminate_dead_code()

@@ -1,6 +1,7 @@
 """Running a loop to its end: rows of metrics, evaluations and checkpoints."""
 
 import contextlib
+import dataclasses
 import logging
 import signal
 import time
@@ -17,13 +18,14 @@ from offline_rl.environments import EnvLike, make_env
 from offline_rl.errors import OfflineRLError
 from offline_rl.options import dotted
 from offline_rl.schedules import crosses
-from offline_rl.training.hardware import tuned_cpu
+from offline_rl.training.demo_sources import read_for
+from offline_rl.training.hardware import current_device, tuned_cpu
 from offline_rl.training.loops import make_loop
 from offline_rl.training.loops.base import Loop
 from offline_rl.training.plan import Request, make_plan
 from offline_rl.training.resuming import plan_the_rest, saved_state, settings_of
 from offline_rl.training.run import Row, Run, is_run
-from offline_rl.training.run_writer import RunWriter, config_text, summary_writer
+from offline_rl.training.run_writer import STATE, RunWriter, config_text, is_moving_in, is_ours, move_in, summary_writer
 from offline_rl.training.signals import HeldSignals
 from offline_rl.training.team import Team
 
@@ -31,7 +33,8 @@ log = logging.getLogger(__name__)
 
 
 class Trainer:
-    """A run as a generator of metric rows: `for row in Trainer(...)`. Leaving the loop ends the run there.
+    """A run as a generator of metric rows: `for row in Trainer(...)`. Leaving the loop stops the run there,
+    and a further loop goes on with it.
 
     `algorithm` is a built-in one's name, or a policy class. `steps` counts steps in the environment, or updates
     for the algorithms that need none. `options` has dotted or nested keys; see `docs/options.md`. `seed` is 0 unless
@@ -75,18 +78,32 @@ class Trainer:
         if isinstance(env, gymnasium.Env):
             raise OfflineRLError("Give an environment's id, or a function that makes one, not an instance.")
         name, env_name = imports.name_of(algorithm), None if env is None else imports.name_of(env)
-        request = Request(name, steps, env_name, demos, seed, device, source, workers, ray, given, compile)
+        self._request = Request(name, steps, env_name, demos, seed, str(device), source, workers, ray, given, compile)
+        self._settle()
 
+    def _settle(self) -> None:
+        """Make the plan, for a resuming run from what the folder holds now."""
+        request = self._request
+        if self._resume and is_moving_in(self._out) and self._team.leads:
+            with files.sole_writer(self._out):
+                move_in(self._out)
         self._state: dict[str, Any] | None = None
-        if resume and is_run(self._out):
+        self._planned_from = self._stamp()
+        if self._resume and is_run(self._out):
             self._state = saved_state(self.run)
             steps_done = self._state["loop"]["steps"] if self._state else None
             self._plan, settings = plan_the_rest(self.run, steps_done, request, self._team)
-            settings["steps"] = max(steps, min(steps_done or 0, self.run.settings["steps"]))
+            settings["steps"] = max(request.steps, min(steps_done or 0, self.run.settings["steps"]))
         else:
+            request = dataclasses.replace(request, demos=read_for(request.demos, request.env))
             self._plan = make_plan(request, self._team)
             settings = settings_of(self._plan, request)
         self._config_text = config_text(settings, self._plan.config.as_dict())
+
+    def _stamp(self) -> tuple[int, int] | None:
+        """Differs after every save."""
+        status = (self._out / STATE).stat() if (self._out / STATE).exists() else None
+        return status and (status.st_ino, status.st_mtime_ns)
 
     @property
     def run(self) -> Run:
@@ -94,22 +111,28 @@ class Trainer:
         return Run(self._out)
 
     def __iter__(self) -> Iterator[Row]:
-        plan, team = self._plan, self._team
-        with contextlib.ExitStack() as self._stack:
-            self._writer: RunWriter | None = None
+        team = self._team
+        with contextlib.ExitStack() as stack:
             if team.leads:
-                self._stack.enter_context(files.sole_writer(self._out))
+                stack.enter_context(files.sole_writer(self._out))
                 self._check_out()
+                move_in(self._out)
+            self._stack = stack
+            self._writer: RunWriter | None = None
+            if self._resume and self._stamp() != self._planned_from:  # an earlier loop, or process, has gone further
+                self._settle()
+            plan = self._plan
             team.assemble(plan.device)
             if self._state and team.leads:
                 self._open_writer()
             if (plan.resumed_at or 0) >= plan.task.steps:
                 log.info("The run has made %s steps already. Raise --steps to go on.", f"{plan.resumed_at:,}")
                 return
-            self._stack.enter_context(tuned_cpu(plan.config, plan.task, team))
+            stack.enter_context(tuned_cpu(plan.config, plan.task, team))
+            stack.enter_context(current_device(plan.device))
             loop = self._start_loop()
             evaluates = plan.env and plan.config.evaluation_interval and team.leads
-            env = self._stack.enter_context(make_env(str(plan.env))) if evaluates else None
+            env = stack.enter_context(make_env(str(plan.env))) if evaluates else None
             while loop.remaining > 0:
                 yield self._next_row(loop, env)
 
@@ -125,11 +148,11 @@ class Trainer:
             except (KeyError, RuntimeError) as error:
                 raise OfflineRLError(f"The state saved in {self._out} does not fit its config.toml: {error}") from None
             if plan.team.rank < len(state["random"]):
-                seeding.set_global_state(state["random"][plan.team.rank])
+                seeding.set_global_state(state["random"][plan.team.rank], plan.device)
             log.info("Resuming from step %s.", f"{loop.steps:,}")
             if self._progress:
                 self._progress(loop.steps)
-            self._state = None  # it may hold a whole replay buffer
+            self._state, self._planned_from = None, None  # the state may hold a whole replay buffer
         elif self._resume:
             log.info("Nothing has been saved in %s yet, so the run starts at the beginning.", self._out)
         return loop
@@ -175,14 +198,15 @@ class Trainer:
             for name in ("return_mean", "return_std", "length_mean", "success_rate"):
                 if result[name] is not None:
                     row[f"evaluation/{name}"] = result[name]
+            row["evaluation/steps"] = sum(result["lengths"])
         return self._team.gather(row)[0]
 
     def _save(self, loop: Loop, row: Row | None) -> None:
-        random = self._team.gather(seeding.global_state())
+        random = self._team.gather(seeding.global_state(self._plan.device))
         if self._team.leads:
             state = {"loop": loop.state_dict(), "random": random}
-            # Only now is an older run replaced: whatever fails at the start has cost nothing.
             (self._writer or self._open_writer()).save(loop.steps, loop.weights(), state, row)
+        self._resume, self._overwrite = True, False  # for a further loop
 
     def _open_writer(self) -> RunWriter:
         self._writer = RunWriter(self._out, self._config_text, self._plan.spaces, self._state, self._tensorboard)
@@ -194,7 +218,7 @@ class Trainer:
             raise OfflineRLError("--resume keeps the run and --overwrite replaces it. Give only one.")
         if not (self._resume or self._overwrite):
             files.refuse_existing(self._out, "Use --resume to continue it or --overwrite to replace it")
-        elif not is_run(self._out) and set(self._out.glob("*")) != {files.beside(self._out / "config.toml", "partial")}:
+        elif not is_ours(self._out):
             files.refuse_existing(self._out, "It is not a run, so --resume and --overwrite leave it alone. Remove it")
 
 

@@ -165,3 +165,62 @@ def test_infos_arrive_aligned_with_observations(name, recurrent):
     run = offline_rl.train(name, env="tests.envs:Counter", steps=32, out="run", workers=0, options=options)
     row = run.metrics()[-1]
     assert (row["model/misalignment"], row["model/rank"]) == (0, 1 + recurrent)
+
+
+class NeedsInfos(Model):
+    def custom_loss(self, losses, batch):
+        demos = self.make_reader(demos_for(Model(self.observation_space, self.action_space))).next()
+        assert batch["infos"].shape == batch["rewards"].shape
+        assert not batch.info("absent").any() and demos.info("absent", 2).tolist() == [2] * demos.count
+        return losses
+
+
+@pytest.mark.parametrize("name", ["bc", "marwil", "td3bc", "iql", "cql"])
+def test_data_without_infos_gives_empty_ones(name):
+    demos, options = demos_for(make_algorithm(name).model), {"model.custom_model": NeedsInfos}
+    assert offline_rl.train(name, demos=demos, steps=1, out="run", options=options).metrics()[0]["updates"] == 1
+
+
+@EVERY_ALGORITHM
+@pytest.mark.filterwarnings("error::offline_rl.OfflineRLWarning")
+def test_a_term_on_the_value_trains_it(name):
+    algorithm = hooked(name)
+    model, before = algorithm.model, flat(algorithm.model.value_head.parameters())
+    model.hook = lambda losses, batch: {key: x + model(batch).value.mean() for key, x in losses.items()}
+    Learner(algorithm, 1000).update(batch_for(algorithm))
+    assert flat(model.value_head.parameters())[-1] != before[-1]
+
+
+def test_a_term_that_trains_nothing_is_pointed_out():
+    td3 = hooked("td3")
+    td3.model.hook = lambda losses, batch: {**losses, "policy": losses["policy"] + td3.model(batch).value.mean()}
+    with pytest.warns(offline_rl.OfflineRLWarning, match=r"model.value_head, .* losses\['value'\]"):
+        Learner(td3, 1000).update(batch_for(td3))
+
+
+def test_a_parameter_whose_data_the_hook_replaces_goes_on_learning():
+    bc = hooked("bc")
+
+    def hook(losses, batch):
+        bc.model.extra.data = bc.model.extra.data.clamp(max=0.5)
+        return {"policy": losses["policy"] + bc.model.extra}
+
+    bc.model.hook, learner = hook, Learner(bc, 1000)
+    for _ in range(3):
+        learner.update(batch_for(bc))
+    assert bc.model.extra.item() == pytest.approx(0.5 - 3 * bc.config.lr)
+
+
+class HalfFrozen(torch.nn.Sequential):
+    def __init__(self, observation_space):
+        frozen = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4, affine=False))
+        super().__init__(frozen.requires_grad_(False), torch.nn.BatchNorm1d(4))
+
+
+@EVERY_ALGORITHM
+def test_only_the_frozen_part_of_an_encoder_keeps_its_statistics(name):
+    algorithm = hooked(name, HalfFrozen)
+    Learner(algorithm, 1000).update(batch_for(algorithm))
+    norms = [part for part in algorithm.modules() if isinstance(part, torch.nn.BatchNorm1d)]
+    assert not any(norm.running_mean.any() for norm in norms if not norm.affine)
+    assert algorithm.model.actor.encoder[1].running_mean.any()

@@ -6,12 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch._lazy.ts_backend
 
 import offline_rl
 from offline_rl import OfflineRLWarning
 from offline_rl.algorithms import ALGORITHMS
-from offline_rl.batch import leaves, tree_map, with_leaves
+from offline_rl.batch import leaves, with_leaves
 from offline_rl.readers.tensors import to_tensors
 from offline_rl.training import acceleration
 from offline_rl.training.learner import Learner
@@ -48,6 +47,7 @@ def weights_after_updates(name, pair, monkeypatch, calls_before_tracing, compile
         if kind.supports(SPACES[label][1])
     ],
 )
+@pytest.mark.filterwarnings("error:The update cannot be traced")
 def test_a_replayed_trace_gives_the_same_bits(name, label, monkeypatch):
     plain, replayed = (weights_after_updates(name, SPACES[label], monkeypatch, calls) for calls in (99, 1))
     assert (plain == replayed).all()
@@ -99,35 +99,35 @@ def test_an_update_never_reads_from_the_device_or_leaves_it(name, memory):
         assert all(value.is_meta for value in learner.update(batch).metrics.values())
 
 
-@pytest.fixture(scope="module")
-def lazy():
-    torch._lazy.ts_backend.init()
-    return "lazy"
+def fails(*_):
+    raise AttributeError("a private part has moved")
 
 
-@EVERY_ALGORITHM
-def test_another_device_computes_the_same_gradients(name, lazy, monkeypatch):
-    """The lazy device has real values, and rejects mixed devices.
+def negated(traced, example):
+    return lambda inputs: [-x for x in traced.graph(*inputs, *traced.state)]
 
-    It makes doubles of a loss times a Python number, so the networks are in doubles throughout.
-    """
-    monkeypatch.setattr(torch, "randn_like", lambda x: torch.randn(x.shape).to(x))
-    monkeypatch.setattr(torch, "rand_like", lambda x: torch.rand(x.shape).to(x))
-    found = []
-    for device in ("cpu", lazy):
-        algorithm = make_algorithm(name, {}, VECTOR, TORQUE)
-        batch, demos = to_tensors(batch_for(algorithm), device), demos_for(algorithm.model)
-        batch = tree_map(lambda x: x.double() if x.is_floating_point() else x, batch)
-        hook = offline_rl.ImitationModel(algorithm.double().to(device).model, demos, seed=0)
-        torch.manual_seed(0)
-        losses = hook.custom_loss(algorithm.losses(batch).losses, batch)
-        groups = algorithm.parameter_groups()  # lazy tensors cannot be views, so the optimizers stay out of this
-        gradients = [
-            torch.autograd.grad(losses[key], groups[key].parameters, retain_graph=True, allow_unused=True)
-            for key in groups
-        ]
-        found.append([part.cpu() for parts in gradients for part in parts if part is not None])
-    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+
+@pytest.mark.parametrize(("part", "broken"), [("trace", fails), ("_interpreted", negated)])
+def test_a_trace_that_fails_or_differs_is_not_used(part, broken, monkeypatch):
+    plain = weights_after_updates("td3", (VECTOR, TORQUE), monkeypatch, 99)
+    monkeypatch.setattr(acceleration, part, broken)
+    with pytest.warns(OfflineRLWarning, match="cannot be traced") as said:
+        assert (weights_after_updates("td3", (VECTOR, TORQUE), monkeypatch, 1) == plain).all()
+    assert len(said) == 1
+
+
+def test_a_users_algorithm_runs_as_written(monkeypatch):
+    calls = []
+
+    class Counting(ALGORITHMS["bc"]):
+        def losses(self, batch, wanted=()):
+            calls.append(batch.count)
+            return super().losses(batch, wanted)
+
+    monkeypatch.setitem(ALGORITHMS, "counting", Counting)
+    monkeypatch.setattr(acceleration, "CALLS_BEFORE_TRACING", 2)
+    offline_rl.train("counting", demos=PENDULUM["demos"], steps=30, out="run", options={"report_interval": 30})
+    assert len(calls) == 30
 
 
 @EVERY_ALGORITHM

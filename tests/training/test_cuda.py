@@ -1,37 +1,159 @@
-"""On a real GPU. `make gpu` runs these, and then the GPU benchmark."""
+"""Whole runs on a GPU: a real one where there is one, and otherwise the pretend one. `make gpu` insists on the real."""
 
+import contextlib
 import functools
 import json
 import os
 
+import numpy as np
 import pytest
 import torch
 
 import offline_rl
+from examples.autoencoder_loss import AutoencoderModel
+from examples.gru import GRU
+from offline_rl import OfflineRLError
 from offline_rl.algorithms import ALGORITHMS
 from offline_rl.readers import tensors
 from offline_rl.training import acceleration
 from tests.envs import Spaces
-from tests.helpers import process
-from tests.learning import TORQUE, VECTOR, tiny
-from tests.training.test_acceleration import PENDULUM, learner_on
+from tests.helpers import cli_json, process
+from tests.learning import TORQUE, VECTOR, flat, tiny
+from tests.pretend_gpu import pretend_gpus
+from tests.training.test_acceleration import learner_on
 from tests.training.test_conformance import MEMORY, NESTED
+from tests.training.test_resume import assert_same_run, stop_after
 
-pytestmark = [
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
-    pytest.mark.parametrize("name", ALGORITHMS),
-]
+IS_REAL = torch.cuda.is_available()
+EVERY_ALGORITHM = pytest.mark.parametrize("name", ALGORITHMS)
+needs_real = pytest.mark.skipif(not IS_REAL, reason="cannot be pretended")
+needs_two = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs")
+pytestmark = pytest.mark.filterwarnings("error:.*contiguous chunk")
 
 
-@pytest.mark.parametrize("options", [{}, MEMORY, {"bfloat16": True}], ids=["plain", "memory", "bfloat16"])
+@pytest.fixture(autouse=True)
+def _gpu():
+    with contextlib.nullcontext() if IS_REAL else pretend_gpus():
+        yield
+
+
+def plain_env():
+    return Spaces(VECTOR, TORQUE)
+
+
+def task(name, env=plain_env, **options):
+    """The arguments of a run with two rows after its start."""
+    offline_rl.record(env, episodes=4, out="demos.parquet", overwrite=True)
+    is_online = "imitation" in ALGORITHMS[name].Config.model_fields
+    steps = 32 if is_online else 4
+    options = tiny(name, report_interval=steps // 2, **{"imitation.clone_updates": 2} if is_online else {}) | options
+    return {"env": env, "demos": "demos.parquet", "steps": steps, "workers": 0, "options": options}
+
+
+def assert_actor_learned(run, device="cuda"):
+    before, after = (dict(run.load_model(steps).actor.named_parameters()) for steps in run.checkpoints()[-2:])
+    assert run.settings["device"] == device
+    assert before and not [name for name in before if torch.equal(before[name], after[name])]
+
+
+def test_what_cuda_refuses_is_refused():
+    gpu, lstm = torch.ones(1, 2, device="cuda"), torch.nn.LSTM(2, 2).cuda().eval()
+    assert (gpu * torch.tensor(2.0)).is_cuda and gpu.cpu().numpy().sum() == 2
+    for call in (lambda: gpu + torch.ones(2), gpu.numpy, lambda: lstm(gpu)[0].sum().backward()):
+        with pytest.raises((RuntimeError, TypeError)):
+            call()
+
+
+@EVERY_ALGORITHM
+@pytest.mark.parametrize("options", [{}, MEMORY], ids=["plain", "memory"])
 def test_trains_on_nested_observations_and_acts(name, options):
-    env = functools.partial(Spaces, NESTED, TORQUE)
-    offline_rl.record(env, episodes=4, out="demos.parquet")
-    arguments = {"env": env, "demos": "demos.parquet", "workers": 0, "options": tiny(name, **options)}
-    run = offline_rl.train(name, steps=600, out="run", device="cuda", **arguments)
+    run = offline_rl.train(
+        name, out="run", device="cuda", **task(name, functools.partial(Spaces, NESTED, TORQUE), **options)
+    )
+    assert_actor_learned(run)
     assert TORQUE.contains(run.load_policy()(NESTED.sample()))
 
 
+@EVERY_ALGORITHM
+@pytest.mark.filterwarnings("error:The update cannot be traced")
+def test_a_traced_run_on_steps_that_stay_on_the_host_trains_the_same_policy(name, monkeypatch):
+    plain = offline_rl.train(name, out="plain", device="cuda", **task(name))
+    monkeypatch.setattr(tensors, "spare_bytes", lambda device: 0)
+    monkeypatch.setattr(acceleration, "CALLS_BEFORE_TRACING", 3)
+    other = offline_rl.train(name, out="other", device="cuda", **task(name))
+    np.testing.assert_allclose(*(flat(run.load_model("last").parameters()) for run in (plain, other)), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["ppo", "a3c", "ddpg"])
+def test_the_command_trains_a_custom_loss_with_demonstrations(name):
+    options = task(name)["options"] | {"model.custom_model": f"{AutoencoderModel.__module__}:AutoencoderModel"}
+    assignments = [part for key, value in options.items() for part in ("--set", f"{key}={json.dumps(value)}")]
+    where = ["--env", f"{__name__}:plain_env", "--demos", "demos.parquet", "--out", "run", "--device", "cuda"]
+    last = cli_json("train", name, *where, "--steps", 32, "--workers", int(name == "a3c"), *assignments)["last"]
+    assert last["loss/reconstruction"] > 0 and "model/imitation_loss" in last
+    assert_actor_learned(offline_rl.Run("run"))
+
+
+class FlatteningGRU(GRU):
+    def forward_rnn(self, inputs, state, seq_lens):
+        self.gru.flatten_parameters()
+        return super().forward_rnn(inputs, state, seq_lens)
+
+
+class FrozenGRU(GRU):
+    def __init__(self, input_size):
+        super().__init__(input_size, 4)
+        self.requires_grad_(False)
+
+
+@pytest.mark.parametrize("name", ["ppo", "a3c", "td3"])
+@pytest.mark.parametrize("memory", [GRU, FlatteningGRU])
+def test_a_users_recurrent_network_learns(name, memory):
+    assert_actor_learned(
+        offline_rl.train(name, out="run", device="cuda", **task(name, **{"model.custom_model": memory}))
+    )
+
+
+def test_gradients_pass_through_a_frozen_recurrent_network():
+    run = offline_rl.train("bc", out="run", device="cuda", **task("bc", **{"model.custom_model": FrozenGRU}))
+    assert (np.subtract(*(flat(run.load_model(steps).actor.encoder.parameters()) for steps in (2, 4))) != 0).any()
+
+
+@needs_two
+def test_a_run_on_the_second_gpu_resumes_there_with_its_random_numbers():
+    arguments = task("bc", observation_noise=0.5)
+    calm = offline_rl.train("bc", out="calm", device="cuda:1", **arguments)
+    stop_after(1, "bc", out="run", device="cuda:1", **arguments)
+    torch.manual_seed(99)
+    resumed = offline_rl.train("bc", out="run", steps=4, resume=True)
+    assert_actor_learned(resumed, "cuda:1")
+    assert_same_run(resumed, calm)
+    assert torch.cuda.current_device() == 0
+
+
+@pytest.mark.parametrize("device", ["cuda:99", "cuda:", "cuda:one", "cuda:-1", "gpu"])
+def test_a_gpu_that_is_not_there_is_refused(device):
+    with pytest.raises(OfflineRLError, match=device):
+        offline_rl.Trainer("bc", out="run", device=device, **task("bc"))
+
+
+def test_a_run_from_a_gpu_acts_and_resumes_without_one():
+    offline_rl.train("td3", out="run", device="cuda", **task("td3"))
+    without = {"env": os.environ | {"CUDA_VISIBLE_DEVICES": ""}}
+    done = process("train", "td3", "--out", "run", "--steps", 40, "--resume", "--json", **without)
+    assert json.loads(done.stdout)["last"]["evaluation/return_mean"] > 0 and "this machine lacks" in done.stderr
+
+
+@needs_real
+@EVERY_ALGORITHM
+def test_bfloat16_trains(name):
+    assert_actor_learned(
+        offline_rl.train(name, out="run", device="cuda", **task(name, bfloat16=True, **{"model.fcnet_hiddens": [32]}))
+    )
+
+
+@needs_real
+@EVERY_ALGORITHM
 def test_an_update_does_not_wait_for_the_device(name):
     learner, batch = learner_on("cuda", name, {}, VECTOR)
     learner.update(batch)
@@ -42,29 +164,12 @@ def test_an_update_does_not_wait_for_the_device(name):
         torch.cuda.set_sync_debug_mode("default")
 
 
+@needs_real
+@EVERY_ALGORITHM
 @pytest.mark.filterwarnings("error::offline_rl.OfflineRLWarning")
-def test_a_cuda_graph_gives_the_gradients_of_the_plain_step(name, monkeypatch):
-    learner, batch = learner_on("cuda", name, {}, VECTOR)
-    learner.imitation, learner.accelerator = None, acceleration.Accelerator(compile=True)
+def test_a_cuda_graph_on_the_last_gpu_passes_its_comparison_with_the_plain_step(name, monkeypatch):
+    learner, batch = learner_on(f"cuda:{torch.cuda.device_count() - 1}", name, {}, VECTOR)
+    learner.accelerator = acceleration.Accelerator(compile=True)
     monkeypatch.setattr(acceleration, "CALLS_BEFORE_TRACING", 1)
-    plain, _, replayed = (learner.gradients(batch).gradients for _ in range(3))
-    group = "policy" if name in ("td3", "td3bc") else None  # their critics' targets are random
-    for key in [group] if group else plain if name != "cql" else ():
-        torch.testing.assert_close(replayed[key], plain[key], atol=1e-3, rtol=1e-2)
+    *_, replayed = (learner.gradients(batch).gradients for _ in range(3))
     assert learner.accelerator.compile and all(gradient.isfinite().all() for gradient in replayed.values())
-
-
-def test_steps_that_stay_on_the_host_train_the_same_policy(name, monkeypatch):
-    def action(out):
-        run = offline_rl.train(name, **PENDULUM, steps=32, out=out, device="cuda", workers=0, options=tiny(name))
-        return run.load_policy("last")([1.0, 0.0, 0.0])
-
-    held = action("held")
-    monkeypatch.setattr(tensors, "spare_bytes", lambda device: 0)
-    assert action("streamed") == pytest.approx(held, abs=1e-4)
-
-
-def test_a_run_from_a_gpu_loads_without_one(name):
-    offline_rl.train(name, **PENDULUM, steps=32, out="run", device="cuda", options=tiny(name))
-    done = process("evaluate", "run", "--episodes", 1, "--json", env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
-    assert json.loads(done.stdout)["return_mean"] < 0

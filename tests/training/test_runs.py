@@ -15,7 +15,7 @@ from offline_rl.algorithms.base import ParameterGroup
 from offline_rl.training.loops import make_loop
 from offline_rl.training.optimizers import FlatAdam
 from tests.envs import Counter, Spaces
-from tests.helpers import ROOT
+from tests.helpers import ROOT, cli_json
 from tests.learning import VECTOR, tiny
 
 PENDULUM = {"env": "Pendulum-v1", "demos": ROOT / "datasets/pendulum-noisy.parquet"}
@@ -148,6 +148,38 @@ def test_demonstrations_fill_their_share_of_every_batch_after_the_buffer_has_wra
         loop.iterate()
         assert (loop.sample()[0]["obs"].ravel() == 50).tolist() == [False] * 12 + [True] * 4
     assert len(loop.replay) == 8
+
+
+@pytest.mark.parametrize("memory", [False, True])
+def test_demonstrations_carry_their_share_of_the_weight_under_prioritised_replay(memory):
+    options = tiny("ddpg", demo_fraction=0.25, **{"model.use_lstm": memory, "model.max_seq_len": 4})
+    loop = make_loop(
+        offline_rl.Trainer("ddpg", env=Counter, demos=counter_demos(), steps=32, out="run", options=options)._plan
+    )
+    while loop.remaining:
+        loop.iterate()
+    loop.replay.update_priorities(np.array([0]), torch.zeros(1))  # beside this row, all others weigh next to nothing
+    batch = loop.sample()[0]
+    assert batch.mean(batch["weights"] * (batch["obs"][..., 0] == 50)) == pytest.approx(0.25)
+    assert batch.mean(batch["weights"] * torch.ones_like(batch["rewards"])) == pytest.approx(1)
+
+
+def test_the_steps_of_evaluations_are_counted():
+    result = cli_json(
+        *[
+            "train",
+            "td3",
+            "--env",
+            "tests.envs:Counter",
+            "--steps",
+            "4",
+            "--out",
+            "run",
+            "--set",
+            "evaluation_interval=2",
+        ]
+    )
+    assert (result["last"]["evaluation/steps"], result["evaluation_steps"]) == (20 * 4, 2 * 20 * 4)
 
 
 def test_demonstrations_without_rewards_still_serve_the_imitation_loss():

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch.nn.utils import parameters_to_vector
 
 from offline_rl.acting.model_policy import ModelPolicy
 from offline_rl.algorithms.a3c import A3C
@@ -46,14 +47,14 @@ class GradientWorker:
                 derive_seed(plan.acting_seed, "imitation", number),
                 compile=plan.compile,
             )
-        self.learner, self.tensors = learner, _shared_tensors(learner)
+        self.learner = learner
         policy = ModelPolicy(learner.algorithm.model, derive_seed(plan.acting_seed, "policy", number))
         self.collector = local_collector(plan, policy, number, learner.is_custom)
 
     def contribute(self, weights: list[np.ndarray], steps_so_far: int, steps: int) -> Contribution:
         a3c = self.learner.algorithm
         assert isinstance(a3c, A3C)
-        for tensor, array in zip(self.tensors, weights):
+        for tensor, array in zip(_shared_tensors(self.learner) if weights else (), weights):
             tensor.copy_(torch.from_numpy(array))
         self.learner.advance(steps_so_far)
         collected = self.collector.collect(steps)
@@ -74,7 +75,6 @@ class GradientWorker:
 class AsynchronousLoop(OnlineLoop):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
-        self.tensors = _shared_tensors(self.learner)
         self.requested = plan.resumed_at or 0
         self.asked_at: dict[int, int] = {}  # the update whose weights each worker has
         self.pool = self.local = None
@@ -107,7 +107,7 @@ class AsynchronousLoop(OnlineLoop):
         assert self.pool
         for worker in range(len(self.pool)):
             if worker not in self.asked_at and self.requested < self.plan.task.steps:
-                weights = [to_numpy(tensor) for tensor in self.tensors]
+                weights = [to_numpy(tensor) for tensor in _shared_tensors(self.learner)]
                 self.pool.submit(worker, "contribute", weights, self.steps, self._next_fragment())
                 self.asked_at[worker] = self.learner.updates
         worker, contribution = self.pool.next_result()
@@ -122,7 +122,7 @@ class AsynchronousLoop(OnlineLoop):
         return steps
 
     def report(self) -> dict[str, float]:
-        norm = torch.linalg.vector_norm(torch.cat([adam.flat for adam in self.learner.adams.values()]))
+        norm = torch.linalg.vector_norm(parameters_to_vector(self.model.parameters()).detach())
         return super().report() | {"var_gnorm": float(norm)}
 
     def close(self) -> None:
@@ -133,8 +133,7 @@ class AsynchronousLoop(OnlineLoop):
 
 def _shared_tensors(learner: Learner) -> list[torch.Tensor]:
     """All that a worker needs in order to act and to compute gradients as the learner would."""
-    frozen = [parameter.data for parameter in learner.algorithm.parameters() if not parameter.requires_grad]
-    return [*(adam.flat for adam in learner.adams.values()), *frozen, *learner.algorithm.buffers()]
+    return [*(parameter.data for parameter in learner.algorithm.parameters()), *learner.algorithm.buffers()]
 
 
 def _learned_buffers(learner: Learner) -> list[torch.Tensor]:

@@ -87,6 +87,8 @@ class OffPolicyLoop(OnlineLoop):
         if self.demo_reader:
             demos = self.demo_reader.next()
             demos["weights"] = batch["weights"].new_ones(demos.count, *batch["weights"].shape[1:])
+            if self.replay.priorities:  # importance weights and padding would otherwise shift the shares
+                _weigh_by_share(batch, demos, self.config.demo_fraction)
             batch = tree_map(_join, batch, demos)
         return batch, rows
 
@@ -106,6 +108,13 @@ class OffPolicyLoop(OnlineLoop):
 
     def close(self) -> None:
         self.collector.close()
+
+
+def _weigh_by_share(own: Batch, demos: Batch, demo_fraction: float) -> None:
+    """Scale the weights to a mean of 1 over all steps, of whose sum the demonstrations have their fraction."""
+    steps = sum(part.sum(torch.ones_like(part["rewards"])) for part in (own, demos))
+    for part, share in ((own, 1 - demo_fraction), (demos, demo_fraction)):
+        part["weights"] = part["weights"] * (share * steps / part.sum(part["weights"]).clamp(min=1e-30))
 
 
 def _join(first: Any, second: Any) -> Any:

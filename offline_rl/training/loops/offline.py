@@ -39,6 +39,7 @@ class OfflineLoop(LearnerLoop):
             device=self.plan.device,
             shape=algorithm.batch_shape(),
             columns=None if self.learner.is_custom else columns,
+            infos=self.learner.is_custom,
             prepare=algorithm.prepare if algorithm.prepares else None,
         )
 

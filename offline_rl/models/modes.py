@@ -1,0 +1,26 @@
+"""Training mode, which networks are in only during an update."""
+
+import contextlib
+from collections.abc import Iterator
+
+from torch import nn
+
+
+@contextlib.contextmanager
+def training_mode(network: nn.Module) -> Iterator[None]:
+    """A frozen part stays in evaluation mode, so that its batch norm keeps its statistics and its dropout is off."""
+    _settle_frozen_parts(network.train())
+    try:
+        yield
+    finally:
+        network.eval()
+
+
+def _settle_frozen_parts(network: nn.Module) -> None:
+    if any(parameter.requires_grad for parameter in network.parameters()):
+        for child in network.children():
+            _settle_frozen_parts(child)
+    elif next(network.parameters(), None) is not None:
+        for part in network.eval().modules():
+            if isinstance(part, nn.RNNBase) and not part.dropout:
+                part.train()  # cuDNN lets no gradient pass through one in evaluation mode
