@@ -39,8 +39,12 @@ class MARWILConfig(CloningConfig):
     """How fast c follows the squared advantages."""
 
     def idle_options(self, task: Task) -> dict[str, str]:
-        of_weights = dict.fromkeys(("max_weight", "moving_average_sqd_adv_norm_update_rate"), "beta is 0")
-        return super().idle_options(task) | ({} if self.beta else of_weights)
+        idle = super().idle_options(task)
+        if self.vf_coeff and not self.model.vf_share_layers and self.model.replaced_part != "model":
+            idle["vf_coeff"] = "Adam cancels the scale of a separate critic's loss"
+        if not self.beta:
+            idle |= dict.fromkeys(("max_weight", "moving_average_sqd_adv_norm_update_rate"), "beta is 0")
+        return idle
 
 
 class MARWIL(Cloning):

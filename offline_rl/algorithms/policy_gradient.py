@@ -65,10 +65,14 @@ class PolicyGradientConfig(OnlineConfig):
             idle["entropy_coeff"] = "entropy_coeff_schedule is set"
         if not self.use_gae:
             idle["lambda"] = "use_gae is off"
+        if self.lambda_ == 1 and self.use_critic:
+            idle["use_gae"] = "lambda is 1"
         if self.model.vf_share_layers or not self.use_critic or overrides_forward(self.model):
             idle |= dict.fromkeys(("vf_lr", "critic_warmup_steps"), "no critic has a network of its own")
             if self.lr_schedule:
                 idle["final_lr_fraction"] = "lr_schedule is set"
+        elif self.vf_loss_coeff and self.model.replaced_part != "model":
+            idle["vf_loss_coeff"] = "Adam cancels the scale of a separate critic's loss. Set vf_lr instead"
         if not self.use_critic:
             idle |= self.model.idle_without_value() | {"vf_loss_coeff": "use_critic is off"}
         if task.demos is None and self.model.replaced_part != "model":

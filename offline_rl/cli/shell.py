@@ -15,6 +15,7 @@ from typing import Any
 
 import click
 
+from offline_rl.addresses import without_credentials
 from offline_rl.errors import OfflineRLError, OfflineRLWarning
 
 Result = dict[str, Any]
@@ -24,6 +25,7 @@ Decorator = Callable[[Callable[..., Any]], Any]
 class _Command(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """Click keeps the last value of a repeated flag. Scripts rely on that, so it is said and not refused."""
+        typed = list(args)
         values, _, order = self.make_parser(ctx).parse_args(list(args))
         for flag, count in collections.Counter(order).items():
             if isinstance(flag, click.Option) and count > 1 and not flag.is_flag:
@@ -32,7 +34,13 @@ class _Command(click.Command):
                 repeated = [f"{flag.opts[0]} {key}" for key, times in collections.Counter(keys).items() if times > 1]
                 for name in repeated if flag.multiple else flag.opts[:1]:
                     note(f"Warning: {name} is given more than once, and only the last counts.")
-        return super().parse_args(ctx, args)
+        try:
+            return super().parse_args(ctx, args)
+        except click.UsageError as error:
+            message = error.format_message()
+            for argument in (given.partition("=")[2] if given.startswith("--") else given for given in typed):
+                message = message.replace(argument, without_credentials(argument))
+            raise click.UsageError(message, ctx) from None
 
 
 def command(show: Callable[[Result], None], name: str | None = None) -> Decorator:

@@ -70,7 +70,7 @@ class ModelConfig(Options):
         if self.custom_model_config and not self.custom_model:
             raise ValueError("model.custom_model_config needs model.custom_model")
         if (self.lstm_use_prev_action or self.lstm_use_prev_reward) and not (self.use_lstm or self.custom_model):
-            raise ValueError("the previous action and reward feed a memory, so set model.use_lstm=true")
+            raise ValueError("lstm_use_prev_action and lstm_use_prev_reward feed a memory, so set model.use_lstm=true")
         return self
 
     @property

@@ -91,7 +91,7 @@ class Model(nn.Module):
                 inputs = features.new_zeros(2, features.shape[1] + previous.output_size)
                 features, _ = memory.to(device).eval()(inputs, state, inputs.new_ones(2, dtype=torch.int64))
             elif previous.output_size:
-                raise OfflineRLError("The previous action and reward feed a memory. Set model.use_lstm=true.")
+                raise OfflineRLError("lstm_use_prev_action and lstm_use_prev_reward need model.use_lstm=true.")
         return Tower(encoder, previous, memory, MLP(features.shape[1], post_widths, self.config)).to(device)
 
     def _has_action_mask(self) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 from gymnasium.spaces import Space
 
-from offline_rl import imports, spaces
+from offline_rl import files, imports, spaces
 from offline_rl.acting.evaluation import Evaluation, score
 from offline_rl.acting.model_policy import ModelPolicy
 from offline_rl.acting.policy import Agent
@@ -31,6 +31,7 @@ class Run:
     """A folder that `train` wrote. It names no file outside itself that loading needs, so it can be moved."""
 
     def __init__(self, path: str | Path) -> None:
+        files.refuse_uri(path)
         self.path = Path(path).expanduser()
         if not is_run(self.path):
             problem = "has no config.toml of a run" if self.path.exists() else "does not exist"

@@ -62,6 +62,7 @@ class Trainer:
         overwrite: bool = False,
         progress: Callable[[int], None] | None = None,
     ) -> None:
+        files.refuse_uri(out)
         self._out, self._progress, self._team = Path(out).expanduser().resolve(), progress, Team.from_environment()
         self._resume, self._overwrite, self._tensorboard = resume, overwrite, tensorboard
         self._check_out()

@@ -87,6 +87,7 @@ def test_a_traced_run_on_steps_that_stay_on_the_host_trains_the_same_policy(name
 @pytest.mark.parametrize("name", ["ppo", "a3c", "ddpg"])
 def test_the_command_trains_a_custom_loss_with_demonstrations(name):
     options = task(name)["options"] | {"model.custom_model": f"{AutoencoderModel.__module__}:AutoencoderModel"}
+    options["imitation.weight"] = 0.5
     assignments = [part for key, value in options.items() for part in ("--set", f"{key}={json.dumps(value)}")]
     where = ["--env", f"{__name__}:plain_env", "--demos", "demos.parquet", "--out", "run", "--device", "cuda"]
     last = cli_json("train", name, *where, "--steps", 32, "--workers", int(name == "a3c"), *assignments)["last"]

@@ -3,12 +3,14 @@
 import functools
 import itertools
 import shutil
+import tomllib
 import tracemalloc
 from pathlib import Path
 
 import gymnasium
 import numpy as np
 import pytest
+import tomli_w
 
 import offline_rl
 from offline_rl import OfflineRLError, OfflineRLWarning, Run, Trainer
@@ -145,10 +147,9 @@ def test_resuming_reads_the_demonstrations_as_before_wherever_they_are():
 def test_an_older_run_that_read_its_demonstrations_without_the_environment_resumes():
     options = {"evaluation_interval": 0}
     offline_rl.train("iql", env="Pendulum-v1", demos=offline_rl.load(lone_done()), steps=1, out="run", options=options)
-    config = Path("run/config.toml")
-    kept = [line for line in config.read_text().replace("(in memory)", "log.npz").splitlines() if "paths" not in line]
-    config.write_text("\n".join(kept).replace("demos_reading = [\n]", "").replace("[[run.demos_reading]]", ""))
-    assert "demos_reading" not in config.read_text()
+    config = tomllib.loads(Path("run/config.toml").read_text().replace("(in memory)", "log.npz"))
+    del config["run"]["demos_reading"]
+    Path("run/config.toml").write_text(tomli_w.dumps(config))
     for steps in (2, 3):
         assert offline_rl.train("iql", steps=steps, out="run", resume=True).checkpoints()[-1] == steps
 
@@ -198,3 +199,11 @@ def test_a_repeated_flag_is_pointed_out():
         "run",
     )
     assert done.exit_code == 0 and "--steps is given more than once" in done.stderr and "--set lr is" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "command", ["evaluate {}", "evaluate run {}", "train ppo --env CartPole-v1 --steps 1 --out {}"]
+)
+def test_an_address_where_a_folder_belongs_keeps_its_secret(command):
+    done = cli(*command.format("nowhere://key:hush/hush@bucket/run").split())
+    assert done.exit_code and "hush" not in done.output and not list(Path().iterdir())

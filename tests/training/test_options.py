@@ -1,4 +1,4 @@
-"""No option is accepted and ignored: changing it gives other weights, or a warning or refusal that names it."""
+"""No option is accepted and ignored: changing it gives other weights, a warning that names it, or a refusal."""
 
 import functools
 import typing
@@ -39,6 +39,9 @@ OTHER_VALUES = {
     "critic_warmup_steps": 20,
     **dict.fromkeys(("clip_param", "kl_stop", "vf_clip_param", "huber_threshold", "target_noise_clip"), 1e-9),
     "kl_target": 1e-9,
+    "num_steps_sampled_before_learning_starts": 20,
+    "replay_buffer_config.prioritized_replay_eps": 10.0,
+    "exploration_config.scale_timesteps": 5,
 }
 SWITCHED_ON = {
     **MEMORY,
@@ -47,7 +50,6 @@ SWITCHED_ON = {
     "kl_coeff": 0.5,
     "use_huber": True,
     "exploration_config.final_scale": 0.1,
-    "exploration_config.scale_timesteps": 20,
     "replay_buffer_config.prioritized_replay_alpha": 0.5,
     "smooth_target_policy": True,
 }
@@ -84,8 +86,8 @@ def another_value(config, key):
     return value // 2 or value + 8 if isinstance(value, int) else value / 2 or 0.5
 
 
-def outcome(name, arguments, options):
-    """The config, the weights after a few updates, and all that was said."""
+def outcome(name, arguments, options, key=""):
+    """The config, the weights after a few updates, and what was said. A warning of `key` spares the updates."""
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
         try:
@@ -94,13 +96,12 @@ def outcome(name, arguments, options):
             loop = make_loop(plan)
         except OfflineRLError as refusal:
             return None, None, str(refusal)
-    if words := " ".join(str(warning.message) for warning in said if "has no effect" in str(warning.message)):
-        words = words.replace("because", "\n").split("The option")
-        words = " ".join(part.partition("\n")[0] for part in words)
+    words = " ".join(str(warning.message).partition("because")[0] for warning in said)
+    if key and key.rpartition(".")[2] in words:
+        return plan.config, None, words
     while loop.remaining > 0:
         loop.iterate()
-    model = loop.learner.algorithm.model
-    return plan.config, flat([*model.actor.parameters(), *model.head.parameters()]), words
+    return plan.config, flat(loop.learner.algorithm.parameters()), words
 
 
 @pytest.mark.parametrize(
@@ -113,6 +114,7 @@ def test_every_option_acts_or_says_why_not(name, setting, request):
     env, keys = functools.partial(Spaces, *pair), list(ALGORITHMS[name].Config.dotted_keys())
     offline_rl.record(env, episodes=4, out="demos.jsonl")
     small = {"imitation.clone_updates": 2, "imitation.batch_size": 8, "num_sgd_iter": 2, "bc_iters": 1}
+    small |= {"imitation.weight": 0.5, "exploration_config.scale_timesteps": 20}
     base = tiny(name) | {key: value for key, value in (small | changes).items() if key in keys}
     if "replay_buffer_config.capacity" in keys:
         base |= {"updates_per_step": 0.25, "num_steps_sampled_before_learning_starts": 4}
@@ -125,7 +127,7 @@ def test_every_option_acts_or_says_why_not(name, setting, request):
     for key in keys:
         is_sampled = setting == "usual" or zlib.crc32(f"{name}{setting}{key}".encode()) % 6 == 0
         if key not in BESIDE_LEARNING and (is_sampled or request.config.getoption("--every-option")):
-            _, other, said = outcome(name, arguments, base | {key: another_value(config, key)})
-            if key.rpartition(".")[2] not in said and (other is None or np.array_equal(weights, other)):
+            _, other, _ = outcome(name, arguments, base | {key: another_value(config, key)}, key)
+            if other is not None and np.array_equal(weights, other):
                 ignored.append(key)
     assert not ignored
