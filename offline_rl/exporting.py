@@ -13,13 +13,13 @@ import torch
 from gymnasium.spaces import Box, Space
 from torch import Tensor, nn
 
-from offline_rl import files, imports, spaces
-from offline_rl.batch import Batch, leaves, named_leaves, with_leaves
-from offline_rl.errors import OfflineRLError, summary
+from offline_rl.core import files, imports, spaces
+from offline_rl.core.batch import Batch, leaves, named_leaves, with_leaves
+from offline_rl.core.errors import OfflineRLError, summary
 from offline_rl.models.model import Model
 from offline_rl.models.recurrent import select_state
 from offline_rl.readers.tensors import to_tensors
-from offline_rl.training.run import Checkpoint, Run
+from offline_rl.runs.run import Checkpoint, Run
 
 
 def export(

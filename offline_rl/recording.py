@@ -12,22 +12,22 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from offline_rl import files, imports
 from offline_rl.acting.episodes import play
 from offline_rl.acting.experts import expert_for
 from offline_rl.acting.keyboard import Keyboard, PlayerLeft
 from offline_rl.acting.policy import Actor, Agent
 from offline_rl.acting.random_actions import RandomActions
-from offline_rl.addresses import without_credentials
-from offline_rl.batch import leaves, take
+from offline_rl.core import files, imports
+from offline_rl.core.addresses import without_credentials
+from offline_rl.core.batch import leaves, take
+from offline_rl.core.environments import EnvLike, env_id, make_env
+from offline_rl.core.errors import DataError, OfflineRLError, warn
+from offline_rl.core.seeding import derive_seed, seed_globals
 from offline_rl.data.appending import Appender
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.header import Header
 from offline_rl.data.recorder import EpisodeBuilder, one_row
 from offline_rl.data.tally import Tally
-from offline_rl.environments import EnvLike, env_id, make_env
-from offline_rl.errors import DataError, OfflineRLError, warn
-from offline_rl.seeding import derive_seed, seed_globals
 from offline_rl.workers.pool import WorkerPool, worker_count
 
 PolicyLike = str | os.PathLike[str] | Actor
@@ -188,7 +188,7 @@ def _actor(policy: PolicyLike, env: gymnasium.Env, keyboard: dict[str, Any]) -> 
     if isinstance(policy, str | os.PathLike):
         files.refuse_uri(policy)
     if isinstance(policy, os.PathLike) or (isinstance(policy, str) and Path(policy).expanduser().exists()):
-        from offline_rl.training.run import load_policy  # only this needs torch
+        from offline_rl.runs.run import load_policy  # only this needs torch
 
         return load_policy(Path(policy)).for_env(env)
     if isinstance(policy, str) and ":" not in policy:

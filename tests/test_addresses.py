@@ -6,7 +6,7 @@ import pytest
 
 import offline_rl
 from offline_rl import OfflineRLError
-from offline_rl.addresses import without_credentials
+from offline_rl.core.addresses import without_credentials
 from tests.helpers import refused, small_dataset
 
 

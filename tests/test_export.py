@@ -11,12 +11,13 @@ from gymnasium.spaces import Box
 import offline_rl
 from examples.beta_policy import BetaPPO
 from examples.gru import GRU
-from offline_rl import Model, spaces
+from offline_rl import Model
 from offline_rl.algorithms import ALGORITHMS
-from offline_rl.batch import leaves
+from offline_rl.core import spaces
+from offline_rl.core.batch import leaves
 from tests.envs import Counter, Masked, Spaces
 from tests.helpers import cli_json, refused
-from tests.learning import tiny
+from tests.learners import tiny
 from tests.training.test_conformance import MEMORY, NESTED, SPACES
 
 SHIFTED = Box(40, 90, (3,)), Box(np.float32([-3, 1]), np.float32([5, 2]))

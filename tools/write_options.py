@@ -7,7 +7,7 @@ from gymnasium.spaces import Box
 
 from offline_rl.algorithms import ALGORITHMS
 from offline_rl.algorithms.config import Task
-from offline_rl.options import Options, dotted
+from offline_rl.core.options import Options, dotted
 from offline_rl.training.plan import CustomPolicyConfig
 
 PAGE = Path(__file__).parent.parent / "docs/options.md"

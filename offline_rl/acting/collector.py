@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from offline_rl import spaces
 from offline_rl.acting.policy import Policy, initial_state
-from offline_rl.batch import Batch, Tree, as_column, leaves, object_column, take, tree_map
-from offline_rl.environments import EnvLike, environment_failure, make_env
-from offline_rl.errors import OfflineRLError
-from offline_rl.seeding import derive_seed
+from offline_rl.core import spaces
+from offline_rl.core.batch import Batch, Tree, as_column, leaves, object_column, take, tree_map
+from offline_rl.core.environments import EnvLike, environment_failure, make_env
+from offline_rl.core.errors import OfflineRLError
+from offline_rl.core.seeding import derive_seed
 
 RESERVED = frozenset(
     [

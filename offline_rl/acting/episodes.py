@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import gymnasium
 
 from offline_rl.acting.policy import Actor, Agent
-from offline_rl.environments import environment_failure
-from offline_rl.errors import OfflineRLError, located, warn
+from offline_rl.core.environments import environment_failure
+from offline_rl.core.errors import OfflineRLError, located, warn
 
 STEP_LIMIT = 100_000
 

@@ -6,7 +6,7 @@ import gymnasium
 import numpy as np
 
 from offline_rl.acting.policy import Actor
-from offline_rl.errors import OfflineRLError
+from offline_rl.core.errors import OfflineRLError
 
 
 def cartpole(obs: np.ndarray) -> int:

@@ -8,10 +8,10 @@ from gymnasium.spaces import Box, Space
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from offline_rl.acting.policy import TrainablePolicy, initial_state
-from offline_rl.batch import Batch
-from offline_rl.options import Fraction, Options
-from offline_rl.schedules import value_at
-from offline_rl.spaces import Simplex
+from offline_rl.core.batch import Batch
+from offline_rl.core.options import Fraction, Options
+from offline_rl.core.schedules import value_at
+from offline_rl.core.spaces import Simplex
 
 
 class ExplorationConfig(Options):

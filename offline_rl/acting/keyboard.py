@@ -9,10 +9,10 @@ import gymnasium
 import numpy as np
 from gymnasium.spaces import Box, Discrete, Space
 
-from offline_rl import imports, spaces
-from offline_rl.batch import take
-from offline_rl.environments import frame_of, frames_per_second
-from offline_rl.errors import OfflineRLError
+from offline_rl.core import imports, spaces
+from offline_rl.core.batch import take
+from offline_rl.core.environments import frame_of, frames_per_second
+from offline_rl.core.errors import OfflineRLError
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ import torch
 
 from offline_rl.acting.numpy_actor import NumpyActor
 from offline_rl.acting.policy import Agent
-from offline_rl.batch import Batch, Tree
+from offline_rl.core.batch import Batch, Tree
 from offline_rl.models.model import Model
 from offline_rl.readers.tensors import to_numpy, to_tensors
 

@@ -8,7 +8,7 @@ import torch
 from gymnasium.spaces import Box, Discrete
 from torch import nn
 
-from offline_rl import spaces
+from offline_rl.core import spaces
 from offline_rl.models.heads import BoxHead, CategoricalHead, GaussianHead
 from offline_rl.models.model import Model
 

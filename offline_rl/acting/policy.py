@@ -7,9 +7,9 @@ import gymnasium
 import numpy as np
 from gymnasium.spaces import Space
 
-from offline_rl import spaces
-from offline_rl.batch import Batch, Tree, take
-from offline_rl.errors import OfflineRLError
+from offline_rl.core import spaces
+from offline_rl.core.batch import Batch, Tree, take
+from offline_rl.core.errors import OfflineRLError
 
 Actor = Callable[[Any], Any]
 """From one raw observation to one action. If it has a `reset()`, that is called before each episode."""

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Space
 
-from offline_rl import spaces
-from offline_rl.batch import leaves, with_leaves
+from offline_rl.core import spaces
+from offline_rl.core.batch import leaves, with_leaves
 
 
 class RandomActions:

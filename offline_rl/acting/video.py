@@ -10,9 +10,9 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from offline_rl import files, imports
-from offline_rl.environments import frame_of, frames_per_second
-from offline_rl.errors import OfflineRLError
+from offline_rl.core import files, imports
+from offline_rl.core.environments import frame_of, frames_per_second
+from offline_rl.core.errors import OfflineRLError
 
 EPISODES = 3
 _CODECS = {".mp4": "libx264", ".webm": "libvpx-vp9"}

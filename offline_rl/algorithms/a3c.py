@@ -14,7 +14,7 @@ from torch import Tensor
 from offline_rl.algorithms.base import Objective
 from offline_rl.algorithms.config import Task
 from offline_rl.algorithms.policy_gradient import PolicyGradient, PolicyGradientConfig, explained_variance
-from offline_rl.batch import Batch
+from offline_rl.core.batch import Batch
 
 
 class A3CConfig(PolicyGradientConfig):

@@ -8,7 +8,7 @@ from gymnasium.spaces import Space
 from torch import Tensor, nn
 
 from offline_rl.algorithms.config import AlgorithmConfig, Task
-from offline_rl.batch import Batch
+from offline_rl.core.batch import Batch
 from offline_rl.data.dataset import Dataset
 from offline_rl.models.model import Losses, Model
 from offline_rl.readers.steps import BatchShape

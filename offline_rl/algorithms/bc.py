@@ -10,11 +10,11 @@ from torch import Tensor
 
 from offline_rl.algorithms.base import Algorithm, Objective, ParameterGroup, decayed
 from offline_rl.algorithms.config import AlgorithmConfig, Task
-from offline_rl.batch import Batch
+from offline_rl.core.batch import Batch
+from offline_rl.core.errors import DataError, suggestion
+from offline_rl.core.options import Fraction
 from offline_rl.data.dataset import Dataset
-from offline_rl.errors import DataError, suggestion
 from offline_rl.models.config import has_vectors
-from offline_rl.options import Fraction
 
 
 class CloningConfig(AlgorithmConfig):

@@ -7,10 +7,10 @@ from typing import Any
 from gymnasium.spaces import Space
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from offline_rl import spaces
+from offline_rl.core import spaces
+from offline_rl.core.options import Fraction, Options, Points
 from offline_rl.data.demos import Demos
 from offline_rl.models.config import ModelConfig, has_vectors
-from offline_rl.options import Fraction, Options, Points
 
 
 @dataclass(frozen=True)

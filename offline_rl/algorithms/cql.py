@@ -18,12 +18,12 @@ from torch import Tensor
 from offline_rl.algorithms.base import Objective
 from offline_rl.algorithms.config import Task
 from offline_rl.algorithms.q_learning import QLearning, QLearningConfig, bootstrapped, defaults_for_logs, successors
-from offline_rl.batch import Batch
-from offline_rl.errors import OfflineRLError
+from offline_rl.core.batch import Batch
+from offline_rl.core.errors import OfflineRLError
+from offline_rl.core.spaces import Simplex
 from offline_rl.models.distributions import Distribution
 from offline_rl.models.heads import ILLEGAL
 from offline_rl.models.model import Model
-from offline_rl.spaces import Simplex
 
 
 class CQLConfig(QLearningConfig):

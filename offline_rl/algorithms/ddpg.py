@@ -17,7 +17,7 @@ from offline_rl.algorithms.base import Objective, excluding
 from offline_rl.algorithms.config import Task
 from offline_rl.algorithms.ddpg_config import DDPGConfig, shared_defaults
 from offline_rl.algorithms.q_learning import QLearning, bootstrapped, successors
-from offline_rl.batch import Batch, Tree, as_column
+from offline_rl.core.batch import Batch, Tree, as_column
 from offline_rl.models.model import Model
 from offline_rl.readers.tensors import to_tensors
 

@@ -4,11 +4,11 @@ from typing import Any, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from offline_rl import spaces
 from offline_rl.acting.exploration import ExplorationConfig
 from offline_rl.algorithms.config import OnlineConfig, Task
 from offline_rl.algorithms.q_learning import SmoothingConfig, action_correlation
-from offline_rl.options import Fraction, Options
+from offline_rl.core import spaces
+from offline_rl.core.options import Fraction, Options
 
 
 class ReplayConfig(Options):

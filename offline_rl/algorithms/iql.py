@@ -17,7 +17,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 from offline_rl.algorithms.base import Objective
 from offline_rl.algorithms.config import Task
 from offline_rl.algorithms.q_learning import QLearning, QLearningConfig, bootstrapped, defaults_for_logs, successors
-from offline_rl.batch import Batch
+from offline_rl.core.batch import Batch
 
 
 class IQLConfig(QLearningConfig):

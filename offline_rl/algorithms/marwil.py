@@ -19,11 +19,11 @@ from offline_rl.algorithms.base import Objective, ParameterGroup, excluding
 from offline_rl.algorithms.bc import Cloning, CloningConfig
 from offline_rl.algorithms.config import Task
 from offline_rl.algorithms.policy_gradient import explained_variance
-from offline_rl.batch import Batch, take
+from offline_rl.core.batch import Batch, take
+from offline_rl.core.options import Fraction
+from offline_rl.core.returns import discounted_sums
 from offline_rl.data.dataset import Dataset
 from offline_rl.models.model import Model
-from offline_rl.options import Fraction
-from offline_rl.returns import discounted_sums
 
 
 class MARWILConfig(CloningConfig):

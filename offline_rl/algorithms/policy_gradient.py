@@ -8,17 +8,17 @@ from gymnasium.spaces import Box
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 from torch import Tensor
 
-from offline_rl import spaces
 from offline_rl.acting.collector import fragment_ends
 from offline_rl.algorithms.base import Algorithm, ParameterGroup, decayed, excluding
 from offline_rl.algorithms.config import OnlineConfig, Task
-from offline_rl.batch import Batch
+from offline_rl.core import spaces
+from offline_rl.core.batch import Batch
+from offline_rl.core.options import Fraction, Points
+from offline_rl.core.returns import advantages_and_targets
+from offline_rl.core.schedules import value_at
 from offline_rl.models.model import Losses, Model, overrides_forward
 from offline_rl.models.preprocessing import CLIP, RunningMoments
-from offline_rl.options import Fraction, Points
 from offline_rl.readers.tensors import gather, to_numpy, to_tensors
-from offline_rl.returns import advantages_and_targets
-from offline_rl.schedules import value_at
 
 
 class PolicyGradientConfig(OnlineConfig):

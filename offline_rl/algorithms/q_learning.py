@@ -12,14 +12,14 @@ from torch.nn import functional
 
 from offline_rl.algorithms.base import Algorithm, ParameterGroup, decayed, excluding
 from offline_rl.algorithms.config import AlgorithmConfig, Task
-from offline_rl.batch import Batch, tree_map
+from offline_rl.core.batch import Batch, tree_map
+from offline_rl.core.options import Fraction
+from offline_rl.core.spaces import Simplex
 from offline_rl.models.config import Activation
 from offline_rl.models.critics import QFunction
 from offline_rl.models.model import Model
 from offline_rl.models.targets import Targets
-from offline_rl.options import Fraction
 from offline_rl.readers.steps import BatchShape
-from offline_rl.spaces import Simplex
 
 
 class QLearningConfig(AlgorithmConfig):

@@ -21,7 +21,7 @@ from offline_rl.algorithms.q_learning import (
     defaults_for_logs,
     successors,
 )
-from offline_rl.batch import Batch
+from offline_rl.core.batch import Batch
 from offline_rl.data.dataset import Dataset
 
 

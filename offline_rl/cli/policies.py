@@ -121,8 +121,8 @@ def train(
       offline-rl train ppo --env MountainCar-v0 --demos demos.parquet --steps 200000 --out run
       offline-rl train td3 --env Pendulum-v1 --steps 20000 --out run --set actor_hiddens=[64,64]
     """
-    from offline_rl.options import dotted, parse_assignment, read_toml
-    from offline_rl.training.team import Team
+    from offline_rl.core.options import dotted, parse_assignment, read_toml
+    from offline_rl.learning.team import Team
 
     from_file = read_toml(config) if config else {}
     from_file.pop("run", None)  # a run's own config.toml serves as well

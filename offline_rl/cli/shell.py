@@ -15,8 +15,8 @@ from typing import Any
 
 import click
 
-from offline_rl.addresses import without_credentials
-from offline_rl.errors import OfflineRLError, OfflineRLWarning
+from offline_rl.core.addresses import without_credentials
+from offline_rl.core.errors import OfflineRLError, OfflineRLWarning
 
 Result = dict[str, Any]
 Decorator = Callable[[Callable[..., Any]], Any]

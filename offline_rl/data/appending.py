@@ -9,15 +9,15 @@ from pathlib import Path
 
 import numpy as np
 
-from offline_rl import files
-from offline_rl.batch import named_leaves
+from offline_rl.core import files
+from offline_rl.core.batch import named_leaves
+from offline_rl.core.errors import DataError, warn
 from offline_rl.data import formats, layout, ownership, writing
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.formats import journal, jsonl
 from offline_rl.data.header import Header
 from offline_rl.data.loading import assemble
 from offline_rl.data.options import Reading, ReadOptions
-from offline_rl.errors import DataError, warn
 
 
 class _Log:

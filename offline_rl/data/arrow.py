@@ -9,7 +9,7 @@ import numpy as np
 import orjson
 import pyarrow as pa
 
-from offline_rl.batch import Batch, Tree, as_column, object_column
+from offline_rl.core.batch import Batch, Tree, as_column, object_column
 from offline_rl.data import header, layout, objects
 from offline_rl.data.layout import OBJECT, TEXT, Layout, Leaf
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from offline_rl import spaces
-from offline_rl.batch import Batch, named_leaves
+from offline_rl.core import spaces
+from offline_rl.core.batch import Batch, named_leaves
 from offline_rl.data.assembly import Chunk
 from offline_rl.data.boundaries import continues, ends
 from offline_rl.data.options import Problem

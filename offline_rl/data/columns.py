@@ -4,11 +4,11 @@ import dataclasses
 
 import numpy as np
 
-from offline_rl.batch import Batch, Tree, leaves, named_leaves, object_column, tree_map
+from offline_rl.core.batch import Batch, Tree, leaves, named_leaves, object_column, tree_map
+from offline_rl.core.errors import DataError
 from offline_rl.data import layout, names, values
 from offline_rl.data.fragments import BadRows, Fragment
 from offline_rl.data.options import Place, Reading
-from offline_rl.errors import DataError
 
 LONE_DONE = "$lone_done"
 """Marks the steps that a `done` flag ends without saying why."""

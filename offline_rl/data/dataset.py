@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from gymnasium.spaces import Space
 
-from offline_rl import spaces
-from offline_rl.batch import Batch, Tree, as_column, leaves, object_column
+from offline_rl.core import spaces
+from offline_rl.core.batch import Batch, Tree, as_column, leaves, object_column
+from offline_rl.core.errors import DataError
 from offline_rl.data import header, layout
 from offline_rl.data.header import Header
-from offline_rl.errors import DataError
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -9,15 +9,15 @@ from typing import Any, TypeAlias
 import numpy as np
 from gymnasium.spaces import Box, Space
 
-from offline_rl import spaces
-from offline_rl.batch import leaves, named_leaves
+from offline_rl.core import spaces
+from offline_rl.core.batch import leaves, named_leaves
+from offline_rl.core.errors import DataError, warn
 from offline_rl.data import layout
 from offline_rl.data.dataset import Dataset, DistinctIds
 from offline_rl.data.fitting import fit
 from offline_rl.data.loading import Sources, Stream, datasets_of, joined, listed, source_names
 from offline_rl.data.options import Limits
 from offline_rl.data.spool import Spool
-from offline_rl.errors import DataError, warn
 
 Demos: TypeAlias = Dataset | Spool
 

@@ -5,8 +5,8 @@ import math
 import numpy as np
 from gymnasium.spaces import Box, Space
 
-from offline_rl import spaces
-from offline_rl.batch import Tree, tree_map
+from offline_rl.core import spaces
+from offline_rl.core.batch import Tree, tree_map
 from offline_rl.data.dataset import Dataset
 
 

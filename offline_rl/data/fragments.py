@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from offline_rl.batch import Batch
+from offline_rl.core.batch import Batch
+from offline_rl.core.errors import DataError
 from offline_rl.data.header import Header
 from offline_rl.data.options import Place
-from offline_rl.errors import DataError
 
 NO_HEADER = Header()
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from gymnasium.spaces import Space
 
-from offline_rl import spaces
+from offline_rl.core import spaces
+from offline_rl.core.errors import DataError
 from offline_rl.data import layout, objects
-from offline_rl.errors import DataError
 
 FORMAT_VERSION = 1
 KEY = "offline_rl"

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from offline_rl.batch import Batch, Tree, as_column, leaves, object_column, tree_map
+from offline_rl.core.batch import Batch, Tree, as_column, leaves, object_column, tree_map
 from offline_rl.data import header, layout, values
 from offline_rl.data.columns import check_lengths
 from offline_rl.data.dataset import Dataset

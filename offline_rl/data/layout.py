@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from offline_rl.batch import Batch, Tree, concatenate, leaves, object_column, take, tree_map
-from offline_rl.errors import DataError
+from offline_rl.core.batch import Batch, Tree, concatenate, leaves, object_column, take, tree_map
+from offline_rl.core.errors import DataError
 
 CORE = ("obs", "actions", "rewards", "new_obs", "terminateds", "truncateds", "eps_id", "t")
 TEXT, OBJECT = "text", "object"

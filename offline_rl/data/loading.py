@@ -8,8 +8,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from offline_rl import imports
-from offline_rl.addresses import without_credentials
+from offline_rl.core import imports
+from offline_rl.core.addresses import without_credentials
+from offline_rl.core.environments import env_id, make_env
+from offline_rl.core.errors import DataError, warn
 from offline_rl.data import formats
 from offline_rl.data.assembly import Assembler, Chunk
 from offline_rl.data.checks import non_finite
@@ -18,8 +20,6 @@ from offline_rl.data.dataset import Dataset, DistinctIds
 from offline_rl.data.fitting import fit, has_other_units
 from offline_rl.data.fragments import Fragment
 from offline_rl.data.options import Place, Reading, ReadOptions
-from offline_rl.environments import env_id, make_env
-from offline_rl.errors import DataError, warn
 
 PathLike: TypeAlias = str | os.PathLike[str]
 

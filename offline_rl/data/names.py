@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from offline_rl.errors import DataError, suggestion
+from offline_rl.core.errors import DataError, suggestion
 
 # In order of preference: where a file has both `obs` and `state`, the second is an extra column.
 ALIASES = {

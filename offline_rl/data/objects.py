@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import orjson
 
-from offline_rl.errors import warn
+from offline_rl.core.errors import warn
 
 TYPES, VALUE = "$types", "$value"
 _PLAIN = (str, bool, type(None))

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from offline_rl.environments import EnvLike
-from offline_rl.errors import DataError, suggestion, warn
+from offline_rl.core.environments import EnvLike
+from offline_rl.core.errors import DataError, suggestion, warn
 
 MIB = 2**20
 

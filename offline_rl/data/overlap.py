@@ -8,7 +8,7 @@ import urllib.parse
 from collections.abc import Iterator
 from pathlib import Path
 
-from offline_rl import addresses
+from offline_rl.core import addresses
 from offline_rl.data import formats, writing
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.formats import journal

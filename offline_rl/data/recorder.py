@@ -9,15 +9,15 @@ import gymnasium
 import numpy as np
 from gymnasium.spaces import Space
 
-from offline_rl import spaces
-from offline_rl.batch import Batch, Tree, concatenate, object_column, tree_map
+from offline_rl.core import spaces
+from offline_rl.core.batch import Batch, Tree, concatenate, object_column, tree_map
+from offline_rl.core.environments import env_id
+from offline_rl.core.errors import DataError
 from offline_rl.data import layout
 from offline_rl.data.appending import Appender
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.formats.records import column_of
 from offline_rl.data.header import Header
-from offline_rl.environments import env_id
-from offline_rl.errors import DataError
 
 
 class EpisodeBuilder:

@@ -16,10 +16,10 @@ from typing import IO, Any, NoReturn
 
 import pyarrow as pa
 
-from offline_rl import addresses
+from offline_rl.core import addresses
+from offline_rl.core.errors import DataError, suggestion
 from offline_rl.data.names import natural_order
 from offline_rl.data.options import Limits
-from offline_rl.errors import DataError, suggestion
 
 JOURNAL_SUFFIX = ".journal"
 UNFINISHED_UPLOAD = "offline-rl-unfinished-upload"

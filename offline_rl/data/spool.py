@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from offline_rl.batch import Batch, Tree
+from offline_rl.core.batch import Batch, Tree
 from offline_rl.data import layout
 from offline_rl.data.dataset import Dataset, choose_episodes
 from offline_rl.data.header import Header

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from offline_rl.batch import named_leaves
+from offline_rl.core.batch import named_leaves
 from offline_rl.data import layout, objects
 from offline_rl.data.loading import Sources, datasets_of
 from offline_rl.data.tally import Tally

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Space
 
-from offline_rl.batch import Batch, tree_map
+from offline_rl.core.batch import Batch, tree_map
+from offline_rl.core.errors import DataError
 from offline_rl.data import layout
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.header import Header
-from offline_rl.errors import DataError
 
 
 class Tally:

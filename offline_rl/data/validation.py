@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from offline_rl.batch import leaves
+from offline_rl.core.batch import leaves
 from offline_rl.data import checks
 from offline_rl.data.assembly import Chunk
 from offline_rl.data.checks import Findings

@@ -7,8 +7,8 @@ import torch
 from gymnasium.spaces import Box, Space
 from torch import Tensor
 
-from offline_rl import spaces
-from offline_rl.batch import Tree, leaves
+from offline_rl.core import spaces
+from offline_rl.core.batch import Tree, leaves
 from offline_rl.models.distributions import Composite, Distribution, Gaussian, Mixture
 
 

@@ -11,19 +11,19 @@ import numpy as np
 import torch
 from gymnasium.spaces import Space
 
-from offline_rl import spaces
 from offline_rl.algorithms.base import ParameterGroup
-from offline_rl.batch import Tree, leaves, tree_map
+from offline_rl.core import spaces
+from offline_rl.core.batch import Tree, leaves, tree_map
+from offline_rl.core.errors import DataError
 from offline_rl.data.dataset import Dataset
-from offline_rl.errors import DataError
 from offline_rl.estimation.bootstrap import Bootstrap, interval
 from offline_rl.estimation.endings import NEGLIGIBLE, Endings, positions
 from offline_rl.estimation.logged import Choices
 from offline_rl.estimation.table import Table, has_target
+from offline_rl.learning.optimizers import FlatAdam
 from offline_rl.models.critics import Critics
 from offline_rl.models.preprocessing import Preprocessor
 from offline_rl.readers.tensors import to_tensors
-from offline_rl.training.optimizers import FlatAdam
 
 _TABLE_RESAMPLES = 200
 _REFITS = 8

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box, Discrete
 
-from offline_rl import spaces
-from offline_rl.batch import Batch, Tree, concatenate, leaves, take, tree_map
+from offline_rl.core import spaces
+from offline_rl.core.batch import Batch, Tree, concatenate, leaves, take, tree_map
 from offline_rl.data.dataset import Dataset
 from offline_rl.estimation import clipping
 from offline_rl.models.distributions import Categorical

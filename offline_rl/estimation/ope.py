@@ -9,17 +9,17 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box
 
-from offline_rl import spaces
+from offline_rl.core import spaces
+from offline_rl.core.errors import DataError, OfflineRLError, warn
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.demos import gather, pools
 from offline_rl.data.loading import Sources
-from offline_rl.errors import DataError, OfflineRLError, warn
 from offline_rl.estimation import clipping, fitted_q, importance
 from offline_rl.estimation.bootstrap import Bootstrap, interval
 from offline_rl.estimation.endings import NEGLIGIBLE, discounted_returns, ending_notes, endings_of
 from offline_rl.estimation.logged import Choices, choices
 from offline_rl.models.model import Model
-from offline_rl.training.run import Run
+from offline_rl.runs.run import Run
 
 ESTIMATORS = ("is", "wis", "fqe", "dr")
 _RESAMPLES = 1000

@@ -6,8 +6,8 @@ from typing import Self
 
 import numpy as np
 
-from offline_rl import spaces
-from offline_rl.batch import leaves
+from offline_rl.core import spaces
+from offline_rl.core.batch import leaves
 from offline_rl.data.dataset import Dataset
 from offline_rl.estimation.endings import positions
 from offline_rl.estimation.logged import Choices

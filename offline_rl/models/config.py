@@ -6,8 +6,8 @@ import numpy as np
 from gymnasium.spaces import Box, Space
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from offline_rl import imports, spaces
-from offline_rl.options import Options
+from offline_rl.core import imports, spaces
+from offline_rl.core.options import Options
 
 Activation = Literal["tanh", "relu", "elu", "silu"]
 

@@ -7,8 +7,8 @@ from gymnasium.spaces import Box, Discrete
 from torch import Tensor, nn
 from torch.nn import functional
 
-from offline_rl import spaces
-from offline_rl.batch import Batch
+from offline_rl.core import spaces
+from offline_rl.core.batch import Batch
 from offline_rl.models.config import Activation
 from offline_rl.models.layers import ACTIVATIONS, MLP
 from offline_rl.models.model import Model

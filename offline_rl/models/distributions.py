@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from offline_rl.batch import Tree, leaves, with_leaves
+from offline_rl.core.batch import Tree, leaves, with_leaves
 from offline_rl.models.preprocessing import ActionScale
 
 _EDGE = 1e-6  # Beta and Dirichlet densities can be infinite at the very edge

@@ -6,9 +6,9 @@ import torch
 from gymnasium.spaces import Space
 from torch import Tensor, nn
 
-from offline_rl import spaces
-from offline_rl.batch import Tree, leaves
-from offline_rl.errors import OfflineRLError
+from offline_rl.core import spaces
+from offline_rl.core.batch import Tree, leaves
+from offline_rl.core.errors import OfflineRLError
 from offline_rl.models.config import ModelConfig
 from offline_rl.models.layers import MLP
 

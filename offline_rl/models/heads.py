@@ -8,9 +8,9 @@ from gymnasium.spaces import Box, Space
 from torch import Tensor, nn
 from torch.nn import functional
 
-from offline_rl import spaces
-from offline_rl.batch import Tree, leaves
-from offline_rl.errors import OfflineRLError
+from offline_rl.core import spaces
+from offline_rl.core.batch import Tree, leaves
+from offline_rl.core.errors import OfflineRLError
 from offline_rl.models import distributions
 from offline_rl.models.config import ModelConfig
 from offline_rl.models.layers import linear

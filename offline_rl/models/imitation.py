@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from offline_rl.batch import Batch
+from offline_rl.core.batch import Batch
 from offline_rl.data.demos import Demos
 from offline_rl.data.loading import Sources
 from offline_rl.models.model import Losses, Model, ModelOutput

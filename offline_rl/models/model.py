@@ -7,11 +7,11 @@ import torch
 from gymnasium.spaces import Space
 from torch import Tensor, nn
 
-from offline_rl import imports, spaces
-from offline_rl.batch import Batch
+from offline_rl.core import imports, spaces
+from offline_rl.core.batch import Batch
+from offline_rl.core.errors import OfflineRLError, summary
 from offline_rl.data.demos import Demos, gather
 from offline_rl.data.loading import Sources
-from offline_rl.errors import OfflineRLError, summary
 from offline_rl.models.config import ModelConfig
 from offline_rl.models.distributions import Distribution
 from offline_rl.models.encoders import Encoder

@@ -5,8 +5,8 @@ import torch
 from gymnasium.spaces import Box, Space
 from torch import Tensor, nn
 
-from offline_rl import spaces
-from offline_rl.batch import Tree, leaves, with_leaves
+from offline_rl.core import spaces
+from offline_rl.core.batch import Tree, leaves, with_leaves
 
 CLIP = 10.0
 

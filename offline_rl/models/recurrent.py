@@ -7,8 +7,8 @@ import torch
 from gymnasium.spaces import Box, Dict, Space, Tuple
 from torch import Tensor, nn
 
-from offline_rl import spaces
-from offline_rl.batch import Batch, leaves
+from offline_rl.core import spaces
+from offline_rl.core.batch import Batch, leaves
 from offline_rl.models.config import ModelConfig
 from offline_rl.models.preprocessing import ActionScale, Floats, OneHot
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from offline_rl.batch import Batch, Tree, tree_map
+from offline_rl.core.batch import Batch, Tree, tree_map
 from offline_rl.models.layers import MLP
 from offline_rl.models.recurrent import PreviousStep, RecurrentNetwork, State, select_state
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from offline_rl.batch import Batch, object_column
+from offline_rl.core.batch import Batch, object_column
+from offline_rl.core.errors import DataError
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.demos import gather
 from offline_rl.data.loading import Sources
 from offline_rl.data.spool import Spool
-from offline_rl.errors import DataError
 from offline_rl.readers.steps import BatchShape, Steps, episodic_steps, sequence_starts
 
 

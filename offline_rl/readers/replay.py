@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from offline_rl.batch import Batch, tree_map
+from offline_rl.core.batch import Batch, tree_map
 from offline_rl.readers.priorities import Priorities
 from offline_rl.readers.steps import NO_ROW, BatchShape, Steps
 from offline_rl.readers.tensors import send, to_numpy, to_tensors

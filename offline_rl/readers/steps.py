@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from offline_rl.batch import Batch, tree_map
+from offline_rl.core.batch import Batch, tree_map
+from offline_rl.core.returns import n_step
 from offline_rl.readers.tensors import gather, home_for, to_tensors
-from offline_rl.returns import n_step
 
 NO_ROW = -1
 

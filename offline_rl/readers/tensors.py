@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from offline_rl.batch import Tree, leaves, tree_map
+from offline_rl.core.batch import Tree, leaves, tree_map
 
 # Torch computes in float32, and has few kernels for the wider unsigned integers.
 _DEVICE_DTYPES = {"f2": np.float32, "f8": np.float32, "u2": np.int64, "u4": np.int64, "u8": np.int64}

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box
 
-from offline_rl import spaces
-from offline_rl.batch import named_leaves
+from offline_rl.core import spaces
+from offline_rl.core.batch import named_leaves
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.loading import Source, datasets_of, source_names
 from offline_rl.data.tally import Tally

@@ -8,11 +8,11 @@ from typing import Any
 
 import jinja2
 
-from offline_rl import addresses, files
+from offline_rl.core import addresses, files
+from offline_rl.core.errors import OfflineRLError
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.loading import Source, Stream, listed
 from offline_rl.data.overlap import is_same_file, paths_of
-from offline_rl.errors import OfflineRLError
 from offline_rl.reporting.datasets import dataset_section
 from offline_rl.reporting.sections import shown
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from offline_rl.errors import OfflineRLError
-from offline_rl.options import dotted
+from offline_rl.core.errors import OfflineRLError
+from offline_rl.core.options import dotted
 from offline_rl.reporting import charts
 from offline_rl.reporting.sections import Gallery, Picture, Section, Table, shown
-from offline_rl.training.run import Run
+from offline_rl.runs.run import Run
 
 _LEARNING = {
     "evaluation/return_mean": "Evaluated return",

@@ -7,10 +7,10 @@ from typing import Any
 
 from offline_rl.acting.collector import Collector
 from offline_rl.acting.policy import TrainablePolicy
-from offline_rl.batch import Batch, concatenate
-from offline_rl.seeding import derive_seed, seed_globals
+from offline_rl.core.batch import Batch, concatenate
+from offline_rl.core.seeding import derive_seed, seed_globals
+from offline_rl.learning.team import Team
 from offline_rl.training.plan import Plan
-from offline_rl.training.team import Team
 from offline_rl.workers.pool import WorkerPool
 
 PolicyFactory = Callable[[int], TrainablePolicy]

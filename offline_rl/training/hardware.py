@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 import torch
 
-from offline_rl import spaces
 from offline_rl.algorithms.config import AlgorithmConfig, RunConfig, Task
-from offline_rl.errors import OfflineRLError
-from offline_rl.training.team import ALONE, Team
+from offline_rl.core import spaces
+from offline_rl.core.errors import OfflineRLError
+from offline_rl.learning.team import ALONE, Team
 
 
 def is_heavy(config: RunConfig, task: Task) -> bool:

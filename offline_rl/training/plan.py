@@ -8,19 +8,19 @@ import torch
 from gymnasium.spaces import Space
 from pydantic import Field, PositiveInt
 
-from offline_rl import imports, spaces
 from offline_rl.algorithms import ALGORITHMS
 from offline_rl.algorithms.config import AlgorithmConfig, OnlineConfig, RunConfig, Task
+from offline_rl.core import imports, spaces
+from offline_rl.core.environments import env_spaces
+from offline_rl.core.errors import OfflineRLError, suggestion, warn
+from offline_rl.core.options import dotted
+from offline_rl.core.seeding import derive_seed
 from offline_rl.data.demos import check_legal, gather
 from offline_rl.data.loading import Sources
 from offline_rl.data.spool import Spool
-from offline_rl.environments import env_spaces
-from offline_rl.errors import OfflineRLError, suggestion, warn
-from offline_rl.options import dotted
-from offline_rl.seeding import derive_seed
+from offline_rl.learning.team import ALONE, Team
+from offline_rl.runs.run import Run
 from offline_rl.training.hardware import choose_device
-from offline_rl.training.run import Run
-from offline_rl.training.team import ALONE, Team
 from offline_rl.training.transfer import inherited_options
 from offline_rl.workers.pool import worker_count
 

@@ -8,11 +8,11 @@ from offline_rl.algorithms.base import Algorithm
 from offline_rl.algorithms.bc import BC, BCConfig
 from offline_rl.algorithms.config import OnlineConfig
 from offline_rl.algorithms.q_learning import QLearning
+from offline_rl.core.seeding import derive_seed
 from offline_rl.data.demos import Demos
+from offline_rl.learning.learner import Learner
 from offline_rl.models.model import Model, build_model
-from offline_rl.seeding import derive_seed
-from offline_rl.training.learner import Learner
-from offline_rl.training.metrics import Averages
+from offline_rl.training.averages import Averages
 from offline_rl.training.plan import Plan
 from offline_rl.training.transfer import carry_critic, carry_policy
 

@@ -6,16 +6,17 @@ import re
 import warnings
 from typing import Any
 
-from offline_rl import imports, spaces
+from offline_rl.core import imports, spaces
+from offline_rl.core.errors import DataError, OfflineRLError, warn
+from offline_rl.core.options import dotted
 from offline_rl.data.demos import digest
 from offline_rl.data.loading import source_names
-from offline_rl.errors import DataError, OfflineRLError, warn
-from offline_rl.options import dotted
-from offline_rl.training import demo_sources, hardware, tensor_files
+from offline_rl.learning.team import Team
+from offline_rl.runs import demo_sources, tensor_files
+from offline_rl.runs.run import Run
+from offline_rl.runs.writer import STATE
+from offline_rl.training import hardware
 from offline_rl.training.plan import Plan, Request, make_plan
-from offline_rl.training.run import Run
-from offline_rl.training.run_writer import STATE
-from offline_rl.training.team import Team
 
 log = logging.getLogger(__name__)
 

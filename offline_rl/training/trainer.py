@@ -11,23 +11,23 @@ from typing import Any
 
 import gymnasium
 
-from offline_rl import files, imports, seeding
 from offline_rl.acting.evaluation import score
+from offline_rl.core import files, imports, seeding
+from offline_rl.core.environments import EnvLike, make_env
+from offline_rl.core.errors import OfflineRLError
+from offline_rl.core.options import dotted
+from offline_rl.core.schedules import crosses
 from offline_rl.data.loading import Sources
-from offline_rl.environments import EnvLike, make_env
-from offline_rl.errors import OfflineRLError
-from offline_rl.options import dotted
-from offline_rl.schedules import crosses
-from offline_rl.training.demo_sources import read_for
+from offline_rl.learning.team import Team
+from offline_rl.runs.demo_sources import read_for
+from offline_rl.runs.run import Row, Run, is_run
+from offline_rl.runs.writer import STATE, RunWriter, config_text, is_moving_in, is_ours, move_in, summary_writer
 from offline_rl.training.hardware import current_device, tuned_cpu
 from offline_rl.training.loops import make_loop
 from offline_rl.training.loops.base import Loop
 from offline_rl.training.plan import Request, make_plan
 from offline_rl.training.resuming import plan_the_rest, saved_state, settings_of
-from offline_rl.training.run import Row, Run, is_run
-from offline_rl.training.run_writer import STATE, RunWriter, config_text, is_moving_in, is_ours, move_in, summary_writer
 from offline_rl.training.signals import HeldSignals
-from offline_rl.training.team import Team
 
 log = logging.getLogger(__name__)
 

@@ -12,11 +12,11 @@ from offline_rl.algorithms import ALGORITHMS
 from offline_rl.algorithms.base import Algorithm
 from offline_rl.algorithms.policy_gradient import PolicyGradient
 from offline_rl.algorithms.q_learning import CRITIC_OPTIONS, QLearning
-from offline_rl.errors import OfflineRLError, warn
+from offline_rl.core.errors import OfflineRLError, warn
+from offline_rl.core.options import dotted
 from offline_rl.models.heads import GaussianHead
 from offline_rl.models.model import Model
-from offline_rl.options import dotted
-from offline_rl.training.run import Run
+from offline_rl.runs.run import Run
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from offline_rl.errors import summary
+from offline_rl.core.errors import summary
 from offline_rl.workers.service import Answer, Service, Worker, WorkerLost
 
 

@@ -13,9 +13,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from offline_rl import imports
-from offline_rl.addresses import without_credentials
-from offline_rl.errors import OfflineRLError, summary, warn
+from offline_rl.core import imports
+from offline_rl.core.addresses import without_credentials
+from offline_rl.core.errors import OfflineRLError, summary, warn
 from offline_rl.workers.service import Answer, Request, Worker, WorkerLost
 
 _PLACEMENT_SECONDS = 10.0

@@ -7,8 +7,8 @@ from typing import Any, Self
 
 import cloudpickle
 
-from offline_rl import imports
-from offline_rl.errors import OfflineRLError, warn
+from offline_rl.core import imports
+from offline_rl.core.errors import OfflineRLError, warn
 from offline_rl.workers.local import LocalHost
 from offline_rl.workers.on_ray import RayHost, check_address
 from offline_rl.workers.service import Host, Request, Worker, WorkerLost

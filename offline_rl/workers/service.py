@@ -4,8 +4,8 @@ import pickle
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
-from offline_rl import imports
-from offline_rl.errors import OfflineRLError, located
+from offline_rl.core import imports
+from offline_rl.core.errors import OfflineRLError, located
 
 Request = tuple[str, tuple[Any, ...]]
 """The name of a method, and its arguments."""

@@ -9,7 +9,7 @@ import offline_rl
 from offline_rl import Evaluation
 from tests.envs import Counter, Drawn
 from tests.helpers import cli, cli_json, refused
-from tests.learning import tiny
+from tests.learners import tiny
 
 
 @pytest.mark.parametrize(("count", "quantile"), [(2, 12.7062), (3, 4.3027), (10, 2.2622), (1001, 1.9623)])

@@ -7,9 +7,9 @@ from gymnasium.spaces import Box
 from torch import nn
 
 from offline_rl import Simplex
+from offline_rl.learning.learner import Learner
 from offline_rl.models.targets import Targets
-from offline_rl.training.learner import Learner
-from tests.learning import VECTOR, batch_for, flat, make_algorithm
+from tests.learners import VECTOR, batch_for, flat, make_algorithm
 
 
 def gradients(options, batch=None):

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from offline_rl.algorithms import ALGORITHMS
-from offline_rl.training.learner import Learner
+from offline_rl.learning.learner import Learner
 from tests.algorithms import formulas
-from tests.learning import CHOICE, TORQUE, VECTOR, batch_for, demos_for, make_algorithm
+from tests.learners import CHOICE, TORQUE, VECTOR, batch_for, demos_for, make_algorithm
 
 IMITATION = {"imitation.weight": 0.7, "imitation.exploration_std": 0.0}
 SHARED = {"model.vf_share_layers": True}

@@ -8,10 +8,10 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 import offline_rl
 from examples import two_routes
 from offline_rl import Batch, DataError, Dataset, OfflineRLError
-from offline_rl.batch import tree_map
-from offline_rl.training.learner import Learner
+from offline_rl.core.batch import tree_map
+from offline_rl.learning.learner import Learner
 from tests.helpers import columns, small_dataset
-from tests.learning import make_algorithm
+from tests.learners import make_algorithm
 
 LINE = Box(-1, 1, (1,))
 S, A, R, S2, DISCOUNT = np.array([[0.5, -0.5], [0.2, -0.4], [1.0, -2.0], [1.0, 0.3], [0.9, 0.0]])

@@ -6,9 +6,9 @@ from offline_rl import Batch, OfflineRLError
 from offline_rl.acting.collector import Collector
 from offline_rl.acting.model_policy import ModelPolicy
 from offline_rl.algorithms.policy_gradient import explained_variance
-from offline_rl.training.learner import Learner
+from offline_rl.learning.learner import Learner
 from tests.envs import Counter
-from tests.learning import batch_for, collect, make_algorithm
+from tests.learners import batch_for, collect, make_algorithm
 
 LSTM = {"model.use_lstm": True, "model.lstm_use_prev_action": True, "model.lstm_use_prev_reward": True}
 

@@ -10,10 +10,10 @@ from gymnasium.spaces import Box
 
 from offline_rl import Batch, ImitationModel
 from offline_rl.algorithms.policy_gradient import explained_variance
+from offline_rl.core.returns import advantages_and_targets
+from offline_rl.learning.learner import Learner
 from offline_rl.readers.steps import BatchShape, episodic_steps
-from offline_rl.returns import advantages_and_targets
-from offline_rl.training.learner import Learner
-from tests.learning import CHOICE, TORQUE, VECTOR, demos_for, make_algorithm
+from tests.learners import CHOICE, TORQUE, VECTOR, demos_for, make_algorithm
 
 NAMES = {
     "_hidden_layers.0._model.0": "actor.encoder.mlp.layers.0",

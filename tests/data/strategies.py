@@ -7,8 +7,9 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
-from offline_rl import Dataset, Simplex, spaces
-from offline_rl.batch import object_column, tree_map
+from offline_rl import Dataset, Simplex
+from offline_rl.core import spaces
+from offline_rl.core.batch import object_column, tree_map
 
 NUMERIC = [np.dtype(name) for name in ["bool", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"]]
 shapes = npst.array_shapes(min_dims=0, max_dims=3, max_side=3)

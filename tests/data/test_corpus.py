@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import offline_rl
-from offline_rl.batch import leaves
+from offline_rl.core.batch import leaves
 from tests.helpers import EXTERNAL, assert_same_dataset, needs_external_data, refused
 
 CORPUS = EXTERNAL / "corpus"

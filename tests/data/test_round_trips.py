@@ -10,7 +10,7 @@ from hypothesis import given
 
 import offline_rl
 from offline_rl import DataError, Dataset
-from offline_rl.batch import as_column, object_column
+from offline_rl.core.batch import as_column, object_column
 from offline_rl.data import objects
 from tests.data import strategies
 from tests.envs import Spaces

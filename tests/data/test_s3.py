@@ -10,7 +10,7 @@ from pyarrow import fs
 
 import offline_rl
 from offline_rl import DataError
-from offline_rl.addresses import escaped
+from offline_rl.core.addresses import escaped
 from tests.helpers import assert_same_dataset, cli_json, refused, small_dataset, wait_until
 
 pytest.importorskip("moto.server")

@@ -6,8 +6,8 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 import offline_rl
 from offline_rl import ImitationModel, Model, ModelConfig, OfflineRLError
 from offline_rl.algorithms import ALGORITHMS
-from offline_rl.training.learner import Learner
-from tests.learning import VECTOR, batch_for, demos_for, flat, make_algorithm, tiny
+from offline_rl.learning.learner import Learner
+from tests.learners import VECTOR, batch_for, demos_for, flat, make_algorithm, tiny
 
 EVERY_ALGORITHM = pytest.mark.parametrize("name", ALGORITHMS)
 

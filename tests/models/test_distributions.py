@@ -3,8 +3,9 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
-from offline_rl import ModelConfig, OfflineRLError, Simplex, spaces
-from offline_rl.batch import take
+from offline_rl import ModelConfig, OfflineRLError, Simplex
+from offline_rl.core import spaces
+from offline_rl.core.batch import take
 from offline_rl.models.heads import ActionHead
 from offline_rl.readers.tensors import to_numpy
 

@@ -10,7 +10,7 @@ from offline_rl.models.critics import Critics
 from offline_rl.models.preprocessing import Preprocessor
 from offline_rl.readers.tensors import to_tensors
 from tests.helpers import cli_json, refused
-from tests.learning import CHOICE, VECTOR, demos_for, tiny
+from tests.learners import CHOICE, VECTOR, demos_for, tiny
 
 
 def test_images_read_the_same_with_channels_first_or_last_and_stay_bytes_until_then():

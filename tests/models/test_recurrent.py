@@ -7,10 +7,10 @@ from examples.gru import GRU
 from offline_rl import Batch, Model, ModelConfig, OfflineRLError
 from offline_rl.acting.model_policy import ModelPolicy
 from offline_rl.algorithms import ALGORITHMS
-from offline_rl.batch import tree_map
+from offline_rl.core.batch import tree_map
+from offline_rl.learning.learner import Learner
 from offline_rl.models.recurrent import LSTM, PreviousStep
-from offline_rl.training.learner import Learner
-from tests.learning import CHOICE, TORQUE, VECTOR, batch_for, demos_for, make_algorithm
+from tests.learners import CHOICE, TORQUE, VECTOR, batch_for, demos_for, make_algorithm
 
 MEMORY = {"use_lstm": True, "lstm_cell_size": 5, "lstm_use_prev_action": True, "lstm_use_prev_reward": True}
 

@@ -12,7 +12,7 @@ from offline_rl.algorithms import ALGORITHMS
 from offline_rl.data.spool import Spool
 from offline_rl.readers.steps import BatchShape
 from tests.helpers import ROOT, columns, small_dataset
-from tests.learning import tiny
+from tests.learners import tiny
 
 
 def test_steps_are_equally_likely_whatever_the_size_of_their_file():

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from offline_rl import Batch
-from offline_rl.batch import leaves
+from offline_rl.core.batch import leaves
 from offline_rl.readers import tensors
 from offline_rl.readers.priorities import Priorities
 from offline_rl.readers.replay import ReplayBuffer

@@ -13,7 +13,7 @@ from offline_rl import OfflineRLError, Simplex
 from offline_rl.algorithms import ALGORITHMS
 from offline_rl.algorithms.config import OnlineConfig
 from tests.envs import Masked, Spaces
-from tests.learning import tiny
+from tests.learners import tiny
 
 VECTOR, IMAGE = Box(-1, 1, (3,)), Box(0, 255, (8, 9, 3), np.uint8)
 NESTED = Dict(picture=IMAGE, more=Tuple([Discrete(3, start=1), Dict(x=Box(-1, 1, (2, 2), np.float64))]))

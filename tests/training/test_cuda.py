@@ -14,15 +14,15 @@ from examples.autoencoder_loss import AutoencoderModel
 from examples.gru import GRU
 from offline_rl import OfflineRLError
 from offline_rl.algorithms import ALGORITHMS
+from offline_rl.learning import acceleration
 from offline_rl.readers import tensors
-from offline_rl.training import acceleration
 from tests.envs import Spaces
 from tests.helpers import cli_json, process
-from tests.learning import TORQUE, VECTOR, flat, tiny
+from tests.learners import TORQUE, VECTOR, flat, tiny
+from tests.learning.test_acceleration import learner_on
 from tests.pretend_gpu import pretend_gpus
-from tests.training.test_acceleration import learner_on
+from tests.runs.test_resume import assert_same_run, stop_after
 from tests.training.test_conformance import MEMORY, NESTED
-from tests.training.test_resume import assert_same_run, stop_after
 
 IS_REAL = torch.cuda.is_available()
 EVERY_ALGORITHM = pytest.mark.parametrize("name", ALGORITHMS)

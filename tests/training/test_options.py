@@ -12,11 +12,11 @@ from gymnasium.spaces import Box, Discrete
 import offline_rl
 from offline_rl import OfflineRLError, Simplex
 from offline_rl.algorithms import ALGORITHMS
-from offline_rl.options import dotted
-from offline_rl.seeding import seed_globals
+from offline_rl.core.options import dotted
+from offline_rl.core.seeding import seed_globals
 from offline_rl.training.loops import make_loop
 from tests.envs import Spaces
-from tests.learning import CHOICE, TORQUE, VECTOR, flat, tiny
+from tests.learners import CHOICE, TORQUE, VECTOR, flat, tiny
 from tests.training.test_conformance import IMAGE, MEMORY
 
 # These say what is measured and how fast, and must not change what is learned.

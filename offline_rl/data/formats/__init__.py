@@ -6,7 +6,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from offline_rl.addresses import without_credentials
+from offline_rl.core.addresses import without_credentials
+from offline_rl.core.errors import DataError, OfflineRLError, summary
 from offline_rl.data import sources, text
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.formats import (
@@ -24,7 +25,6 @@ from offline_rl.data.formats import (
 from offline_rl.data.fragments import Fragment
 from offline_rl.data.options import Place, Reading
 from offline_rl.data.sources import Source
-from offline_rl.errors import DataError, OfflineRLError, summary
 
 Reader = Callable[[Source, Reading], Iterator[Fragment]]
 Writer = Callable[[Iterable[Dataset], Path], None]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from offline_rl.batch import Tree, object_column
+from offline_rl.core.batch import Tree, object_column
 from offline_rl.data import objects, values
 from offline_rl.data.formats.records import column_of
 from offline_rl.data.fragments import BadRows

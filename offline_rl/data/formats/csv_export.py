@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from offline_rl.batch import Batch, named_leaves
+from offline_rl.core.batch import Batch, named_leaves
+from offline_rl.core.errors import warn
 from offline_rl.data import names, objects
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.formats.csv_cells import escaped
 from offline_rl.data.formats.limited import same_columns
-from offline_rl.errors import warn
 
 _CELLS_PER_BLOCK = 500_000
 

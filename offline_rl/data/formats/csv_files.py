@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from offline_rl.batch import Batch
+from offline_rl.core.batch import Batch
+from offline_rl.core.errors import DataError
 from offline_rl.data import names, text
 from offline_rl.data.formats.csv_cells import CellParser
 from offline_rl.data.fragments import BadRows, Fragment
 from offline_rl.data.options import Place, Reading
 from offline_rl.data.sources import Source
-from offline_rl.errors import DataError
 
 _DELIMITERS = (",", ";", "\t", "|", " ")
 _LINES_ABOVE_HEADER = 100

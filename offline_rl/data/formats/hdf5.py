@@ -11,7 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from offline_rl.batch import Batch, Tree, as_column, leaves, tree_map
+from offline_rl.core.batch import Batch, Tree, as_column, leaves, tree_map
+from offline_rl.core.errors import DataError
+from offline_rl.core.imports import optional
 from offline_rl.data import names, values
 from offline_rl.data.columns import check_lengths
 from offline_rl.data.dataset import Dataset
@@ -20,8 +22,6 @@ from offline_rl.data.fragments import Fragment
 from offline_rl.data.header import Header
 from offline_rl.data.options import Limits, Place, Reading
 from offline_rl.data.sources import Source
-from offline_rl.errors import DataError
-from offline_rl.imports import optional
 
 
 @contextlib.contextmanager

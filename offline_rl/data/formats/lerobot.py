@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from offline_rl.batch import Batch
+from offline_rl.core.batch import Batch
 from offline_rl.data.formats import parquet
 from offline_rl.data.fragments import Fragment
 from offline_rl.data.options import Place, Reading

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from offline_rl.batch import Batch, Tree, object_column
+from offline_rl.core.batch import Batch, Tree, object_column
+from offline_rl.core.errors import DataError, warn
 from offline_rl.data import layout, values
 from offline_rl.data.dataset import Dataset
-from offline_rl.errors import DataError, warn
 
 D4RL_NAMES = {
     "obs": "observations",

@@ -12,8 +12,10 @@ import numpy as np
 import pyarrow as pa
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
 
-from offline_rl import files, spaces
-from offline_rl.batch import Batch, Tree, as_column, leaves, take, tree_map
+from offline_rl.core import files, spaces
+from offline_rl.core.batch import Batch, Tree, as_column, leaves, take, tree_map
+from offline_rl.core.environments import is_registered
+from offline_rl.core.errors import DataError, warn
 from offline_rl.data import arrow, layout
 from offline_rl.data.boundaries import continues
 from offline_rl.data.columns import check_lengths
@@ -24,8 +26,6 @@ from offline_rl.data.header import Header
 from offline_rl.data.options import Limits, Place, Reading
 from offline_rl.data.sources import Source
 from offline_rl.data.tally import Tally
-from offline_rl.environments import is_registered
-from offline_rl.errors import DataError, warn
 
 _WRITTEN_AS_VERSION = "0.5.0"
 _WRITTEN_KEYS = {

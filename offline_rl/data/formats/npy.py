@@ -5,8 +5,8 @@ from typing import IO
 
 import numpy as np
 
+from offline_rl.core.errors import DataError
 from offline_rl.data.options import Limits
-from offline_rl.errors import DataError
 
 
 class NpyReader:

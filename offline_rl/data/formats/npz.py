@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from offline_rl.batch import Batch, as_column
+from offline_rl.core.batch import Batch, as_column
+from offline_rl.core.errors import DataError
 from offline_rl.data import sources
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.formats import flat, limited
@@ -17,7 +18,6 @@ from offline_rl.data.formats.npy import NpyReader
 from offline_rl.data.fragments import Fragment
 from offline_rl.data.options import Place, Reading
 from offline_rl.data.sources import Source
-from offline_rl.errors import DataError
 
 
 def read(source: Source, reading: Reading) -> Iterator[Fragment]:

@@ -14,9 +14,9 @@ from typing import Any
 import lz4.frame
 import numpy as np
 
-from offline_rl.batch import object_column
+from offline_rl.core.batch import object_column
+from offline_rl.core.errors import DataError
 from offline_rl.data.options import Limits
-from offline_rl.errors import DataError
 
 PREFIX = "BCJNG"  # an LZ4 frame's magic number, in base64
 

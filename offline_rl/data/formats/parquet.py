@@ -7,14 +7,14 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from offline_rl import files
+from offline_rl.core import files
+from offline_rl.core.errors import DataError
 from offline_rl.data import arrow, layout
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.formats.tables import table_fragments
 from offline_rl.data.fragments import Fragment
 from offline_rl.data.options import Reading
 from offline_rl.data.sources import Source
-from offline_rl.errors import DataError
 
 _ROW_GROUP_BYTES = 16 * 2**20
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from offline_rl.batch import Batch, Tree, as_column, leaves, object_column
+from offline_rl.core.batch import Batch, Tree, as_column, leaves, object_column
 from offline_rl.data import names, values
 from offline_rl.data.columns import check_lengths, split_final_observation
 from offline_rl.data.fragments import Fragment

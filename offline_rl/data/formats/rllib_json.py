@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from offline_rl.batch import Batch, Tree, leaves, tree_map
+from offline_rl.core.batch import Batch, Tree, leaves, tree_map
+from offline_rl.core.errors import DataError
 from offline_rl.data.columns import check_lengths
 from offline_rl.data.formats import packed
 from offline_rl.data.formats.records import column_of
 from offline_rl.data.fragments import Fragment
 from offline_rl.data.options import Place, Reading
-from offline_rl.errors import DataError
 
 
 def is_batch(record: Any) -> bool:

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import pyarrow as pa
 
-from offline_rl.batch import Batch, Tree, take
+from offline_rl.core.batch import Batch, Tree, take
+from offline_rl.core.errors import DataError
 from offline_rl.data import arrow, header, layout, objects
 from offline_rl.data.formats import packed, records, rllib_episodes
 from offline_rl.data.fragments import NO_HEADER, Fragment
 from offline_rl.data.options import Place, Reading
-from offline_rl.errors import DataError
 
 
 def table_fragments(

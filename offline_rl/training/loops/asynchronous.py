@@ -10,12 +10,12 @@ from torch.nn.utils import parameters_to_vector
 
 from offline_rl.acting.model_policy import ModelPolicy
 from offline_rl.algorithms.a3c import A3C
-from offline_rl.batch import Batch
+from offline_rl.core.batch import Batch
+from offline_rl.core.seeding import derive_seed, seed_globals
+from offline_rl.learning.learner import Learner
 from offline_rl.models.model import build_model
 from offline_rl.readers.tensors import to_numpy, to_tensors
-from offline_rl.seeding import derive_seed, seed_globals
 from offline_rl.training.collectors import local_collector
-from offline_rl.training.learner import Learner
 from offline_rl.training.loops.base import OnlineLoop
 from offline_rl.training.loops.rollouts import training_batch
 from offline_rl.training.plan import Plan

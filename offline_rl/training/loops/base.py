@@ -8,9 +8,9 @@ import numpy as np
 
 from offline_rl.acting.model_policy import ModelPolicy
 from offline_rl.acting.policy import Agent
-from offline_rl.batch import Batch
-from offline_rl.training.learner import Learner
-from offline_rl.training.metrics import Averages
+from offline_rl.core.batch import Batch
+from offline_rl.learning.learner import Learner
+from offline_rl.training.averages import Averages
 from offline_rl.training.plan import Plan
 from offline_rl.training.preparation import clone, prepare_learner, prepare_model
 from offline_rl.training.transfer import critic_parts

@@ -6,10 +6,10 @@ from typing import Any
 
 from gymnasium.spaces import Space
 
-from offline_rl import imports
 from offline_rl.acting.policy import Agent
-from offline_rl.errors import OfflineRLError, warn
-from offline_rl.options import dotted
+from offline_rl.core import imports
+from offline_rl.core.errors import OfflineRLError, warn
+from offline_rl.core.options import dotted
 from offline_rl.training.collectors import make_collector
 from offline_rl.training.loops.base import Loop
 from offline_rl.training.plan import Plan

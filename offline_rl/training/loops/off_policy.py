@@ -11,11 +11,11 @@ from offline_rl.acting.exploration import NoisyPolicy
 from offline_rl.acting.model_policy import ModelPolicy
 from offline_rl.algorithms.ddpg import DDPG
 from offline_rl.algorithms.ddpg_config import DDPGConfig
-from offline_rl.batch import Batch, tree_map
+from offline_rl.core.batch import Batch, tree_map
+from offline_rl.core.seeding import derive_seed
 from offline_rl.models.model import Model, build_model
 from offline_rl.readers.reader import Reader
 from offline_rl.readers.replay import ReplayBuffer
-from offline_rl.seeding import derive_seed
 from offline_rl.training.collectors import make_collector
 from offline_rl.training.loops.base import OnlineLoop
 from offline_rl.training.plan import Plan

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from offline_rl.algorithms.bc import BC, BCConfig
+from offline_rl.core.errors import warn
+from offline_rl.core.seeding import derive_seed
 from offline_rl.data.demos import Demos
 from offline_rl.data.tools import best_episodes
-from offline_rl.errors import warn
 from offline_rl.readers.reader import Reader
-from offline_rl.seeding import derive_seed
 from offline_rl.training.loops.base import LearnerLoop
 from offline_rl.training.plan import Plan
 from offline_rl.training.preparation import prepare_learner, prepare_model

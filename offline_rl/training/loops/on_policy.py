@@ -10,11 +10,11 @@ from gymnasium.spaces import Space
 
 from offline_rl.acting.model_policy import ModelPolicy
 from offline_rl.algorithms.ppo import PPO
-from offline_rl.batch import Batch, leaves, with_leaves
+from offline_rl.core.batch import Batch, leaves, with_leaves
+from offline_rl.core.seeding import derive_seed
 from offline_rl.models.config import ModelConfig
 from offline_rl.models.model import build_model
 from offline_rl.readers.tensors import gather
-from offline_rl.seeding import derive_seed
 from offline_rl.training.collectors import make_collector
 from offline_rl.training.loops.base import OnlineLoop
 from offline_rl.training.loops.rollouts import training_batch

@@ -3,7 +3,7 @@
 import numpy as np
 
 from offline_rl.acting.collector import fragment_ends
-from offline_rl.batch import Batch
+from offline_rl.core.batch import Batch
 from offline_rl.models.model import Model
 from offline_rl.readers.steps import BatchShape, episodic_steps, sequence_starts
 from offline_rl.readers.tensors import to_tensors

@@ -14,10 +14,10 @@ import tomli_w
 
 import offline_rl
 from offline_rl import OfflineRLError, OfflineRLWarning, Run, Trainer
-from offline_rl.training import tensor_files
+from offline_rl.runs import tensor_files
 from tests.helpers import cli, cli_json, process
-from tests.learning import tiny
-from tests.training.test_resume import DEMOS, assert_same_run
+from tests.learners import tiny
+from tests.runs.test_resume import DEMOS, assert_same_run
 
 CLONING = {"demos": DEMOS, "options": {"model.fcnet_hiddens": [4], "report_interval": 2}}
 

@@ -12,7 +12,7 @@ import offline_rl
 from offline_rl import Dataset, Model, OfflineRLError, OfflineRLWarning
 from tests.envs import Counter
 from tests.helpers import COMMAND, ROOT, assert_same, wait_until
-from tests.learning import tiny
+from tests.learners import tiny
 
 
 class Marking(Counter):

@@ -4,12 +4,13 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box, Discrete
 
-from offline_rl import Batch, Dataset, spaces
+from offline_rl import Batch, Dataset
 from offline_rl.acting.collector import Collector
 from offline_rl.acting.model_policy import ModelPolicy
 from offline_rl.algorithms import ALGORITHMS
 from offline_rl.algorithms.config import Task
 from offline_rl.algorithms.policy_gradient import PolicyGradient
+from offline_rl.core import spaces
 from offline_rl.models.model import build_model
 from offline_rl.readers.reader import Reader
 from offline_rl.training.loops.rollouts import training_batch

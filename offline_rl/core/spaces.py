@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
 
-from offline_rl.batch import Tree, leaves, named_leaves, tree_map, with_leaves
-from offline_rl.errors import DataError, OfflineRLError
+from offline_rl.core.batch import Tree, leaves, named_leaves, tree_map, with_leaves
+from offline_rl.core.errors import DataError, OfflineRLError
 
 
 class Simplex(Box):

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
-from offline_rl.errors import OfflineRLError, suggestion
+from offline_rl.core.errors import OfflineRLError, suggestion
 
 
 def _check_points(points: list[list[float]]) -> list[list[float]]:

@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed
 
-from offline_rl.batch import Batch
-from offline_rl.errors import OfflineRLError
+from offline_rl.core.batch import Batch
+from offline_rl.core.errors import OfflineRLError
 
 T = TypeVar("T")
 

@@ -10,9 +10,9 @@ import safetensors
 import safetensors.torch
 import torch
 
-from offline_rl import files
+from offline_rl.core import files
+from offline_rl.core.errors import OfflineRLError
 from offline_rl.data import objects
-from offline_rl.errors import OfflineRLError
 
 
 def save(path: Path, state: Any) -> None:

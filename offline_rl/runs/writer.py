@@ -12,10 +12,10 @@ from typing import Any
 import tomli_w
 from gymnasium.spaces import Space
 
-from offline_rl import files, imports, spaces
-from offline_rl.errors import OfflineRLError
-from offline_rl.training import tensor_files
-from offline_rl.training.run import FORMAT_VERSION, Row, Run, checkpoint_path, is_run
+from offline_rl.core import files, imports, spaces
+from offline_rl.core.errors import OfflineRLError
+from offline_rl.runs import tensor_files
+from offline_rl.runs.run import FORMAT_VERSION, Row, Run, checkpoint_path, is_run
 
 STATE = "state.safetensors"
 _INCOMING = ".incoming"

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from offline_rl.errors import OfflineRLError, suggestion, summary
+from offline_rl.core.errors import OfflineRLError, suggestion, summary
 
 # Objects that cannot be imported (those of a notebook or a function) stay reachable in this process.
 named_here: dict[str, Any] = {}

@@ -13,7 +13,7 @@ from offline_rl.reporting import charts
 from offline_rl.reporting.datasets import _Sample
 from tests.envs import Spaces
 from tests.helpers import ROOT, cli_json, refused
-from tests.learning import tiny
+from tests.learners import tiny
 
 DEMOS = ROOT / "datasets/pendulum-noisy.parquet"
 HOSTILE = '<img src=x onerror="document.title=1">$\\x$' + "W" * 80

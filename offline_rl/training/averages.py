@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from offline_rl.errors import OfflineRLError
+from offline_rl.core.errors import OfflineRLError
 
 
 class Averages:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import filelock
 
-from offline_rl import addresses
-from offline_rl.errors import OfflineRLError
+from offline_rl.core import addresses
+from offline_rl.core.errors import OfflineRLError
 
 
 def beside(path: Path, purpose: str) -> Path:

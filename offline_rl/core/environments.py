@@ -10,9 +10,9 @@ import gymnasium
 import numpy as np
 from gymnasium.spaces import Space
 
-from offline_rl import imports
-from offline_rl.errors import OfflineRLError, located, summary
-from offline_rl.spaces import flat_size, space_tree
+from offline_rl.core import imports
+from offline_rl.core.errors import OfflineRLError, located, summary
+from offline_rl.core.spaces import flat_size, space_tree
 
 EnvLike: TypeAlias = str | Callable[[], gymnasium.Env]
 """A Gymnasium id, `module:Id`, `module:factory`, or a function that makes an environment."""

@@ -10,17 +10,17 @@ from torch import Tensor, nn
 
 from offline_rl.algorithms.base import Algorithm
 from offline_rl.algorithms.config import ImitationConfig, OnlineConfig
-from offline_rl.batch import Batch
+from offline_rl.core.batch import Batch
+from offline_rl.core.errors import OfflineRLError, warn
+from offline_rl.core.schedules import value_at
 from offline_rl.data.demos import Demos
-from offline_rl.errors import OfflineRLError, warn
+from offline_rl.learning.acceleration import CALLS_BEFORE_TRACING, Accelerator, BFloat16Products
+from offline_rl.learning.optimizers import CustomOptimizer, FlatAdam, Optimizer
+from offline_rl.learning.team import ALONE, Team
 from offline_rl.models.imitation import ImitationModel
 from offline_rl.models.model import Losses
 from offline_rl.models.modes import training_mode
 from offline_rl.readers.reader import Reader
-from offline_rl.schedules import value_at
-from offline_rl.training.acceleration import CALLS_BEFORE_TRACING, Accelerator, BFloat16Products
-from offline_rl.training.optimizers import CustomOptimizer, FlatAdam, Optimizer
-from offline_rl.training.team import ALONE, Team
 
 _MEASURE_EVERY = 7  # metrics cost a quarter of a small update; a prime meets every phase of a delayed actor
 

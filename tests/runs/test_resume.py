@@ -15,14 +15,14 @@ from examples.beta_policy import BetaPPO
 from examples.custom_loss import ImitatingModel
 from offline_rl import Model, OfflineRLError, Run
 from offline_rl.algorithms import ALGORITHMS
-from offline_rl.training import tensor_files
+from offline_rl.runs import tensor_files
 from offline_rl.training.loops import make_loop
 from tests.envs import Counter
 from tests.helpers import COMMAND, ROOT, assert_same, cli_json, refused, wait_until
-from tests.learning import tiny
+from tests.learners import tiny
 from tests.processes import kill_soon
-from tests.training.test_runs import without_times
-from tests.training.test_workers import default_interrupt
+from tests.training.test_trainer import without_times
+from tests.workers.test_workers import default_interrupt
 
 pytestmark = pytest.mark.filterwarnings("ignore:The option .evaluation_duration. has no effect")
 DEMOS = ROOT / "datasets/pendulum-noisy.parquet"

@@ -13,9 +13,9 @@ from offline_rl.workers.pool import WorkerPool
 from tests.cluster import run_on_cluster
 from tests.envs import Counter
 from tests.helpers import assert_same_dataset, refused, wait_until
-from tests.learning import tiny
-from tests.training.test_runs import without_times
-from tests.training.test_workers import DiesOnce
+from tests.learners import tiny
+from tests.training.test_trainer import without_times
+from tests.workers.test_workers import DiesOnce
 
 
 class NamesItsNode(Counter):

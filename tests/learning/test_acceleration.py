@@ -10,13 +10,13 @@ import torch
 import offline_rl
 from offline_rl import OfflineRLWarning
 from offline_rl.algorithms import ALGORITHMS
-from offline_rl.batch import leaves, with_leaves
+from offline_rl.core.batch import leaves, with_leaves
+from offline_rl.learning import acceleration
+from offline_rl.learning.learner import Learner
+from offline_rl.learning.tracing import trace
 from offline_rl.readers.tensors import to_tensors
-from offline_rl.training import acceleration
-from offline_rl.training.learner import Learner
-from offline_rl.training.tracing import trace
 from tests.helpers import ROOT, process
-from tests.learning import TORQUE, VECTOR, batch_for, demos_for, flat, make_algorithm, tiny
+from tests.learners import TORQUE, VECTOR, batch_for, demos_for, flat, make_algorithm, tiny
 from tests.training.test_conformance import MEMORY, NESTED, SPACES
 
 EVERY_ALGORITHM = pytest.mark.parametrize("name", ALGORITHMS)

@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from offline_rl.batch import Tree, leaves, with_leaves
-from offline_rl.errors import OfflineRLError, summary, warn
-from offline_rl.training.tracing import Trace, trace
+from offline_rl.core.batch import Tree, leaves, with_leaves
+from offline_rl.core.errors import OfflineRLError, summary, warn
+from offline_rl.learning.tracing import Trace, trace
 
 Step = Callable[[Tree], Tree]
 Runner = Callable[[Sequence[Tensor]], Sequence[Tensor]]

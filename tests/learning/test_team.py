@@ -10,13 +10,13 @@ import pytest
 import torch
 
 import offline_rl
-from offline_rl.batch import tree_map
-from offline_rl.training import tensor_files
-from offline_rl.training.learner import Learner
+from offline_rl.core.batch import tree_map
+from offline_rl.learning.learner import Learner
+from offline_rl.learning.team import ALONE, Team
+from offline_rl.runs import tensor_files
 from offline_rl.training.loops import make_loop
-from offline_rl.training.team import ALONE, Team
 from tests.helpers import ROOT
-from tests.learning import batch_for, demos_for, make_algorithm, tiny
+from tests.learners import batch_for, demos_for, make_algorithm, tiny
 
 DEMOS = ROOT / "datasets/pendulum-noisy.parquet"
 MEMORY = {"model.use_lstm": True, "model.lstm_cell_size": 4, "model.max_seq_len": 3}

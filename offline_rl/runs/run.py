@@ -10,17 +10,17 @@ from typing import Any, Literal
 import torch
 from gymnasium.spaces import Space
 
-from offline_rl import files, imports, spaces
 from offline_rl.acting.evaluation import Evaluation, score
 from offline_rl.acting.model_policy import ModelPolicy
 from offline_rl.acting.policy import Agent
 from offline_rl.acting.video import check_video_path, filming
-from offline_rl.environments import EnvLike, is_registered, make_env
-from offline_rl.errors import OfflineRLError
+from offline_rl.core import files, imports, spaces
+from offline_rl.core.environments import EnvLike, is_registered, make_env
+from offline_rl.core.errors import OfflineRLError
+from offline_rl.core.options import read_toml
 from offline_rl.models.config import ModelConfig
 from offline_rl.models.model import Model, build_model
-from offline_rl.options import read_toml
-from offline_rl.training import tensor_files
+from offline_rl.runs import tensor_files
 
 FORMAT_VERSION = 1
 Checkpoint = Literal["best", "last"] | int

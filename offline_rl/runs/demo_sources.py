@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from offline_rl import imports
+from offline_rl.core import imports
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.loading import Source, Sources, Stream, listed, source_names
 from offline_rl.data.options import Limits, ReadOptions

@@ -6,14 +6,15 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete
 
 import offline_rl
-from offline_rl import Dataset, Model, ModelConfig, spaces
-from offline_rl.batch import Batch
+from offline_rl import Dataset, Model, ModelConfig
+from offline_rl.core import spaces
+from offline_rl.core.batch import Batch
 from offline_rl.estimation.clipping import log_likelihood
 from offline_rl.estimation.endings import endings_of
 from offline_rl.estimation.ope import ESTIMATORS, estimate
 from tests.envs import Counter
 from tests.helpers import ROOT, cli, cli_json, refused
-from tests.learning import tiny
+from tests.learners import tiny
 
 # Three states and two actions. Each step ends the episode one time in five, and the fourth meets the time limit.
 MOVES = np.array([[[0.7, 0.3, 0], [0.1, 0.6, 0.3]], [[0.5, 0.5, 0], [0, 0.2, 0.8]], [[0.9, 0, 0.1], [0.2, 0.2, 0.6]]])

@@ -12,11 +12,11 @@ import offline_rl
 from offline_rl import Dataset, OfflineRLError, OfflineRLWarning, Run
 from offline_rl.algorithms import ALGORITHMS
 from offline_rl.algorithms.base import ParameterGroup
+from offline_rl.learning.optimizers import FlatAdam
 from offline_rl.training.loops import make_loop
-from offline_rl.training.optimizers import FlatAdam
 from tests.envs import Counter, Spaces
 from tests.helpers import ROOT, cli_json
-from tests.learning import VECTOR, tiny
+from tests.learners import VECTOR, tiny
 
 PENDULUM = {"env": "Pendulum-v1", "demos": ROOT / "datasets/pendulum-noisy.parquet"}
 

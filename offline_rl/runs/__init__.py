@@ -1,0 +1,1 @@
+"""The run folder: its config, checkpoints and metrics, and the policies that come out of it."""
