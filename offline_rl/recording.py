@@ -23,11 +23,11 @@ from offline_rl.core.batch import leaves, take
 from offline_rl.core.environments import EnvLike, env_id, make_env
 from offline_rl.core.errors import DataError, OfflineRLError, warn
 from offline_rl.core.seeding import derive_seed, seed_globals
-from offline_rl.data.appending import Appender
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.header import Header
-from offline_rl.data.recorder import EpisodeBuilder, one_row
 from offline_rl.data.tally import Tally
+from offline_rl.data.writing.appending import Appender
+from offline_rl.data.writing.recorder import EpisodeBuilder, one_row
 from offline_rl.workers.pool import WorkerPool, worker_count
 
 PolicyLike = str | os.PathLike[str] | Actor

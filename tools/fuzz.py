@@ -24,8 +24,8 @@ with atheris.instrument_imports(include=["offline_rl"]):
     from offline_rl import Dataset, OfflineRLError
     from offline_rl.data import formats, loading
     from offline_rl.data.formats import journal, jsonl, packed, rllib_episodes
-    from offline_rl.data.options import Limits, Place, Reading, ReadOptions
-    from offline_rl.data.sources import Source
+    from offline_rl.data.read_options import Limits, Place, Reading, ReadOptions
+    from offline_rl.data.reading.sources import Source
 
 LIMITS = Limits(line_bytes=2**20, unpacked_bytes=2**22, memory_bytes=2**10)
 STEPS = {

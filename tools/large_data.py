@@ -15,7 +15,7 @@ MAKE = """
 import sys
 import numpy as np
 from offline_rl import Dataset
-from offline_rl.data.writing import write
+from offline_rl.data.writing.saving import write
 
 def chunks(steps, rng=np.random.default_rng(0)):
     weights = rng.normal(size=(11, 3))

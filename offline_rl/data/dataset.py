@@ -158,21 +158,21 @@ class Dataset:
         metadata: Mapping[str, Any] | None = None,
     ) -> "Dataset":
         """From one array per column, in dicts and tuples for nested spaces. Episodes are found as in a file."""
-        from offline_rl.data.in_memory import from_arrays
+        from offline_rl.data.reading.in_memory import from_arrays
 
         return from_arrays(columns, Header(observation_space, action_space, env_id, dict(metadata or {})))
 
     @staticmethod
     def from_arrow(table: "pa.Table", **options: Any) -> "Dataset":
         """From a table of steps. Takes the options of `load`."""
-        from offline_rl.data.in_memory import from_arrow
+        from offline_rl.data.reading.in_memory import from_arrow
 
         return from_arrow(table, options)
 
     @staticmethod
     def from_pandas(frame: "pd.DataFrame", **options: Any) -> "Dataset":
         """From a frame of steps. Takes the options of `load`."""
-        from offline_rl.data.in_memory import from_pandas
+        from offline_rl.data.reading.in_memory import from_pandas
 
         return from_pandas(frame, options)
 
@@ -181,7 +181,7 @@ class Dataset:
 
     def to_arrow(self) -> "pa.Table":
         """The table that a Parquet file holds."""
-        from offline_rl.data.arrow import to_table
+        from offline_rl.data.formats.arrow import to_table
 
         return to_table(self.batch, self.description())
 
@@ -196,7 +196,7 @@ class Dataset:
 
     def save(self, path: str | Path, *, overwrite: bool = False) -> None:
         """Write the format that the suffix names."""
-        from offline_rl.data.writing import write
+        from offline_rl.data.writing.saving import write
 
         write([self], path, overwrite=overwrite)
 

@@ -13,13 +13,13 @@ from offline_rl.core.addresses import without_credentials
 from offline_rl.core.environments import env_id, make_env
 from offline_rl.core.errors import DataError, warn
 from offline_rl.data import formats
-from offline_rl.data.assembly import Assembler, Chunk
-from offline_rl.data.checks import non_finite
-from offline_rl.data.columns import SameColumns
 from offline_rl.data.dataset import Dataset, DistinctIds
-from offline_rl.data.fitting import fit, has_other_units
-from offline_rl.data.fragments import Fragment
-from offline_rl.data.options import Place, Reading, ReadOptions
+from offline_rl.data.formats.fragments import Fragment
+from offline_rl.data.read_options import Place, Reading, ReadOptions
+from offline_rl.data.reading.assembly import Assembler, Chunk
+from offline_rl.data.reading.checks import non_finite
+from offline_rl.data.reading.columns import SameColumns
+from offline_rl.data.reading.fitting import fit, has_other_units
 
 PathLike: TypeAlias = str | os.PathLike[str]
 

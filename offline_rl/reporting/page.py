@@ -12,8 +12,8 @@ from offline_rl.core import addresses, files
 from offline_rl.core.errors import OfflineRLError
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.loading import Source, Stream, listed
-from offline_rl.data.overlap import is_same_file, paths_of
-from offline_rl.reporting.datasets import dataset_section
+from offline_rl.data.tools.overlap import is_same_file, paths_of
+from offline_rl.reporting.dataset_sections import dataset_section
 from offline_rl.reporting.sections import shown
 
 
@@ -36,7 +36,7 @@ def report(
         raise OfflineRLError("Give runs or datasets to report on. Options for reading apply only to datasets.")
     sections = [dataset_section(source, options) for source in datasets]
     if runs:
-        from offline_rl.reporting.runs import run_sections  # only runs need torch
+        from offline_rl.reporting.run_sections import run_sections  # only runs need torch
 
         sections = run_sections(runs) + sections
     template = (resources.files(__package__) / "page.html").read_text(encoding="utf-8")

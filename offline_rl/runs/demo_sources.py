@@ -7,7 +7,7 @@ from typing import Any
 from offline_rl.core import imports
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.loading import Source, Sources, Stream, listed, source_names
-from offline_rl.data.options import Limits, ReadOptions
+from offline_rl.data.read_options import Limits, ReadOptions
 
 
 def read_for(demos: Sources | None, env: str | None) -> list[Source] | None:

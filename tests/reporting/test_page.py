@@ -10,7 +10,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 
 import offline_rl
 from offline_rl.reporting import charts
-from offline_rl.reporting.datasets import _Sample
+from offline_rl.reporting.dataset_sections import _Sample
 from tests.envs import Spaces
 from tests.helpers import ROOT, cli_json, refused
 from tests.learners import tiny

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from offline_rl.core.addresses import without_credentials
 from offline_rl.core.errors import DataError, OfflineRLError, summary
-from offline_rl.data import sources, text
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.formats import (
     csv_export,
@@ -21,10 +20,12 @@ from offline_rl.data.formats import (
     minari,
     npz,
     parquet,
+    text,
 )
-from offline_rl.data.fragments import Fragment
-from offline_rl.data.options import Place, Reading
-from offline_rl.data.sources import Source
+from offline_rl.data.formats.fragments import Fragment
+from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.reading import sources
+from offline_rl.data.reading.sources import Source
 
 Reader = Callable[[Source, Reading], Iterator[Fragment]]
 Writer = Callable[[Iterable[Dataset], Path], None]

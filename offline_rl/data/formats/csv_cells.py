@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from offline_rl.core.batch import Tree, object_column
-from offline_rl.data import objects, values
+from offline_rl.data import objects
+from offline_rl.data.formats import values
+from offline_rl.data.formats.fragments import BadRows
 from offline_rl.data.formats.records import column_of
-from offline_rl.data.fragments import BadRows
-from offline_rl.data.options import Limits
+from offline_rl.data.read_options import Limits
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
 """Text that starts with one of these is written after an apostrophe, so that no spreadsheet runs it."""

@@ -8,7 +8,8 @@ import numpy as np
 
 from offline_rl.core.batch import Batch, named_leaves
 from offline_rl.core.errors import warn
-from offline_rl.data import names, objects
+from offline_rl.data import column_names as names
+from offline_rl.data import objects
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.formats.csv_cells import escaped
 from offline_rl.data.formats.limited import same_columns

@@ -10,11 +10,12 @@ import numpy as np
 
 from offline_rl.core.batch import Batch
 from offline_rl.core.errors import DataError
-from offline_rl.data import names, text
+from offline_rl.data import column_names as names
+from offline_rl.data.formats import text
 from offline_rl.data.formats.csv_cells import CellParser
-from offline_rl.data.fragments import BadRows, Fragment
-from offline_rl.data.options import Place, Reading
-from offline_rl.data.sources import Source
+from offline_rl.data.formats.fragments import BadRows, Fragment
+from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.reading.sources import Source
 
 _DELIMITERS = (",", ";", "\t", "|", " ")
 _LINES_ABOVE_HEADER = 100

@@ -8,11 +8,11 @@ import numpy as np
 
 from offline_rl.core.batch import Batch, as_column, take
 from offline_rl.core.errors import DataError
-from offline_rl.data import names
+from offline_rl.data import column_names as names
 from offline_rl.data.formats import records
+from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.formats.limited import nested
-from offline_rl.data.fragments import Fragment
-from offline_rl.data.options import Place, Reading
+from offline_rl.data.read_options import Place, Reading
 
 
 class Column(NamedTuple):

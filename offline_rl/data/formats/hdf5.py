@@ -14,14 +14,14 @@ import numpy as np
 from offline_rl.core.batch import Batch, Tree, as_column, leaves, tree_map
 from offline_rl.core.errors import DataError
 from offline_rl.core.imports import optional
-from offline_rl.data import names, values
-from offline_rl.data.columns import check_lengths
+from offline_rl.data import column_names as names
 from offline_rl.data.dataset import Dataset
-from offline_rl.data.formats import flat, limited, records
-from offline_rl.data.fragments import Fragment
+from offline_rl.data.formats import flat, limited, records, values
+from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.header import Header
-from offline_rl.data.options import Limits, Place, Reading
-from offline_rl.data.sources import Source
+from offline_rl.data.read_options import Limits, Place, Reading
+from offline_rl.data.reading.columns import check_lengths
+from offline_rl.data.reading.sources import Source
 
 
 @contextlib.contextmanager

@@ -11,10 +11,10 @@ from pathlib import Path
 import pyarrow as pa
 
 from offline_rl.data.dataset import Dataset
+from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.formats.tables import table_fragments
-from offline_rl.data.fragments import Fragment
-from offline_rl.data.options import Place, Reading
-from offline_rl.data.sources import JOURNAL_SUFFIX, Source
+from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.reading.sources import JOURNAL_SUFFIX, Source
 
 MAGIC = b"offline-rl journal 1\n"
 _NUMBERS = struct.Struct("<QI")

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from offline_rl.core.errors import DataError
-from offline_rl.data import header, names, objects, text
-from offline_rl.data.formats import jsonl, records, rllib_json
-from offline_rl.data.fragments import Fragment
-from offline_rl.data.options import Place, Reading
-from offline_rl.data.sources import Source
+from offline_rl.data import column_names as names
+from offline_rl.data import header, objects
+from offline_rl.data.formats import jsonl, records, rllib_json, text
+from offline_rl.data.formats.fragments import Fragment
+from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.reading.sources import Source
 
 _STEPS_PER_FRAGMENT = 4096
 _BYTES_PER_FRAGMENT = 4 * 2**20

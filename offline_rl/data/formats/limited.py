@@ -6,8 +6,9 @@ import numpy as np
 
 from offline_rl.core.batch import Batch, Tree, object_column
 from offline_rl.core.errors import DataError, warn
-from offline_rl.data import layout, values
+from offline_rl.data import layout
 from offline_rl.data.dataset import Dataset
+from offline_rl.data.formats import values
 
 D4RL_NAMES = {
     "obs": "observations",

@@ -16,15 +16,15 @@ from offline_rl.core import files, spaces
 from offline_rl.core.batch import Batch, Tree, as_column, leaves, take, tree_map
 from offline_rl.core.environments import is_registered
 from offline_rl.core.errors import DataError, warn
-from offline_rl.data import arrow, layout
-from offline_rl.data.boundaries import continues
-from offline_rl.data.columns import check_lengths
+from offline_rl.data import layout
 from offline_rl.data.dataset import Dataset
-from offline_rl.data.formats import hdf5, limited, parquet
-from offline_rl.data.fragments import Fragment
+from offline_rl.data.formats import arrow, hdf5, limited, parquet
+from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.header import Header
-from offline_rl.data.options import Limits, Place, Reading
-from offline_rl.data.sources import Source
+from offline_rl.data.read_options import Limits, Place, Reading
+from offline_rl.data.reading.boundaries import continues
+from offline_rl.data.reading.columns import check_lengths
+from offline_rl.data.reading.sources import Source
 from offline_rl.data.tally import Tally
 
 _WRITTEN_AS_VERSION = "0.5.0"

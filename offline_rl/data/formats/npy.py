@@ -6,7 +6,7 @@ from typing import IO
 import numpy as np
 
 from offline_rl.core.errors import DataError
-from offline_rl.data.options import Limits
+from offline_rl.data.read_options import Limits
 
 
 class NpyReader:

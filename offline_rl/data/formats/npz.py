@@ -11,13 +11,13 @@ import numpy as np
 
 from offline_rl.core.batch import Batch, as_column
 from offline_rl.core.errors import DataError
-from offline_rl.data import sources
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.formats import flat, limited
+from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.formats.npy import NpyReader
-from offline_rl.data.fragments import Fragment
-from offline_rl.data.options import Place, Reading
-from offline_rl.data.sources import Source
+from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.reading import sources
+from offline_rl.data.reading.sources import Source
 
 
 def read(source: Source, reading: Reading) -> Iterator[Fragment]:

@@ -16,7 +16,7 @@ import numpy as np
 
 from offline_rl.core.batch import object_column
 from offline_rl.core.errors import DataError
-from offline_rl.data.options import Limits
+from offline_rl.data.read_options import Limits
 
 PREFIX = "BCJNG"  # an LZ4 frame's magic number, in base64
 

@@ -9,12 +9,13 @@ import pyarrow.parquet as pq
 
 from offline_rl.core import files
 from offline_rl.core.errors import DataError
-from offline_rl.data import arrow, layout
+from offline_rl.data import layout
 from offline_rl.data.dataset import Dataset
+from offline_rl.data.formats import arrow
+from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.formats.tables import table_fragments
-from offline_rl.data.fragments import Fragment
-from offline_rl.data.options import Reading
-from offline_rl.data.sources import Source
+from offline_rl.data.read_options import Reading
+from offline_rl.data.reading.sources import Source
 
 _ROW_GROUP_BYTES = 16 * 2**20
 

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from offline_rl.core.batch import Batch, Tree, as_column, leaves, object_column
-from offline_rl.data import names, values
-from offline_rl.data.columns import check_lengths, split_final_observation
-from offline_rl.data.fragments import Fragment
-from offline_rl.data.options import Place, Reading
+from offline_rl.data import column_names as names
+from offline_rl.data.formats import values
+from offline_rl.data.formats.fragments import Fragment
+from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.reading.columns import check_lengths, split_final_observation
 
 _SEQUENCES = (list, np.ndarray)
 

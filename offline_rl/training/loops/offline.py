@@ -9,7 +9,7 @@ from offline_rl.algorithms.bc import BC, BCConfig
 from offline_rl.core.errors import warn
 from offline_rl.core.seeding import derive_seed
 from offline_rl.data.demos import Demos
-from offline_rl.data.tools import best_episodes
+from offline_rl.data.tools.reshaping import best_episodes
 from offline_rl.readers.reader import Reader
 from offline_rl.training.loops.base import LearnerLoop
 from offline_rl.training.plan import Plan

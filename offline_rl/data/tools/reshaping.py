@@ -12,9 +12,9 @@ from offline_rl.core.errors import DataError
 from offline_rl.data.dataset import Dataset, choose_episodes
 from offline_rl.data.formats import format_of
 from offline_rl.data.loading import PathLike, Sources, datasets_of, listed, source_names
-from offline_rl.data.overlap import is_same_file, overlaps, paths_of
 from offline_rl.data.tally import Tally
-from offline_rl.data.writing import LOSSLESS, check_writable, write
+from offline_rl.data.tools.overlap import is_same_file, overlaps, paths_of
+from offline_rl.data.writing.saving import LOSSLESS, check_writable, write
 
 Progress = Callable[[int], None]
 Totals = dict[str, Any]

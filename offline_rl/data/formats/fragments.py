@@ -7,7 +7,7 @@ import numpy as np
 from offline_rl.core.batch import Batch
 from offline_rl.core.errors import DataError
 from offline_rl.data.header import Header
-from offline_rl.data.options import Place
+from offline_rl.data.read_options import Place
 
 NO_HEADER = Header()
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from offline_rl.core.batch import leaves
-from offline_rl.data import checks
-from offline_rl.data.assembly import Chunk
-from offline_rl.data.checks import Findings
 from offline_rl.data.loading import PathLike, Stream
-from offline_rl.data.options import Place, Problem, Reading
+from offline_rl.data.read_options import Place, Problem, Reading
+from offline_rl.data.reading import checks
+from offline_rl.data.reading.assembly import Chunk
+from offline_rl.data.reading.checks import Findings
 
 LISTED_PER_KIND = 100
 

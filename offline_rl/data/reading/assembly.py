@@ -10,12 +10,12 @@ import numpy as np
 from offline_rl.core.batch import Batch, tree_map
 from offline_rl.core.errors import DataError
 from offline_rl.data import layout
-from offline_rl.data.boundaries import BY_ID, FILE, NUMBER, SERIAL, Segmenter, ends, group
-from offline_rl.data.columns import LONE_DONE, MAYBE_DISCRETE, standardize
 from offline_rl.data.dataset import Dataset
-from offline_rl.data.fragments import Fragment
+from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.header import Header
-from offline_rl.data.options import Place, Reading
+from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.reading.boundaries import BY_ID, FILE, NUMBER, SERIAL, Segmenter, ends, group
+from offline_rl.data.reading.columns import LONE_DONE, MAYBE_DISCRETE, standardize
 
 _HAS_T = "$has_t"
 _WORKING = (SERIAL, FILE, NUMBER, LONE_DONE, MAYBE_DISCRETE, _HAS_T)

@@ -14,10 +14,10 @@ from offline_rl.core.batch import Batch, Tree, concatenate, object_column, tree_
 from offline_rl.core.environments import env_id
 from offline_rl.core.errors import DataError
 from offline_rl.data import layout
-from offline_rl.data.appending import Appender
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.formats.records import column_of
 from offline_rl.data.header import Header
+from offline_rl.data.writing.appending import Appender
 
 
 class EpisodeBuilder:

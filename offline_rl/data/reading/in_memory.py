@@ -7,14 +7,15 @@ import numpy as np
 import pyarrow as pa
 
 from offline_rl.core.batch import Batch, Tree, as_column, leaves, object_column, tree_map
-from offline_rl.data import header, layout, values
-from offline_rl.data.columns import check_lengths
+from offline_rl.data import header, layout
 from offline_rl.data.dataset import Dataset
+from offline_rl.data.formats import values
+from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.formats.tables import table_fragments
-from offline_rl.data.fragments import Fragment
 from offline_rl.data.header import Header
 from offline_rl.data.loading import assemble, joined, sound_datasets
-from offline_rl.data.options import Place, Reading, ReadOptions
+from offline_rl.data.read_options import Place, Reading, ReadOptions
+from offline_rl.data.reading.columns import check_lengths
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -12,12 +12,14 @@ import numpy as np
 from offline_rl.core import files
 from offline_rl.core.batch import named_leaves
 from offline_rl.core.errors import DataError, warn
-from offline_rl.data import formats, layout, ownership, writing
+from offline_rl.data import formats, layout
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.formats import journal, jsonl
 from offline_rl.data.header import Header
 from offline_rl.data.loading import assemble
-from offline_rl.data.options import Reading, ReadOptions
+from offline_rl.data.read_options import Reading, ReadOptions
+from offline_rl.data.writing import ownership
+from offline_rl.data.writing import saving as writing
 
 
 class _Log:

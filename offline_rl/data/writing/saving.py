@@ -11,10 +11,12 @@ import numpy as np
 
 from offline_rl.core import addresses, files
 from offline_rl.core.errors import DataError
-from offline_rl.data import formats, layout, ownership, sources
+from offline_rl.data import formats, layout
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.formats import journal
-from offline_rl.data.remote import Upload
+from offline_rl.data.reading import sources
+from offline_rl.data.writing import ownership
+from offline_rl.data.writing.remote import Upload
 
 SHARD_BYTES = 64 * 2**20
 LOSSLESS = ("jsonl", "json", "parquet", "jsonl.gz", "json.gz", "jsonl.zst", "json.zst")

@@ -18,8 +18,8 @@ import pyarrow as pa
 
 from offline_rl.core import addresses
 from offline_rl.core.errors import DataError, suggestion
-from offline_rl.data.names import natural_order
-from offline_rl.data.options import Limits
+from offline_rl.data.column_names import natural_order
+from offline_rl.data.read_options import Limits
 
 JOURNAL_SUFFIX = ".journal"
 UNFINISHED_UPLOAD = "offline-rl-unfinished-upload"

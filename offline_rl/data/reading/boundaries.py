@@ -4,9 +4,9 @@ import numpy as np
 
 from offline_rl.core.batch import Batch, leaves, take
 from offline_rl.core.errors import DataError
-from offline_rl.data.columns import LONE_DONE
-from offline_rl.data.fragments import Fragment
-from offline_rl.data.options import Place, Reading
+from offline_rl.data.formats.fragments import Fragment
+from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.reading.columns import LONE_DONE
 
 SERIAL, FILE, NUMBER = "$serial", "$file", "$number"
 """Working columns: an episode's number where the file's structure or flags settle it, or else -1; and the place."""

@@ -9,11 +9,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from offline_rl.core import addresses
-from offline_rl.data import formats, writing
+from offline_rl.data import formats
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.formats import journal
 from offline_rl.data.loading import PathLike, Sources, Stream, listed
-from offline_rl.data.sources import is_hidden, local_path
+from offline_rl.data.reading.sources import is_hidden, local_path
+from offline_rl.data.writing import saving as writing
 
 
 def paths_of(sources: Sources) -> list[str]:

@@ -6,9 +6,11 @@ import numpy as np
 
 from offline_rl.core.batch import Batch, Tree, leaves, named_leaves, object_column, tree_map
 from offline_rl.core.errors import DataError
-from offline_rl.data import layout, names, values
-from offline_rl.data.fragments import BadRows, Fragment
-from offline_rl.data.options import Place, Reading
+from offline_rl.data import column_names as names
+from offline_rl.data import layout
+from offline_rl.data.formats import values
+from offline_rl.data.formats.fragments import BadRows, Fragment
+from offline_rl.data.read_options import Place, Reading
 
 LONE_DONE = "$lone_done"
 """Marks the steps that a `done` flag ends without saying why."""

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from offline_rl.core import addresses
 from offline_rl.core.errors import DataError
-from offline_rl.data.sources import UNFINISHED_UPLOAD
+from offline_rl.data.reading.sources import UNFINISHED_UPLOAD
 
 
 class Upload:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from offline_rl.core.batch import Tree, object_column
-from offline_rl.data.fragments import BadRows
+from offline_rl.data.formats.fragments import BadRows
 
 _WORDS = {
     **dict.fromkeys(("true", "t", "yes", "y", "1", "1.0", "wahr", "vrai", "verdadero"), True),

@@ -1,0 +1,1 @@
+"""From paths to chunks of whole episodes: sources, then names, then episodes."""

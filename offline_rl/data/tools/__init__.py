@@ -1,0 +1,1 @@
+"""What the data commands do: inspect, validate, convert, merge, split and filter."""
