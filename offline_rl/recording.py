@@ -23,7 +23,7 @@ from offline_rl.core.batch import leaves, take
 from offline_rl.core.environments import EnvLike, env_id, make_env
 from offline_rl.core.errors import DataError, OfflineRLError, warn
 from offline_rl.core.seeding import derive_seed, seed_globals
-from offline_rl.data.dataset import Dataset
+from offline_rl.data.episode_set import EpisodeSet
 from offline_rl.data.header import Header
 from offline_rl.data.tally import Tally
 from offline_rl.data.writing.appending import Appender
@@ -92,7 +92,7 @@ def record(
     return {"path": without_credentials(os.fspath(out)), **tally.totals()}
 
 
-def _in_workers(pool: WorkerPool, ids: range) -> Iterator[Dataset]:
+def _in_workers(pool: WorkerPool, ids: range) -> Iterator[EpisodeSet]:
     """Episodes in the order of their ids, so that the file is the same for any number of workers."""
     waiting, idle, finished = iter(ids), list(range(len(pool))), {}
     for wanted in ids:
@@ -124,7 +124,7 @@ class _Player:
         self.header = Header(self.env.observation_space, self.env.action_space, env_id(self.env), metadata)
         self.builder = EpisodeBuilder(self.header)
 
-    def episodes(self, ids: range) -> Iterator[Dataset]:
+    def episodes(self, ids: range) -> Iterator[EpisodeSet]:
         """When a person leaves, what they have played of the last episode is kept, as truncated."""
         for eps_id in ids:
             try:
@@ -134,7 +134,7 @@ class _Player:
                     yield self.builder.finish(eps_id)
                 return
 
-    def episode(self, eps_id: int) -> Dataset:
+    def episode(self, eps_id: int) -> EpisodeSet:
         seed = derive_seed(self.seed, "episode", eps_id)
         self.random.seed(derive_seed(seed, "noise"))
         if self.owns_generators:

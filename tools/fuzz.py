@@ -22,10 +22,11 @@ import pandas as pd
 
 with atheris.instrument_imports(include=["offline_rl"]):
     from offline_rl import Dataset, OfflineRLError
-    from offline_rl.data import formats, loading
     from offline_rl.data.formats import journal, jsonl, packed, rllib_episodes
+    from offline_rl.data.formats.source import Source
     from offline_rl.data.read_options import Limits, Place, Reading, ReadOptions
-    from offline_rl.data.reading.sources import Source
+    from offline_rl.data.reading import recognition
+    from offline_rl.data.reading.chunks import assemble, sound_datasets
 
 LIMITS = Limits(line_bytes=2**20, unpacked_bytes=2**22, memory_bytes=2**10)
 STEPS = {
@@ -44,8 +45,8 @@ def read_file(data):
     for salvage in (False, True):
         reading = Reading(ReadOptions(limits=LIMITS, salvage=salvage))
         try:
-            chunks = loading.assemble(formats.read_sources([source], reading), reading, LIMITS.memory_bytes)
-            for dataset in loading.sound_datasets(chunks, reading, "input"):
+            chunks = assemble(recognition.read_sources([source], reading), reading, LIMITS.memory_bytes)
+            for dataset in sound_datasets(chunks, reading, "input"):
                 list(jsonl.encode(dataset))
             return
         except OfflineRLError:
@@ -96,7 +97,7 @@ def episode_seeds():
 
 def read_episode(data):
     reading = Reading(ReadOptions(limits=LIMITS))
-    list(loading.assemble([rllib_episodes.chunk_fragment(data, Place("input"), LIMITS)], reading, 2**10))
+    list(assemble([rllib_episodes.chunk_fragment(data, Place("input"), LIMITS)], reading, 2**10))
 
 
 def binary_seeds():

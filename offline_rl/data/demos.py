@@ -13,9 +13,11 @@ from offline_rl.core import spaces
 from offline_rl.core.batch import leaves, named_leaves
 from offline_rl.core.errors import DataError, warn
 from offline_rl.data import layout
-from offline_rl.data.dataset import Dataset, DistinctIds
-from offline_rl.data.loading import Sources, Stream, datasets_of, joined, listed, source_names
+from offline_rl.data.dataset import Dataset
+from offline_rl.data.episode_set import DistinctIds
+from offline_rl.data.loading import Sources, Stream, datasets_of, listed, source_names
 from offline_rl.data.read_options import Limits
+from offline_rl.data.reading.chunks import joined
 from offline_rl.data.reading.fitting import fit
 from offline_rl.data.spool import Spool
 

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypedDict
 
 from offline_rl.core.environments import EnvLike
 from offline_rl.core.errors import DataError, suggestion, warn
@@ -33,10 +33,21 @@ class LimitError(DataError):
     pass
 
 
+class ReadKeywords(TypedDict, total=False):
+    """`ReadOptions` as the keyword arguments of `load`, `stream` and the dataset tools."""
+
+    env: EnvLike | None
+    columns: Mapping[str, str]
+    policy: str | None
+    action_units: Literal["env", "normalized"] | None
+    horizon: int | None
+    episode_per_file: bool
+    salvage: bool
+    limits: Limits | Mapping[str, int]
+
+
 @dataclass(frozen=True)
 class ReadOptions:
-    """The keyword arguments of `load`, `stream` and the dataset tools."""
-
     env: EnvLike | None = None
     """Take the spaces from this environment, and fit the data to them."""
     columns: Mapping[str, str] = field(default_factory=dict)

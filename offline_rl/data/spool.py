@@ -12,7 +12,8 @@ import numpy as np
 
 from offline_rl.core.batch import Batch, Tree
 from offline_rl.data import layout
-from offline_rl.data.dataset import Dataset, choose_episodes
+from offline_rl.data.dataset import Dataset
+from offline_rl.data.episode_set import choose_episodes
 from offline_rl.data.header import Header
 from offline_rl.data.tally import Tally
 

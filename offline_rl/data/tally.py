@@ -9,7 +9,7 @@ from gymnasium.spaces import Space
 from offline_rl.core.batch import Batch, tree_map
 from offline_rl.core.errors import DataError
 from offline_rl.data import layout
-from offline_rl.data.dataset import Dataset
+from offline_rl.data.episode_set import AnySet, EpisodeSet
 from offline_rl.data.header import Header
 
 
@@ -24,7 +24,7 @@ class Tally:
         self._returns: list[np.ndarray] = []
         self._extremes: list[Batch] = []
 
-    def add(self, dataset: Dataset) -> None:
+    def add(self, dataset: EpisodeSet) -> None:
         own, last = layout.layout_of(dataset.batch), dataset.offsets[1:] - 1
         try:
             self.layout = layout.widen(self.layout or own, own)
@@ -40,7 +40,7 @@ class Tally:
             columns = dataset.batch.select("obs", "new_obs", "actions")
             self._extremes.append(tree_map(lambda x: np.stack([x.min(axis=0), x.max(axis=0)]), columns))
 
-    def counting(self, datasets: Iterable[Dataset]) -> Iterator[Dataset]:
+    def counting(self, datasets: Iterable[AnySet]) -> Iterator[AnySet]:
         for dataset in datasets:
             self.add(dataset)
             yield dataset
@@ -55,7 +55,7 @@ class Tally:
 
     @property
     def spaces(self) -> tuple[Space, Space]:
-        extremes = Dataset(layout.join(self._extremes) if self._extremes else Batch(), np.zeros(1), self.header)
+        extremes = EpisodeSet(layout.join(self._extremes) if self._extremes else Batch(), np.zeros(1), self.header)
         return extremes.observation_space, extremes.action_space
 
     def totals(self) -> dict[str, Any]:

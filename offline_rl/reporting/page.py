@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import jinja2
 
@@ -12,13 +12,14 @@ from offline_rl.core import addresses, files
 from offline_rl.core.errors import OfflineRLError
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.loading import Source, Stream, listed
+from offline_rl.data.read_options import ReadKeywords
 from offline_rl.data.tools.overlap import is_same_file, paths_of
 from offline_rl.reporting.dataset_sections import dataset_section
 from offline_rl.reporting.sections import shown
 
 
 def report(
-    sources: Source | Sequence[Source], out: str | Path, *, overwrite: bool = False, **options: Any
+    sources: Source | Sequence[Source], out: str | Path, *, overwrite: bool = False, **options: Unpack[ReadKeywords]
 ) -> dict[str, Any]:
     """Write one HTML page about runs, folders of runs and datasets. Takes the options of `load` for the datasets."""
     files.refuse_uri(out)

@@ -10,14 +10,14 @@ from offline_rl.core.batch import Batch, named_leaves
 from offline_rl.core.errors import warn
 from offline_rl.data import column_names as names
 from offline_rl.data import objects
-from offline_rl.data.dataset import Dataset
+from offline_rl.data.episode_set import EpisodeSet
 from offline_rl.data.formats.csv_cells import escaped
 from offline_rl.data.formats.limited import same_columns
 
 _CELLS_PER_BLOCK = 500_000
 
 
-def write(datasets: Iterable[Dataset], path: Path) -> None:
+def write(datasets: Iterable[EpisodeSet], path: Path) -> None:
     warn(
         "CSV cannot hold spaces, dtypes or the environment's id, and a Tuple comes back as a Dict. Read it with --env."
     )

@@ -14,8 +14,8 @@ from offline_rl.data import column_names as names
 from offline_rl.data.formats import text
 from offline_rl.data.formats.csv_cells import CellParser
 from offline_rl.data.formats.fragments import BadRows, Fragment
+from offline_rl.data.formats.source import Source
 from offline_rl.data.read_options import Place, Reading
-from offline_rl.data.reading.sources import Source
 
 _DELIMITERS = (",", ";", "\t", "|", " ")
 _LINES_ABOVE_HEADER = 100

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from offline_rl.core.batch import Batch
+from offline_rl.core.batch import Batch, named_leaves
 from offline_rl.core.errors import DataError
 from offline_rl.data.header import Header
 from offline_rl.data.read_options import Place
@@ -36,3 +36,15 @@ class BadRows(DataError):
     def __init__(self, messages: dict[int, str]) -> None:
         super().__init__(next(iter(messages.values())))
         self.messages = messages
+
+
+def check_lengths(batch: Batch) -> None:
+    lengths = {}
+    for name, leaf in named_leaves(batch):
+        if not np.ndim(leaf):
+            raise DataError(f"{name} is a single value, where a list with one for each step should be")
+        lengths[name] = len(leaf)
+    usual = max(set(lengths.values()), key=list(lengths.values()).count, default=0)
+    for name, length in lengths.items():
+        if length != usual:
+            raise DataError(f"the columns are ragged: {name} has {length} rows, and the others {usual}")

@@ -15,13 +15,12 @@ from offline_rl.core.batch import Batch, Tree, as_column, leaves, tree_map
 from offline_rl.core.errors import DataError
 from offline_rl.core.imports import optional
 from offline_rl.data import column_names as names
-from offline_rl.data.dataset import Dataset
+from offline_rl.data.episode_set import EpisodeSet
 from offline_rl.data.formats import flat, limited, records, values
-from offline_rl.data.formats.fragments import Fragment
+from offline_rl.data.formats.fragments import Fragment, check_lengths
+from offline_rl.data.formats.source import Source
 from offline_rl.data.header import Header
 from offline_rl.data.read_options import Limits, Place, Reading
-from offline_rl.data.reading.columns import check_lengths
-from offline_rl.data.reading.sources import Source
 
 
 @contextlib.contextmanager
@@ -167,7 +166,7 @@ def _robomimic(demos: dict[str, Any], top: dict[str, Any], file: str, reading: R
         yield Fragment(batch, place, is_episode=True, header=header)
 
 
-def write(datasets: Iterable[Dataset], path: Path) -> None:
+def write(datasets: Iterable[EpisodeSet], path: Path) -> None:
     """D4RL's layout."""
     with created(path) as root:
         for arrays in limited.flat_arrays(datasets, "D4RL's HDF5"):

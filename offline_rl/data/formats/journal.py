@@ -10,18 +10,20 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from offline_rl.data.dataset import Dataset
+from offline_rl.data.episode_set import EpisodeSet
+from offline_rl.data.formats.arrow import to_table
 from offline_rl.data.formats.fragments import Fragment
+from offline_rl.data.formats.source import Source
 from offline_rl.data.formats.tables import table_fragments
 from offline_rl.data.read_options import Place, Reading
-from offline_rl.data.reading.sources import JOURNAL_SUFFIX, Source
 
+SUFFIX = ".journal"
 MAGIC = b"offline-rl journal 1\n"
 _NUMBERS = struct.Struct("<QI")
 
 
 def path_for(path: Path) -> Path:
-    return path.with_name(path.name + JOURNAL_SUFFIX)
+    return path.with_name(path.name + SUFFIX)
 
 
 def opening(path: Path) -> bytes:
@@ -33,8 +35,8 @@ def opening(path: Path) -> bytes:
         return MAGIC + _NUMBERS.pack(path.stat().st_size, zlib.crc32(file.read()))
 
 
-def record(dataset: Dataset) -> bytes:
-    table, sink = dataset.to_arrow(), pa.BufferOutputStream()
+def record(dataset: EpisodeSet) -> bytes:
+    table, sink = to_table(dataset.batch, dataset.description()), pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema) as stream:
         stream.write_table(table)
     payload = sink.getvalue().to_pybytes()
@@ -44,7 +46,7 @@ def record(dataset: Dataset) -> bytes:
 def read(source: Source, reading: Reading) -> Iterator[Fragment]:
     with source.open() as file:
         begins = file.read(len(MAGIC) + _NUMBERS.size)
-        base = source.local.with_suffix("") if source.local and source.local.suffix == JOURNAL_SUFFIX else None
+        base = source.local.with_suffix("") if source.local and source.local.suffix == SUFFIX else None
         if base and base.exists() and begins != opening(base):
             return
         message = "the recording is still running or was interrupted; its finished episodes are read from this journal"

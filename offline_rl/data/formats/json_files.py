@@ -11,8 +11,8 @@ from offline_rl.data import column_names as names
 from offline_rl.data import header, objects
 from offline_rl.data.formats import jsonl, records, rllib_json, text
 from offline_rl.data.formats.fragments import Fragment
+from offline_rl.data.formats.source import Source
 from offline_rl.data.read_options import Place, Reading
-from offline_rl.data.reading.sources import Source
 
 _STEPS_PER_FRAGMENT = 4096
 _BYTES_PER_FRAGMENT = 4 * 2**20

@@ -15,12 +15,11 @@ import pyarrow as pa
 from offline_rl.core.batch import Batch, Tree, leaves, object_column, tree_map
 from offline_rl.core.errors import DataError
 from offline_rl.data import header, layout, objects
-from offline_rl.data.dataset import Dataset
-from offline_rl.data.formats.fragments import Fragment
+from offline_rl.data.episode_set import EpisodeSet
+from offline_rl.data.formats.fragments import Fragment, check_lengths
 from offline_rl.data.formats.records import column_of
 from offline_rl.data.layout import OBJECT, TEXT, Leaf
 from offline_rl.data.read_options import Place
-from offline_rl.data.reading.columns import check_lengths
 
 # The description comes first, so that even a torn line shows whose it is.
 LINE_START = b'{"type":"SampleBatch","infos":[{"' + header.KEY.encode() + b'":'
@@ -28,7 +27,7 @@ LINE_START = b'{"type":"SampleBatch","infos":[{"' + header.KEY.encode() + b'":'
 _DOUBLE_ROUNDED = np.array(0x15AE43FD, np.uint32).view(np.float32)
 
 
-def write(datasets: Iterable[Dataset], path: Path, codec: str | None = None) -> None:
+def write(datasets: Iterable[EpisodeSet], path: Path, codec: str | None = None) -> None:
     with (
         path.open("wb") as file,
         pa.CompressedOutputStream(file, codec) if codec else contextlib.nullcontext(file) as out,
@@ -43,7 +42,7 @@ def write(datasets: Iterable[Dataset], path: Path, codec: str | None = None) -> 
                     sent = file.tell()
 
 
-def encode(dataset: Dataset) -> Iterator[bytes]:
+def encode(dataset: EpisodeSet) -> Iterator[bytes]:
     """One line for each episode."""
     description = dataset.description()
     # A line's own `type` is taken, so a column of that name goes under another.

@@ -10,8 +10,8 @@ import numpy as np
 from offline_rl.core.batch import Batch
 from offline_rl.data.formats import parquet
 from offline_rl.data.formats.fragments import Fragment
+from offline_rl.data.formats.source import Source
 from offline_rl.data.read_options import Place, Reading
-from offline_rl.data.reading.sources import Source
 
 
 def members(source: Source, found: list[Source]) -> list[Source]:

@@ -7,7 +7,7 @@ import numpy as np
 from offline_rl.core.batch import Batch, Tree, object_column
 from offline_rl.core.errors import DataError, warn
 from offline_rl.data import layout
-from offline_rl.data.dataset import Dataset
+from offline_rl.data.episode_set import EpisodeSet
 from offline_rl.data.formats import values
 
 D4RL_NAMES = {
@@ -30,7 +30,7 @@ class Omissions:
             warn(f"{self.target} cannot hold the column '{column}', {reason}, so it is left out. Parquet can.")
 
 
-def same_columns(datasets: Iterable[Dataset], target: str) -> Iterator[Batch]:
+def same_columns(datasets: Iterable[EpisodeSet], target: str) -> Iterator[Batch]:
     """Batches that all have the first one's columns."""
     omit, first = Omissions(target), None
     for dataset in datasets:
@@ -57,7 +57,7 @@ def numeric_infos(infos: np.ndarray, omit: Omissions, path: str = "infos") -> di
     return columns
 
 
-def flat_arrays(datasets: Iterable[Dataset], target: str) -> Iterator[dict[str, np.ndarray]]:
+def flat_arrays(datasets: Iterable[EpisodeSet], target: str) -> Iterator[dict[str, np.ndarray]]:
     """Numeric arrays under D4RL's names, with `/` for nesting. Every chunk has the same keys as the first."""
     warn(f"{target} cannot hold spaces or the environment's id, and a Tuple comes back as a Dict. Read it with --env.")
     omit, first = Omissions(target), None

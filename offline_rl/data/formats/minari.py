@@ -17,14 +17,12 @@ from offline_rl.core.batch import Batch, Tree, as_column, leaves, take, tree_map
 from offline_rl.core.environments import is_registered
 from offline_rl.core.errors import DataError, warn
 from offline_rl.data import layout
-from offline_rl.data.dataset import Dataset
+from offline_rl.data.episode_set import EpisodeSet, continues
 from offline_rl.data.formats import arrow, hdf5, limited, parquet
-from offline_rl.data.formats.fragments import Fragment
+from offline_rl.data.formats.fragments import Fragment, check_lengths
+from offline_rl.data.formats.source import Source
 from offline_rl.data.header import Header
 from offline_rl.data.read_options import Limits, Place, Reading
-from offline_rl.data.reading.boundaries import continues
-from offline_rl.data.reading.columns import check_lengths
-from offline_rl.data.reading.sources import Source
 from offline_rl.data.tally import Tally
 
 _WRITTEN_AS_VERSION = "0.5.0"
@@ -147,7 +145,7 @@ def _describe(space: Any) -> dict[str, Any]:
     return described | {"nvec": described["n"]} if isinstance(space, MultiDiscrete) else described
 
 
-def write(datasets: Iterable[Dataset], path: Path) -> None:
+def write(datasets: Iterable[EpisodeSet], path: Path) -> None:
     (path / "data").mkdir(parents=True)
     omit, tally, count, shortened = limited.Omissions("Minari"), Tally(), 0, 0
     with hdf5.created(path / "data/main_data.hdf5") as root:

@@ -11,13 +11,12 @@ import numpy as np
 
 from offline_rl.core.batch import Batch, as_column
 from offline_rl.core.errors import DataError
-from offline_rl.data.dataset import Dataset
+from offline_rl.data.episode_set import EpisodeSet
 from offline_rl.data.formats import flat, limited
 from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.formats.npy import NpyReader
+from offline_rl.data.formats.source import Source, guarded
 from offline_rl.data.read_options import Place, Reading
-from offline_rl.data.reading import sources
-from offline_rl.data.reading.sources import Source
 
 
 def read(source: Source, reading: Reading) -> Iterator[Fragment]:
@@ -26,7 +25,7 @@ def read(source: Source, reading: Reading) -> Iterator[Fragment]:
             raise DataError("it is a workbook or another office document. Save the sheet as CSV")
         arrays, skipped = {}, []
         for info in archive.infolist():
-            member = sources.guarded(archive.open(info), info.compress_size, reading.limits)
+            member = guarded(archive.open(info), info.compress_size, reading.limits)
             reader, name = NpyReader(member, reading.limits), info.filename.removesuffix(".npy")
             if reader.is_plain:
                 arrays[name] = reader
@@ -62,7 +61,7 @@ def _imitation(arrays: dict[str, NpyReader], name: str) -> Iterator[Fragment]:
         yield Fragment(batch, Place(name, "episode", episode), is_episode=True)
 
 
-def write(datasets: Iterable[Dataset], path: Path) -> None:
+def write(datasets: Iterable[EpisodeSet], path: Path) -> None:
     """An array's header states its length, so each is gathered in a temporary file first."""
     with contextlib.ExitStack() as stack:
         spools, empties, steps = {}, {}, 0

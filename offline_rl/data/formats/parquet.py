@@ -10,12 +10,12 @@ import pyarrow.parquet as pq
 from offline_rl.core import files
 from offline_rl.core.errors import DataError
 from offline_rl.data import layout
-from offline_rl.data.dataset import Dataset
+from offline_rl.data.episode_set import EpisodeSet
 from offline_rl.data.formats import arrow
 from offline_rl.data.formats.fragments import Fragment
+from offline_rl.data.formats.source import Source
 from offline_rl.data.formats.tables import table_fragments
 from offline_rl.data.read_options import Reading
-from offline_rl.data.reading.sources import Source
 
 _ROW_GROUP_BYTES = 16 * 2**20
 
@@ -58,7 +58,7 @@ def _batches(file: pq.ParquetFile, reading: Reading) -> Iterator[pa.RecordBatch]
         yield from file.iter_batches(int(rows), row_groups=[index])
 
 
-def write(datasets: Iterable[Dataset], path: Path) -> None:
+def write(datasets: Iterable[EpisodeSet], path: Path) -> None:
     writer = None
     try:
         for dataset in _regrouped(datasets):
@@ -104,13 +104,13 @@ def _rewritten(path: Path, old: layout.Layout, new: layout.Layout, description: 
         narrow.unlink()
 
 
-def _regrouped(datasets: Iterable[Dataset]) -> Iterator[Dataset]:
+def _regrouped(datasets: Iterable[EpisodeSet]) -> Iterator[EpisodeSet]:
     """Join small datasets, so that row groups are not tiny."""
     held, size = [], 0
     for dataset in datasets:
         held.append(dataset)
         if (size := size + layout.size_in_bytes(dataset.batch)) >= _ROW_GROUP_BYTES:
-            yield Dataset.concatenate(held)
+            yield EpisodeSet.concatenate(held)
             held, size = [], 0
     if held:
-        yield Dataset.concatenate(held)
+        yield EpisodeSet.concatenate(held)

@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from offline_rl.core.batch import Batch, Tree, as_column, leaves, object_column
+from offline_rl.core.batch import Batch, Tree, as_column, leaves, object_column, tree_map
 from offline_rl.data import column_names as names
 from offline_rl.data.formats import values
-from offline_rl.data.formats.fragments import Fragment
+from offline_rl.data.formats.fragments import Fragment, check_lengths
 from offline_rl.data.read_options import Place, Reading
-from offline_rl.data.reading.columns import check_lengths, split_final_observation
 
 _SEQUENCES = (list, np.ndarray)
 
@@ -85,10 +84,20 @@ def episode_fragment(record: Mapping[str, Any], place: Place, reading: Reading, 
         else:  # said once, of the whole episode
             batch[key if ours != "t" else f"episode_{key}"] = column_of([value] * steps)
     if (obs := _find(record, "obs", reading)) and leaves(batch[obs]) and steps:
-        batch = split_final_observation(batch, obs, steps)
+        batch = _split_final_observation(batch, obs, steps)
     check_lengths(batch)
     has_ids = _length(record.get(_find(record, "eps_id", reading) or "")) is not None
     has_markers = any(
         _find(record, name, reading) for name in ("terminateds", "truncateds", "dones", "t", "episode_starts")
     )
     return Fragment(batch, place, is_episode=not has_ids and not (alone and has_markers))
+
+
+def _split_final_observation(batch: Batch, obs_name: str, steps: int) -> Batch:
+    """Make `new_obs` where there is one more observation than steps. Other such columns lose their first row."""
+    obs = batch[obs_name]
+    if len(leaves(obs)[0]) != steps + 1:
+        return batch
+    longer = {name: column for name, column in batch.items() if all(len(x) == steps + 1 for x in leaves(column))}
+    batch = Batch(batch, **tree_map(lambda leaf: leaf[1:], longer))
+    return Batch({"new_obs": batch[obs_name]} | batch | {obs_name: tree_map(lambda leaf: leaf[:-1], obs)})

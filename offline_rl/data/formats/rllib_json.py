@@ -8,10 +8,9 @@ import numpy as np
 from offline_rl.core.batch import Batch, Tree, leaves, tree_map
 from offline_rl.core.errors import DataError
 from offline_rl.data.formats import packed
-from offline_rl.data.formats.fragments import Fragment
+from offline_rl.data.formats.fragments import Fragment, check_lengths
 from offline_rl.data.formats.records import column_of
 from offline_rl.data.read_options import Place, Reading
-from offline_rl.data.reading.columns import check_lengths
 
 
 def is_batch(record: Any) -> bool:

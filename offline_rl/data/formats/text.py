@@ -4,8 +4,8 @@ import codecs
 import io
 from collections.abc import Iterator
 
+from offline_rl.data.formats.source import Source
 from offline_rl.data.read_options import Limits
-from offline_rl.data.reading.sources import Source
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",

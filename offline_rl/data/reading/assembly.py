@@ -10,11 +10,11 @@ import numpy as np
 from offline_rl.core.batch import Batch, tree_map
 from offline_rl.core.errors import DataError
 from offline_rl.data import layout
-from offline_rl.data.dataset import Dataset
+from offline_rl.data.episode_set import EpisodeSet, ends
 from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.header import Header
 from offline_rl.data.read_options import Place, Reading
-from offline_rl.data.reading.boundaries import BY_ID, FILE, NUMBER, SERIAL, Segmenter, ends, group
+from offline_rl.data.reading.boundaries import BY_ID, FILE, NUMBER, SERIAL, Segmenter, group
 from offline_rl.data.reading.columns import LONE_DONE, MAYBE_DISCRETE, standardize
 
 _HAS_T = "$has_t"
@@ -25,7 +25,7 @@ _WORKING = (SERIAL, FILE, NUMBER, LONE_DONE, MAYBE_DISCRETE, _HAS_T)
 class Chunk:
     """Whole episodes, and where each of their rows came from."""
 
-    dataset: Dataset
+    dataset: EpisodeSet
     files: list[Place]
     origins: Batch
 
@@ -113,7 +113,7 @@ class Assembler:
             return
         batch, self.held = layout.join(self.held), []
         order, offsets = group(batch, bool(batch[_HAS_T].all()))
-        found = Dataset(batch if order is None else batch.rows(order), offsets, self.header)
+        found = EpisodeSet(batch if order is None else batch.rows(order), offsets, self.header)
         del batch
         if not final:
             waiting = self._waiting(found, arrival := np.arange(found.steps) if order is None else order)
@@ -128,7 +128,7 @@ class Assembler:
             self._check_not_resumed(found)
             yield self._completed(found)
 
-    def _waiting(self, found: Dataset, arrival: np.ndarray) -> np.ndarray:
+    def _waiting(self, found: EpisodeSet, arrival: np.ndarray) -> np.ndarray:
         """Which episodes may yet get more rows: those that got some in this round, and are not evidently whole."""
         batch, first, last = found.batch, found.offsets[:-1], found.offsets[1:] - 1
         whole = ends(batch)[last] & (~batch[_HAS_T][last] | (batch["t"][last] == found.lengths - 1))
@@ -136,7 +136,7 @@ class Assembler:
         by_id = batch[SERIAL][first] == BY_ID
         return (by_id & ~whole & (latest >= self.held_over)) | (latest == len(arrival) - 1)
 
-    def _check_not_resumed(self, found: Dataset) -> None:
+    def _check_not_resumed(self, found: EpisodeSet) -> None:
         """Refuse to split an episode whose rows lie further apart than the memory limit."""
         if self.budget == float("inf"):
             return
@@ -155,7 +155,7 @@ class Assembler:
             if not whole[i]:
                 self.unfinished[key] = (int(batch[FILE][b]), int(t[a]), int(t[b]))
 
-    def _without_damaged(self, found: Dataset) -> Dataset:
+    def _without_damaged(self, found: EpisodeSet) -> EpisodeSet:
         """Leave out the episodes that may have had steps in a place that could not be read."""
         batch, first, last = found.batch, found.offsets[:-1], found.offsets[1:] - 1
         t, has_t = batch["t"], batch[_HAS_T][first]
@@ -180,7 +180,7 @@ class Assembler:
         self.reading.dropped_episodes += int(damaged.sum())
         return found.select(~damaged)
 
-    def _completed(self, found: Dataset) -> Chunk:
+    def _completed(self, found: EpisodeSet) -> Chunk:
         batch, first, last = Batch(found.batch), found.offsets[:-1], found.offsets[1:] - 1
         if not batch[_HAS_T].all():
             batch["t"] = np.where(batch[_HAS_T], batch["t"], np.arange(found.steps) - np.repeat(first, found.lengths))
@@ -208,7 +208,7 @@ class Assembler:
             batch["truncateds"] = batch["truncateds"] | np.isin(np.arange(found.steps), unmarked)
         columns = batch.without(*_WORKING, *(("has_new_obs",) if batch["has_new_obs"].all() else ()))
         ordered = Batch(columns.select(*layout.CORE) | columns)
-        return Chunk(Dataset(ordered, found.offsets, found.header), self.files, batch.select(FILE, NUMBER))
+        return Chunk(EpisodeSet(ordered, found.offsets, found.header), self.files, batch.select(FILE, NUMBER))
 
 
 def _is_whole(numbers: np.ndarray) -> bool:

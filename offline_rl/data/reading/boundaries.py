@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from offline_rl.core.batch import Batch, leaves, take
+from offline_rl.core.batch import Batch
 from offline_rl.core.errors import DataError
+from offline_rl.data.episode_set import continues, ends
 from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.read_options import Place, Reading
 from offline_rl.data.reading.columns import LONE_DONE
@@ -11,21 +12,6 @@ from offline_rl.data.reading.columns import LONE_DONE
 SERIAL, FILE, NUMBER = "$serial", "$file", "$number"
 """Working columns: an episode's number where the file's structure or flags settle it, or else -1; and the place."""
 BY_ID = -1
-
-
-def ends(batch: Batch) -> np.ndarray:
-    return batch["terminateds"] | batch["truncateds"]
-
-
-def continues(batch: Batch, rows: np.ndarray, next_rows: np.ndarray) -> np.ndarray:
-    """Whether each row's `new_obs` is the other row's `obs`, up to rounding."""
-    same = np.ones(len(rows), bool)
-    for new, following in zip(leaves(take(batch["new_obs"], rows)), leaves(take(batch["obs"], next_rows))):
-        equal = new == following
-        if new.dtype.kind == "f" and not equal.all():
-            equal = np.isclose(new, following, rtol=1e-4, atol=1e-6) | ~np.isfinite(new + following)
-        same &= equal.all(axis=tuple(range(1, equal.ndim)))
-    return same
 
 
 class Segmenter:

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from offline_rl.core.batch import Batch, Tree, leaves, named_leaves, object_column, tree_map
+from offline_rl.core.batch import Batch, Tree, leaves, object_column
 from offline_rl.core.errors import DataError
 from offline_rl.data import column_names as names
 from offline_rl.data import layout
@@ -148,25 +148,3 @@ def _interpret_dones(batch: Batch) -> None:
         batch["terminateds"] = dones & ~batch["truncateds"]
     else:
         batch["terminateds"] = batch[LONE_DONE] = dones
-
-
-def check_lengths(batch: Batch) -> None:
-    lengths = {}
-    for name, leaf in named_leaves(batch):
-        if not np.ndim(leaf):
-            raise DataError(f"{name} is a single value, where a list with one for each step should be")
-        lengths[name] = len(leaf)
-    usual = max(set(lengths.values()), key=list(lengths.values()).count, default=0)
-    for name, length in lengths.items():
-        if length != usual:
-            raise DataError(f"the columns are ragged: {name} has {length} rows, and the others {usual}")
-
-
-def split_final_observation(batch: Batch, obs_name: str, steps: int) -> Batch:
-    """Make `new_obs` where there is one more observation than steps. Other such columns lose their first row."""
-    obs = batch[obs_name]
-    if len(leaves(obs)[0]) != steps + 1:
-        return batch
-    longer = {name: column for name, column in batch.items() if all(len(x) == steps + 1 for x in leaves(column))}
-    batch = Batch(batch, **tree_map(lambda leaf: leaf[1:], longer))
-    return Batch({"new_obs": batch[obs_name]} | batch | {obs_name: tree_map(lambda leaf: leaf[:-1], obs)})

@@ -7,10 +7,10 @@ from gymnasium.spaces import Box, Space
 
 from offline_rl.core import spaces
 from offline_rl.core.batch import Tree, tree_map
-from offline_rl.data.dataset import Dataset
+from offline_rl.data.episode_set import AnySet
 
 
-def fit(dataset: Dataset, observation_space: Space, action_space: Space, normalized_actions: bool = False) -> Dataset:
+def fit(dataset: AnySet, observation_space: Space, action_space: Space, normalized_actions: bool = False) -> AnySet:
     columns = {name: _unflattened(observation_space, dataset[name], one_hot=True) for name in ("obs", "new_obs")}
     columns["actions"] = _unflattened(action_space, dataset["actions"], one_hot=False)
     fitted = dataset.with_columns(**columns).with_spaces(observation_space, action_space)

@@ -8,20 +8,19 @@ import pyarrow as pa
 
 from offline_rl.core.batch import Batch, Tree, as_column, leaves, object_column, tree_map
 from offline_rl.data import header, layout
-from offline_rl.data.dataset import Dataset
+from offline_rl.data.episode_set import EpisodeSet
 from offline_rl.data.formats import values
-from offline_rl.data.formats.fragments import Fragment
+from offline_rl.data.formats.fragments import Fragment, check_lengths
 from offline_rl.data.formats.tables import table_fragments
 from offline_rl.data.header import Header
-from offline_rl.data.loading import assemble, joined, sound_datasets
 from offline_rl.data.read_options import Place, Reading, ReadOptions
-from offline_rl.data.reading.columns import check_lengths
+from offline_rl.data.reading.chunks import assemble, joined, sound_datasets
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
-def from_arrays(columns: Mapping[str, Any], known: Header) -> Dataset:
+def from_arrays(columns: Mapping[str, Any], known: Header) -> EpisodeSet:
     batch = Batch(as_column(columns))
     check_lengths(batch)
     fragment = _fragment(batch, "the arrays", known, _is_standard(batch))
@@ -41,12 +40,12 @@ def _is_standard(batch: Batch) -> bool:
     )
 
 
-def from_arrow(table: pa.Table, options: Mapping[str, Any]) -> Dataset:
+def from_arrow(table: pa.Table, options: Mapping[str, Any]) -> EpisodeSet:
     reading = Reading(ReadOptions.of(options))
     return _dataset(table_fragments([table], table.schema, "the table", reading), reading, "the table")
 
 
-def from_pandas(frame: "pd.DataFrame", options: Mapping[str, Any]) -> Dataset:
+def from_pandas(frame: "pd.DataFrame", options: Mapping[str, Any]) -> EpisodeSet:
     is_ours = header.KEY in frame.attrs
     known, layouts = header.parse(frame.attrs[header.KEY]) if is_ours else (Header(), {})
     frame = frame.reset_index(drop=not any(frame.index.names))
@@ -74,5 +73,5 @@ def _fragment(batch: Batch, name: str, known: Header, is_ours: bool) -> Fragment
     return Fragment(tree_map(np.asarray, batch), Place(name, "row"), numbers, header=known, is_ours=is_ours)
 
 
-def _dataset(fragments: Iterable[Fragment], reading: Reading, name: str) -> Dataset:
+def _dataset(fragments: Iterable[Fragment], reading: Reading, name: str) -> EpisodeSet:
     return joined(list(sound_datasets(assemble(fragments, reading, float("inf")), reading, name)), [name])

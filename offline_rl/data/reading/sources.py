@@ -3,14 +3,12 @@
 import fnmatch
 import functools
 import glob
-import io
 import re
 import tarfile
 import urllib.parse
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, NoReturn
 
@@ -19,53 +17,15 @@ import pyarrow as pa
 from offline_rl.core import addresses
 from offline_rl.core.errors import DataError, suggestion
 from offline_rl.data.column_names import natural_order
+from offline_rl.data.formats import journal
+from offline_rl.data.formats.source import Source, guarded
 from offline_rl.data.read_options import Limits
 
-JOURNAL_SUFFIX = ".journal"
 UNFINISHED_UPLOAD = "offline-rl-unfinished-upload"
 _CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh": "bz2", b"\x04\x22\x4d\x18": "lz4"}
 ERRORS = (zipfile.BadZipFile, tarfile.TarError, zlib.error, pa.ArrowException)
 """What the libraries for archives and compression raise on damaged input."""
-_MAX_GROWTH = 200
 _MAX_ARCHIVE_DEPTH = 3
-
-
-@dataclass(frozen=True)
-class Source:
-    """One file. `open` gives its bytes, already unpacked if it was compressed."""
-
-    name: str
-    open: Callable[[], IO[bytes]]
-    size: int
-    """Bytes as stored."""
-    found_by_search: bool = False
-    """Whether it turned up in a folder or an archive, and so may be a note rather than data."""
-    local: Path | None = None
-    """Where it is on disk, if it can be read from there as it is."""
-
-    @property
-    def path(self) -> PurePosixPath:
-        return PurePosixPath(self.name.replace("\\", "/"))
-
-    def head(self, size: int = 512) -> bytes:
-        with self.open() as file:
-            return file.read(size)
-
-    def read(self, limits: Limits) -> bytes:
-        with self.open() as file:
-            blocks, size = [], 0
-            while block := file.read(2**20):
-                blocks.append(block)
-                if (size := size + len(block)) > limits.unpacked_bytes:
-                    raise limits.exceeded("unpacked_bytes", "its size")
-            return b"".join(blocks)
-
-    def open_seekable(self, limits: Limits) -> IO[bytes]:
-        file = self.open()
-        if file.seekable():
-            return file
-        file.close()
-        return io.BytesIO(self.read(limits))
 
 
 def find(path: str, limits: Limits) -> list[Source]:
@@ -96,7 +56,7 @@ def is_hidden(relative: str) -> bool:
 
 def _local(text: str) -> list[Source]:
     path = Path(text).expanduser()
-    names = [str(path), f"{path}{JOURNAL_SUFFIX}"]
+    names = [str(path), f"{path}{journal.SUFFIX}"]
     matches, searched = [Path(name) for name in names if Path(name).exists()], False
     if not matches and glob.has_magic(text):
         matches = [Path(match) for name in names for match in glob.glob(name, recursive=True)]  # noqa: PTH207
@@ -205,28 +165,3 @@ def _tar_members(source: Source, limits: Limits) -> list[Source]:
         Source(f"{source.name}/{info.name}", functools.partial(archive.extractfile, info), info.size, True)
         for info in members
     ]
-
-
-def guarded(unpacked: IO[bytes], stored_size: int, limits: Limits) -> IO[bytes]:
-    """A stream that refuses to grow without bound."""
-    return io.BufferedReader(_Guard(unpacked, max(limits.unpacked_bytes, _MAX_GROWTH * stored_size), limits), 2**16)
-
-
-class _Guard(io.RawIOBase):
-    def __init__(self, file: IO[bytes], allowance: int, limits: Limits) -> None:
-        self.file, self.allowance, self.limits = file, allowance, limits
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self.file.read(len(buffer))
-        self.allowance -= len(data)
-        if self.allowance < 0:
-            raise self.limits.exceeded("unpacked_bytes", "its decompressed size")
-        buffer[: len(data)] = data
-        return len(data)
-
-    def close(self) -> None:
-        self.file.close()
-        super().close()

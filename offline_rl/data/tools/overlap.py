@@ -9,12 +9,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from offline_rl.core import addresses
-from offline_rl.data import formats
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.formats import journal
 from offline_rl.data.loading import PathLike, Sources, Stream, listed
 from offline_rl.data.reading.sources import is_hidden, local_path
-from offline_rl.data.writing import saving as writing
+from offline_rl.data.writing import saving
 
 
 def paths_of(sources: Sources) -> list[str]:
@@ -24,7 +23,7 @@ def paths_of(sources: Sources) -> list[str]:
 
 def is_same_file(source: str, out: PathLike) -> bool:
     if addresses.is_remote(source) or addresses.is_remote(os.fspath(out)):
-        return _remote_place(source) == _remote_place(os.fspath(out)) and bool(formats.format_of(_remote_place(source)))
+        return _remote_place(source) == _remote_place(os.fspath(out)) and bool(saving.format_of(_remote_place(source)))
     return local_path(source).is_file() and local_path(source).resolve() == local_path(os.fspath(out)).resolve()
 
 
@@ -37,7 +36,7 @@ def overlaps(source: str, out: PathLike, file_format: str | None = None) -> bool
         read, written = _remote_place(source), _remote_place(out)
         inside = _new_file(written, file_format or "parquet", addresses.parse(out).place.endswith("/"))
         return inside.is_relative_to(read) or read.is_relative_to(written) or fnmatch.fnmatch(str(inside), str(read))
-    written, file_format, is_folder = writing.destination(out, file_format)
+    written, file_format, is_folder = saving.destination(out, file_format)
     # Writing replaces a link, but what it points to is spared too.
     places = {written.resolve(), written.parent.resolve() / written.name}
     pattern = local_path(source)

@@ -4,20 +4,28 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
 from offline_rl.core.errors import DataError
-from offline_rl.data.dataset import Dataset, choose_episodes
-from offline_rl.data.formats import format_of
+from offline_rl.data.dataset import Dataset
+from offline_rl.data.episode_set import choose_episodes
 from offline_rl.data.loading import PathLike, Sources, datasets_of, listed, source_names
+from offline_rl.data.read_options import ReadKeywords
 from offline_rl.data.tally import Tally
 from offline_rl.data.tools.overlap import is_same_file, overlaps, paths_of
-from offline_rl.data.writing.saving import LOSSLESS, check_writable, write
+from offline_rl.data.writing.saving import LOSSLESS, check_writable, format_of, write
 
 Progress = Callable[[int], None]
 Totals = dict[str, Any]
+
+
+class ConvertKeywords(ReadKeywords, total=False):
+    overwrite: bool
+    file_format: str | None
+    shard_bytes: int | None
+    progress: Progress | None
 
 
 def convert(
@@ -28,7 +36,7 @@ def convert(
     file_format: str | None = None,
     shard_bytes: int | None = None,
     progress: Progress | None = None,
-    **options: Any,
+    **options: Unpack[ReadKeywords],
 ) -> Totals:
     """Write `source` in the format that `file_format`, or else the suffix of `out`, names."""
     if not _is_safe_in_place(source, out, file_format, options):
@@ -38,7 +46,7 @@ def convert(
     )
 
 
-def merge(sources: Sources, out: PathLike, **options: Any) -> Totals:
+def merge(sources: Sources, out: PathLike, **options: Unpack[ConvertKeywords]) -> Totals:
     """Join datasets. Episodes stay apart, and an id that is taken is replaced. Takes the keywords of `convert`."""
     return convert(sources, out, **options)
 
@@ -52,7 +60,7 @@ def split(
     seed: int = 0,
     overwrite: bool = False,
     progress: Progress | None = None,
-    **options: Any,
+    **options: Unpack[ReadKeywords],
 ) -> tuple[Totals, Totals]:
     """Write a random `fraction` of the episodes to `held_out`, and the others to `out`."""
     if overlaps(os.fspath(out), held_out) or overlaps(os.fspath(held_out), out):
@@ -78,7 +86,7 @@ def filter_episodes(
     best_fraction: float | None = None,
     overwrite: bool = False,
     progress: Progress | None = None,
-    **options: Any,
+    **options: Unpack[ReadKeywords],
 ) -> Totals:
     """Keep the episodes within the bounds, which are inclusive, and of those the `best_fraction` by return."""
     by_return = (min_return, max_return, best_fraction) != (None, None, None)
@@ -121,7 +129,7 @@ def _refuse_overlap(source: Sources, out: PathLike, file_format: str | None = No
             )
 
 
-def _is_safe_in_place(source: Sources, out: PathLike, file_format: str | None, options: dict[str, Any]) -> bool:
+def _is_safe_in_place(source: Sources, out: PathLike, file_format: str | None, options: ReadKeywords) -> bool:
     """One file may be converted onto itself where that leaves nothing out."""
     parts = listed(source)
     return (
@@ -137,7 +145,7 @@ def _within(values: np.ndarray, low: float | None, high: float | None) -> np.nda
     return (values >= (-np.inf if low is None else low)) & (values <= (np.inf if high is None else high))
 
 
-def _tally(source: Sources, options: dict[str, Any]) -> Tally:
+def _tally(source: Sources, options: ReadKeywords) -> Tally:
     tally = Tally()
     for _ in tally.counting(datasets_of(source, options)):
         pass
@@ -146,7 +154,7 @@ def _tally(source: Sources, options: dict[str, Any]) -> Tally:
 
 def _copy(
     source: Sources,
-    options: dict[str, Any],
+    options: ReadKeywords,
     keep: np.ndarray | None,
     out: PathLike,
     progress: Progress | None,

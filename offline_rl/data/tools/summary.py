@@ -1,13 +1,14 @@
 """What a dataset holds, found in one pass over it."""
 
 import collections
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
 from offline_rl.core.batch import named_leaves
 from offline_rl.data import layout, objects
 from offline_rl.data.loading import Sources, datasets_of
+from offline_rl.data.read_options import ReadKeywords
 from offline_rl.data.tally import Tally
 
 
@@ -34,7 +35,7 @@ class _Moments:
         return {name: float(value) for name, value in values.items()}
 
 
-def inspect(path: Sources, **options: Any) -> dict[str, Any]:
+def inspect(path: Sources, **options: Unpack[ReadKeywords]) -> dict[str, Any]:
     """Sizes, spaces, returns and column statistics, as `inspect --json` prints them. Takes the options of `load`."""
     tally, moments = Tally(), collections.defaultdict[str, _Moments](_Moments)
     for dataset in tally.counting(datasets_of(path, options)):

@@ -2,21 +2,23 @@
 
 import collections
 import hashlib
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Unpack
 
 import numpy as np
 
 from offline_rl.core.batch import leaves
 from offline_rl.data.loading import PathLike, Stream
-from offline_rl.data.read_options import Place, Problem, Reading
+from offline_rl.data.read_options import Place, Problem, Reading, ReadKeywords
 from offline_rl.data.reading import checks
 from offline_rl.data.reading.assembly import Chunk
 from offline_rl.data.reading.checks import Findings
+from offline_rl.data.reading.chunks import read_chunks
 
 LISTED_PER_KIND = 100
 
 
-def validate(path: PathLike | list[PathLike], **options: Any) -> dict[str, Any]:
+def validate(path: PathLike | Sequence[PathLike], **options: Unpack[ReadKeywords]) -> dict[str, Any]:
     """Find every fault, as `offline-rl validate --json` prints them. `valid` says whether there is none.
 
     `counts` covers all faults, and `faults` lists the first hundred of each kind. Takes the options of `load`.
@@ -39,7 +41,7 @@ def validate(path: PathLike | list[PathLike], **options: Any) -> dict[str, Any]:
         checks.missing_ends,
         _Duplicates(),
     )
-    for chunk in source.chunks(reading, source.options.limits.memory_bytes):
+    for chunk in read_chunks(source.paths, reading, source.options.limits.memory_bytes):
         steps, episodes = steps + chunk.dataset.steps, episodes + chunk.dataset.episodes
         for _, problem in (finding for check in all_checks for finding in check(chunk)):
             note(problem)

@@ -12,14 +12,14 @@ import numpy as np
 from offline_rl.core import files
 from offline_rl.core.batch import named_leaves
 from offline_rl.core.errors import DataError, warn
-from offline_rl.data import formats, layout
-from offline_rl.data.dataset import Dataset
+from offline_rl.data import layout
+from offline_rl.data.episode_set import EpisodeSet
 from offline_rl.data.formats import journal, jsonl
 from offline_rl.data.header import Header
-from offline_rl.data.loading import assemble
 from offline_rl.data.read_options import Reading, ReadOptions
-from offline_rl.data.writing import ownership
-from offline_rl.data.writing import saving as writing
+from offline_rl.data.reading import recognition
+from offline_rl.data.reading.chunks import assemble
+from offline_rl.data.writing import ownership, saving
 
 
 class _Log:
@@ -66,13 +66,13 @@ class _File:
             _end_in_a_whole_line(self.path)
         self._fold()
 
-    def start_over(self, episode: Dataset) -> None:
+    def start_over(self, episode: EpisodeSet) -> None:
         """Replace all that is stored by one episode, in one step."""
         with files.replacing(self.path) as partial:
-            formats.WRITERS[self.format]([episode], partial)
+            saving.WRITERS[self.format]([episode], partial)
         self.journal.unlink(missing_ok=True)
 
-    def add(self, episode: Dataset) -> None:
+    def add(self, episode: EpisodeSet) -> None:
         self.log = self.log or _Log(self.path if self.in_place else self.journal)
         if self.in_place:
             self.log.add(b"".join(jsonl.encode(episode)))
@@ -91,7 +91,7 @@ class _File:
         datasets = _stored(self.path)
         if first := next(datasets, None):
             with files.replacing(self.path) as partial:
-                formats.WRITERS[self.format](itertools.chain([first], datasets), partial)
+                saving.WRITERS[self.format](itertools.chain([first], datasets), partial)
         self.journal.unlink()
 
 
@@ -108,14 +108,14 @@ class Appender:
         file_format: str | None,
         shard_bytes: int | None,
     ) -> None:
-        self.path, self.format, self.is_folder = writing.destination(path, file_format)
-        if self.format not in writing.LOSSLESS:
+        self.path, self.format, self.is_folder = saving.destination(path, file_format)
+        if self.format not in saving.LOSSLESS:
             raise DataError(f"Record to .jsonl or .parquet, and convert that to {self.format} afterwards.")
         if append and overwrite:
             raise DataError("--append and --overwrite contradict each other. Choose one.")
         if shard_bytes is not None and not self.is_folder:
             raise DataError(f"--shard-bytes is for a folder of shards. End {self.path} in /.")
-        self.next_id, self.shard_bytes = 0, shard_bytes or writing.SHARD_BYTES
+        self.next_id, self.shard_bytes = 0, shard_bytes or saving.SHARD_BYTES
         writer = ownership.new_writer()
         self._names = ownership.shard_names(writer, self.format)
         self._core: layout.Layout = {}
@@ -160,7 +160,7 @@ class Appender:
         if not self.is_folder:
             self._file.repair()
 
-    def add(self, episode: Dataset) -> None:
+    def add(self, episode: EpisodeSet) -> None:
         if self._core:
             try:
                 layout.widen(self._core, layout.layout_of(episode.batch.select(*layout.CORE)))
@@ -211,7 +211,7 @@ def _replaceable_shards(folder: Path) -> list[Path]:
     return shards
 
 
-def _not_finite(episode: Dataset) -> str | None:
+def _not_finite(episode: EpisodeSet) -> str | None:
     for name, column in named_leaves(episode.batch.select("obs", "actions", "rewards", "new_obs")):
         if column.dtype.kind == "f" and not (finite := np.isfinite(column)).all():
             step = np.argwhere(~finite)[0, 0]
@@ -219,12 +219,12 @@ def _not_finite(episode: Dataset) -> str | None:
     return None
 
 
-def _stored(path: Path) -> Iterator[Dataset]:
+def _stored(path: Path) -> Iterator[EpisodeSet]:
     """What a recording holds so far, unchecked: a NaN is the user's to deal with, and no reason to lose the rest."""
     if not path.exists() and not journal.path_for(path).exists():
         return
     reading = Reading(ReadOptions(), quiet=True)
-    for chunk in assemble(formats.read(str(path), reading), reading, reading.limits.memory_bytes):
+    for chunk in assemble(recognition.read(str(path), reading), reading, reading.limits.memory_bytes):
         yield chunk.dataset
 
 

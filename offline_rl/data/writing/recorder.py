@@ -14,7 +14,7 @@ from offline_rl.core.batch import Batch, Tree, concatenate, object_column, tree_
 from offline_rl.core.environments import env_id
 from offline_rl.core.errors import DataError
 from offline_rl.data import layout
-from offline_rl.data.dataset import Dataset
+from offline_rl.data.episode_set import EpisodeSet
 from offline_rl.data.formats.records import column_of
 from offline_rl.data.header import Header
 from offline_rl.data.writing.appending import Appender
@@ -53,7 +53,7 @@ class EpisodeBuilder:
             }
         )
 
-    def finish(self, eps_id: int) -> Dataset:
+    def finish(self, eps_id: int) -> EpisodeSet:
         """The episode so far. One that no flag has ended is marked truncated."""
         steps, self.steps = self.steps, []
         steps[-1]["truncateds"] |= not steps[-1]["terminateds"]
@@ -70,7 +70,7 @@ class EpisodeBuilder:
         batch.update({name: column_of(values) for name, values in columns.items()})
         if any(infos):
             batch["infos"] = object_column(infos)
-        return Dataset(Batch(batch.select(*layout.CORE) | batch), np.array([0, len(steps)]), self.header)
+        return EpisodeSet(Batch(batch.select(*layout.CORE) | batch), np.array([0, len(steps)]), self.header)
 
 
 def one_row(space: Any, value: Any, name: str) -> Tree:

@@ -1,25 +1,47 @@
 """Writing datasets, so that the destination is always whole or untouched."""
 
 import contextlib
+import functools
 import itertools
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 
 from offline_rl.core import addresses, files
 from offline_rl.core.errors import DataError
-from offline_rl.data import formats, layout
-from offline_rl.data.dataset import Dataset
-from offline_rl.data.formats import journal
+from offline_rl.data import layout
+from offline_rl.data.episode_set import EpisodeSet
+from offline_rl.data.formats import csv_export, hdf5, journal, jsonl, minari, npz, parquet
 from offline_rl.data.reading import sources
 from offline_rl.data.writing import ownership
 from offline_rl.data.writing.remote import Upload
 
 SHARD_BYTES = 64 * 2**20
 LOSSLESS = ("jsonl", "json", "parquet", "jsonl.gz", "json.gz", "jsonl.zst", "json.zst")
+WRITERS: dict[str, Callable[[Iterable[EpisodeSet], Path], None]] = {
+    "jsonl": jsonl.write,
+    "json": jsonl.write,
+    "jsonl.gz": functools.partial(jsonl.write, codec="gzip"),
+    "json.gz": functools.partial(jsonl.write, codec="gzip"),
+    "jsonl.zst": functools.partial(jsonl.write, codec="zstd"),
+    "json.zst": functools.partial(jsonl.write, codec="zstd"),
+    "parquet": parquet.write,
+    "csv": csv_export.write,
+    "npz": npz.write,
+    "hdf5": hdf5.write,
+    "h5": hdf5.write,
+    "minari": minari.write,
+}
+
+
+def format_of(path: Path, requested: str | None = None) -> str | None:
+    """The format to write: the one requested, or the one that the suffix names."""
+    if requested is not None and requested not in WRITERS:
+        raise DataError(f"Unknown format '{requested}'. Choose from {', '.join(WRITERS)}.")
+    return requested or next((name for name in WRITERS if path.name.lower().endswith(f".{name}")), None)
 
 
 def destination(path: str | os.PathLike[str], file_format: str | None) -> tuple[Path, str, bool]:
@@ -29,13 +51,13 @@ def destination(path: str | os.PathLike[str], file_format: str | None) -> tuple[
         raise DataError(f"{addresses.without_credentials(text)}: a URI does not work here. Give a local path.")
     if local.is_dir() and (local.is_symlink() or local.name in ("", "..")):
         local = local.resolve()
-    named = formats.format_of(local)
-    chosen = formats.format_of(local, file_format)
+    named = format_of(local)
+    chosen = format_of(local, file_format)
     if chosen == "minari":
         return local, chosen, False
     is_folder = text.endswith(("/", os.sep)) or (named is None and local.is_dir())
     if chosen is None and not is_folder:
-        suffixes = ", ".join(f".{name}" for name in formats.WRITERS)
+        suffixes = ", ".join(f".{name}" for name in WRITERS)
         raise DataError(f"{text} does not name a format. End it in one of {suffixes}, or in / for a folder of shards.")
     if not is_folder and local.is_dir():
         raise DataError(f"{text} is a folder. End the path in / to write shards into it, or choose another.")
@@ -43,7 +65,7 @@ def destination(path: str | os.PathLike[str], file_format: str | None) -> tuple[
 
 
 def write(
-    datasets: Iterable[Dataset],
+    datasets: Iterable[EpisodeSet],
     path: str | os.PathLike[str],
     *,
     overwrite: bool = False,
@@ -62,7 +84,7 @@ def write(
                 if is_folder:
                     _write_shards(_not_empty(datasets), partial, file_format, shard_bytes or SHARD_BYTES)
                 else:
-                    formats.WRITERS[file_format](_not_empty(datasets), partial)
+                    WRITERS[file_format](_not_empty(datasets), partial)
                 _check_replaceable(local, overwrite, partial.is_dir())  # something may have come meanwhile
             journal.path_for(local).unlink(missing_ok=True)
     except OSError as error:
@@ -93,17 +115,17 @@ def _check_replaceable(path: Path, overwrite: bool, by_a_folder: bool) -> None:
         raise DataError(f"{path} is a file, so it is not replaced by a folder. Choose another path.")
 
 
-def _not_empty(datasets: Iterable[Dataset]) -> Iterator[Dataset]:
+def _not_empty(datasets: Iterable[EpisodeSet]) -> Iterator[EpisodeSet]:
     remaining = (dataset for dataset in datasets if dataset.episodes)
     if (first := next(remaining, None)) is None:
         raise DataError("There is no episode to write, so nothing was written.")
     return itertools.chain([first], remaining)
 
 
-def _write_shards(datasets: Iterator[Dataset], folder: Path, file_format: str, shard_bytes: int) -> None:
+def _write_shards(datasets: Iterator[EpisodeSet], folder: Path, file_format: str, shard_bytes: int) -> None:
     """Each shard holds whole episodes, about `shard_bytes` of them as they are in memory."""
 
-    def numbered_parts() -> Iterator[tuple[int, Dataset]]:
+    def numbered_parts() -> Iterator[tuple[int, EpisodeSet]]:
         written = 0.0
         for dataset in datasets:
             step_bytes = layout.size_in_bytes(dataset.batch) / dataset.steps
@@ -114,11 +136,11 @@ def _write_shards(datasets: Iterator[Dataset], folder: Path, file_format: str, s
     folder.mkdir()
     names = ownership.shard_names(ownership.new_writer(), file_format)
     for name, (_, parts) in zip(names, itertools.groupby(numbered_parts(), lambda part: part[0])):
-        formats.WRITERS[file_format]((part for _, part in parts), folder / name)
+        WRITERS[file_format]((part for _, part in parts), folder / name)
 
 
 def _upload(
-    datasets: Iterable[Dataset], uri: str, overwrite: bool, file_format: str | None, shard_bytes: int | None
+    datasets: Iterable[EpisodeSet], uri: str, overwrite: bool, file_format: str | None, shard_bytes: int | None
 ) -> None:
     """Write here first, so that only what is finished is sent."""
     upload, is_folder = Upload(uri, overwrite), addresses.parse(uri).place.endswith("/")

@@ -1,0 +1,192 @@
+"""Episodes in memory: what reading gives and writing takes. `Dataset` adds the ways to both."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, Self, TypeVar
+
+import numpy as np
+from gymnasium.spaces import Space
+
+from offline_rl.core import spaces
+from offline_rl.core.batch import Batch, Tree, as_column, leaves, object_column, take
+from offline_rl.core.errors import DataError
+from offline_rl.data import header, layout
+from offline_rl.data.header import Header
+
+
+class EpisodeSet:
+    """Whole episodes laid end to end: a batch of steps, where each episode starts, and the spaces."""
+
+    def __init__(self, batch: Batch, offsets: np.ndarray, header: Header | None = None) -> None:
+        self.batch, self.offsets, self.header = batch, offsets, header or Header()
+
+    # What it holds
+
+    @property
+    def steps(self) -> int:
+        return int(self.offsets[-1])
+
+    @property
+    def episodes(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self.batch)
+
+    @functools.cached_property
+    def observation_space(self) -> Space:
+        if self.header.observation_space is not None:
+            return self.header.observation_space
+        seen = layout.join([Batch(obs=self.batch["obs"]), Batch(obs=self.batch["new_obs"])])
+        return spaces.infer(seen["obs"], actions=False)
+
+    @functools.cached_property
+    def action_space(self) -> Space:
+        declared = self.header.action_space
+        return spaces.infer(self.batch["actions"], actions=True) if declared is None else declared
+
+    @property
+    def env_id(self) -> str | None:
+        return self.header.env_id
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return self.header.metadata
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.offsets)
+
+    @property
+    def returns(self) -> np.ndarray:
+        """The sum of each episode's rewards."""
+        if "rewards" not in self.batch:
+            raise DataError("The dataset has no rewards. If a column holds them, name it with --map rewards=COLUMN.")
+        return np.add.reduceat(self.batch["rewards"].astype(np.float64), self.offsets[:-1])
+
+    @property
+    def return_mean(self) -> float | None:
+        return float(self.returns.mean()) if "rewards" in self.batch else None
+
+    def description(self) -> dict[str, Any]:
+        return header.describe(self.header, (self.observation_space, self.action_space), layout.layout_of(self.batch))
+
+    def __len__(self) -> int:
+        return self.steps
+
+    def __getitem__(self, column: str) -> Tree:
+        return self.batch[column]
+
+    def __contains__(self, column: object) -> bool:
+        return column in self.batch
+
+    def __iter__(self) -> Iterator[Batch]:
+        return (self.episode(index) for index in range(self.episodes))
+
+    def __repr__(self) -> str:
+        return (
+            f"{type(self).__name__}({self.episodes:,} episodes, {self.steps:,} steps, columns {', '.join(self.batch)})"
+        )
+
+    # Parts
+
+    def episode(self, index: int) -> Batch:
+        index = range(self.episodes)[index]
+        return self.batch.rows(slice(self.offsets[index], self.offsets[index + 1]))
+
+    def rows_of(self, episodes: np.ndarray) -> np.ndarray:
+        lengths = self.lengths[episodes]
+        return np.repeat(self.offsets[:-1][episodes] - (lengths.cumsum() - lengths), lengths) + np.arange(lengths.sum())
+
+    def select(self, episodes: Sequence[int] | np.ndarray) -> Self:
+        """The episodes at these positions, or where this mask is true."""
+        episodes = np.asarray(episodes, None if len(episodes) else np.int64)
+        offsets = np.append(0, self.lengths[episodes].cumsum())
+        return type(self)(self.batch.rows(self.rows_of(episodes)), offsets, self.header)
+
+    def split(self, fraction: float, seed: int = 0) -> tuple[Self, Self]:
+        """The remaining episodes, and a random `fraction` of them. Each part gets at least one."""
+        held_out = choose_episodes(self.episodes, fraction, seed)
+        whole = self.with_spaces(self.observation_space, self.action_space)  # so that both parts agree on them
+        return whole.select(~held_out), whole.select(held_out)
+
+    def with_columns(self, **columns: Tree) -> Self:
+        """A dataset with these columns added or replaced."""
+        batch = Batch(self.batch, **as_column(columns))
+        if any(len(leaf) != self.steps for leaf in leaves(batch)):
+            raise DataError(f"Every column needs {self.steps} rows, one per step.")
+        return type(self)(batch, self.offsets, self.header)
+
+    def with_spaces(self, observation_space: Space, action_space: Space) -> Self:
+        """The same steps in the shapes and dtypes of these spaces."""
+        batch = Batch(self.batch)
+        for name, space in (("obs", observation_space), ("new_obs", observation_space), ("actions", action_space)):
+            batch[name] = spaces.conform(space, batch[name], name)
+        return type(self)(batch, self.offsets, Header(observation_space, action_space, self.env_id, self.metadata))
+
+    @classmethod
+    def concatenate(cls, datasets: Sequence[Self]) -> Self:
+        """All their episodes. One whose id is already taken gets a new id."""
+        if len(datasets) == 1:
+            return datasets[0]
+        lengths = np.concatenate([dataset.lengths for dataset in datasets])
+        joined = cls(
+            layout.join([dataset.batch for dataset in datasets]),
+            np.append(0, lengths.cumsum()),
+            functools.reduce(Header.merged, [dataset.header for dataset in datasets]),
+        )
+        return DistinctIds()(joined)
+
+
+AnySet = TypeVar("AnySet", bound=EpisodeSet)
+
+
+def choose_episodes(count: int, fraction: float, seed: int) -> np.ndarray:
+    """A mask over `count` episodes that picks a random `fraction`, but at least one and never all."""
+    if count < 2 or not 0 < fraction < 1:
+        raise DataError(
+            f"Splitting needs 2 or more episodes and a fraction between 0 and 1, not {count} and {fraction}."
+        )
+    return np.random.default_rng(seed).permutation(count) < np.clip(round(fraction * count), 1, count - 1)
+
+
+class DistinctIds:
+    """Passes datasets through, renumbering the episodes whose ids it has already seen."""
+
+    def __init__(self) -> None:
+        self.seen: set[str | int] = set()
+        self.next_number = 0
+
+    def __call__(self, dataset: AnySet) -> AnySet:
+        column = dataset.batch["eps_id"]
+        ids = column[dataset.offsets[:-1]].tolist()
+        if column.dtype != object:
+            self.next_number = max(self.next_number, max(ids, default=0) + 1)
+        distinct, taken = [], set(ids)
+        for original in ids:
+            new = original
+            while new in self.seen or (new != original and new in taken):
+                new = f"{original}-{self.next_number}" if isinstance(original, str) else self.next_number
+                self.next_number += 1
+            self.seen.add(new)
+            distinct.append(new)
+        if distinct == ids:
+            return dataset
+        numbers = object_column(distinct) if column.dtype == object else np.array(distinct)
+        return dataset.with_columns(eps_id=np.repeat(numbers, dataset.lengths))
+
+
+def ends(batch: Batch) -> np.ndarray:
+    return batch["terminateds"] | batch["truncateds"]
+
+
+def continues(batch: Batch, rows: np.ndarray, next_rows: np.ndarray) -> np.ndarray:
+    """Whether each row's `new_obs` is the other row's `obs`, up to rounding."""
+    same = np.ones(len(rows), bool)
+    for new, following in zip(leaves(take(batch["new_obs"], rows)), leaves(take(batch["obs"], next_rows))):
+        equal = new == following
+        if new.dtype.kind == "f" and not equal.all():
+            equal = np.isclose(new, following, rtol=1e-4, atol=1e-6) | ~np.isfinite(new + following)
+        same &= equal.all(axis=tuple(range(1, equal.ndim)))
+    return same

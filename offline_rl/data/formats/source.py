@@ -1,0 +1,74 @@
+"""What a format's reader is given: one file, wherever it lies and however it was packed."""
+
+import io
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
+
+from offline_rl.data.read_options import Limits
+
+_MAX_GROWTH = 200
+
+
+@dataclass(frozen=True)
+class Source:
+    """One file. `open` gives its bytes, already unpacked if it was compressed."""
+
+    name: str
+    open: Callable[[], IO[bytes]]
+    size: int
+    """Bytes as stored."""
+    found_by_search: bool = False
+    """Whether it turned up in a folder or an archive, and so may be a note rather than data."""
+    local: Path | None = None
+    """Where it is on disk, if it can be read from there as it is."""
+
+    @property
+    def path(self) -> PurePosixPath:
+        return PurePosixPath(self.name.replace("\\", "/"))
+
+    def head(self, size: int = 512) -> bytes:
+        with self.open() as file:
+            return file.read(size)
+
+    def read(self, limits: Limits) -> bytes:
+        with self.open() as file:
+            blocks, size = [], 0
+            while block := file.read(2**20):
+                blocks.append(block)
+                if (size := size + len(block)) > limits.unpacked_bytes:
+                    raise limits.exceeded("unpacked_bytes", "its size")
+            return b"".join(blocks)
+
+    def open_seekable(self, limits: Limits) -> IO[bytes]:
+        file = self.open()
+        if file.seekable():
+            return file
+        file.close()
+        return io.BytesIO(self.read(limits))
+
+
+def guarded(unpacked: IO[bytes], stored_size: int, limits: Limits) -> IO[bytes]:
+    """A stream that refuses to grow without bound."""
+    return io.BufferedReader(_Guard(unpacked, max(limits.unpacked_bytes, _MAX_GROWTH * stored_size), limits), 2**16)
+
+
+class _Guard(io.RawIOBase):
+    def __init__(self, file: IO[bytes], allowance: int, limits: Limits) -> None:
+        self.file, self.allowance, self.limits = file, allowance, limits
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.file.read(len(buffer))
+        self.allowance -= len(data)
+        if self.allowance < 0:
+            raise self.limits.exceeded("unpacked_bytes", "its decompressed size")
+        buffer[: len(data)] = data
+        return len(data)
+
+    def close(self) -> None:
+        self.file.close()
+        super().close()

@@ -1,0 +1,95 @@
+"""The whole way from paths to chunks of sound episodes."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from offline_rl.core import imports
+from offline_rl.core.addresses import without_credentials
+from offline_rl.core.environments import env_id, make_env
+from offline_rl.core.errors import DataError, warn
+from offline_rl.data.episode_set import AnySet, DistinctIds, EpisodeSet
+from offline_rl.data.formats.fragments import Fragment
+from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.reading import recognition
+from offline_rl.data.reading.assembly import Assembler, Chunk
+from offline_rl.data.reading.checks import non_finite
+from offline_rl.data.reading.columns import SameColumns
+from offline_rl.data.reading.fitting import fit, has_other_units
+
+
+def read_chunks(paths: Iterable[str], reading: Reading, budget: float) -> Iterator[Chunk]:
+    """Each path counts as a separate recording."""
+    compared = SameColumns(reading)
+    for path in paths:
+        empty, known = True, len(reading.problems)
+        for chunk in assemble(map(compared, recognition.read(path, reading)), reading, budget):
+            empty = False
+            yield chunk
+        if empty and len(reading.problems) == known:
+            reading.damage(Place(without_credentials(path)), "it is empty: there are no steps in it")
+
+
+def joined(datasets: list[AnySet], names: list[str]) -> AnySet:
+    try:
+        return datasets[0].concatenate(datasets)
+    except DataError as error:
+        raise DataError(f"{', '.join(names)} do not fit together: {error}.") from None
+
+
+def assemble(fragments: Iterable[Fragment], reading: Reading, budget: float) -> Iterator[Chunk]:
+    """Whole episodes, fitted to the environment if one is named."""
+    options = reading.options
+    if options.env is None:
+        if options.action_units == "normalized":
+            raise DataError("--action-units normalized needs the bounds to restore. Name the environment with --env.")
+        yield from Assembler(reading, budget)(fragments)
+        return
+    with make_env(options.env) as env:
+        both, name, horizon = (
+            (env.observation_space, env.action_space),
+            env_id(env),
+            getattr(env.spec, "max_episode_steps", None),
+        )
+
+    def questioning_units(fragment: Fragment) -> Fragment:
+        if fragment.from_rllib and options.action_units is None and has_other_units(both[1]):
+            message = (
+                "RLlib usually records actions normalised to [-1, 1], but these are read as the environment's. "
+                "Say which they are with --action-units normalized or --action-units env"
+            )
+            reading.doubt(Place(fragment.place.file), "action units", message)
+        return fragment
+
+    for chunk in Assembler(reading, budget, horizon)(map(questioning_units, fragments)):
+        try:
+            chunk.dataset = fit(chunk.dataset, *both, options.action_units == "normalized")
+        except DataError as error:
+            message = f"it does not fit {imports.name_of(options.env)}: {error}. Check --env"
+            reading.damage(Place(chunk.place_of(0).file), message, "spaces")
+            continue
+        chunk.dataset.header = dataclasses.replace(chunk.dataset.header, env_id=name)
+        yield chunk
+
+
+def sound_datasets(chunks: Iterable[Chunk], reading: Reading, name: str) -> Iterator[EpisodeSet]:
+    """Refuse non-finite values, or when salvaging leave their episodes out, and keep ids distinct."""
+    distinct, episodes = DistinctIds(), 0
+    for chunk in chunks:
+        sound = np.ones(chunk.dataset.episodes, bool)
+        for episode, problem in non_finite(chunk):
+            reading.damage(problem.place, problem.message, problem.kind)
+            sound[episode] = False
+        reading.dropped_episodes += int((~sound).sum())
+        if sound.any():
+            episodes += int(sound.sum())
+            yield distinct(chunk.dataset if sound.all() else chunk.dataset.select(sound))
+    if not episodes:
+        raise DataError(f"{name} has no sound episode. {reading.problems[0] if reading.problems else 'It is empty.'}")
+    if problems := reading.problems:
+        listed = "".join(f"\n  {problem}" for problem in problems[:20]) + ("\n  ..." if problems[20:] else "")
+        warn(
+            f"Salvaged {episodes:,} episodes. Left out {len(problems):,} damaged places, and "
+            f"{reading.dropped_episodes:,} readable episodes that they touch:{listed}"
+        )
