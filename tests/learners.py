@@ -9,7 +9,7 @@ from offline_rl.acting.collector import Collector
 from offline_rl.acting.model_policy import ModelPolicy
 from offline_rl.algorithms import ALGORITHMS
 from offline_rl.algorithms.config import Task
-from offline_rl.algorithms.policy_gradient import PolicyGradient
+from offline_rl.algorithms.families.policy_gradient import PolicyGradient
 from offline_rl.core import spaces
 from offline_rl.models.model import build_model
 from offline_rl.readers.reader import Reader
@@ -57,11 +57,10 @@ def batch_for(algorithm):
     """A train batch as the algorithm's loop would give it."""
     model = algorithm.model
     if isinstance(algorithm, PolicyGradient):
-        return training_batch(algorithm.postprocess(collect(model)), model)
+        return training_batch(algorithm, collect(model))
     shape = model.batch_shape(getattr(algorithm.config, "n_step", 1), 0.9)
-    batch = Reader(
-        demos_for(model), 60, seed=0, shape=shape, prepare=algorithm.prepare if algorithm.prepares else None
-    ).next()
+    algorithm.fit(demos := demos_for(model))
+    batch = Reader(demos, 60, seed=0, shape=shape, prepare=algorithm.prepare if algorithm.prepares else None).next()
     return Batch(batch, weights=torch.ones(batch.count, *[1] * model.is_recurrent))
 
 

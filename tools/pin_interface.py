@@ -19,7 +19,7 @@ MEMBERS = {
     "Evaluation": "return_mean return_interval success_rate success_interval as_dict",
     "ImitationModel": "custom_loss metrics",
     "Model": "forward distribution initial_state build_encoder build_memory custom_loss custom_optimizers metrics "
-    "make_reader device",
+    "make_reader critic_values device",
     "ModelOutput": "distribution value state features",
     "Policy": "compute_actions",
     "Reader": "next",

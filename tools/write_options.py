@@ -7,8 +7,8 @@ from gymnasium.spaces import Box
 
 from offline_rl.algorithms import ALGORITHMS
 from offline_rl.algorithms.config import Task
+from offline_rl.algorithms.own_policy import OwnPolicyConfig
 from offline_rl.core.options import Options, dotted
-from offline_rl.training.plan import CustomPolicyConfig
 
 PAGE = Path(__file__).parent.parent / "docs/options.md"
 INTRODUCTION = """\
@@ -39,7 +39,7 @@ def described(config, prefix=""):
 def page():
     task = Task(Box(-1, 1, (3,)), Box(-1, 1, (1,)), 100_000)
     configs = {name: kind.Config.build(kind.defaults(task)) for name, kind in ALGORITHMS.items()}
-    configs["own policy"] = CustomPolicyConfig()
+    configs["own policy"] = OwnPolicyConfig()
     rows = {}
     for name, config in configs.items():
         values = dotted(config.as_dict())

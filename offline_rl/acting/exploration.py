@@ -73,6 +73,10 @@ class NoisyPolicy:
         self.policy.set_weights(weights[0])
         self.steps = weights[1]
 
+    def advance(self, steps: int) -> dict[str, float]:
+        self.steps = steps
+        return {"exploration_scale": self.scale}
+
     @property
     def scale(self) -> float:
         config, start = self.config, self.config.random_timesteps

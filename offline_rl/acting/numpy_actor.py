@@ -36,7 +36,7 @@ class NumpyActor:
             and (not model.config.squash_actions or (action.is_bounded() and model.config.normalize_actions))
         )
         return (
-            not model.is_custom
+            model.is_builtin
             and model.device.type == "cpu"
             and not model.is_recurrent
             and model.config.fcnet_activation in _ACTIVATIONS

@@ -1,14 +1,23 @@
-"""One file per algorithm: a frozen config, then the losses."""
+"""One file per algorithm: its config, its defaults with and without demonstrations, and its losses."""
 
 from offline_rl.algorithms.a3c import A3C
-from offline_rl.algorithms.base import Algorithm
+from offline_rl.algorithms.base import Algorithm, Objective, ParameterGroup, Trainable
 from offline_rl.algorithms.bc import BC
+from offline_rl.algorithms.config import Task
 from offline_rl.algorithms.cql import CQL
-from offline_rl.algorithms.ddpg import DDPG, TD3
+from offline_rl.algorithms.ddpg import DDPG
+from offline_rl.algorithms.families.off_policy import OffPolicy
 from offline_rl.algorithms.iql import IQL
 from offline_rl.algorithms.marwil import MARWIL
+from offline_rl.algorithms.own_policy import OwnPolicy
 from offline_rl.algorithms.ppo import PPO
+from offline_rl.algorithms.sources import Source
+from offline_rl.algorithms.td3 import TD3
 from offline_rl.algorithms.td3bc import TD3BC
+from offline_rl.core import imports
+from offline_rl.core.errors import OfflineRLError, suggestion
+
+__all__ = ["ALGORITHMS", "BC", "Algorithm", "Objective", "OffPolicy", "ParameterGroup", "Source", "Task"]
 
 ALGORITHMS: dict[str, type[Algorithm]] = {
     "ppo": PPO,
@@ -21,3 +30,17 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     "iql": IQL,
     "cql": CQL,
 }
+
+
+def trainable_named(name: str) -> type[Trainable]:
+    """A registered algorithm, or what trains the policy class `module:name`."""
+    if name in ALGORITHMS:
+        return ALGORITHMS[name]
+    if ":" not in name:
+        hint = suggestion(name.lower(), ALGORITHMS)
+        raise OfflineRLError(f"Unknown algorithm '{name}'.{hint} Choose from {', '.join(ALGORITHMS)}.")
+    policy = imports.resolve(name)
+    for method in ("compute_actions", "learn_on_batch", "get_weights", "set_weights"):
+        if not hasattr(policy, method):
+            raise OfflineRLError(f"To be trained, the policy {name} needs a method {method}.")
+    return OwnPolicy

@@ -8,22 +8,22 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
-from pydantic import PositiveInt
 from torch import Tensor
 
 from offline_rl.algorithms.base import Objective
 from offline_rl.algorithms.config import Task
-from offline_rl.algorithms.policy_gradient import PolicyGradient, PolicyGradientConfig, explained_variance
+from offline_rl.algorithms.families.policy_gradient import PolicyGradient, PolicyGradientConfig, explained_variance
+from offline_rl.algorithms.sources import FragmentsConfig, Source
 from offline_rl.core.batch import Batch
 
 
-class A3CConfig(PolicyGradientConfig):
-    rollout_fragment_length: PositiveInt = 16
-    """Steps in each of a worker's environments per gradient."""
+class A3CConfig(FragmentsConfig, PolicyGradientConfig):
+    pass
 
 
 class A3C(PolicyGradient):
     Config = A3CConfig
+    source = Source.FRAGMENTS
     config: A3CConfig
 
     @classmethod

@@ -1,17 +1,26 @@
-"""What an algorithm is: a config, groups of parameters, and a map from a batch to one loss per group."""
+"""What an algorithm is: a source of batches, defaults, groups of parameters, and one loss per group."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from gymnasium.spaces import Space
 from torch import Tensor, nn
 
-from offline_rl.algorithms.config import AlgorithmConfig, Task
+from offline_rl.acting.model_policy import ModelPolicy
+from offline_rl.acting.policy import TrainablePolicy
+from offline_rl.algorithms.config import AlgorithmConfig, RunConfig, Task
+from offline_rl.algorithms.sources import Source
 from offline_rl.core.batch import Batch
+from offline_rl.core.options import dotted
 from offline_rl.data.dataset import Dataset
+from offline_rl.data.demos import Demos
+from offline_rl.models.imitation import ImitationTerm
 from offline_rl.models.model import Losses, Model
 from offline_rl.readers.steps import BatchShape
+
+Weights = Mapping[str, Mapping[str, Tensor]]
+"""A checkpoint: the state of each part, by its name."""
 
 
 @dataclass(frozen=True)
@@ -24,23 +33,20 @@ class ParameterGroup:
 
 
 class Objective(NamedTuple):
+    """One loss per parameter group, numbers for the log, and for prioritised replay each row's TD error."""
+
     losses: Losses
     metrics: dict[str, Any]
     td_errors: Tensor | None = None
 
 
-class Algorithm(nn.Module):
-    """Holds every network that training needs. It never steps an optimizer and never reads from the device."""
+class Trainable:
+    """What a run has to know before it builds anything."""
 
-    Config: ClassVar[type[AlgorithmConfig]]
+    Config: ClassVar[type[RunConfig]]
+    source: ClassVar[Source] = Source.LOGS
     columns: ClassVar[tuple[str, ...]] = ("obs", "actions", "rewards", "new_obs", "terminateds", "truncateds")
-    """What its losses read of recorded steps."""
-    steering_metrics: ClassVar[Collection[str]] = ()
-    """The metrics that the loop, or `after_update`, needs from every update."""
-
-    def __init__(self, config: Any, model: Model) -> None:
-        super().__init__()
-        self.config, self.model = config, model
+    """What its losses read of a batch."""
 
     @classmethod
     def supports(cls, action_space: Space) -> bool:
@@ -48,21 +54,31 @@ class Algorithm(nn.Module):
 
     @classmethod
     def defaults(cls, task: Task) -> dict[str, Any]:
-        """Where the defaults for this task differ from the config's own, by dotted key."""
+        """Where the defaults for this task differ from the config's own, by dotted key. Recipes live here."""
         return {}
 
-    def batch_shape(self) -> BatchShape:
-        """How recorded steps are put into its batches."""
-        return self.model.batch_shape()
+    @classmethod
+    def inherited_options(cls, earlier: Mapping[str, Any]) -> dict[str, Any]:
+        """Those options of a run to start from that give this one the same networks."""
+        options = dotted({"model": earlier["model"]})
+        del options["model.vf_share_layers"], options["model.weight_init"]
+        if options["model.action_distribution"] in ("gaussian", "deterministic"):  # these two share their weights
+            del options["model.action_distribution"]
+        return options
 
-    @property
-    def prepares(self) -> bool:
-        """Whether `prepare` has work to do."""
-        return type(self).prepare is not Algorithm.prepare
 
-    def prepare(self, episodes: Dataset) -> Dataset:
-        """Recorded episodes with whatever columns its losses need besides."""
-        return episodes
+class Algorithm(nn.Module, Trainable):
+    """Holds every network that training needs. It never steps an optimizer and never reads from the device."""
+
+    Config: ClassVar[type[AlgorithmConfig]]
+    steering_metrics: ClassVar[Collection[str]] = ()
+    """The metrics that `after_update` or `ends_round` needs from every update."""
+
+    def __init__(self, config: Any, model: Model) -> None:
+        super().__init__()
+        self.config, self.model = config, model
+
+    # The update
 
     def parameter_groups(self) -> dict[str, ParameterGroup]:
         raise NotImplementedError
@@ -74,6 +90,32 @@ class Algorithm(nn.Module):
         """One loss per parameter group. Those not `wanted` may be left out."""
         raise NotImplementedError
 
+    def loss_scale(self, batch: Batch) -> Tensor | float | None:
+        """The factor by which the losses exceed means over steps, if they do."""
+        return None
+
+    def after_update(self, updates: int, metrics: Mapping[str, Any]) -> None:
+        """Called when update number `updates`, counted from 0, has moved the parameters."""
+
+    # Phases
+
+    @classmethod
+    def fit_model(cls, config: Any, model: Model, demos: Demos, is_new: bool) -> None:
+        """Scale a model to the data. That stays fixed: moving it would shift the inputs under a clone."""
+        if is_new:
+            model.head.fit(demos["actions"])
+            if config.model.normalize_observations:
+                model.preprocess.update(demos["obs"])
+
+    @classmethod
+    def pretraining(cls, config: Any, model: Model) -> "tuple[Algorithm, int] | None":
+        """An algorithm that first fits the model to the demonstrations alone, and its number of updates."""
+        return None
+
+    def imitation(self) -> ImitationTerm | None:
+        """The term that demonstrations add to the policy's loss."""
+        return None
+
     def advance(self, steps: int) -> dict[str, float]:
         """Move scheduled coefficients to a step count, and give them for the log."""
         return {}
@@ -82,19 +124,73 @@ class Algorithm(nn.Module):
         """The groups that sit out the next update."""
         return set()
 
-    def after_update(self, updates: int, metrics: Mapping[str, Any]) -> None:
-        """Called when update number `updates`, counted from 0, has moved the parameters."""
+    # Recorded steps
 
-    def loss_scale(self, batch: Batch) -> Tensor | float | None:
-        """The factor by which the losses exceed means over steps, if they do."""
+    @classmethod
+    def episodes_to_learn(cls, config: Any, demos: Demos, seed: int) -> tuple[Demos, Demos | None]:
+        """Those to train on, and any to validate on."""
+        return demos, None
+
+    def fit(self, demos: Demos) -> None:
+        """Take the statistics that the losses need from the data."""
+
+    def batch_shape(self) -> BatchShape:
+        """How steps are cut into its batches."""
+        return self.model.batch_shape()
+
+    @property
+    def prepares(self) -> bool:
+        """Whether `prepare` has work to do."""
+        return type(self).prepare is not Algorithm.prepare
+
+    def prepare(self, episodes: Dataset) -> Dataset:
+        """Recorded episodes with other or further columns. N-step sums are taken afterwards."""
+        return episodes
+
+    def validate(self, batches: Iterable[Batch]) -> dict[str, float]:
+        """Metrics on the episodes that were held out."""
+        return {}
+
+    # Collected steps
+
+    @classmethod
+    def explorer(cls, config: Any, model: Model, seed: int) -> TrainablePolicy:
+        """The policy that collects. If it has `advance(steps)`, that is called and what it gives is logged."""
+        return ModelPolicy(model, seed)
+
+    def observe(self, collected: Batch) -> None:
+        """Take new steps into running statistics."""
+
+    def postprocess(self, collected: Batch) -> Batch:
+        """New steps with other or further columns. N-step sums are taken afterwards."""
+        return collected
+
+    def td_errors(self, batch: Batch) -> Tensor | None:
+        """For the first priorities of new rows."""
+        return self.losses(batch, ("value",)).td_errors
+
+    def ends_round(self, metrics: Mapping[str, Any]) -> bool:
+        """Whether the update that gave these metrics was the last on the present rollouts."""
+        return False
+
+    def after_round(self, steps: int, updates: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+        """Given the metrics of each update on the present rollouts. Gives values for the log."""
+        return {}
+
+    # Checkpoints
+
+    def checkpoint_parts(self) -> dict[str, nn.Module]:
+        return {name: part for name, part in self.named_children() if name != "targets"}
+
+    def take_critic(self, weights: Weights, earlier: Mapping[str, Any]) -> bool | None:
+        """Load the critic of a run with the options `earlier`, if it is of this kind and size. None without one."""
         return None
+
+
+def same_shapes(saved: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> bool:
+    return {name: x.shape for name, x in saved.items()} == {name: x.shape for name, x in own.items()}
 
 
 def excluding(parameters: Iterable[nn.Parameter], *others: Iterable[nn.Parameter]) -> list[nn.Parameter]:
     taken = {id(parameter) for group in others for parameter in group}
     return [parameter for parameter in parameters if id(parameter) not in taken]
-
-
-def decayed(rate: float, final_fraction: float, steps: int, total_steps: int) -> float:
-    """A rate that falls linearly over the run to `final_fraction` of itself."""
-    return rate * (1 - (1 - final_fraction) * min(steps / total_steps, 1))

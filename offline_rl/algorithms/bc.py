@@ -1,6 +1,7 @@
 """Behaviour cloning (Pomerleau 1991): `loss = mean(-log pi(a | s))` over demonstrated steps."""
 
-from collections.abc import Collection
+import logging
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -8,13 +9,19 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from offline_rl.algorithms.base import Algorithm, Objective, ParameterGroup, decayed
+from offline_rl.algorithms.base import Algorithm, Objective, ParameterGroup
 from offline_rl.algorithms.config import AlgorithmConfig, Task
 from offline_rl.core.batch import Batch
-from offline_rl.core.errors import DataError, suggestion
+from offline_rl.core.errors import DataError, suggestion, warn
 from offline_rl.core.options import Fraction
+from offline_rl.core.schedules import decayed
+from offline_rl.core.seeding import derive_seed
 from offline_rl.data.dataset import Dataset
+from offline_rl.data.demos import Demos
+from offline_rl.data.tools.reshaping import best_episodes
 from offline_rl.models.config import has_vectors
+
+log = logging.getLogger(__name__)
 
 
 class CloningConfig(AlgorithmConfig):
@@ -70,6 +77,20 @@ class BC(Cloning):
     def defaults(cls, task: Task) -> dict[str, Any]:
         return super().defaults(task) | {"model.vf_share_layers": True}
 
+    @classmethod
+    def episodes_to_learn(cls, config: BCConfig, demos: Demos, seed: int) -> tuple[Demos, Demos | None]:
+        if config.best_fraction < 1:
+            demos = demos.select(best_episodes(demos.returns, config.best_fraction))
+            log.info("Cloning the best %d episodes, whose mean return is %.4g.", demos.episodes, demos.return_mean)
+        if not config.validation_fraction:
+            return demos, None
+        if demos.episodes == 1:
+            warn("One episode leaves none to validate on, so there is no validation loss.")
+            return demos, None
+        demos, held_out = demos.split(config.validation_fraction, seed=derive_seed(seed, "validation"))
+        log.info("Training on %d episodes, and validating on %d others.", demos.episodes, held_out.episodes)
+        return demos, held_out
+
     def parameter_groups(self) -> dict[str, ParameterGroup]:
         return {"policy": ParameterGroup(list(self.model.parameters()), self.config.grad_clip)}
 
@@ -103,3 +124,7 @@ class BC(Cloning):
         total, weight = self.weighted_losses(batch)
         loss = total / weight.clamp(min=1e-12)
         return Objective({"policy": loss}, {"policy_loss": loss})
+
+    def validate(self, batches: Iterable[Batch]) -> dict[str, float]:
+        total, weight = (sum(map(float, sums)) for sums in zip(*map(self.weighted_losses, batches)))
+        return {"validation_loss": total / weight} if weight else {}

@@ -7,7 +7,6 @@ from typing import Any
 from gymnasium.spaces import Space
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from offline_rl.core import spaces
 from offline_rl.core.options import Fraction, Options, Points
 from offline_rl.data.demos import Demos
 from offline_rl.models.config import ModelConfig, has_vectors
@@ -58,9 +57,6 @@ class AlgorithmConfig(RunConfig):
             idle["model.normalize_observations"] = "the statistics come from --init"
         if self.model.action_distribution == "beta" and not (self.model.lstm_use_prev_action or self.critic_widths):
             idle["model.normalize_actions"] = "a Beta distribution is stretched over the bounds"
-        has_images = any(map(spaces.is_image, spaces.leaf_spaces(task.observation_space)))
-        if self.widest_layer < 32 and not has_images and not self.model.custom_model:
-            idle["bfloat16"] = "no layer is 32 wide"
         return idle
 
     @property

@@ -17,7 +17,14 @@ from torch import Tensor
 
 from offline_rl.algorithms.base import Objective
 from offline_rl.algorithms.config import Task
-from offline_rl.algorithms.q_learning import QLearning, QLearningConfig, bootstrapped, defaults_for_logs, successors
+from offline_rl.algorithms.families.q_learning import (
+    QLearning,
+    QLearningConfig,
+    bootstrapped,
+    defaults_for_logs,
+    successors,
+)
+from offline_rl.algorithms.losses import soft_maximum
 from offline_rl.core.batch import Batch
 from offline_rl.core.errors import OfflineRLError
 from offline_rl.core.spaces import Simplex
@@ -82,9 +89,9 @@ class CQL(QLearning):
             following = successors(batch)
             targets = bootstrapped(batch, self.target_values(following, self._next_actions(following)))
         parts = self._discrete if self.is_discrete else self._continuous
-        q, soft_maximum, improving = parts(batch, features, distribution)
+        q, highest, improving = parts(batch, features, distribution)
 
-        td_loss, penalty = batch.mean((q - targets).square().sum(0)), batch.mean((soft_maximum - q).sum(0))
+        td_loss, penalty = batch.mean((q - targets).square().sum(0)), batch.mean((highest - q).sum(0))
         actor_loss = batch.mean(torch.lerp(improving, distribution.imitation_loss(batch["actions"]), self.cloning))
         metrics = {"actor_loss": actor_loss, "critic_loss": td_loss, "cql_loss": penalty, "mean_q": batch.mean(q[0])}
         return Objective({"policy": actor_loss, "value": td_loss + config.min_q_weight * penalty}, metrics)
@@ -104,10 +111,10 @@ class CQL(QLearning):
 
     def _discrete(self, batch: Batch, features: Tensor, distribution: Distribution) -> tuple[Tensor, Tensor, Tensor]:
         """The logged action's value, the soft maximum over actions, and each step's loss for the policy."""
-        values, temperature = self.critic.critics(features), self.config.temperature
+        values = self.critic.critics(features)
         legal = self._legal_only(batch, values)
-        soft_maximum = temperature * (legal / temperature).logsumexp(-1)
-        return self.critic.pick(values, batch["actions"]), soft_maximum, -distribution.log_prob(self._greedy(legal))
+        highest = soft_maximum(legal, self.config.temperature, -1)
+        return self.critic.pick(values, batch["actions"]), highest, -distribution.log_prob(self._greedy(legal))
 
     def _continuous(self, batch: Batch, features: Tensor, distribution: Distribution) -> tuple[Tensor, Tensor, Tensor]:
         config, scale, logged = self.config, self.critic.scale, batch["actions"]
@@ -119,6 +126,6 @@ class CQL(QLearning):
             log_densities = torch.cat([own_density, torch.full_like(own_density, -math.log(2) * logged.shape[-1])])
         actions = torch.cat([logged[None], scale.clip(own), uniform])
         values = self.critic(features.expand(len(actions), *features.shape), actions)
-        soft_maximum = config.temperature * (values[:, 1:] / config.temperature - log_densities).logsumexp(1)
+        highest = soft_maximum(values[:, 1:], config.temperature, 1, log_densities)
         chosen = self.critic(features.detach(), scale.clip(distribution.sample())).amin(0)
-        return values[:, 0], soft_maximum, -chosen - config.entropy_coeff * distribution.entropy()
+        return values[:, 0], highest, -chosen - config.entropy_coeff * distribution.entropy()

@@ -16,7 +16,14 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from offline_rl.algorithms.base import Objective
 from offline_rl.algorithms.config import Task
-from offline_rl.algorithms.q_learning import QLearning, QLearningConfig, bootstrapped, defaults_for_logs, successors
+from offline_rl.algorithms.families.q_learning import (
+    QLearning,
+    QLearningConfig,
+    bootstrapped,
+    defaults_for_logs,
+    successors,
+)
+from offline_rl.algorithms.losses import advantage_weights, expectile_loss
 from offline_rl.core.batch import Batch
 
 
@@ -58,12 +65,12 @@ class IQL(QLearning):
             targets = bootstrapped(batch, self.model(successors(batch)).value)
 
         advantages = batch.masked(target_q - value)
-        vf_loss = batch.mean((config.expectile - (advantages < 0).float()).abs() * advantages.square())
+        vf_loss = batch.mean(expectile_loss(advantages, config.expectile))
         q = self.critic(self.critic.features(batch), batch["actions"])
         critic_loss = batch.mean((q - targets).square().sum(0))
 
         advantages = advantages.detach() / (batch.mean(advantages.detach().square()).sqrt() + 1e-8)
-        weights = (config.beta * advantages).exp().clamp(max=config.max_weight)
+        weights = advantage_weights(config.beta * advantages, config.max_weight)
         actor_loss = batch.mean(weights * distribution.imitation_loss(batch["actions"]))
 
         metrics = {"actor_loss": actor_loss, "critic_loss": critic_loss, "vf_loss": vf_loss, "mean_q": batch.mean(q[0])}

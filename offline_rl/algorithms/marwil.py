@@ -18,12 +18,15 @@ from torch import Tensor
 from offline_rl.algorithms.base import Objective, ParameterGroup, excluding
 from offline_rl.algorithms.bc import Cloning, CloningConfig
 from offline_rl.algorithms.config import Task
-from offline_rl.algorithms.policy_gradient import explained_variance
+from offline_rl.algorithms.families.policy_gradient import explained_variance
+from offline_rl.algorithms.losses import advantage_weights
 from offline_rl.core.batch import Batch, take
 from offline_rl.core.options import Fraction
 from offline_rl.core.returns import discounted_sums
 from offline_rl.data.dataset import Dataset
+from offline_rl.data.demos import Demos
 from offline_rl.models.model import Model
+from offline_rl.readers.demonstrations import sample
 
 
 class MARWILConfig(CloningConfig):
@@ -42,6 +45,8 @@ class MARWILConfig(CloningConfig):
         idle = super().idle_options(task)
         if self.vf_coeff and not self.model.vf_share_layers and self.model.replaced_part != "model":
             idle["vf_coeff"] = "Adam cancels the scale of a separate critic's loss"
+        if not (self.model.fcnet_hiddens or self.model.post_fcnet_hiddens or self.model.use_lstm):
+            idle["model.vf_share_layers"] = "there are no layers to share"
         if not self.beta:
             idle |= dict.fromkeys(("max_weight", "moving_average_sqd_adv_norm_update_rate"), "beta is 0")
         return idle
@@ -58,7 +63,7 @@ class MARWIL(Cloning):
     def __init__(self, config: MARWILConfig, model: Model) -> None:
         super().__init__(config, model)
         self.register_buffer("sqd_adv_norm", torch.zeros(()))
-        self.register_buffer("value_scale", torch.zeros(()))
+        self.register_buffer("value_scale", torch.ones(()))
 
     @classmethod
     def defaults(cls, task: Task) -> dict[str, Any]:
@@ -69,13 +74,16 @@ class MARWIL(Cloning):
         groups = {"policy": excluding(self.model.parameters(), value), "value": value}
         return {name: ParameterGroup(group, self.config.grad_clip) for name, group in groups.items() if group}
 
+    def fit(self, demos: Demos) -> None:
+        """V is learned in units of a typical return, as a network starts near 1."""
+        returns = self.prepare(sample(demos))["returns"]
+        self.value_scale.fill_(float(np.sqrt(np.mean(returns.astype(float) ** 2))) or 1.0)
+
     def prepare(self, episodes: Dataset) -> Dataset:
         """Add each step's discounted return, and what an episode that was cut short needs for bootstrapping."""
         last = np.repeat(episodes.offsets[1:] - 1, episodes.lengths)
         steps_left, gamma = last - np.arange(episodes.steps) + 1, self.config.gamma
         returns = discounted_sums(episodes["rewards"], gamma * (steps_left > 1))
-        if not self.value_scale:  # V is learned in units of a typical return, as a network starts near 1
-            self.value_scale.fill_(float(np.sqrt(np.mean(returns.astype(float) ** 2))) or 1.0)
         open_ended = ~episodes["terminateds"] & episodes.batch.get("has_new_obs", True)
         return episodes.with_columns(
             returns=returns,
@@ -94,7 +102,7 @@ class MARWIL(Cloning):
         vf_loss = 0.5 * batch.mean(advantages.square())
 
         norm = torch.where(self.sqd_adv_norm > 0, self.sqd_adv_norm, 2 * vf_loss.detach())
-        weights = (config.beta * advantages.detach() / (1e-8 + norm.sqrt())).exp().clamp(max=config.max_weight)
+        weights = advantage_weights(config.beta * advantages.detach() / (1e-8 + norm.sqrt()), config.max_weight)
         policy_loss = batch.mean(weights * distribution.imitation_loss(batch["actions"]))
 
         losses = {"policy": policy_loss, "value": config.vf_coeff * vf_loss}

@@ -5,27 +5,23 @@ policy loss = mean(-min(ratio * A, clip(ratio) * A) - entropy_coeff * H + kl_coe
 value loss = vf_loss_coeff * mean((V - target)^2)
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
 from offline_rl.algorithms.base import Objective
 from offline_rl.algorithms.config import Task
-from offline_rl.algorithms.policy_gradient import PolicyGradient, PolicyGradientConfig, explained_variance
+from offline_rl.algorithms.families.policy_gradient import PolicyGradient, PolicyGradientConfig, explained_variance
+from offline_rl.algorithms.losses import clipped_surrogate, sampled_kl
+from offline_rl.algorithms.sources import RolloutsConfig, Source
 from offline_rl.core.batch import Batch
 from offline_rl.models.model import Model
 
 
-class PPOConfig(PolicyGradientConfig):
-    train_batch_size: PositiveInt = 2048
-    """Steps collected between rounds of updates, over all environments and workers."""
-    sgd_minibatch_size: PositiveInt = 256
-    """Steps per update."""
-    num_sgd_iter: PositiveInt = 10
-    """Passes over each train batch."""
+class PPOConfig(RolloutsConfig, PolicyGradientConfig):
     clip_param: PositiveFloat = 0.2
     """How far the probability ratio may move from 1 and still earn a gradient."""
     vf_clip_param: NonNegativeFloat = 0.0
@@ -50,6 +46,7 @@ class PPOConfig(PolicyGradientConfig):
 
 class PPO(PolicyGradient):
     Config = PPOConfig
+    source = Source.ROLLOUTS
     steering_metrics = ("kl",)
     config: PPOConfig
     kl_coeff: Tensor
@@ -67,9 +64,8 @@ class PPO(PolicyGradient):
         distribution, value, _, _ = self.model(batch)
 
         log_ratio = batch.masked(distribution.log_prob(batch["actions"]) - batch["action_logp"])
-        ratio, advantages = log_ratio.exp(), batch["advantages"]
-        clipped = ratio.clamp(1 - config.clip_param, 1 + config.clip_param)
-        loss = policy_loss = -batch.mean(torch.minimum(ratio * advantages, clipped * advantages))
+        ratio = log_ratio.exp()
+        loss = policy_loss = -batch.mean(clipped_surrogate(ratio, batch["advantages"], config.clip_param))
 
         with torch.set_grad_enabled(self.has_entropy_bonus and torch.is_grad_enabled()):
             entropy = batch.mean(distribution.entropy())
@@ -79,7 +75,7 @@ class PPO(PolicyGradient):
             kl = batch.mean(distribution.with_inputs(batch["action_dist_inputs"]).kl(distribution))
             loss = loss + self.kl_coeff * kl
         else:  # estimated from the actions taken, which is enough for stopping early
-            kl = batch.mean(ratio.detach() - 1 - log_ratio.detach())
+            kl = batch.mean(sampled_kl(ratio.detach(), log_ratio.detach()))
 
         errors = (value - batch["value_targets"]).square()
         if config.vf_clip_param:
@@ -91,9 +87,14 @@ class PPO(PolicyGradient):
         metrics |= {"total_loss": loss + value_loss, "vf_explained_var": explained_variance(batch, value)}
         return Objective(self.by_group(loss, value_loss), metrics)
 
-    def adapt_kl_coeff(self, kl: float) -> float:
-        if kl > 2 * self.config.kl_target:
-            self.kl_coeff *= 1.5
-        elif kl < 0.5 * self.config.kl_target:
-            self.kl_coeff *= 0.5
-        return float(self.kl_coeff)
+    def ends_round(self, metrics: Mapping[str, Any]) -> bool:
+        return bool(self.config.kl_stop) and float(metrics["kl"]) > self.config.kl_stop
+
+    def after_round(self, steps: int, updates: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+        if self.config.kl_coeff and "policy" not in self.resting_groups(steps, 0):
+            kl = float(torch.stack([metrics["kl"] for metrics in updates]).mean())
+            if kl > 2 * self.config.kl_target:
+                self.kl_coeff *= 1.5
+            elif kl < 0.5 * self.config.kl_target:
+                self.kl_coeff *= 0.5
+        return {"cur_kl_coeff": float(self.kl_coeff)}

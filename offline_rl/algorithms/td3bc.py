@@ -13,14 +13,15 @@ from pydantic import NonNegativeFloat, PositiveFloat
 
 from offline_rl.algorithms.base import Objective
 from offline_rl.algorithms.config import Task
-from offline_rl.algorithms.q_learning import (
+from offline_rl.algorithms.families.q_learning import (
     QLearning,
-    SmoothingConfig,
     at_successors,
     bootstrapped,
     defaults_for_logs,
     successors,
 )
+from offline_rl.algorithms.losses import action_distance
+from offline_rl.algorithms.td3 import SmoothingConfig, greedy_loss, target_actions
 from offline_rl.core.batch import Batch
 from offline_rl.data.dataset import Dataset
 
@@ -52,12 +53,10 @@ class TD3BC(QLearning):
         config, scale = self.config, self.critic.scale
         with torch.no_grad():
             following = successors(batch)
-            next_actions = self.target_actions(following, config)
+            next_actions = target_actions(self, following, config)
             targets = bootstrapped(batch, self.target_values(following, next_actions))
             if config.critic_penalty:
-                distance = (
-                    ((at_successors(batch, next_actions) - batch["next_actions"]) / scale.half_range).square().mean(-1)
-                )
+                distance = action_distance(at_successors(batch, next_actions), batch["next_actions"], scale.half_range)
                 targets = targets - batch["discounts"] * config.critic_penalty * distance * batch["has_next_action"]
         features = self.critic.features(batch)
         q = self.critic(features, batch["actions"])
@@ -66,7 +65,9 @@ class TD3BC(QLearning):
 
         if "policy" in wanted:
             actions = self.model.distribution(batch).mode()
-            cloning_error = batch.mean(((actions - batch["actions"]) / scale.half_range).square().mean(-1))
-            losses["policy"] = config.alpha * self.greedy_loss(batch, features, actions, normalize=True) + cloning_error
+            cloning_error = batch.mean(action_distance(actions, batch["actions"], scale.half_range))
+            losses["policy"] = (
+                config.alpha * greedy_loss(self, batch, features, actions, normalize=True) + cloning_error
+            )
             metrics |= {"actor_loss": losses["policy"], "imitation_loss": cloning_error}
         return Objective(losses, metrics)

@@ -16,3 +16,8 @@ def value_at(schedule: float | Sequence[Sequence[float]], step: int) -> float:
 def crosses(interval: int, before: int, after: int) -> bool:
     """Whether a count passed a multiple of `interval` on its way from `before` to `after`. 0 means never."""
     return interval > 0 and after // interval > before // interval
+
+
+def decayed(rate: float, final_fraction: float, steps: int, total_steps: int) -> float:
+    """A rate that falls linearly over the run to `final_fraction` of itself."""
+    return rate * (1 - (1 - final_fraction) * min(steps / total_steps, 1))

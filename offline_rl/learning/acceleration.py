@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from offline_rl.core.batch import Tree, leaves, with_leaves
 from offline_rl.core.errors import OfflineRLError, summary, warn
@@ -137,16 +136,3 @@ def _cuda_graph(run: Runner, example: list[Tensor]) -> Runner:
         return [output.clone() for output in static_outputs]
 
     return replay
-
-
-class BFloat16Products(torch.overrides.TorchFunctionMode):
-    """Runs the wide matrix products and convolutions in bfloat16. Weights, output layers and losses stay float32."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.baddbmm:
-            is_wide = args[2].shape[-1] >= 32
-        else:
-            is_wide = func is functional.conv2d or (func is functional.linear and args[1].shape[0] >= 32)
-        if is_wide:
-            return func(*[x.bfloat16() if isinstance(x, Tensor) else x for x in args], **kwargs or {}).float()
-        return func(*args, **kwargs or {})

@@ -9,15 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from offline_rl.algorithms.base import Algorithm
-from offline_rl.algorithms.config import ImitationConfig, OnlineConfig
 from offline_rl.core.batch import Batch
 from offline_rl.core.errors import OfflineRLError, warn
 from offline_rl.core.schedules import value_at
 from offline_rl.data.demos import Demos
-from offline_rl.learning.acceleration import CALLS_BEFORE_TRACING, Accelerator, BFloat16Products
+from offline_rl.learning import hook_checks
+from offline_rl.learning.acceleration import CALLS_BEFORE_TRACING, Accelerator
 from offline_rl.learning.optimizers import CustomOptimizer, FlatAdam, Optimizer
+from offline_rl.learning.precision import BFloat16Products
 from offline_rl.learning.team import ALONE, Team
-from offline_rl.models.imitation import ImitationModel
+from offline_rl.models.imitation import imitation_loss, with_imitation
 from offline_rl.models.model import Losses
 from offline_rl.models.modes import training_mode
 from offline_rl.readers.reader import Reader
@@ -32,7 +33,7 @@ class Update(NamedTuple):
 
 
 class Learner:
-    """With `demos`, an online algorithm's model is wrapped in the built-in imitation loss.
+    """With `demos`, the algorithm's imitation term, if it has one, joins the policy's loss.
 
     Without `hooks`, the model's own custom losses are left out. In a `team`, every member is given the same batches,
     and computes the gradient of its share of their rows.
@@ -49,28 +50,31 @@ class Learner:
         compile: bool = False,
         team: Team = ALONE,
     ) -> None:
-        self.algorithm, self.total_steps, self.hooks, self.team = algorithm, total_steps, hooks, team
+        self.algorithm, self.total_steps, self.team = algorithm, total_steps, team
         team.copy_from_leader(algorithm.state_dict().values())
         self.steps = self.updates = self._calls = 0
-        model, config = algorithm.model, algorithm.config
+        model = algorithm.model
         self.adams = {name: FlatAdam(group) for name, group in algorithm.parameter_groups().items()}
         for part in algorithm.modules():
             if isinstance(part, nn.RNNBase):
                 part.flatten_parameters()  # cuDNN wants a layout of its own, and otherwise copies at every call
+        self.has_hooks = hooks and not model.is_builtin
         custom = {name: CustomOptimizer(x) for name, x in model.custom_optimizers().items()} if hooks else {}
         if taken := sorted(custom.keys() & {"policy", "value"}):
             raise OfflineRLError(f"custom_optimizers cannot use the name '{taken[0]}'. Choose another.")
         self.optimizers: dict[str, Optimizer] = {**self.adams, **custom}
-        self.imitation: ImitationModel | None = None
-        if demos is not None and isinstance(config, OnlineConfig):
-            self.imitation = _with_imitation(algorithm, demos, config.imitation, seed)
-        # Users' code may keep state or branch on values, so it runs as written.
-        self.is_custom = model.is_custom
-        as_written = self.is_custom or not type(algorithm).__module__.startswith("offline_rl.")
-        self.accelerator = None if as_written or model.is_recurrent or team.size > 1 else Accelerator(compile)
-        self._has_checked_reach = False
+
+        self.imitation = None if demos is None else algorithm.imitation()
+        if self.imitation and demos is not None:
+            self.reader = model.make_reader(demos, self.imitation.batch_size, seed)
+        self._imitation_weight, self._imitates = torch.zeros((), device=model.device), False
+
+        is_ours = model.is_builtin and type(algorithm).__module__.startswith("offline_rl.")
+        self.accelerator = Accelerator(compile) if is_ours and not model.is_recurrent and team.size == 1 else None
         if compile and self.accelerator is None:
             warn("--compile has no effect under torchrun, with memory, or on a model or algorithm of your own.")
+        self._precision = BFloat16Products() if algorithm.config.bfloat16 else None
+        self._is_first_step = True
         self.advance(0)
 
     @property
@@ -85,8 +89,9 @@ class Learner:
             adam.lr = rates[name]
         scheduled = {"cur_lr": rates["policy"], **self.algorithm.advance(steps)}
         if self.imitation:
-            scheduled["imitation_weight"] = value_at(self.algorithm.config.imitation.weight, steps)
-            self.imitation.set_weight(scheduled["imitation_weight"])
+            weight = scheduled["imitation_weight"] = value_at(self.imitation.weight, steps)
+            self._imitation_weight.fill_(weight)
+            self._imitates = weight > 0
         return scheduled
 
     def update(self, batch: Batch) -> Update:
@@ -97,8 +102,7 @@ class Learner:
     def gradients(self, batch: Batch) -> Update:
         """Each optimizer's gradient, all at the same parameters. In a long run, only some updates are measured."""
         resting = tuple(sorted(self.algorithm.resting_groups(self.steps, self.updates)))
-        imitates = self.imitation is not None and self.imitation.active and (self.is_custom or "policy" not in resting)
-        demos = self.imitation.reader.next() if self.imitation and imitates else Batch()
+        demos = self.reader.next() if self._imitates and "policy" in self._wanted(resting) else Batch()
         if self.team.size > 1:
             result = self._step((self.team.share(batch), self.team.share(demos)), resting, measured=True)
             result["gradients"] = {name: self.team.average(x) for name, x in result["gradients"].items()}
@@ -123,20 +127,24 @@ class Learner:
         self.updates += 1
         return norms
 
+    def _wanted(self, resting: Collection[str]) -> set[str]:
+        """A user's hook is promised every loss at every update."""
+        return self.adams.keys() - (() if self.has_hooks else resting)
+
     def _step(self, inputs: tuple[Batch, Batch], resting: Collection[str], measured: bool) -> dict[str, Any]:
         (batch, demos), algorithm = inputs, self.algorithm
         with contextlib.ExitStack() as modes:
             if self.accelerator is None:  # the networks that are traced are the same in both modes
                 modes.enter_context(training_mode(algorithm))
-            if algorithm.config.bfloat16:
-                modes.enter_context(BFloat16Products())
-            # A user's hook is promised every loss at every update.
-            losses, metrics, td_errors = algorithm.losses(
-                batch, self.adams.keys() - (() if self.is_custom else resting)
-            )
-            if self.hooks:
-                losses, hook_metrics = self._custom_loss(losses, batch, demos)
-                metrics |= hook_metrics
+            if self._precision:
+                modes.enter_context(self._precision)
+            losses, metrics, td_errors = algorithm.losses(batch, self._wanted(resting))
+            if demos or self.has_hooks:
+                losses, more_metrics = self._with_further_terms(losses, batch, demos)
+                metrics |= more_metrics
+        if self._is_first_step and self._precision and not self._precision.has_acted:
+            warn("The option 'bfloat16' has no effect, because no layer is 32 wide.")
+        self._is_first_step = False
         gradients = {
             name: self.optimizers[name].gradient(loss)
             for name, loss in losses.items()
@@ -146,50 +154,34 @@ class Learner:
         metrics = {name: x.detach() if isinstance(x, Tensor) else x for name, x in metrics.items() if name in kept}
         return {"gradients": gradients, "metrics": metrics} | ({} if td_errors is None else {"td_errors": td_errors})
 
-    def _custom_loss(self, losses: Losses, batch: Batch, demos: Batch) -> tuple[Losses, dict[str, Any]]:
-        hook = self.imitation or self.algorithm.model
-        if self.imitation:
-            self.imitation.drawn = demos or None
-        # The hook always sees means over steps, so that a term's weight means the same in every algorithm.
-        scale = self.algorithm.loss_scale(batch)
-        changed = hook.custom_loss({name: x if scale is None else x / scale for name, x in losses.items()}, batch)
-        metrics = {f"model/{name}": value for name, value in hook.metrics().items()}
-        if self.is_custom:
-            self._check(changed, losses.keys())
-            if not self._has_checked_reach:
-                self._check_reach(losses, changed)
-            metrics |= {f"loss/{name}": loss for name, loss in changed.items()}
-        return changed if scale is None else {**changed, **{name: changed[name] * scale for name in losses}}, metrics
-
-    def _check(self, losses: Any, given: Collection[str]) -> None:
-        if not isinstance(losses, Mapping) or not set(given) <= losses.keys():
-            raise OfflineRLError(f"custom_loss must return a dict that keeps the losses {sorted(given)}.")
-        for name, loss in losses.items():
-            if name not in self.optimizers:
-                raise OfflineRLError(
-                    f"custom_loss returned '{name}', which no optimizer minimises. "
-                    f"Add it to losses['policy'], or return an optimizer named '{name}' from custom_optimizers."
-                )
-            if not isinstance(loss, Tensor) or loss.ndim:
-                raise OfflineRLError(f"The loss '{name}' from custom_loss must be a scalar tensor. Take its mean.")
-
-    def _check_reach(self, given: Losses, changed: Losses) -> None:
-        """Warn of networks that the hook's terms depend on, and that no loss of their own optimizer does."""
-        self._has_checked_reach = True
-        named = {parameter: name for name, parameter in self.algorithm.named_parameters() if parameter.requires_grad}
-        reach = {name: _reached_by(loss, list(named)) for name, loss in changed.items()}
-        moved = {p for name, reached in reach.items() for p in self.optimizers[name].parameters if p in reached}
-        before = {p for loss in given.values() for p in _reached_by(loss, list(named))}
-        if stuck := set().union(*reach.values()) - moved - before:
-            owners = [name for name, optimizer in self.optimizers.items() if stuck & set(optimizer.parameters)]
-            remedy = f"Add the term to losses['{owners[0]}']" if owners else "Give them one of custom_optimizers"
-            layers = ", ".join(sorted({named[parameter].rpartition(".")[0] for parameter in stuck}))
-            warn(f"custom_loss depends on {layers}, which no loss trains. {remedy}, or detach them.")
+    def _with_further_terms(self, own: Losses, batch: Batch, demos: Batch) -> tuple[Losses, dict[str, Any]]:
+        """Terms are added to means over steps, so that their weights mean the same in every algorithm."""
+        model, scale = self.algorithm.model, self.algorithm.loss_scale(batch)
+        losses = {name: x if scale is None else x / scale for name, x in own.items()}
+        metrics: dict[str, Any] = {}
+        if demos and self.imitation:
+            term = imitation_loss(model, demos, self.imitation.fixed_spread)
+            losses, metrics = with_imitation(losses, term, self._imitation_weight)
+        if self.has_hooks:
+            losses = model.custom_loss(losses, batch)
+            hook_checks.check_form(losses, own.keys(), self.optimizers)
+            if self._is_first_step:
+                hook_checks.check_reach(self.algorithm, own, losses, self.optimizers)
+            metrics |= model.metrics()
+        metrics = {f"model/{name}": value for name, value in metrics.items()}
+        if self.has_hooks:
+            metrics |= {f"loss/{name}": loss for name, loss in losses.items()}
+        return losses if scale is None else {**losses, **{name: losses[name] * scale for name in own}}, metrics
 
     def state_dict(self) -> dict[str, Any]:
         state = {"networks": self.algorithm.state_dict(), "updates": self.updates, "calls": self._calls}
         state["optimizers"] = {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()}
-        state["readers"] = {name: reader.state_dict() for name, reader in self._readers().items()}
+        state["readers"] = {
+            f"{path}.{name}": reader.state_dict()
+            for path, owner in self._owners_of_readers().items()
+            for name, reader in vars(owner).items()
+            if isinstance(reader, Reader)
+        }
         return state | {"accelerator": dict(self.accelerator.calls) if self.accelerator else {}}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -199,26 +191,12 @@ class Learner:
             optimizer.load_state_dict(state["optimizers"][name])
         for name, position in state["readers"].items():
             path, _, attribute = name.rpartition(".")  # looked up by name, as it may open only on first use
-            if reader := getattr((self.imitation or self.algorithm.model).get_submodule(path), attribute, None):
+            if reader := getattr(self._owners_of_readers()[path], attribute, None):
                 reader.load_state_dict(position)
         if self.accelerator:
             self.accelerator.calls.update(state["accelerator"])
 
-    def _readers(self) -> dict[str, Reader]:
-        """That of the imitation loss, and any that a user's model keeps as an attribute."""
-        modules = (self.imitation or self.algorithm.model).named_modules()
-        return {
-            f"{path}.{name}": x for path, module in modules for name, x in vars(module).items() if isinstance(x, Reader)
-        }
-
-
-def _reached_by(loss: Tensor, parameters: list[nn.Parameter]) -> set[nn.Parameter]:
-    gradients = (
-        torch.autograd.grad(loss, parameters, retain_graph=True, allow_unused=True) if loss.requires_grad else ()
-    )
-    return {parameter for parameter, gradient in zip(parameters, gradients) if gradient is not None}
-
-
-def _with_imitation(algorithm: Algorithm, demos: Demos, config: ImitationConfig, seed: int) -> ImitationModel:
-    fixed_spread = config.exploration_std > 0
-    return ImitationModel(algorithm.model, demos, batch_size=config.batch_size, fixed_spread=fixed_spread, seed=seed)
+    def _owners_of_readers(self) -> dict[str, Any]:
+        """This learner, for the imitation term, and the parts of a user's model, which may keep them as attributes."""
+        own = {"": self} if self.imitation else {}
+        return own | dict(self.algorithm.model.named_modules(prefix="model" if own else ""))

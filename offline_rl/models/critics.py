@@ -91,6 +91,9 @@ class QFunction(nn.Module):
             return self.critics(torch.cat([features, self.scale(actions)], -1), first_only).squeeze(-1)
         return self.pick(self.critics(features, first_only), actions)
 
+    def of_batch(self, batch: Batch, actions: Tensor | None = None) -> Tensor:
+        return self(self.features(batch), batch["actions"] if actions is None else actions)
+
     def pick(self, values: Tensor, actions: Tensor) -> Tensor:
         """From the values of all Discrete actions, `[critics, ..., n]`, those of the given ones."""
         index = (actions.long() - (self.start or 0)).expand(values.shape[:-1])

@@ -1,6 +1,7 @@
-"""Behaviour cloning as a custom loss."""
+"""Behaviour cloning as a term of another algorithm's loss."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,12 +13,32 @@ from offline_rl.models.model import Losses, Model, ModelOutput
 from offline_rl.models.recurrent import State
 
 
-class ImitationModel(nn.Module):
-    """Wraps a model so that its policy loss becomes `policy_loss + weight * imitation_loss`.
+class ImitationTerm(NamedTuple):
+    weight: float | Sequence[Sequence[float]]
+    """A constant, or a schedule."""
+    batch_size: int
+    fixed_spread: bool
+    """Leave a Gaussian's deviation alone, so that a noisy teacher does not widen it."""
 
-    `imitation_loss = mean(-log pi(a_demo | s_demo))` on a fresh batch of `input_files`, or the mean squared
-    error for a deterministic policy. Only the policy's loss gets the term: on the critic's too, it would count twice.
-    With `fixed_spread` the term leaves a Gaussian's deviation alone, so that a noisy teacher does not widen it.
+
+def imitation_loss(model: Model, demos: Batch, fixed_spread: bool = False) -> Tensor:
+    """`mean(-log pi(a_demo | s_demo))`, or the mean squared error for a deterministic policy."""
+    distribution = model.distribution(demos)
+    if fixed_spread:
+        distribution = distribution.with_fixed_spread()
+    return demos.mean(distribution.imitation_loss(demos["actions"]))
+
+
+def with_imitation(losses: Losses, term: Tensor, weight: Tensor) -> tuple[Losses, dict[str, Tensor]]:
+    """Only the policy's loss gets the term: on the critic's too, it would count twice. Also gives the two apart."""
+    metrics = {"policy_loss": losses["policy"].detach(), "imitation_loss": term.detach()}
+    return {**losses, "policy": losses["policy"] + weight * term}, metrics
+
+
+class ImitationModel(nn.Module):
+    """Wraps a model so that its policy loss gains `weight * imitation_loss`, on a fresh batch of `input_files`.
+
+    It is for a training loop of your own. `--demos` adds the same term.
     """
 
     weight: Tensor
@@ -36,30 +57,18 @@ class ImitationModel(nn.Module):
         self.model, self.fixed_spread = model, fixed_spread
         self.reader = model.make_reader(input_files, batch_size, seed)
         self.register_buffer("weight", torch.tensor(weight, device=model.device))
-        self.active = True  # a schedule turns this off once the weight is 0, to save the forward pass
-        self.drawn: Batch | None = None  # a learner draws the next batch ahead, to keep its step free of reading
         self._metrics: dict[str, Tensor] = {}
 
     def forward(self, batch: Batch, state: State | None = None) -> ModelOutput:
         return self.model(batch, state)
 
-    def set_weight(self, weight: float) -> None:
-        self.weight.fill_(weight)
-        self.active = weight > 0
-
     def imitation_loss(self) -> Tensor:
-        demos, self.drawn = self.drawn or self.reader.next(), None
-        distribution = self.model.distribution(demos)
-        if self.fixed_spread:
-            distribution = distribution.with_fixed_spread()
-        return demos.mean(distribution.imitation_loss(demos["actions"]))
+        return imitation_loss(self.model, self.reader.next(), self.fixed_spread)
 
     def custom_loss(self, losses: Losses, batch: Batch) -> Losses:
         self._metrics = {}
-        if self.active and "policy" in losses:
-            imitation_loss = self.imitation_loss()
-            self._metrics = {"policy_loss": losses["policy"].detach(), "imitation_loss": imitation_loss.detach()}
-            losses = {**losses, "policy": losses["policy"] + self.weight * imitation_loss}
+        if "policy" in losses:
+            losses, self._metrics = with_imitation(losses, self.imitation_loss(), self.weight)
         return self.model.custom_loss(losses, batch)
 
     def metrics(self) -> Mapping[str, Tensor | float]:

@@ -1,6 +1,6 @@
 """The model that every algorithm trains."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -58,6 +58,7 @@ class Model(nn.Module):
         self.value_head = output_layer((self.value_tower or self.actor).output_size, 1, config, gain=1.0)
         self._actor_states = len(self.actor.initial_state())
         self._masked = self._has_action_mask()
+        self._critic: Callable[[Batch, Tensor | None], Tensor] | None = None
 
     # Networks
 
@@ -156,6 +157,18 @@ class Model(nn.Module):
         """Numbers to log under `model/` after an update. Keep tensors as they are: `.item()` waits for the device."""
         return {}
 
+    def critic_values(self, batch: Batch, actions: Tensor | None = None) -> Tensor:
+        """For `custom_loss`: each Q-network's value of these actions, or of the batch's, as `[critics, B]`."""
+        if self._critic is None:
+            raise OfflineRLError(
+                "critic_values needs an algorithm with Q-networks, such as td3. Use self(batch).value."
+            )
+        return self._critic(batch, actions)
+
+    def lend_critic(self, critic: Callable[[Batch, Tensor | None], Tensor]) -> None:
+        """It belongs to the algorithm, so it does not become a submodule."""
+        self._critic = critic
+
     # Conveniences
 
     @property
@@ -167,9 +180,14 @@ class Model(nn.Module):
         return bool(self.initial_state())
 
     @property
-    def is_custom(self) -> bool:
-        """Whether any of it is the user's code."""
-        return bool(self.config.custom_model) or type(self) is not Model
+    def is_builtin(self) -> bool:
+        """Whether none of it is the user's code, which may keep state or branch on values."""
+        return type(self) is Model and not self.config.custom_model
+
+    @property
+    def reads_whole_batch(self) -> bool:
+        """Whether users' code sees its batches, and so may want any column."""
+        return self.overrides("custom_loss") or self.overrides("forward")
 
     @property
     def has_separate_value(self) -> bool:
@@ -191,7 +209,7 @@ class Model(nn.Module):
         """A reader whose batches this model takes: fitted to its spaces, on its device, in sequences if need be."""
         demos = gather(input_files, (self.observation_space, self.action_space))
         needed = ("obs", "actions", "rewards") if self.is_recurrent else ("obs", "actions")
-        columns = None if self.overrides("custom_loss") or self.overrides("forward") else needed
+        columns = None if self.reads_whole_batch else needed
         return Reader(demos, batch_size, seed=seed, device=self.device, shape=self.batch_shape(), columns=columns)
 
 

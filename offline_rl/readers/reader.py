@@ -20,7 +20,7 @@ class Reader:
     """Draws batches of one size for ever, every step equally likely, whichever file or episode holds it.
 
     `source` is a dataset, a path, or a list of those. `prepare` may add columns to whole episodes,
-    and `columns` limits what the batches hold. With `infos` they have that column even if the data has none. Without
+    and `columns` limits what the batches hold. Without
     a `seed`, one is drawn from torch's generator, which a run seeds differently in each process. Data over the memory
     limit is held one random pool at a time, each for as many draws as it has rows.
     """
@@ -35,12 +35,11 @@ class Reader:
         shape: BatchShape | None = None,
         columns: Sequence[str] | None = None,
         prepare: Callable[[Dataset], Dataset] | None = None,
-        infos: bool = False,
     ) -> None:
         self.demos, self.shape, self.columns = gather(source), shape or BatchShape(), columns
         self.rows_per_batch, self.device = self.shape.rows_for(batch_size), torch.device(device)
         self.seed = int(torch.randint(2**31, ())) if seed is None else seed
-        self.prepare, self.infos = prepare, infos or "infos" in (columns or ())
+        self.prepare = prepare
         self.rng = np.random.default_rng(self.seed)
         self._pools = self._endless_pools()
         self._held: tuple[Steps, np.ndarray] | None = None
@@ -99,9 +98,9 @@ class Reader:
         dataset = self.prepare(dataset) if self.prepare else dataset
         # Recorded states belong to another network, and previous actions are derived afresh.
         batch = dataset.batch.without("state_in", "prev_actions", "prev_rewards", "is_first", "mask", "burn_in")
-        if self.infos:
-            batch.setdefault("infos", object_column([{}] * dataset.steps))
         if self.columns is not None:
+            if "infos" in self.columns:
+                batch.setdefault("infos", object_column([{}] * dataset.steps))
             batch = batch.select(*self.columns, "has_new_obs")
         steps = episodic_steps(batch, dataset.offsets[:-1], self.device)
         starts = sequence_starts(dataset.offsets[:-1], dataset.steps, self.shape.seq_len)

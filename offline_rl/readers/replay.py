@@ -94,9 +94,12 @@ class ReplayBuffer:
             weights = (self.priorities[rows] / self.priorities.least) ** -self.beta
         else:
             rows, weights = self.rng.integers(len(self), size=count), np.ones(count)
+        return self.batch(rows, weights), rows
+
+    def batch(self, rows: np.ndarray, weights: np.ndarray) -> Batch:
         batch = self.steps.batch(rows, self.shape)
         batch["weights"] = to_tensors(weights[:, None] if self.shape.seq_len else weights, self.device)
-        return batch, rows
+        return batch
 
     def update_priorities(self, rows: np.ndarray, td_errors: torch.Tensor) -> None:
         if self.priorities and self.alpha:

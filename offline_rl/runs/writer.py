@@ -96,6 +96,15 @@ class RunWriter:
             self._board.close()
 
 
+def saved_state(run: Run) -> dict[str, Any] | None:
+    """None for a run that was stopped before it had saved anything."""
+    if (run.path / STATE).exists():
+        return tensor_files.load(run.path / STATE)
+    if run.checkpoints() or ((run.path / "metrics.jsonl").exists() and run.metrics()):
+        raise OfflineRLError(f"{run.path / STATE} is missing. Start a new run from this one with --init instead.")
+    return None
+
+
 def is_ours(path: Path) -> bool:
     """Whether a folder holds a run, or nothing but the start of one. A copy of a run's config.toml proves nothing."""
     if (is_run(path) and (path / "spaces.json").exists()) or is_moving_in(path):

@@ -1,6 +1,5 @@
 """Collecting in this process, in workers, or in a team of learners, behind one interface."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -66,8 +65,7 @@ class ParallelCollector(JoiningCollector):
 
     def __init__(self, plan: Plan, policy: TrainablePolicy, make_policy: PolicyFactory, infos: bool) -> None:
         super().__init__()
-        light = dataclasses.replace(plan, init=None, task=dataclasses.replace(plan.task, demos=None))
-        factory = functools.partial(_CollectingWorker, light, make_policy, infos)
+        factory = functools.partial(_CollectingWorker, plan.for_workers(with_demos=False), make_policy, infos)
         self.policy, self.pool = policy, WorkerPool(factory, plan.task.workers, plan.python_names, plan.ray)
 
     def _shares(self, steps: int) -> list[Share]:

@@ -1,37 +1,30 @@
 """Settling everything that a run needs, so that a mistake is found before any training starts."""
 
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from gymnasium.spaces import Space
-from pydantic import Field, PositiveInt
 
-from offline_rl.algorithms import ALGORITHMS
-from offline_rl.algorithms.config import AlgorithmConfig, OnlineConfig, RunConfig, Task
-from offline_rl.core import imports, spaces
+from offline_rl.algorithms import ALGORITHMS, trainable_named
+from offline_rl.algorithms.base import Trainable
+from offline_rl.algorithms.config import AlgorithmConfig, RunConfig, Task
+from offline_rl.algorithms.sources import Source
+from offline_rl.core import spaces
 from offline_rl.core.environments import env_spaces
-from offline_rl.core.errors import OfflineRLError, suggestion, warn
+from offline_rl.core.errors import OfflineRLError, warn
 from offline_rl.core.options import dotted
 from offline_rl.core.seeding import derive_seed
-from offline_rl.data.demos import check_legal, gather
+from offline_rl.data.demos import Demos, check_legal
 from offline_rl.data.loading import Sources
 from offline_rl.data.spool import Spool
 from offline_rl.learning.team import ALONE, Team
+from offline_rl.readers.demonstrations import Demonstrations
 from offline_rl.runs.run import Run
 from offline_rl.training.hardware import choose_device
-from offline_rl.training.transfer import inherited_options
 from offline_rl.workers.pool import worker_count
-
-
-class CustomPolicyConfig(RunConfig):
-    train_batch_size: PositiveInt = 2048
-    """Steps collected for each call of `learn_on_batch`."""
-    num_envs: PositiveInt = 1
-    """Environments per process."""
-    policy_config: dict[str, Any] = Field(default={})
-    """Keyword arguments for the policy's class."""
 
 
 @dataclass(frozen=True)
@@ -58,8 +51,11 @@ class Request:
 class Plan:
     algorithm: str
     """A built-in algorithm, or the `module:name` of a policy class."""
+    kind: Any
+    """Its `Algorithm` or `Trainable` class."""
     env: str | None
     task: Task
+    demos: Demonstrations | None
     config: Any
     seed: int
     device: torch.device
@@ -81,6 +77,11 @@ class Plan:
         """Likewise. A process has begun at most two episodes for each step that it made."""
         return (self.team.rank << 54) + (worker << 38) + 2 * (self.resumed_at or 0)
 
+    def for_workers(self, with_demos: bool) -> "Plan":
+        """Without what would be costly to send, or would not be found there."""
+        task = self.task if with_demos else dataclasses.replace(self.task, demos=None)
+        return dataclasses.replace(self, init=None, demos=None, task=task)
+
     @property
     def spaces(self) -> tuple[Space, Space]:
         return self.task.observation_space, self.task.action_space
@@ -93,80 +94,82 @@ class Plan:
 
 
 def make_plan(request: Request, team: Team = ALONE) -> Plan:
-    name, env, demos, steps, init = request.algorithm, request.env, request.demos, request.steps, request.init
-    seed, given = request.seed or 0, request.options
-    config_class = _config_class(name)
-    online = issubclass(config_class, OnlineConfig | CustomPolicyConfig)
-    if steps < 1 or seed < 0 or (request.workers or 0) < 0:
-        raise OfflineRLError("--steps must be at least 1, and --seed and --workers at least 0.")
-    if online and env is None:
-        raise OfflineRLError(f"{name} learns in an environment. Name one with --env, or use bc, which needs none.")
-    if not online and demos is None:
-        raise OfflineRLError(f"{name} learns from recorded steps. Give them with --demos.")
-    if not online and (request.workers or request.ray is not None):
-        raise OfflineRLError(f"{name} collects nothing, so it has no use for --workers or --ray.")
-    if team.size > 1 and (name == "a3c" or name not in ALGORITHMS):
-        raise OfflineRLError(f"{name} cannot share its updates under torchrun. Start it once, with --workers.")
-    if request.compile and name not in ALGORITHMS:
-        raise OfflineRLError("A user-written policy makes its own updates, so --compile has nothing to compile.")
-    workers = worker_count(request.workers, request.ray, default=2 * (name == "a3c"))
-    config_class.check_keys(given)
+    name, env, init, given = request.algorithm, request.env, request.init, request.options
+    kind = trainable_named(name)
+    _check_request(request, kind.source, team)
+    workers = worker_count(request.workers, request.ray, default=kind.source.usual_workers)
+    kind.Config.check_keys(given)
 
     both = env_spaces(env) if env is not None else (init.spaces if init else request.spaces)
     if both:
-        _check_support(name, both[1])
+        _check_support(name, kind, both[1])
     if init and both:
         spaces.check_fit(f"The run {init.path}", init.spaces, both)
-    dataset = None if demos is None else gather(demos, both)
-    if not online and dataset is not None and "rewards" in ALGORITHMS[name].columns and "rewards" not in dataset:
+    demos = None if request.demos is None else Demonstrations.read(request.demos, env, both)
+    data = demos.data if demos else None
+    if both is None:
+        assert data is not None
+        both = data.observation_space, data.action_space
+        _check_support(name, kind, both[1])
+
+    settled = (kind.inherited_options(init.options) if init else {}) | dict(given)
+    task = Task(*both, request.steps, data, init is not None, workers, settled)
+    defaults = _intervals(request, kind.source) | kind.defaults(task)
+    config = kind.Config.build(defaults, settled)
+    if config.evaluation_interval and env is None:
+        raise OfflineRLError("evaluation_interval needs an environment. Name one with --env, or set it to 0.")
+    if data is not None:
+        _check_demos(request, kind, config, data)
+    _warn_of_idle_options(config, task, given, dotted(kind.Config().as_dict()) | defaults)
+    device = choose_device(request.device, config, task, team)
+    return Plan(
+        name, kind, env, task, demos, config, request.seed or 0, device, init, request.compile, request.ray, team
+    )
+
+
+def _check_request(request: Request, source: Source, team: Team) -> None:
+    name, init = request.algorithm, request.init
+    if request.steps < 1 or (request.seed or 0) < 0 or (request.workers or 0) < 0:
+        raise OfflineRLError("--steps must be at least 1, and --seed and --workers at least 0.")
+    if source.is_online and request.env is None:
+        raise OfflineRLError(f"{name} learns in an environment. Name one with --env, or use bc, which needs none.")
+    if not source.is_online and request.demos is None:
+        raise OfflineRLError(f"{name} learns from recorded steps. Give them with --demos.")
+    if not source.is_online and (request.workers or request.ray is not None):
+        raise OfflineRLError(f"{name} collects nothing, so it has no use for --workers or --ray.")
+    if team.size > 1 and not source.suits_a_team:
+        raise OfflineRLError(f"{name} cannot share its updates under torchrun. Start it once, with --workers.")
+    if request.compile and source is Source.OWN_POLICY:
+        raise OfflineRLError("A user-written policy makes its own updates, so --compile has nothing to compile.")
+    if init and (init.has_custom_policy or source is Source.OWN_POLICY) and init.settings["algorithm"] != name:
+        raise OfflineRLError("--init passes a user-written policy only to a run of the same class.")
+
+
+def _check_support(name: str, kind: type[Trainable], action_space: Space) -> None:
+    if not kind.supports(action_space):
+        able = ", ".join(other for other, algorithm in ALGORITHMS.items() if algorithm.supports(action_space))
+        raise OfflineRLError(f"{name} cannot choose actions from {action_space}. These algorithms can: {able}.")
+
+
+def _check_demos(request: Request, kind: type[Trainable], config: RunConfig, demos: Demos) -> None:
+    name = request.algorithm
+    if not kind.source.is_online and "rewards" in kind.columns and "rewards" not in demos:
         raise OfflineRLError(
             f"{name} needs rewards, and the data has none. Use bc, or name them with --map rewards=COLUMN."
         )
-    if both is None:
-        assert dataset is not None
-        both = dataset.observation_space, dataset.action_space
-        _check_support(name, both[1])
-
-    if name == "a3c" and request.ray is not None and isinstance(dataset, Spool):
-        raise OfflineRLError("Each a3c worker on Ray holds the demonstrations whole. Raise --limit memory_bytes.")
-
-    settled = (inherited_options(init, name) if init else {}) | dict(given)
-    task = Task(*both, steps, dataset, init is not None, workers, settled)
-    defaults = {"report_interval": max(steps // 20, 1), "evaluation_interval": 0}
-    if env is not None:
-        # Offline checkpoints differ widely in return, and nothing but evaluation shows it.
-        defaults["evaluation_interval"] = (2 if online else 1) * defaults["report_interval"]
-    if name in ALGORITHMS:
-        defaults |= ALGORITHMS[name].defaults(task)
-    config = config_class.build(defaults, settled)
-    if config.evaluation_interval and env is None:
-        raise OfflineRLError("evaluation_interval needs an environment. Name one with --env, or set it to 0.")
-    _warn_of_idle_options(config, task, given, dotted(config_class().as_dict()) | defaults)
-    if dataset is not None and isinstance(config, AlgorithmConfig):
-        check_legal(dataset, config.model.action_mask_key)
-        if config.model.lstm_use_prev_reward and "rewards" not in dataset:
+    if kind.source is Source.FRAGMENTS and request.ray is not None and isinstance(demos, Spool):
+        raise OfflineRLError(f"Each {name} worker on Ray holds the demonstrations whole. Raise --limit memory_bytes.")
+    if isinstance(config, AlgorithmConfig):
+        check_legal(demos, config.model.action_mask_key)
+        if config.model.lstm_use_prev_reward and "rewards" not in demos:
             raise OfflineRLError("The demonstrations have no rewards. Turn model.lstm_use_prev_reward off.")
-    device = choose_device(request.device, config, task, team)
-    return Plan(name, env, task, config, seed, device, init, request.compile, request.ray, team)
 
 
-def _config_class(name: str) -> type[RunConfig]:
-    if name in ALGORITHMS:
-        return ALGORITHMS[name].Config
-    if ":" not in name:
-        hint = suggestion(name.lower(), ALGORITHMS)
-        raise OfflineRLError(f"Unknown algorithm '{name}'.{hint} Choose from {', '.join(ALGORITHMS)}.")
-    policy = imports.resolve(name)
-    for method in ("compute_actions", "learn_on_batch", "get_weights", "set_weights"):
-        if not hasattr(policy, method):
-            raise OfflineRLError(f"To be trained, the policy {name} needs a method {method}.")
-    return CustomPolicyConfig
-
-
-def _check_support(name: str, action_space: Space) -> None:
-    if name in ALGORITHMS and not ALGORITHMS[name].supports(action_space):
-        able = ", ".join(other for other, algorithm in ALGORITHMS.items() if algorithm.supports(action_space))
-        raise OfflineRLError(f"{name} cannot choose actions from {action_space}. These algorithms can: {able}.")
+def _intervals(request: Request, source: Source) -> dict[str, Any]:
+    rows = max(request.steps // 20, 1)
+    # Offline checkpoints differ widely in return, and nothing but evaluation shows it.
+    evaluations = 0 if request.env is None else 2 * rows if source.is_online else rows
+    return {"report_interval": rows, "evaluation_interval": evaluations}
 
 
 def _warn_of_idle_options(config: RunConfig, task: Task, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:

@@ -9,12 +9,9 @@ from typing import Any
 from offline_rl.core import imports, spaces
 from offline_rl.core.errors import DataError, OfflineRLError, warn
 from offline_rl.core.options import dotted
-from offline_rl.data.demos import digest
-from offline_rl.data.loading import source_names
 from offline_rl.learning.team import Team
-from offline_rl.runs import demo_sources, tensor_files
+from offline_rl.readers import demo_sources
 from offline_rl.runs.run import Run
-from offline_rl.runs.writer import STATE
 from offline_rl.training import hardware
 from offline_rl.training.plan import Plan, Request, make_plan
 
@@ -24,26 +21,20 @@ _FREE_TO_CHANGE = ("num_threads",)
 _REMEDY = "Leave that as it was, or start a new run from this one with --init and another --out."
 
 
-def settings_of(plan: Plan, request: Request) -> dict[str, Any]:
+def settings_of(plan: Plan) -> dict[str, Any]:
     """The table `[run]` of config.toml."""
     settings: dict[str, Any] = {"algorithm": plan.algorithm, "env": plan.env, "steps": plan.task.steps}
     settings |= {"seed": plan.seed, "workers": plan.task.workers, "device": str(plan.device)}
     settings["env_digest"] = imports.digest(plan.env) if plan.env else None
-    settings["init"] = request.init and str(request.init.path)
-    if request.demos is not None and (demos := plan.task.demos) is not None:
-        settings |= {"demos": source_names(request.demos), "demos_env_id": demos.env_id}
-        settings["demos_reading"] = demo_sources.describe(request.demos, plan.env)
-        settings |= {"demos_steps": demos.steps, "demos_return_mean": demos.return_mean, "demos_digest": digest(demos)}
+    settings["init"] = plan.init and str(plan.init.path)
+    if demos := plan.demos:
+        settings |= {
+            "demos": [path for source in demos.reading for path in source["paths"]],
+            "demos_env_id": demos.data.env_id,
+        }
+        settings |= {"demos_steps": demos.data.steps, "demos_return_mean": demos.data.return_mean}
+        settings |= {"demos_digest": demos.digest, "demos_reading": demos.reading}
     return {name: value for name, value in settings.items() if value is not None}
-
-
-def saved_state(run: Run) -> dict[str, Any] | None:
-    """None for a run that was stopped before it had saved anything."""
-    if (run.path / STATE).exists():
-        return tensor_files.load(run.path / STATE)
-    if run.checkpoints() or ((run.path / "metrics.jsonl").exists() and run.metrics()):
-        raise OfflineRLError(f"{run.path / STATE} is missing. Start a new run from this one with --init instead.")
-    return None
 
 
 def plan_the_rest(run: Run, steps_done: int | None, request: Request, team: Team) -> tuple[Plan, dict[str, Any]]:
@@ -101,16 +92,15 @@ def _plan_with_same_demos(run: Run, request: Request, team: Team) -> tuple[Plan,
     saved = run.settings
     problem: OfflineRLError | None = None
     for demos in demo_sources.readings(request.demos, saved, request.env):
-        attempt = dataclasses.replace(request, demos=demos)
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "The option .* has no effect")  # config.toml lists every option
-                plan = make_plan(attempt, team)
+                plan = make_plan(dataclasses.replace(request, demos=demos), team)
         except DataError as error:
             advice = "The run's demonstrations cannot be read again. Give them with --demos. " * (request.demos is None)
             problem = problem or DataError(f"{advice}{error}")
             continue
-        settings = settings_of(plan, attempt)
+        settings = settings_of(plan)
         if settings.get("demos_digest") == saved.get("demos_digest"):
             if "demos_reading" not in saved:  # so that it may still read them without the environment
                 settings.pop("demos_reading", None)

@@ -19,14 +19,23 @@ from offline_rl.core.options import dotted
 from offline_rl.core.schedules import crosses
 from offline_rl.data.loading import Sources
 from offline_rl.learning.team import Team
-from offline_rl.runs.demo_sources import read_for
+from offline_rl.readers.demo_sources import read_for
 from offline_rl.runs.run import Row, Run, is_run
-from offline_rl.runs.writer import STATE, RunWriter, config_text, is_moving_in, is_ours, move_in, summary_writer
+from offline_rl.runs.writer import (
+    STATE,
+    RunWriter,
+    config_text,
+    is_moving_in,
+    is_ours,
+    move_in,
+    saved_state,
+    summary_writer,
+)
 from offline_rl.training.hardware import current_device, tuned_cpu
 from offline_rl.training.loops import make_loop
 from offline_rl.training.loops.base import Loop
 from offline_rl.training.plan import Request, make_plan
-from offline_rl.training.resuming import plan_the_rest, saved_state, settings_of
+from offline_rl.training.resuming import plan_the_rest, settings_of
 from offline_rl.training.signals import HeldSignals
 
 log = logging.getLogger(__name__)
@@ -98,7 +107,7 @@ class Trainer:
         else:
             request = dataclasses.replace(request, demos=read_for(request.demos, request.env))
             self._plan = make_plan(request, self._team)
-            settings = settings_of(self._plan, request)
+            settings = settings_of(self._plan)
         self._config_text = config_text(settings, self._plan.config.as_dict())
 
     def _stamp(self) -> tuple[int, int] | None:
@@ -223,9 +232,27 @@ class Trainer:
             files.refuse_existing(self._out, "It is not a run, so --resume and --overwrite leave it alone. Remove it")
 
 
-def train(algorithm: str | type, **arguments: Any) -> Run:
-    """Train to the end, and give the run. Takes the arguments of `Trainer`."""
-    trainer = Trainer(algorithm, **arguments)
+def train(
+    algorithm: str | type,
+    *,
+    steps: int,
+    out: str | Path,
+    env: EnvLike | None = None,
+    demos: Sources | None = None,
+    seed: int | None = None,
+    device: str = "auto",
+    init: str | Path | Run | None = None,
+    workers: int | None = None,
+    ray: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    compile: bool = False,
+    tensorboard: bool = False,
+    resume: bool = False,
+    overwrite: bool = False,
+    progress: Callable[[int], None] | None = None,
+) -> Run:
+    """Train to the end, and give the run. `Trainer` explains the arguments."""
+    trainer = Trainer(**locals())
     for _ in trainer:
         pass
     return trainer.run

@@ -5,7 +5,7 @@ import torch
 from offline_rl import Batch, OfflineRLError
 from offline_rl.acting.collector import Collector
 from offline_rl.acting.model_policy import ModelPolicy
-from offline_rl.algorithms.policy_gradient import explained_variance
+from offline_rl.algorithms.families.policy_gradient import explained_variance
 from offline_rl.learning.learner import Learner
 from tests.envs import Counter
 from tests.learners import batch_for, collect, make_algorithm
@@ -67,7 +67,9 @@ def test_large_value_errors_still_train_the_critic():
 
 def test_the_kl_coefficient_adapts():
     ppo = make_algorithm("ppo", {"kl_coeff": 0.2, "kl_target": 0.01})
-    assert [ppo.adapt_kl_coeff(kl) for kl in (0.021, 0.01, 0.004)] == pytest.approx([0.3, 0.3, 0.15])
+    assert [
+        ppo.after_round(0, [{"kl": torch.tensor(kl)}])["cur_kl_coeff"] for kl in (0.021, 0.01, 0.004)
+    ] == pytest.approx([0.3, 0.3, 0.15])
 
 
 def test_schedules_are_piecewise_linear_and_hold_their_last_value():

@@ -9,7 +9,7 @@ import torch
 from gymnasium.spaces import Box
 
 from offline_rl import Batch, ImitationModel
-from offline_rl.algorithms.policy_gradient import explained_variance
+from offline_rl.algorithms.families.policy_gradient import explained_variance
 from offline_rl.core.returns import advantages_and_targets
 from offline_rl.learning.learner import Learner
 from offline_rl.readers.steps import BatchShape, episodic_steps

@@ -135,7 +135,7 @@ def test_a_users_algorithm_runs_as_written(monkeypatch):
 def test_the_step_is_one_graph_without_breaks(name, memory):
     """Tracing raises wherever Python would look at a tensor's value."""
     learner, batch = learner_on("cpu", name, memory, VECTOR)
-    inputs = (batch, learner.imitation.reader.next() if learner.imitation else offline_rl.Batch())
+    inputs = (batch, learner.reader.next() if learner.imitation else offline_rl.Batch())
 
     def step(*tensors):
         return leaves(learner._step(with_leaves(inputs, iter(tensors)), (), measured=True))

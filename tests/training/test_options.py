@@ -87,21 +87,22 @@ def another_value(config, key):
 
 
 def outcome(name, arguments, options, key=""):
-    """The config, the weights after a few updates, and what was said. A warning of `key` spares the updates."""
+    """The config, the weights after a few updates, and any refusal. A warning of `key` spares the updates."""
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
         try:
             plan = offline_rl.Trainer(name, **arguments, options=options)._plan
             seed_globals(0)
             loop = make_loop(plan)
+            while loop.remaining > 0 and not mentions(said, key):
+                loop.iterate()
         except OfflineRLError as refusal:
             return None, None, str(refusal)
-    words = " ".join(str(warning.message).partition("because")[0] for warning in said)
-    if key and key.rpartition(".")[2] in words:
-        return plan.config, None, words
-    while loop.remaining > 0:
-        loop.iterate()
-    return plan.config, flat(loop.learner.algorithm.parameters()), words
+    return plan.config, None if mentions(said, key) else flat(loop.learner.algorithm.parameters()), ""
+
+
+def mentions(said, key):
+    return any(f"'{key}'" in str(warning.message) for warning in said)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
-"""A3C's loop: workers collect and compute gradients, and each gradient is applied as it arrives."""
+"""The loop for fragments: workers collect and compute gradients, and each gradient is applied as it arrives."""
 
-import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -8,8 +7,6 @@ import numpy as np
 import torch
 from torch.nn.utils import parameters_to_vector
 
-from offline_rl.acting.model_policy import ModelPolicy
-from offline_rl.algorithms.a3c import A3C
 from offline_rl.core.batch import Batch
 from offline_rl.core.seeding import derive_seed, seed_globals
 from offline_rl.learning.learner import Learner
@@ -48,17 +45,16 @@ class GradientWorker:
                 compile=plan.compile,
             )
         self.learner = learner
-        policy = ModelPolicy(learner.algorithm.model, derive_seed(plan.acting_seed, "policy", number))
-        self.collector = local_collector(plan, policy, number, learner.is_custom)
+        model = learner.algorithm.model
+        policy = plan.kind.explorer(plan.config, model, derive_seed(plan.acting_seed, "policy", number))
+        self.collector = local_collector(plan, policy, number, model.reads_whole_batch)
 
     def contribute(self, weights: list[np.ndarray], steps_so_far: int, steps: int) -> Contribution:
-        a3c = self.learner.algorithm
-        assert isinstance(a3c, A3C)
         for tensor, array in zip(_shared_tensors(self.learner) if weights else (), weights):
             tensor.copy_(torch.from_numpy(array))
         self.learner.advance(steps_so_far)
         collected = self.collector.collect(steps)
-        batch = training_batch(a3c.postprocess(collected), a3c.model)
+        batch = training_batch(self.learner.algorithm, collected)
         gradients, metrics, _ = self.learner.gradients(batch)
         return Contribution(
             to_numpy(gradients),
@@ -79,14 +75,12 @@ class AsynchronousLoop(OnlineLoop):
         self.asked_at: dict[int, int] = {}  # the update whose weights each worker has
         self.pool = self.local = None
         if plan.task.workers:
-            factory = functools.partial(GradientWorker, dataclasses.replace(plan, init=None))
+            factory = functools.partial(GradientWorker, plan.for_workers(with_demos=True))
             self.pool = WorkerPool(factory, plan.task.workers, plan.python_names, plan.ray)
         else:
             self.local = GradientWorker(plan, 0, self.learner)
 
     def iterate(self) -> None:
-        a3c = self.learner.algorithm
-        assert isinstance(a3c, A3C)
         self.advance_schedules()
         if self.local:
             contribution = self.local.contribute([], self.steps, self._next_fragment())
@@ -97,7 +91,7 @@ class AsynchronousLoop(OnlineLoop):
         )
         for buffer, array in zip(_learned_buffers(self.learner), contribution.buffers):
             buffer.copy_(torch.from_numpy(array))
-        a3c.observe_rewards(contribution.steps)
+        self.learner.algorithm.observe(contribution.steps)
         self.track_observations(contribution.steps)
         self.count_episodes(contribution.finished)
         self.steps += contribution.steps.count
@@ -137,5 +131,7 @@ def _shared_tensors(learner: Learner) -> list[torch.Tensor]:
 
 
 def _learned_buffers(learner: Learner) -> list[torch.Tensor]:
-    named = learner.algorithm.model.named_buffers() if learner.is_custom else ()
-    return [buffer for name, buffer in named if not name.startswith("preprocess.")]
+    foreign = (
+        part for part in learner.algorithm.model.modules() if not type(part).__module__.startswith("offline_rl.")
+    )
+    return [buffer for part in foreign for buffer in part.buffers(recurse=False)]

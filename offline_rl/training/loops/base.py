@@ -1,19 +1,24 @@
 """What the trainer asks of a loop, and what the loops of the built-in algorithms share."""
 
 import collections
+import functools
 import logging
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Space
 
 from offline_rl.acting.model_policy import ModelPolicy
-from offline_rl.acting.policy import Agent
+from offline_rl.acting.policy import Agent, TrainablePolicy
+from offline_rl.algorithms.base import Algorithm
 from offline_rl.core.batch import Batch
+from offline_rl.core.seeding import derive_seed
 from offline_rl.learning.learner import Learner
+from offline_rl.models.model import build_model
 from offline_rl.training.averages import Averages
+from offline_rl.training.collectors import make_collector
 from offline_rl.training.plan import Plan
-from offline_rl.training.preparation import clone, prepare_learner, prepare_model
-from offline_rl.training.transfer import critic_parts
+from offline_rl.training.preparation import prepare_learner, prepare_model, pretrain
 
 log = logging.getLogger(__name__)
 
@@ -90,10 +95,7 @@ class LearnerLoop(Loop):
         return ModelPolicy(self.learner.algorithm.model).agent()
 
     def weights(self) -> dict[str, Any]:
-        algorithm = self.learner.algorithm
-        return {
-            name: part.state_dict() for name, part in ({"model": algorithm.model} | critic_parts(algorithm)).items()
-        }
+        return {name: part.state_dict() for name, part in self.learner.algorithm.checkpoint_parts().items()}
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"learner": self.learner.state_dict()}
@@ -111,13 +113,14 @@ class OnlineLoop(LearnerLoop):
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
-        demos, imitation = plan.task.demos, self.config.imitation
+        demos = plan.task.demos
         self.model = prepare_model(plan, demos)
-        if demos is not None and imitation.clone_updates and plan.resumed_at is None:
-            cloning = clone(plan, self.model, demos)
+        if demos is not None and plan.resumed_at is None and (first := plan.kind.pretraining(self.config, self.model)):
+            algorithm, updates = first
+            cloning = pretrain(algorithm, updates, demos, plan.seed)
             self.seconds, self.starts_trained = cloning.pop("seconds"), True
             self.averages.add(cloning)
-        self.learner = prepare_learner(plan, self.model)
+        self.learner = prepare_learner(plan, self.model, demos)
         self.latest = self.learner.advance(0)
         self.tracks_observations = self.config.model.normalize_observations and not plan.task.starts_skilled
         self._phase = ""
@@ -134,6 +137,27 @@ class OnlineLoop(LearnerLoop):
             log.info("%s, from step %s.", phase, f"{self.steps:,}")
             self._phase = phase
 
+    def start_collecting(self) -> None:
+        plan = self.plan
+        self.explorer = plan.kind.explorer(self.config, self.model, derive_seed(plan.acting_seed, "policy"))
+        for_workers = functools.partial(_explorer, plan.kind, plan.spaces, self.config)
+        self.collector = make_collector(plan, self.explorer, for_workers, infos=self.model.reads_whole_batch)
+
+    def collect(self, steps: int) -> Batch:
+        if hasattr(self.explorer, "advance"):
+            self.latest |= self.explorer.advance(self.steps)
+        collected = self.collector.collect(min(steps, self.remaining))
+        self.count_episodes(self.collector.take_finished())
+        self.learner.algorithm.observe(collected)
+        return collected
+
     def track_observations(self, batch: Batch) -> None:
         if self.tracks_observations:
             self.model.preprocess.update(batch["obs"])
+
+    def close(self) -> None:
+        self.collector.close()
+
+
+def _explorer(kind: type[Algorithm], both: tuple[Space, Space], config: Any, seed: int) -> TrainablePolicy:
+    return kind.explorer(config, build_model(*both, config.model), seed)

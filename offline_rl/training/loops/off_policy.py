@@ -1,42 +1,27 @@
-"""The loop of DDPG and TD3: act, store, and update from replayed and demonstrated steps."""
+"""The loop for replay: act, store, and update from replayed and demonstrated steps."""
 
-import functools
 from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box, Space
 
-from offline_rl.acting.exploration import NoisyPolicy
-from offline_rl.acting.model_policy import ModelPolicy
-from offline_rl.algorithms.ddpg import DDPG
-from offline_rl.algorithms.ddpg_config import DDPGConfig
 from offline_rl.core.batch import Batch, tree_map
+from offline_rl.core.errors import OfflineRLError
 from offline_rl.core.seeding import derive_seed
-from offline_rl.models.model import Model, build_model
 from offline_rl.readers.reader import Reader
 from offline_rl.readers.replay import ReplayBuffer
-from offline_rl.training.collectors import make_collector
 from offline_rl.training.loops.base import OnlineLoop
 from offline_rl.training.plan import Plan
-
-
-def noisy_policy(model: Model, config: DDPGConfig, seed: int) -> NoisyPolicy:
-    assert isinstance(model.action_space, Box)
-    return NoisyPolicy(ModelPolicy(model), model.action_space, config.exploration_config, seed)
-
-
-def _policy_for_worker(both: tuple[Space, Space], config: DDPGConfig, seed: int) -> NoisyPolicy:
-    return noisy_policy(build_model(*both, config.model), config, seed)
 
 
 class OffPolicyLoop(OnlineLoop):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
         config, replay, demos = self.config, self.config.replay_buffer_config, plan.task.demos
-        self.columns = DDPG.columns + ("infos",) * self.learner.is_custom
+        algorithm = self.learner.algorithm
+        self.columns = algorithm.columns + ("infos",) * self.model.reads_whole_batch
         self.fragment = config.rollout_fragment_length * config.num_envs * max(plan.task.workers, 1) * plan.team.size
-        shape = self.learner.algorithm.batch_shape()
+        shape = algorithm.batch_shape()
         self.replay = ReplayBuffer(
             min(replay.capacity, plan.task.steps + self.fragment),
             shape,
@@ -50,25 +35,28 @@ class OffPolicyLoop(OnlineLoop):
         if demos is not None and "rewards" in demos and config.demo_fraction:
             steps = max(int(config.demo_fraction * config.train_batch_size), 1)
             seed = derive_seed(plan.seed, "demo rows")
-            self.demo_reader = Reader(demos, steps, seed=seed, device=plan.device, shape=shape, columns=self.columns)
+            self.demo_reader = Reader(
+                demos,
+                steps,
+                seed=seed,
+                device=plan.device,
+                shape=shape,
+                columns=self.columns,
+                prepare=algorithm.prepare if algorithm.prepares else None,
+            )
             self.replay_rows = max(self.replay_rows - self.demo_reader.rows_per_batch, 1)
-        self.policy = noisy_policy(self.model, config, derive_seed(plan.acting_seed, "policy"))
-        for_workers = functools.partial(_policy_for_worker, plan.spaces, config)
-        self.collector = make_collector(plan, self.policy, for_workers, infos=self.learner.is_custom)
+        self.start_collecting()
         self.updates_due = 0.0
 
     def iterate(self) -> None:
-        ddpg, config = self.learner.algorithm, self.config
-        assert isinstance(ddpg, DDPG)
+        algorithm, config = self.learner.algorithm, self.config
         self.advance_schedules()
-        self.policy.steps = self.steps
-        collected = self.collector.collect(min(self.fragment, self.remaining))
-        self.count_episodes(self.collector.take_finished())
+        collected = self.collect(self.fragment)
         self.track_observations(collected)
-        rows = self.replay.add(collected.select(*self.columns, "eps_id", "t"))
+        rows = self.replay.add(algorithm.postprocess(collected).select(*self.columns, "eps_id", "t"))
         if config.replay_buffer_config.worker_side_prioritization and len(rows):
-            first_errors = ddpg.td_errors(self.replay.steps.batch(rows, self.replay.shape))
-            self.replay.update_priorities(rows, self.plan.team.average(first_errors))
+            errors = algorithm.td_errors(self.replay.batch(rows, np.ones(len(rows))))
+            self._prioritize(rows, errors if errors is None else self.plan.team.average(errors))
         self.steps += collected.count
 
         learning_steps = min(collected.count, self.steps - config.num_steps_sampled_before_learning_starts)
@@ -77,9 +65,14 @@ class OffPolicyLoop(OnlineLoop):
             self.updates_due -= 1
             batch, rows = self.sample()
             _, metrics, td_errors = self.learner.update(batch)
-            assert td_errors is not None
-            self.replay.update_priorities(rows, td_errors[: len(rows)])
+            self._prioritize(rows, td_errors)
             self.averages.add(metrics)
+
+    def _prioritize(self, rows: np.ndarray, td_errors: torch.Tensor | None) -> None:
+        if td_errors is not None:
+            self.replay.update_priorities(rows, td_errors[: len(rows)].detach())
+        elif self.replay.alpha:
+            raise OfflineRLError(f"Prioritised replay needs td_errors in the Objective of {self.plan.algorithm}.")
 
     def sample(self) -> tuple[Batch, np.ndarray]:
         """Replayed rows, then demonstrated ones, and where the replayed ones lie."""
@@ -104,10 +97,7 @@ class OffPolicyLoop(OnlineLoop):
             self.demo_reader.load_state_dict(state["demo_reader"])
 
     def report(self) -> dict[str, float]:
-        return super().report() | {"exploration_scale": self.policy.scale, "replay_size": len(self.replay)}
-
-    def close(self) -> None:
-        self.collector.close()
+        return super().report() | {"replay_size": len(self.replay)}
 
 
 def _weigh_by_share(own: Batch, demos: Batch, demo_fraction: float) -> None:

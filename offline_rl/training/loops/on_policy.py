@@ -1,57 +1,34 @@
-"""PPO's loop: collect a batch, then pass over it several times."""
+"""The loop for rollouts: collect a batch, then pass over it several times."""
 
-import functools
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import torch
-from gymnasium.spaces import Space
 
-from offline_rl.acting.model_policy import ModelPolicy
-from offline_rl.algorithms.ppo import PPO
 from offline_rl.core.batch import Batch, leaves, with_leaves
 from offline_rl.core.seeding import derive_seed
-from offline_rl.models.config import ModelConfig
-from offline_rl.models.model import build_model
 from offline_rl.readers.tensors import gather
-from offline_rl.training.collectors import make_collector
 from offline_rl.training.loops.base import OnlineLoop
 from offline_rl.training.loops.rollouts import training_batch
 from offline_rl.training.plan import Plan
-
-
-def model_policy(both: tuple[Space, Space], config: ModelConfig, seed: int) -> ModelPolicy:
-    return ModelPolicy(build_model(*both, config), seed)
 
 
 class OnPolicyLoop(OnlineLoop):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
         self.rng = np.random.default_rng(derive_seed(plan.seed, "minibatches"))
-        policy = ModelPolicy(self.model, derive_seed(plan.acting_seed, "policy"))
-        for_workers = functools.partial(model_policy, plan.spaces, self.config.model)
-        self.collector = make_collector(plan, policy, for_workers, infos=self.learner.is_custom)
+        self.start_collecting()
 
     def iterate(self) -> None:
-        ppo, config = self.learner.algorithm, self.config
-        assert isinstance(ppo, PPO)
+        algorithm, updates = self.learner.algorithm, []
         self.advance_schedules()
-        collected = self.collector.collect(min(config.train_batch_size, self.remaining))
-        self.count_episodes(self.collector.take_finished())
-        ppo.observe_rewards(collected)
-        batch = training_batch(ppo.postprocess(collected), self.model)
-
-        kls = []
-        for minibatch in self._minibatches(batch, collected.count):
-            metrics = self.learner.update(minibatch).metrics
+        collected = self.collect(self.config.train_batch_size)
+        for minibatch in self._minibatches(training_batch(algorithm, collected), collected.count):
+            updates.append(metrics := self.learner.update(minibatch).metrics)
             self.averages.add(metrics)
-            kls.append(metrics["kl"])
-            if config.kl_stop and float(kls[-1]) > config.kl_stop:
+            if algorithm.ends_round(metrics):
                 break
-        if config.kl_coeff and "policy" not in ppo.resting_groups(self.steps, 0):
-            ppo.adapt_kl_coeff(float(torch.stack(kls).mean()))
-        self.latest["cur_kl_coeff"] = float(ppo.kl_coeff)
+        self.latest |= algorithm.after_round(self.steps, updates)
         self.track_observations(collected)
         self.steps += collected.count
 
@@ -69,6 +46,3 @@ class OnPolicyLoop(OnlineLoop):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self.rng.bit_generator.state = state["rng"]
-
-    def close(self) -> None:
-        self.collector.close()

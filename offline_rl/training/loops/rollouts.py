@@ -3,22 +3,20 @@
 import numpy as np
 
 from offline_rl.acting.collector import fragment_ends
+from offline_rl.algorithms.base import Algorithm
 from offline_rl.core.batch import Batch
-from offline_rl.models.model import Model
 from offline_rl.readers.steps import BatchShape, episodic_steps, sequence_starts
 from offline_rl.readers.tensors import to_tensors
 
-_LOSS_COLUMNS = (
-    *("obs", "actions", "action_logp", "action_dist_inputs", "advantages", "value_targets"),
-    *("mask", "state_in", "prev_actions", "prev_rewards", "is_first"),
-)
+_MEMORY_COLUMNS = ("mask", "state_in", "prev_actions", "prev_rewards", "is_first")
 
 
-def training_batch(batch: Batch, model: Model) -> Batch:
+def training_batch(algorithm: Algorithm, collected: Batch) -> Batch:
     """Steps on the model's device; for a recurrent model, padded sequences that start from the recorded state."""
+    model, batch = algorithm.model, algorithm.postprocess(collected)
     starts = np.flatnonzero(np.roll(fragment_ends(batch), 1))
-    if not model.is_custom:
-        batch = batch.select(*_LOSS_COLUMNS)
+    if not model.reads_whole_batch:
+        batch = batch.select(*algorithm.columns, *_MEMORY_COLUMNS)
     if not model.is_recurrent:
         return to_tensors(batch, model.device)
     seq_len = min(model.config.max_seq_len, int(np.diff(starts, append=batch.count).max()))

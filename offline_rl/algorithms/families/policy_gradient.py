@@ -1,5 +1,6 @@
 """What PPO and A3C share: advantages, a state-value critic, schedules, and the recipe for demonstrations."""
 
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -9,13 +10,14 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 from torch import Tensor
 
 from offline_rl.acting.collector import fragment_ends
-from offline_rl.algorithms.base import Algorithm, ParameterGroup, decayed, excluding
+from offline_rl.algorithms.base import ParameterGroup, Weights, excluding, same_shapes
 from offline_rl.algorithms.config import OnlineConfig, Task
+from offline_rl.algorithms.families.online import Online
 from offline_rl.core import spaces
 from offline_rl.core.batch import Batch
 from offline_rl.core.options import Fraction, Points
 from offline_rl.core.returns import advantages_and_targets
-from offline_rl.core.schedules import value_at
+from offline_rl.core.schedules import decayed, value_at
 from offline_rl.models.model import Losses, Model, overrides_forward
 from offline_rl.models.preprocessing import CLIP, RunningMoments
 from offline_rl.readers.tensors import gather, to_numpy, to_tensors
@@ -80,7 +82,8 @@ class PolicyGradientConfig(OnlineConfig):
         return idle
 
 
-class PolicyGradient(Algorithm):
+class PolicyGradient(Online):
+    columns = ("obs", "actions", "action_logp", "action_dist_inputs", "advantages", "value_targets")
     config: PolicyGradientConfig
     entropy_coeff: Tensor
 
@@ -126,7 +129,17 @@ class PolicyGradient(Algorithm):
     def resting_groups(self, steps: int, updates: int) -> set[str]:
         return {"policy"} if self.separate_critic and steps < self.config.critic_warmup_steps else set()
 
-    def observe_rewards(self, batch: Batch) -> None:
+    def take_critic(self, weights: Weights, earlier: Mapping[str, Any]) -> bool:
+        saved, own = (
+            {k: x for k, x in each.items() if k.startswith("value_")}
+            for each in (weights["model"], self.model.state_dict())
+        )
+        if fits := "return_moments" in weights and same_shapes(saved, own):
+            self.model.load_state_dict(saved, strict=False)
+            self.return_moments.load_state_dict(weights["return_moments"])
+        return fits
+
+    def observe(self, batch: Batch) -> None:
         """Take collected rewards into the scale that `postprocess` divides by."""
         if not self.config.normalize_rewards:
             return

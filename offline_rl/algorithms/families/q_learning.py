@@ -8,13 +8,13 @@ import torch
 from gymnasium.spaces import Box, Discrete, Space
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
-from torch.nn import functional
 
-from offline_rl.algorithms.base import Algorithm, ParameterGroup, decayed, excluding
+from offline_rl.algorithms.base import Algorithm, ParameterGroup, Weights, excluding, same_shapes
 from offline_rl.algorithms.config import AlgorithmConfig, Task
+from offline_rl.algorithms.losses import td_target
 from offline_rl.core.batch import Batch, tree_map
 from offline_rl.core.options import Fraction
-from offline_rl.core.spaces import Simplex
+from offline_rl.core.schedules import decayed
 from offline_rl.models.config import Activation
 from offline_rl.models.critics import QFunction
 from offline_rl.models.model import Model
@@ -55,25 +55,6 @@ class QLearningConfig(AlgorithmConfig):
         return super().idle_options(task) | ({} if self.critic_hiddens else of_layers)
 
 
-class SmoothingConfig(QLearningConfig):
-    smooth_target_policy: bool = True
-    """Add noise to the target's action."""
-    target_noise: NonNegativeFloat = 0.2
-    """Its deviation, as a fraction of half the action range."""
-    target_noise_clip: NonNegativeFloat = 0.5
-    """Its bound, in the same units."""
-
-    def idle_options(self, task: Task) -> dict[str, str]:
-        idle = super().idle_options(task) | self.model.idle_without_value()
-        if not self.target_noise:
-            idle["target_noise_clip"] = "target_noise is 0"
-        if not self.target_noise_clip:
-            idle["target_noise"] = "target_noise_clip is 0"
-        if not self.smooth_target_policy:
-            idle |= dict.fromkeys(("target_noise", "target_noise_clip"), "smooth_target_policy is off")
-        return idle
-
-
 CRITIC_OPTIONS = ("critic_hiddens", "critic_hidden_activation", "critic_layer_norm")
 """Those that must agree for a critic's weights to mean the same."""
 
@@ -86,6 +67,7 @@ class QLearning(Algorithm):
         layers = config.critic_hiddens, config.critic_hidden_activation, config.critic_layer_norm
         self.critic = QFunction(model, 2 if config.twin_q else 1, *layers, shared_encoder)
         self.targets = Targets(model=model, critic=self.critic)
+        model.lend_critic(self.critic.of_batch)
 
     @classmethod
     def supports(cls, action_space: Space) -> bool:
@@ -98,6 +80,10 @@ class QLearning(Algorithm):
             "model.squash_actions": not isinstance(task.action_space, Discrete),
             "model.vf_share_layers": True,
         }
+
+    @classmethod
+    def inherited_options(cls, earlier: Mapping[str, Any]) -> dict[str, Any]:
+        return super().inherited_options(earlier) | {key: earlier[key] for key in CRITIC_OPTIONS if key in earlier}
 
     @property
     def target_model(self) -> Model:
@@ -135,29 +121,23 @@ class QLearning(Algorithm):
         self.load_state_dict({**self.state_dict(), **weights})
         self.update_target(1.0)
 
-    def target_actions(self, following: Batch, config: SmoothingConfig) -> Tensor:
-        actions, scale = self.target_model.distribution(following).mode(), self.critic.scale
-        if config.smooth_target_policy:
-            limit = config.target_noise_clip
-            actions = actions + scale.half_range * (config.target_noise * torch.randn_like(actions)).clamp(
-                -limit, limit
-            )
-        actions = scale.clip(actions)
-        return functional.normalize(actions, p=1, dim=-1) if isinstance(self.model.action_space, Simplex) else actions
+    def take_critic(self, weights: Weights, earlier: Mapping[str, Any]) -> bool:
+        alike = all(earlier.get(key) == getattr(self.config, key) for key in CRITIC_OPTIONS)
+        if fits := alike and "critic" in weights and same_shapes(weights["critic"], self.critic.state_dict()):
+            self.critic.load_state_dict(weights["critic"])
+            self.update_target(1.0)
+        return fits
 
     def target_values(self, following: Batch, actions: Tensor) -> Tensor:
         return self.target_critic(self.target_critic.features(following), actions).amin(0)
 
-    def greedy_loss(self, batch: Batch, features: Tensor, actions: Tensor, normalize: bool) -> Tensor:
-        """`-mean(Q_1(s, a))` for the actor's actions; with `normalize`, divided by the mean of |Q|."""
-        scale, overshoot = self.critic.scale, None
-        if not self.model.config.squash_actions:
-            # An actor from another algorithm is clipped. Its gradient passes the clip, and a penalty keeps it near.
-            overshoot = actions - scale.clip(actions).detach()
-            actions = actions - overshoot.detach()
-        q = self.critic(features.detach(), actions, first_only=True)[0]
-        loss = -batch.mean(q) / batch.mean(q.detach().abs()).clamp(min=1e-6) if normalize else -batch.mean(q)
-        return loss if overshoot is None else loss + batch.mean((overshoot / scale.half_range).square().mean(-1))
+    def value_metrics(self, batch: Batch, q: Tensor, td_errors: Tensor) -> dict[str, Tensor]:
+        """Of the first critic."""
+        q, td_errors = q[0].detach(), td_errors[0].detach()
+        mean_q = batch.mean(q)
+        real_q = q if "mask" not in batch else torch.where(batch["mask"] > 0, q, mean_q)
+        metrics = {"mean_q": mean_q, "max_q": real_q.max(), "min_q": real_q.min()}
+        return metrics | {"mean_td_error": batch.mean(td_errors), "td_error": batch.mean(td_errors.abs())}
 
 
 def action_correlation(task: Task) -> float:
@@ -178,7 +158,7 @@ def defaults_for_logs(task: Task) -> dict[str, Any]:
 
 
 def bootstrapped(batch: Batch, next_values: Tensor) -> Tensor:
-    return batch["rewards"] + batch["discounts"] * at_successors(batch, next_values)
+    return td_target(batch["rewards"], batch["discounts"], at_successors(batch, next_values))
 
 
 def at_successors(batch: Batch, values: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ def _build_policy(name: str, both: tuple[Space, Space], keywords: dict[str, Any]
     return policy_class(*both, **keywords)
 
 
-class CustomPolicyLoop(Loop):
+class OwnPolicyLoop(Loop):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
         keywords = self.config.policy_config

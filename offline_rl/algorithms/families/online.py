@@ -1,0 +1,34 @@
+"""The phases of learning in an environment: clone, warm up the critic, then learn with a fading imitation term."""
+
+from offline_rl.algorithms.base import Algorithm
+from offline_rl.algorithms.bc import BC, BCConfig
+from offline_rl.algorithms.config import OnlineConfig
+from offline_rl.data.demos import Demos
+from offline_rl.models.imitation import ImitationTerm
+from offline_rl.models.model import Model
+
+
+class Online(Algorithm):
+    config: OnlineConfig
+
+    @classmethod
+    def fit_model(cls, config: OnlineConfig, model: Model, demos: Demos, is_new: bool) -> None:
+        super().fit_model(config, model, demos, is_new)
+        if config.imitation.exploration_std:
+            model.head.set_exploration(demos["actions"], config.imitation.exploration_std)
+
+    @classmethod
+    def pretraining(cls, config: OnlineConfig, model: Model) -> tuple[Algorithm, int] | None:
+        imitation = config.imitation
+        cloning = BCConfig(
+            lr=imitation.clone_lr,
+            final_lr_fraction=0.0,
+            observation_noise=imitation.observation_noise,
+            fixed_spread=imitation.exploration_std > 0,
+            bfloat16=config.bfloat16,
+        )
+        return (BC(cloning, model), imitation.clone_updates) if imitation.clone_updates else None
+
+    def imitation(self) -> ImitationTerm:
+        config = self.config.imitation
+        return ImitationTerm(config.weight, config.batch_size, fixed_spread=config.exploration_std > 0)

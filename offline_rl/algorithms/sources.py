@@ -1,0 +1,84 @@
+"""Where an algorithm's batches can come from, and the options that each source brings."""
+
+import enum
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from offline_rl.algorithms.config import OnlineConfig, Task
+from offline_rl.core.options import Fraction, Options
+
+
+class Source(enum.Enum):
+    LOGS = enum.auto()
+    """Recorded steps alone."""
+    ROLLOUTS = enum.auto()
+    """Several passes over steps that the present policy has just collected."""
+    FRAGMENTS = enum.auto()
+    """Short rollouts, each of which a worker turns into a gradient."""
+    REPLAY = enum.auto()
+    """The learner's earlier steps, and demonstrated ones."""
+    OWN_POLICY = enum.auto()
+    """Rollouts for a user's policy, which makes its own updates."""
+
+    @property
+    def is_online(self) -> bool:
+        return self is not Source.LOGS
+
+    @property
+    def usual_workers(self) -> int:
+        return 2 if self is Source.FRAGMENTS else 0
+
+    @property
+    def suits_a_team(self) -> bool:
+        """Whether several learners can share each update."""
+        return self not in (Source.FRAGMENTS, Source.OWN_POLICY)
+
+
+class RolloutsConfig(OnlineConfig):
+    train_batch_size: PositiveInt = 2048
+    """Steps collected between rounds of updates, over all environments and workers."""
+    sgd_minibatch_size: PositiveInt = 256
+    """Steps per update."""
+    num_sgd_iter: PositiveInt = 10
+    """Passes over each train batch."""
+
+
+class FragmentsConfig(OnlineConfig):
+    rollout_fragment_length: PositiveInt = 16
+    """Steps in each of a worker's environments per gradient."""
+
+
+class BufferConfig(Options):
+    """The options under `replay_buffer_config.`."""
+
+    capacity: PositiveInt = 1_000_000
+    """Steps kept."""
+    prioritized_replay_alpha: Fraction = 0.0
+    """How strongly large TD errors are preferred; 0 samples uniformly."""
+    prioritized_replay_beta: Fraction = 0.4
+    """How fully importance weights correct for that."""
+    prioritized_replay_eps: PositiveFloat = 1e-6
+    """Added to every priority."""
+    worker_side_prioritization: bool = False
+    """Give new rows their TD error as priority, instead of the greatest so far."""
+
+
+class ReplayConfig(OnlineConfig):
+    demo_fraction: float = Field(default=0.0, ge=0, lt=1)
+    """Share of each batch drawn from the demonstrations, which are never evicted."""
+    updates_per_step: PositiveFloat = 1.0
+    """Updates per step in the environment."""
+    rollout_fragment_length: PositiveInt = 1
+    """Steps in each environment between rounds of updates."""
+    num_steps_sampled_before_learning_starts: NonNegativeInt = 1000
+    """Steps collected before the first update."""
+    replay_buffer_config: BufferConfig = BufferConfig()
+
+    def idle_options(self, task: Task) -> dict[str, str]:
+        idle = super().idle_options(task)
+        if task.demos is None or "rewards" not in task.demos:
+            idle["demo_fraction"] = "there are no demonstrations with rewards"
+        if not self.replay_buffer_config.prioritized_replay_alpha:
+            for key in ("prioritized_replay_beta", "prioritized_replay_eps", "worker_side_prioritization"):
+                idle[f"replay_buffer_config.{key}"] = "prioritized_replay_alpha is 0"
+        return idle

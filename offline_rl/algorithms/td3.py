@@ -1,0 +1,191 @@
+"""Twin delayed deep deterministic policy gradient (Fujimoto et al. 2018, algorithm 1).
+
+y = r + discount * min_i Q_target_i(s', pi_target(s') + noise)
+value loss = mean(weight * sum_i error(Q_i(s, a) - y))
+policy loss = -mean(Q_1(s, pi(s)))
+"""
+
+import functools
+from collections.abc import Collection
+from typing import Any, Self
+
+import torch
+from gymnasium.spaces import Box
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from torch import Tensor
+from torch.nn import functional
+
+from offline_rl.acting.exploration import ExplorationConfig, NoisyPolicy
+from offline_rl.acting.model_policy import ModelPolicy
+from offline_rl.algorithms.base import Objective, excluding
+from offline_rl.algorithms.config import Task
+from offline_rl.algorithms.families.off_policy import OffPolicy, OffPolicyConfig
+from offline_rl.algorithms.families.q_learning import (
+    QLearning,
+    QLearningConfig,
+    action_correlation,
+    bootstrapped,
+    successors,
+)
+from offline_rl.algorithms.losses import action_distance, l2_penalty, smoothing_noise, td_loss
+from offline_rl.core import spaces
+from offline_rl.core.batch import Batch, Tree, as_column
+from offline_rl.models.model import Model
+from offline_rl.readers.tensors import to_tensors
+
+
+class SmoothingConfig(QLearningConfig):
+    smooth_target_policy: bool = True
+    """Add noise to the target's action."""
+    target_noise: NonNegativeFloat = 0.2
+    """Its deviation, as a fraction of half the action range."""
+    target_noise_clip: NonNegativeFloat = 0.5
+    """Its bound, in the same units."""
+
+    def idle_options(self, task: Task) -> dict[str, str]:
+        idle = super().idle_options(task) | self.model.idle_without_value()
+        switches = ("smooth_target_policy", "target_noise", "target_noise_clip")
+        for off in (key for key in switches if not getattr(self, key)):
+            idle |= {key: f"{off} is off" for key in switches if key != off}
+        return idle
+
+
+class TD3Config(OffPolicyConfig, SmoothingConfig):
+    actor_hiddens: list[PositiveInt] = Field(default=[])
+    """The actor's layers. They replace the default encoder, or follow one that is asked for."""
+    use_state_preprocessor: bool = False
+    """Share the encoder between actor and critic. Only the critic's loss trains it."""
+    use_huber: bool = False
+    """Use the Huber error instead of the squared one."""
+    huber_threshold: PositiveFloat = 1.0
+    """Where it turns linear."""
+    l2_reg: NonNegativeFloat = 0.0
+    """Weight of `0.5 * sum(w^2)` over each network's weights; 0 turns it off."""
+    normalize_q: bool = False
+    """Divide the policy loss by the mean of |Q|, so that other terms weigh the same at any reward scale."""
+    exploration_config: ExplorationConfig = ExplorationConfig()
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.actor_hiddens != self.model.post_fcnet_hiddens:
+            raise ValueError("actor_hiddens and model.post_fcnet_hiddens are the same layers, so set only one")
+        return self
+
+    def idle_options(self, task: Task) -> dict[str, str]:
+        idle = super().idle_options(task) | self.exploration_config.idle_options(task.action_space)
+        idle["imitation.exploration_std"] = "exploration_config sets the noise here"
+        if not self.use_huber:
+            idle["huber_threshold"] = "use_huber is off"
+        if not (self.model.fcnet_hiddens or self.model.use_lstm or self.model.custom_model):
+            idle["use_state_preprocessor"] = "the encoder has no layers"
+        return idle
+
+
+class TD3(OffPolicy):
+    Config = TD3Config
+    config: TD3Config
+
+    def __init__(self, config: TD3Config, model: Model) -> None:
+        super().__init__(config, model, config.use_state_preprocessor)
+
+    @classmethod
+    def defaults(cls, task: Task) -> dict[str, Any]:
+        defaults = super().defaults(task) | _actor_layers(task) | {"policy_delay": 2, "n_step": 3}
+        defaults["exploration_config.random_timesteps"] = 0 if task.starts_skilled else cls.warm_up(task)
+        if task.starts_skilled:
+            defaults |= {
+                "n_step": 5,
+                "tau": 0.02,
+                "actor_lr": 3e-4,
+            }  # values have to spread faster than the actor moves
+            defaults["normalize_q"] = True
+            defaults["critic_layer_norm"] = spaces.flat_size(task.action_space) > 1  # exploration covers one dimension
+        if task.demos is not None:
+            defaults["imitation.clone_updates"] = 0 if task.initialized else min(4000, max(task.steps // 2, 1))
+            defaults["imitation.weight"] = [[0, 0.2], [task.steps, 0.05]]
+            if action_correlation(task) < 0.1:  # a lasting weight would hold the actor at the mean of random actions
+                defaults |= {"imitation.weight": [[0, 0.2], [max(task.steps // 4, 1), 0.0]], "n_step": 1}
+        return defaults
+
+    @classmethod
+    def explorer(cls, config: TD3Config, model: Model, seed: int) -> NoisyPolicy:
+        assert isinstance(model.action_space, Box)
+        return NoisyPolicy(ModelPolicy(model), model.action_space, config.exploration_config, seed)
+
+    def losses(self, batch: Batch, wanted: Collection[str] = ("policy", "value")) -> Objective:
+        config = self.config
+        features = self.critic.features(batch)
+        q = self.critic(features, batch["actions"])
+        td_errors = batch.masked(q - self._target(batch))
+        errors = td_loss(td_errors, config.huber_threshold if config.use_huber else None)
+        losses = {"value": batch.mean(batch["weights"] * errors)}
+        if "policy" in wanted:
+            actions = self.model.distribution(batch).mode()
+            losses["policy"] = greedy_loss(self, batch, features, actions, config.normalize_q)
+        if config.l2_reg:
+            losses = {name: loss + config.l2_reg * l2_penalty(self._weights[name]) for name, loss in losses.items()}
+
+        metrics = {"critic_loss": losses["value"]} | self.value_metrics(batch, q, td_errors)
+        if "policy" in losses:
+            metrics["actor_loss"] = losses["policy"]
+        return Objective(losses, metrics, td_errors[0].detach())
+
+    @torch.no_grad()
+    def _target(self, batch: Batch) -> Tensor:
+        following = successors(batch)
+        return bootstrapped(batch, self.target_values(following, target_actions(self, following, self.config)))
+
+    @functools.cached_property
+    def _weights(self) -> dict[str, list[Tensor]]:
+        """Each group's parameters without the biases."""
+        biases = [parameter for name, parameter in self.named_parameters() if "bias" in name.rpartition(".")[2]]
+        return {name: [*excluding(group.parameters, biases)] for name, group in self.parameter_groups().items()}
+
+    @torch.no_grad()
+    def td_errors(self, batch: Batch) -> Tensor:
+        q = self.critic(self.critic.features(batch), batch["actions"], first_only=True)[0]
+        return batch.masked(q - self._target(batch))
+
+    def compute_td_error(
+        self, obs: Tree, actions: Any, rewards: Any, new_obs: Tree, terminateds: Any, weights: Any = None
+    ) -> Tensor:
+        """`Q_1(s, a) - y` for rows of `n_step` rewards each. Importance `weights` scale the loss, never this error."""
+        columns = Batch(obs=obs, actions=actions, rewards=rewards, new_obs=new_obs, terminateds=terminateds)
+        batch = to_tensors(Batch(as_column(columns)), self.model.device)
+        batch["discounts"] = self.config.gamma**self.config.n_step * (1 - batch["terminateds"].float())
+        return self.td_errors(batch)
+
+
+def target_actions(networks: QLearning, following: Batch, config: SmoothingConfig) -> Tensor:
+    actions, scale = networks.target_model.distribution(following).mode(), networks.critic.scale
+    if config.smooth_target_policy:
+        noise = smoothing_noise(torch.randn_like(actions), config.target_noise, config.target_noise_clip)
+        actions = actions + scale.half_range * noise
+    actions = scale.clip(actions)
+    is_simplex = isinstance(networks.model.action_space, spaces.Simplex)
+    return functional.normalize(actions, p=1, dim=-1) if is_simplex else actions
+
+
+def greedy_loss(networks: QLearning, batch: Batch, features: Tensor, actions: Tensor, normalize: bool) -> Tensor:
+    """`-mean(Q_1(s, a))` for the actor's actions; with `normalize`, divided by the mean of |Q|."""
+    scale, penalty = networks.critic.scale, None
+    if not networks.model.config.squash_actions:
+        # An actor from another algorithm is clipped. Its gradient passes the clip, and a penalty keeps it near.
+        clipped = scale.clip(actions).detach()
+        penalty = batch.mean(action_distance(actions, clipped, scale.half_range))
+        actions = actions - (actions - clipped).detach()
+    q = networks.critic(features.detach(), actions, first_only=True)[0]
+    loss = -batch.mean(q) / batch.mean(q.detach().abs()).clamp(min=1e-6) if normalize else -batch.mean(q)
+    return loss if penalty is None else loss + penalty
+
+
+def _actor_layers(task: Task) -> dict[str, Any]:
+    given = task.given
+    head = given.get("actor_hiddens", given.get("model.post_fcnet_hiddens", []))
+    encoder = [] if head and not given.get("use_state_preprocessor") else [128, 128]
+    return {
+        "actor_hiddens": head,
+        "model.post_fcnet_hiddens": head,
+        "model.fcnet_hiddens": [64] if given.get("model.use_lstm") else encoder,
+        "model.action_distribution": "deterministic",
+    }

@@ -1,0 +1,33 @@
+"""A run's demonstrations, read once."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from gymnasium.spaces import Space
+
+from offline_rl.data.dataset import Dataset
+from offline_rl.data.demos import Demos, digest, gather
+from offline_rl.data.loading import Sources
+from offline_rl.readers.demo_sources import describe
+
+
+@dataclass(frozen=True)
+class Demonstrations:
+    """The plan takes its statistics from them, and readers draw from them. Nothing changes them."""
+
+    data: Demos
+    """Fitted to the run's spaces."""
+    reading: tuple[dict[str, Any], ...]
+    """Each source's paths, and the options that it was read with."""
+    digest: str
+
+    @classmethod
+    def read(cls, sources: Sources, env: str | None, both: tuple[Space, Space] | None) -> Self:
+        data = gather(sources, both)
+        return cls(data, tuple(describe(sources, env)), digest(data))
+
+
+def sample(demos: Demos) -> Dataset:
+    """Whole episodes that are enough for statistics: all of them, where they fit in memory."""
+    return demos if isinstance(demos, Dataset) else next(demos.pools(np.random.default_rng(0), whole_episodes=True))

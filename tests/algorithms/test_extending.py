@@ -1,0 +1,80 @@
+"""What docs/extending.md promises to someone outside the package."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import offline_rl
+from offline_rl import OfflineRLError
+from offline_rl.algorithms import ALGORITHMS, Objective, OffPolicy
+from offline_rl.algorithms.losses import td_loss, td_target
+from offline_rl.learning.learner import Learner
+from tests.helpers import ROOT
+from tests.learners import batch_for, flat, make_algorithm, tiny
+from tests.models.test_custom_loss import hooked
+
+DEMOS = ROOT / "datasets/pendulum-noisy.parquet"
+
+
+class Sarsa(OffPolicy):
+    @classmethod
+    def defaults(cls, task):
+        recipe = {"demo_fraction": 0.25, "imitation.clone_updates": 3, "imitation.weight": 2.0}
+        return super().defaults(task) | (recipe if task.demos is not None else {})
+
+    def postprocess(self, collected):
+        return offline_rl.Batch(collected, rewards=0 * collected["rewards"] + 1)
+
+    def prepare(self, episodes):
+        return episodes.with_columns(rewards=0 * episodes["rewards"] + 3)
+
+    def losses(self, batch, wanted=()):
+        with torch.no_grad():
+            following = offline_rl.Batch(obs=batch["new_obs"])
+            next_values = self.target_values(following, self.model.distribution(following).sample())
+        errors = self.model.critic_values(batch) - td_target(batch["rewards"], batch["discounts"], next_values)
+        improving = -self.model.critic_values(batch, self.model.distribution(batch).sample())[0]
+        losses = {"value": batch.mean(td_loss(errors)), "policy": batch.mean(improving)}
+        return Objective(losses, {"reward": batch.mean(batch["rewards"])})
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_off_policy_learner_with_a_recipe_is_one_class_and_one_registration(workers, monkeypatch):
+    monkeypatch.setitem(ALGORITHMS, "sarsa", Sarsa)
+    task = {"env": "Pendulum-v1", "demos": DEMOS, "out": "run", "workers": workers, "options": tiny("sarsa")}
+    offline_rl.train("sarsa", steps=16, **task)
+    first, *_, last = offline_rl.train("sarsa", steps=32, resume=True, **task).metrics()
+    assert first["clone_loss"] and (last["steps"], last["imitation_weight"], last["replay_size"]) == (32, 2, 32)
+    assert last["reward"] == pytest.approx(0.75 * 1 + 0.25 * 3)
+    assert offline_rl.export("run", "policy.pt2")["outputs"][0]["shape"] == ["batch", 1]
+
+
+@pytest.mark.parametrize("name", ["td3", "iql", "cql"])
+def test_the_hook_can_train_the_critics(name):
+    found = []
+    for weight in (0, 1):
+        algorithm = hooked(name)
+        model, batch = algorithm.model, batch_for(algorithm)
+        model.hook = lambda x, batch, w=weight, m=model: {**x, "value": x["value"] + w * m.critic_values(batch).mean()}
+        found.append(Learner(algorithm, 10).gradients(batch).gradients["value"])
+    assert model.critic_values(batch).shape == (2, batch.count)
+    expected = flat(torch.autograd.grad(model.critic_values(batch).mean(), list(algorithm.critic.parameters())))
+    assert (found[1] - found[0])[: len(expected)].numpy() == pytest.approx(expected, abs=1e-5)
+    assert not any("critic" in key for key in model.state_dict())
+
+
+def test_without_critics_the_hook_is_told_so():
+    ppo = make_algorithm("ppo")
+    with pytest.raises(OfflineRLError, match="Q-networks"):
+        ppo.model.critic_values(batch_for(ppo))
+
+
+def test_type_checkers_resolve_the_public_names():
+    Path("program.py").write_text("import offline_rl\noffline_rl.train('bc', step=1, out='run').path\n")
+    command = [sys.executable, "-m", "mypy", f"--cache-dir={ROOT / '.mypy_cache'}"]
+    command += [f"--config-file={ROOT / 'pyproject.toml'}", Path("program.py").resolve()]
+    said = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
+    assert 'Unexpected keyword argument "step" for "train"' in said
