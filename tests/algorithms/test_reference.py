@@ -8,12 +8,13 @@ import pytest
 import torch
 from gymnasium.spaces import Box
 
-from offline_rl import Batch, ImitationModel
+from offline_rl import Batch
 from offline_rl.algorithms.families.policy_gradient import explained_variance
 from offline_rl.core.returns import advantages_and_targets
 from offline_rl.learning.learner import Learner
+from offline_rl.models.imitation import imitation_loss
 from offline_rl.readers.steps import BatchShape, episodic_steps
-from tests.learners import CHOICE, TORQUE, VECTOR, demos_for, make_algorithm
+from tests.learners import CHOICE, TORQUE, VECTOR, make_algorithm
 
 NAMES = {
     "_hidden_layers.0._model.0": "actor.encoder.mlp.layers.0",
@@ -69,9 +70,7 @@ def check_model(model, batch, expected):
         for ours, theirs in zip(model(batch, batch["state_in"]).state, expected["state_out"], strict=True):
             close(ours[0], theirs[0])  # RLlib's second sequence ran on through its padding
     else:
-        imitating = ImitationModel(model, demos_for(model))
-        imitating.drawn = batch
-        close(imitating.imitation_loss(), expected["imitation_loss"])
+        close(imitation_loss(model, batch), expected["imitation_loss"])
 
 
 @cases("ppo")
