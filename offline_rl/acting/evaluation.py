@@ -33,7 +33,7 @@ class Evaluation:
         """Student's 95% interval for the mean return. One episode gives none."""
         if (count := len(self.returns)) < 2:
             return None
-        margin = _student_quantile(count - 1) * float(np.std(self.returns, ddof=1)) / count**0.5
+        margin = student_quantile(count - 1) * float(np.std(self.returns, ddof=1)) / count**0.5
         return self.return_mean - margin, self.return_mean + margin
 
     @property
@@ -61,11 +61,11 @@ class Evaluation:
         }
 
 
-def _student_quantile(freedom: int) -> float:
-    """The t that 5% of values pass in size. With t = sqrt(freedom) tan(angle), the density is cos^(freedom - 1)."""
-    angles = np.linspace(0, np.pi / 2, 20_001)
-    mass = np.append(0, np.cumsum(np.cos((angles[1:] + angles[:-1]) / 2) ** (freedom - 1)))
-    return float(freedom**0.5 * np.tan(np.interp(0.95 * mass[-1], mass, angles)))
+def student_quantile(freedom: int) -> float:
+    """The t of a 95% interval."""
+    from scipy.special import stdtrit  # slow to import
+
+    return float(stdtrit(freedom, 0.975))
 
 
 def score(

@@ -1,5 +1,7 @@
 """Typed, frozen option sets, built from dotted keys."""
 
+import io
+import json
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -105,8 +107,7 @@ def parse_assignment(text: str) -> tuple[str, Any]:
 def read_toml(path: str | Path) -> dict[str, Any]:
     try:
         raw = Path(path).read_bytes()
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        return tomllib.loads("\n".join(text.replace("\r\n", "\n").split("\r")))
+        return tomllib.loads(io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw)).read())
     except OSError as error:
         raise OfflineRLError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:

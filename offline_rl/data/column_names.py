@@ -60,6 +60,11 @@ def _recipes(names: tuple[str, ...], mapping: tuple[tuple[str, str], ...]) -> di
     return found | {f"source_{name}" if name in found else name: name for name in free}
 
 
+def roles(names: list[str], mapping: Mapping[str, str]) -> dict[str, str]:
+    """By its name in the file, the column of ours that each goes into."""
+    return {name: ours for ours, recipe in recipes(names, mapping).items() for name in sources(recipe)}
+
+
 def sources(recipe: Recipe) -> list[str]:
     if isinstance(recipe, dict):
         return [name for member in recipe.values() for name in sources(member)]

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from gymnasium.spaces import Space
 
+from offline_rl.acting.evaluation import student_quantile
 from offline_rl.algorithms.base import ParameterGroup
 from offline_rl.core import spaces
 from offline_rl.core.batch import Tree, leaves, tree_map
@@ -27,7 +28,6 @@ from offline_rl.readers.tensors import to_tensors
 
 _TABLE_RESAMPLES = 200
 _REFITS = 8
-_REFIT_QUANTILE = 2.365  # Student's t at 97.5%, with one degree of freedom fewer
 _UPDATES_PER_BACKUP = 10
 
 
@@ -136,7 +136,7 @@ def _by_network(
         residuals = [rewards[p] + continuing[p] * v(network, rows[p] + 1)[0] - q(network, p)[0] for p in parts]
         starts = unit * torch.cat([v(network, p) for p in rows[logs.offsets[:-1]].split(4096)], 1).numpy()
     values = (counts * starts).mean(1)
-    value, margin = float(values[0]), _REFIT_QUANTILE * float(values[1:].std(ddof=1))
+    value, margin = float(values[0]), student_quantile(_REFITS - 1) * float(values[1:].std(ddof=1))
     # Each backup carries rewards one step further, and three times the usual reach leaves out about 5% of them.
     needed = _UPDATES_PER_BACKUP * round(min(horizon or np.inf, 3 / (1 - gamma + gamma / lifetime)))
     notes = [f"fqe has too few updates to reach distant rewards. Set --fqe-updates to {needed} or more."]

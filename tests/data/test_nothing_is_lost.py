@@ -157,17 +157,40 @@ def test_no_tool_writes_into_its_own_source(source, out):
     assert everything() == before
 
 
-def test_a_file_is_replaced_by_its_own_conversion_but_by_no_part_or_sum_of_it():
+def test_a_file_is_replaced_by_its_own_conversion_but_not_by_a_sum_that_doubles_it():
     record("data/a.jsonl"), record("data/b.jsonl", seed=1)
     assert offline_rl.convert("data/a.jsonl", "data/a.jsonl", overwrite=True)["episodes"] == 2
     for _ in range(2):
         assert offline_rl.merge("data/*.jsonl", "data/all.parquet", overwrite=True)["episodes"] == 4
-    assert "overlaps" in refused("filter", "data/a.jsonl", "--out", "data/a.jsonl", "--min-length", 1, "--overwrite")
     assert "overlaps" in refused("merge", *Path("data").iterdir(), "--out", "data/all.parquet", "--overwrite")
     for parts in (("x.jsonl", "./x.jsonl"), ("x/", "x/y.jsonl"), ("x/y/", "x/")):
         assert "different paths" in refused("split", "data/a.jsonl", "--out", parts[0], "--held-out", parts[1])
     shutil.copy("data/a.jsonl", "a.html")
     assert "would replace the data" in refused("report", "a.html", "--out", "a.html", "--overwrite")
+
+
+@pytest.mark.parametrize("name", ["all.parquet", "all.jsonl"])
+def test_a_file_that_is_named_as_a_source_grows_and_is_filtered_in_place(name):
+    record(name), record("new.parquet", seed=1)
+    returns = offline_rl.load([name, "new.parquet"]).returns.tolist()
+    merge = ["merge", name, "new.parquet", "--out", name]
+    assert "already exists" in refused(*merge)
+    offline_rl.merge([name, "new.parquet"], name, overwrite=True)
+    before = everything()
+    assert "would be doubled" in refused(*merge, "--overwrite")
+    assert "overlaps" in refused("merge", name, name, "--out", name, "--overwrite")
+    assert "overlaps" in refused("convert", name, name, "--salvage", "--overwrite")
+    assert "No episode passes" in refused("filter", name, "--out", name, "--min-length", 10**6, "--overwrite")
+    assert everything() == before and offline_rl.load(name).returns.tolist() == returns
+    offline_rl.filter_episodes(name, name, best_fraction=0.25, overwrite=True)
+    assert offline_rl.load(name).returns.tolist() == [max(returns)]
+
+
+def test_episodes_that_are_equal_by_chance_do_not_stop_a_merge_in_place():
+    for name, states in (("all.parquet", [0, 1]), ("new.parquet", [1, 2])):
+        offline_rl.Dataset.from_arrays({"obs": states, "actions": [0, 0], "eps_id": [0, 1]}).save(name)
+    assert offline_rl.merge(["all.parquet", "new.parquet"], "all.parquet", overwrite=True)["episodes"] == 4
+    assert "would be doubled" in refused("merge", "all.parquet", "new.parquet", "--out", "all.parquet", "--overwrite")
 
 
 @pytest.mark.filterwarnings("ignore::offline_rl.OfflineRLWarning")

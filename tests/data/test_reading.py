@@ -20,6 +20,7 @@ from gymnasium.spaces import Box, Dict, Discrete, Tuple
 import offline_rl
 from offline_rl import DataError, OfflineRLWarning
 from offline_rl.data.formats.packed import _checked
+from offline_rl.data.read_options import ReadKeywords, ReadOptions
 from tests.envs import Counter, Spaces
 from tests.helpers import cli_json, columns, refused, small_dataset
 
@@ -53,6 +54,8 @@ SAME_STEPS = {
     "windows-1252 and CRLF": CSV.replace("\n", "\r\n").encode("cp1252"),
     "old Mac line ends": CSV.replace("\n", "\r"),
     "utf-16 tabs": CSV.replace(",", "\t").encode("utf-16"),
+    "utf-16 without a mark": CSV.encode("utf-16-be"),
+    "windows-1252 after a megabyte": CSV.replace("\n0,0", "\n" + (" " * 999 + "\n") * 1100 + "0,0").encode("cp1252"),
     "decimal commas": "\ufeffsep=;\n" + SEMICOLONS,
     "title, blank and empty rows": "My run, second try\n\n" + CSV.replace("\n0,2", "\n\n,,,,,,,\n0,2") + "\n\n",
     "upper case and spaces": CSV.replace("obs_", " OBS ").replace("reward", "Reward").replace("False", "FALSE"),
@@ -131,6 +134,10 @@ def test_every_form_gives_the_same_steps_whatever_the_suffix(form):
 def test_what_cannot_be_read_is_named_with_its_place(content, message):
     with pytest.raises(DataError, match=f"data.dat.*({message})"):
         offline_rl.load(write("data.dat", content))
+
+
+def test_the_typed_keywords_are_the_reading_options():
+    assert list(ReadKeywords.__annotations__) == list(ReadOptions.__annotations__)
 
 
 def test_a_single_action_is_discrete_only_if_it_is_whole_throughout():

@@ -8,8 +8,7 @@ import numpy as np
 
 from offline_rl.core.batch import Batch, named_leaves
 from offline_rl.core.errors import warn
-from offline_rl.data import column_names as names
-from offline_rl.data import objects
+from offline_rl.data import column_names, objects
 from offline_rl.data.episode_set import EpisodeSet
 from offline_rl.data.formats.csv_cells import escaped
 from offline_rl.data.formats.limited import same_columns
@@ -38,7 +37,7 @@ def _cells(batch: Batch) -> Iterator[tuple[str, list[str]]]:
                 yield (name, ["" if x is None else escaped(x) if isinstance(x, str) else _json(x) for x in leaf])
             elif leaf.ndim == 1:
                 yield name, _numbers(leaf)
-            elif leaf.ndim == 2 and column in names.VECTORS:
+            elif leaf.ndim == 2 and column in column_names.VECTORS:
                 yield from (
                     (f"{name}_{i}" if name == column else f"{name}[{i}]", _numbers(x)) for i, x in enumerate(leaf.T)
                 )

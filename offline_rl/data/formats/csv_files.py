@@ -10,7 +10,7 @@ import numpy as np
 
 from offline_rl.core.batch import Batch
 from offline_rl.core.errors import DataError
-from offline_rl.data import column_names as names
+from offline_rl.data import column_names
 from offline_rl.data.formats import text
 from offline_rl.data.formats.csv_cells import CellParser
 from offline_rl.data.formats.fragments import BadRows, Fragment
@@ -36,7 +36,7 @@ def has_header(beginning: str, reading: Reading) -> bool:
 
 def read(source: Source, reading: Reading) -> Iterator[Fragment]:
     csv.field_size_limit(max(csv.field_size_limit(), min(reading.limits.line_bytes, 2**31 - 1)))
-    lines = ((number, text.decoded(line)) for number, line in text.lines(source, reading.limits, keep_blank=True))
+    lines = ((number, text.decoded(line)) for number, line in text.lines(source, reading.limits))
     top = list(itertools.islice(lines, _LINES_ABOVE_HEADER))
     header = _find_header([line for _, line in top], reading)
     if header is None:
@@ -44,11 +44,7 @@ def read(source: Source, reading: Reading) -> Iterator[Fragment]:
     titles = [cell if cell and not re.fullmatch(r"Unnamed: \d+", cell) else "" for cell in header.cells]
     if repeated := [title for title in titles if title and titles.count(title) > 1]:
         raise DataError(f"line {header.line} names the column '{repeated[0]}' twice. Rename one")
-    roles = {
-        name: ours
-        for ours, recipe in names.recipes([t for t in titles if t], reading.options.columns).items()
-        for name in names.sources(recipe)
-    }
+    roles = column_names.roles([title for title in titles if title], reading.options.columns)
     parser = CellParser(header.delimiter, reading.limits)
     rows = _rows(itertools.chain(top[header.line :], lines), header, source.name, reading)
     while block := _take(rows, reading.part_bytes // 16):
@@ -156,8 +152,8 @@ def _find_header(lines: list[str], reading: Reading) -> _Header | None:
 def _score(cells: list[str], reading: Reading) -> int:
     """How many of our columns the cells name, and 100 more if they include observations and actions."""
     try:
-        recipes = names.recipes(cells, reading.options.columns)
+        recipes = column_names.recipes(cells, reading.options.columns)
     except DataError:
         return 0
-    found = recipes.keys() & names.ALIASES
+    found = recipes.keys() & column_names.ALIASES
     return len(found) + 100 * ({"obs", "actions"} <= found)

@@ -8,7 +8,7 @@ import numpy as np
 
 from offline_rl.core.batch import Batch, as_column, take
 from offline_rl.core.errors import DataError
-from offline_rl.data import column_names as names
+from offline_rl.data import column_names
 from offline_rl.data.formats import records
 from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.formats.limited import nested
@@ -28,8 +28,7 @@ class Column(NamedTuple):
 
 def read(columns: dict[str, Column], file: str, reading: Reading) -> Iterator[Fragment]:
     columns = {name: column for name, column in columns.items() if column.shape and not name.startswith("metadata/")}
-    recipes = names.recipes(list(nested(columns)), reading.options.columns)
-    roles = {name: ours for ours, recipe in recipes.items() for name in names.sources(recipe)}
+    roles = column_names.roles(list(nested(columns)), reading.options.columns)
     role = {name: roles[name.partition("/")[0]] for name in columns}
     for needed in ("obs", "actions"):
         if needed not in role.values():
@@ -44,7 +43,7 @@ def read(columns: dict[str, Column], file: str, reading: Reading) -> Iterator[Fr
         yield records.episode_fragment(whole, Place(file), reading, alone=True)
         return
     for name in [name for name, column in columns.items() if column.shape[0] != steps]:
-        if role[name] in names.ALIASES and role[name] != "infos":
+        if role[name] in column_names.ALIASES and role[name] != "infos":
             raise DataError(f"the arrays are ragged: {name} has {columns[name].shape[0]} rows, and the actions {steps}")
         if name != "episode_returns":
             reading.doubt(Place(file), f"left out {name}", f"{name} does not have a row per step, and is left out")

@@ -14,7 +14,7 @@ import numpy as np
 from offline_rl.core.batch import Batch, Tree, as_column, leaves, tree_map
 from offline_rl.core.errors import DataError
 from offline_rl.core.imports import optional
-from offline_rl.data import column_names as names
+from offline_rl.data import column_names
 from offline_rl.data.episode_set import EpisodeSet
 from offline_rl.data.formats import flat, limited, records, values
 from offline_rl.data.formats.fragments import Fragment, check_lengths
@@ -67,7 +67,7 @@ def created(path: Path) -> Iterator[Any]:
 def children(group: Any) -> dict[str, Any]:
     """Members in natural order. Those that reach into other files are refused."""
     h5py, members = optional("h5py", "hdf5"), {}
-    for name in sorted(group, key=names.natural_order):
+    for name in sorted(group, key=column_names.natural_order):
         if isinstance(group.get(name, getlink=True), h5py.ExternalLink) or (
             isinstance(member := group[name], h5py.Dataset) and (member.external or member.is_virtual)
         ):
@@ -103,7 +103,11 @@ def read(source: Source, reading: Reading) -> Iterator[Fragment]:
             yield from _d3rlpy(top, source.name, reading)
         elif "data" in top and is_group(top["data"]) and all(map(is_group, (demos := children(top["data"])).values())):
             yield from _robomimic(demos, top, source.name, reading)
-        elif top and all(map(is_group, top.values())) and not names.recipes(list(top), {}).keys() & {"obs", "actions"}:
+        elif (
+            top
+            and all(map(is_group, top.values()))
+            and not column_names.recipes(list(top), {}).keys() & {"obs", "actions"}
+        ):
             for number, group in enumerate(top.values()):
                 yield records.episode_fragment(
                     load(group, reading.limits), Place(source.name, "episode", number), reading

@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from offline_rl.core.errors import DataError
-from offline_rl.data import column_names as names
-from offline_rl.data import header, objects
+from offline_rl.data import column_names, header, objects
 from offline_rl.data.formats import jsonl, records, rllib_json, text
 from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.formats.source import Source
@@ -72,11 +71,13 @@ def is_side_file(source: Source, reading: Reading) -> bool:
 
 def _names_steps(record: dict[str, Any], reading: Reading) -> bool:
     mapped = {theirs for theirs in reading.options.columns.values() if theirs in record}
-    return bool(mapped or rllib_json.is_batch(record) or names.recipes(list(record), {}).keys() & {"obs", "actions"})
+    return bool(
+        mapped or rllib_json.is_batch(record) or column_names.recipes(list(record), {}).keys() & {"obs", "actions"}
+    )
 
 
 def _records(source: Source, reading: Reading) -> Iterator[Record]:
-    lines = text.lines(source, reading.limits)
+    lines: Iterator[tuple[int, bytes]] = (line for line in text.lines(source, reading.limits) if line[1].lstrip())
     lines = itertools.dropwhile(lambda line: line[1].lstrip().startswith((b"#", b"//")), lines)
     first = list(itertools.islice(lines, 2))
     if not first:
@@ -179,10 +180,14 @@ def _unpacked(value: Any) -> list[Any]:
             return members
         if all(member.keys() == members[0].keys() for member in members) and all(map(str.isdecimal, members[0])):
             rows = list(members[0])  # orient="columns"; a tool that sorts keys puts "10" before "2"
-            rows = sorted(rows, key=names.natural_order) if rows == sorted(rows) else rows
+            rows = sorted(rows, key=column_names.natural_order) if rows == sorted(rows) else rows
             return [{name: column[row] for name, column in value.items()} for row in rows]
     lists = [member for member in members if _is_list_of(member, dict) or _as_steps(member and _first(member))]
-    return lists[0] if len(lists) == 1 and not names.recipes(list(value), {}).keys() & {"obs", "actions"} else [value]
+    return (
+        lists[0]
+        if len(lists) == 1 and not column_names.recipes(list(value), {}).keys() & {"obs", "actions"}
+        else [value]
+    )
 
 
 def _first(member: Any) -> Any:
@@ -190,7 +195,9 @@ def _first(member: Any) -> Any:
 
 
 def _share_keys(members: list[dict[str, Any]], ours: str) -> bool:
-    return all(member.keys() == members[0].keys() for member in members) and ours in names.recipes(list(members[0]), {})
+    return all(member.keys() == members[0].keys() for member in members) and ours in column_names.recipes(
+        list(members[0]), {}
+    )
 
 
 def _is_list_of(value: Any, kind: type) -> bool:

@@ -23,11 +23,7 @@ PREFIX = "BCJNG"  # an LZ4 frame's magic number, in base64
 
 def unpack(text: str, name: str, limits: Limits) -> Any:
     try:
-        frame = base64.b64decode(text)
-        size = lz4.frame.get_frame_info(frame)["content_size"]
-        if size > limits.unpacked_bytes:
-            raise limits.exceeded("unpacked_bytes", f"the unpacked size of {name}, {size:,} bytes,")
-        data = _decompress(frame, name, limits)
+        data = _decompress(base64.b64decode(text), name, limits)
         return _Builder(limits, len(data)).build(_Unpickler(io.BytesIO(_checked(data)), encoding="latin1").load())
     except DataError:
         raise
@@ -38,17 +34,13 @@ def unpack(text: str, name: str, limits: Limits) -> Any:
 
 
 def _decompress(frame: bytes, name: str, limits: Limits) -> bytes:
-    """In pieces, because the stated size may be absent or untrue."""
-    decompressor, pieces, size = lz4.frame.LZ4FrameDecompressor(), [], 0
-    piece_size = min(2**24, 256 * len(frame))  # LZ4 shrinks nothing further than that
-    while not decompressor.eof:
-        pieces.append(decompressor.decompress(frame, max_length=piece_size))
-        frame = b""
-        if (size := size + len(pieces[-1])) > limits.unpacked_bytes:
-            raise limits.exceeded("unpacked_bytes", f"the unpacked size of {name}")
-        if not pieces[-1] and not decompressor.eof:
-            raise ValueError("the frame is cut off")
-    return b"".join(pieces)
+    stated, decompressor = lz4.frame.get_frame_info(frame)["content_size"], lz4.frame.LZ4FrameDecompressor()
+    most = min(stated or 256 * len(frame), limits.unpacked_bytes)  # LZ4 shrinks nothing more than 256-fold
+    if stated > most or len(data := decompressor.decompress(frame, max_length=most + 1)) > most:
+        raise limits.exceeded("unpacked_bytes", f"the unpacked size of {name}")
+    if not decompressor.eof:
+        raise ValueError("the frame is cut off")
+    return data
 
 
 def _checked(data: bytes) -> bytes:

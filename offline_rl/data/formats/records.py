@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from offline_rl.core.batch import Batch, Tree, as_column, leaves, object_column, tree_map
-from offline_rl.data import column_names as names
+from offline_rl.data import column_names
 from offline_rl.data.formats import values
 from offline_rl.data.formats.fragments import Fragment, check_lengths
 from offline_rl.data.read_options import Place, Reading
@@ -40,8 +40,8 @@ def rows_fragment(rows: Sequence[Mapping[str, Any]], numbers: Sequence[int], pla
 
 
 def _find(record: Mapping[str, Any], ours: str, reading: Reading) -> str | None:
-    recipe = names.recipes(list(record), reading.options.columns).get(ours)
-    return None if recipe is None else names.sources(recipe)[0]
+    recipe = column_names.recipes(list(record), reading.options.columns).get(ours)
+    return None if recipe is None else column_names.sources(recipe)[0]
 
 
 def _length(value: Any) -> int | None:
@@ -68,16 +68,12 @@ def holds_episode(record: Mapping[str, Any], reading: Reading) -> bool:
 
 def episode_fragment(record: Mapping[str, Any], place: Place, reading: Reading, alone: bool = False) -> Fragment:
     """A record of lists over time. It is one episode unless it has a list of ids, or is `alone` and has end flags."""
-    roles = {
-        key: ours
-        for ours, recipe in names.recipes(list(record), reading.options.columns).items()
-        for key in names.sources(recipe)
-    }
+    roles = column_names.roles(list(record), reading.options.columns)
     steps = _length(record.get(_find(record, "actions", reading) or "")) or 0
     batch = Batch()
     for key, value in record.items():
         ours, length = roles[key], _length(value)
-        if length in (steps, steps + 1) or (length is not None and ours in names.ALIASES):
+        if length in (steps, steps + 1) or (length is not None and ours in column_names.ALIASES):
             batch[key] = column_of(value)
         elif ours in ("terminateds", "truncateds", "dones"):  # says how the episode ended
             batch[key] = (np.arange(steps) == steps - 1) & values.flags(object_column([value]), key)

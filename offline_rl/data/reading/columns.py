@@ -6,8 +6,7 @@ import numpy as np
 
 from offline_rl.core.batch import Batch, Tree, leaves, object_column
 from offline_rl.core.errors import DataError
-from offline_rl.data import column_names as names
-from offline_rl.data import layout
+from offline_rl.data import column_names, layout
 from offline_rl.data.formats import values
 from offline_rl.data.formats.fragments import BadRows, Fragment
 from offline_rl.data.read_options import Place, Reading
@@ -51,13 +50,13 @@ class SameColumns:
     def __call__(self, fragment: Fragment) -> Fragment:
         mapping = self.reading.options.columns
         try:
-            recipes = names.recipes(list(fragment.batch), mapping) if mapping else {}
+            recipes = column_names.recipes(list(fragment.batch), mapping) if mapping else {}
         except DataError:  # `standardize` reports it
             return fragment
         for ours in (name for name in mapping if name in recipes):
-            found = names.sources(recipes[ours])
+            found = column_names.sources(recipes[ours])
             file, first = self.first.setdefault(ours, (fragment.place.file, found))
-            if list(map(names.simplified, found)) != list(map(names.simplified, first)):
+            if list(map(column_names.simplified, found)) != list(map(column_names.simplified, first)):
                 message = (
                     f"--map {ours}={mapping[ours]} finds the columns {', '.join(found)} here, but {', '.join(first)} "
                     f"in {file}. They are joined by position; if they mean other things, list the columns by name"
@@ -76,11 +75,11 @@ def _require_core(batch: Batch, found: list[str]) -> None:
 
 def _standard(fragment: Fragment, reading: Reading) -> Batch:
     raw, batch = fragment.batch, Batch()
-    for name, recipe in names.recipes(list(raw), reading.options.columns).items():
-        if name in names.VECTORS or isinstance(recipe, list):
-            batch[name] = names.build(recipe, lambda theirs: values.numbers(raw[theirs], theirs), _side_by_side)
+    for name, recipe in column_names.recipes(list(raw), reading.options.columns).items():
+        if name in column_names.VECTORS or isinstance(recipe, list):
+            batch[name] = column_names.build(recipe, lambda theirs: values.numbers(raw[theirs], theirs), _side_by_side)
         else:
-            batch[name] = names.build(recipe, raw.__getitem__, _side_by_side)
+            batch[name] = column_names.build(recipe, raw.__getitem__, _side_by_side)
     _require_core(batch, list(raw))
     if not fragment.is_ours:
         _usual_ranks(batch)
@@ -105,7 +104,7 @@ def _side_by_side(columns: list[Tree]) -> np.ndarray:
 
 def _usual_ranks(batch: Batch) -> None:
     """As in Gymnasium, one real number is a Box, `[N, 1]`. Whether one action is a Discrete takes all rows to tell."""
-    for name in batch.keys() & names.VECTORS:
+    for name in batch.keys() & column_names.VECTORS:
         column = batch[name]
         if isinstance(column, np.ndarray) and column.shape[1:] in ((), (1,)):
             if name == "actions" and (column.ndim == 1 or column.dtype.kind != "f"):

@@ -9,11 +9,51 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from offline_rl.core import addresses
+from offline_rl.core.errors import DataError
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.formats import journal
-from offline_rl.data.loading import PathLike, Sources, Stream, listed
+from offline_rl.data.loading import PathLike, Source, Sources, Stream, datasets_of, listed, source_names
+from offline_rl.data.read_options import ReadKeywords
 from offline_rl.data.reading.sources import is_hidden, local_path
+from offline_rl.data.tools.duplicates import fingerprints, has_few_states
 from offline_rl.data.writing import saving
+
+
+def check_output(sources: Sources, out: PathLike, file_format: str | None, options: ReadKeywords) -> None:
+    """An output may be one of the sources if it is named as such, is read whole, and is written without loss."""
+    parts = listed(sources)
+    named = [part for part in parts if isinstance(part, str | os.PathLike) and is_same_file(os.fspath(part), out)]
+    lossless = named and saving.format_of(Path(source_names(out)[0].partition("?")[0]), file_format) in saving.LOSSLESS
+    if not lossless or options.get("salvage") or options.get("policy"):
+        refuse_overlap(sources, out, file_format)
+    elif others := [part for index, part in enumerate(parts) if index != parts.index(named[0])]:
+        refuse_overlap(others, out, file_format)
+        _refuse_doubling(named[0], others, options)
+
+
+def refuse_overlap(sources: Sources, out: PathLike, file_format: str | None = None) -> None:
+    for path in paths_of(sources):
+        if overlaps(path, out, file_format):
+            shown_out, shown_source = source_names([out, path])
+            raise DataError(
+                f"The output {shown_out} overlaps the source {shown_source}, so it would replace those episodes or be "
+                "read with them. Choose a different path, outside the source."
+            )
+
+
+def _refuse_doubling(out: PathLike, others: list[Source], options: ReadKeywords) -> None:
+    """Run a second time, `merge data/* --out data/all.parquet` names its earlier result among the sources."""
+    held, by_chance = set[bytes](), False
+    for dataset in datasets_of(out, options):
+        held.update(fingerprints(dataset))
+        by_chance = has_few_states(dataset)
+    for other in others:
+        coming = {digest for dataset in datasets_of(other, options) for digest in fingerprints(dataset)}
+        if (shared := held & coming) and (not by_chance or shared in (held, coming)):
+            raise DataError(
+                f"The output {source_names(out)[0]} overlaps the source {', '.join(source_names(other))}: both hold "
+                f"{len(shared):,} of the episodes, which would be doubled. Leave one of the two out of the sources."
+            )
 
 
 def paths_of(sources: Sources) -> list[str]:

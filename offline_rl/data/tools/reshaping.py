@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Any, Unpack
 
 import numpy as np
@@ -11,11 +10,11 @@ import numpy as np
 from offline_rl.core.errors import DataError
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.episode_set import choose_episodes
-from offline_rl.data.loading import PathLike, Sources, datasets_of, listed, source_names
+from offline_rl.data.loading import PathLike, Sources, datasets_of, source_names
 from offline_rl.data.read_options import ReadKeywords
 from offline_rl.data.tally import Tally
-from offline_rl.data.tools.overlap import is_same_file, overlaps, paths_of
-from offline_rl.data.writing.saving import LOSSLESS, check_writable, format_of, write
+from offline_rl.data.tools.overlap import check_output, overlaps, refuse_overlap
+from offline_rl.data.writing.saving import check_writable, write
 
 Progress = Callable[[int], None]
 Totals = dict[str, Any]
@@ -39,8 +38,7 @@ def convert(
     **options: Unpack[ReadKeywords],
 ) -> Totals:
     """Write `source` in the format that `file_format`, or else the suffix of `out`, names."""
-    if not _is_safe_in_place(source, out, file_format, options):
-        _refuse_overlap(source, out, file_format)
+    check_output(source, out, file_format, options)
     return _copy(
         source, options, None, out, progress, overwrite=overwrite, file_format=file_format, shard_bytes=shard_bytes
     )
@@ -66,7 +64,7 @@ def split(
     if overlaps(os.fspath(out), held_out) or overlaps(os.fspath(held_out), out):
         raise DataError("The two parts of a split need different paths, neither inside the other.")
     for path in (out, held_out):
-        _refuse_overlap(source, path)
+        refuse_overlap(source, path)
         check_writable(path, overwrite)
     chosen = choose_episodes(len(_tally(source, options).lengths), fraction, seed)
     return (
@@ -94,7 +92,7 @@ def filter_episodes(
         raise DataError("Say what to keep: --min-return, --max-return, --min-length, --max-length or --best-fraction.")
     if best_fraction is not None and not 0 < best_fraction <= 1:
         raise DataError(f"--best-fraction must be above 0 and at most 1, not {best_fraction}.")
-    _refuse_overlap(source, out)
+    check_output(source, out, None, options)
     check_writable(out, overwrite)
     tally = _tally(source, options)
     lengths, returns = tally.lengths, tally.returns
@@ -117,28 +115,6 @@ def best_episodes(returns: np.ndarray, fraction: float, among: np.ndarray | None
     candidates = np.arange(len(returns)) if among is None else np.flatnonzero(among)
     ranked = candidates[np.argsort(-returns[candidates], kind="stable")]
     return np.isin(np.arange(len(returns)), ranked[: math.ceil(round(fraction * len(candidates), 9))])
-
-
-def _refuse_overlap(source: Sources, out: PathLike, file_format: str | None = None) -> None:
-    for path in paths_of(source):
-        if overlaps(path, out, file_format):
-            shown_out, shown_source = source_names([out, path])
-            raise DataError(
-                f"The output {shown_out} overlaps the source {shown_source}, so it would replace those episodes or be "
-                "read with them. Choose a different path, outside the source."
-            )
-
-
-def _is_safe_in_place(source: Sources, out: PathLike, file_format: str | None, options: ReadKeywords) -> bool:
-    """One file may be converted onto itself where that leaves nothing out."""
-    parts = listed(source)
-    return (
-        len(parts) == 1
-        and isinstance(parts[0], str | os.PathLike)
-        and not (options.get("salvage") or options.get("policy"))
-        and is_same_file(os.fspath(parts[0]), out)
-        and format_of(Path(source_names(out)[0].partition("?")[0]), file_format) in LOSSLESS
-    )
 
 
 def _within(values: np.ndarray, low: float | None, high: float | None) -> np.ndarray:

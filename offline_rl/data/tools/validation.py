@@ -1,19 +1,16 @@
 """Checking a dataset from end to end."""
 
 import collections
-import hashlib
 from collections.abc import Sequence
 from typing import Any, Unpack
 
-import numpy as np
-
-from offline_rl.core.batch import leaves
 from offline_rl.data.loading import PathLike, Stream
 from offline_rl.data.read_options import Place, Problem, Reading, ReadKeywords
 from offline_rl.data.reading import checks
 from offline_rl.data.reading.assembly import Chunk
 from offline_rl.data.reading.checks import Findings
 from offline_rl.data.reading.chunks import read_chunks
+from offline_rl.data.tools.duplicates import fingerprints, has_few_states
 
 LISTED_PER_KIND = 100
 
@@ -76,14 +73,9 @@ class _Duplicates:
 
     def __call__(self, chunk: Chunk) -> Findings:
         dataset = chunk.dataset
-        columns = leaves(dataset.batch.select("obs", "actions", "rewards"))
-        # With few states, as in a grid world, equal episodes are to be expected.
-        if not any(leaf.dtype.kind == "f" or leaf.ndim > 2 for leaf in leaves(dataset["obs"])):
+        if has_few_states(dataset):
             return
-        with np.errstate(over="ignore"):  # at one precision, whichever format each copy came through
-            columns = [np.ascontiguousarray(x, np.float32 if x.dtype.kind == "f" else None) for x in columns]
-        for episode, (start, stop) in enumerate(zip(dataset.offsets[:-1], dataset.offsets[1:])):
-            digest = hashlib.blake2b(b"".join(x[start:stop].tobytes() for x in columns), digest_size=16).digest()
+        for episode, (start, digest) in enumerate(zip(dataset.offsets, fingerprints(dataset))):
             place = chunk.place_of(start)
             if digest in self.seen:
                 message = f"episode {dataset['eps_id'][start]} is a duplicate of the one at {self.seen[digest]}"

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import mmap
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -62,7 +63,7 @@ class _File:
 
     def repair(self) -> None:
         """Deal with what a crash left."""
-        if self.in_place and self.path.exists():
+        if self.in_place and self.path.exists() and self.path.stat().st_size:
             _end_in_a_whole_line(self.path)
         self._fold()
 
@@ -230,15 +231,9 @@ def _stored(path: Path) -> Iterator[EpisodeSet]:
 
 def _end_in_a_whole_line(path: Path) -> None:
     with path.open("r+b") as file:
-        end = position = file.seek(0, os.SEEK_END)
-        start = 0
-        while position and not start:
-            file.seek(position := max(position - 2**20, 0))
-            if (found := file.read(2**20).rfind(b"\n")) >= 0:
-                start = position + found + 1
-        if start < end:
-            file.seek(start)
-            last = file.read()
+        with mmap.mmap(file.fileno(), 0) as content:
+            file.seek(start := content.rfind(b"\n") + 1)
+        if last := file.read():
             try:
                 text = last.decode("utf-8-sig", errors="replace").strip()
                 is_whole = not text or json.JSONDecoder().raw_decode(text)[1] == len(text)

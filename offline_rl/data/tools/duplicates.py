@@ -1,0 +1,25 @@
+"""Knowing an episode when it comes again."""
+
+import hashlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from offline_rl.core.batch import leaves
+from offline_rl.data.episode_set import EpisodeSet
+
+_COMPARED_AS = {"f": np.float32, "i": np.int64}  # whichever format each copy came through
+
+
+def fingerprints(dataset: EpisodeSet) -> Iterator[bytes]:
+    """Of each episode's observations, actions and rewards."""
+    compared = leaves(dataset.batch.select("obs", "actions", "rewards"))
+    with np.errstate(over="ignore"):
+        columns = [np.ascontiguousarray(x, _COMPARED_AS.get(x.dtype.kind)) for x in compared]
+    for start, stop in zip(dataset.offsets[:-1], dataset.offsets[1:]):
+        yield hashlib.blake2b(b"".join(x[start:stop].tobytes() for x in columns), digest_size=16).digest()
+
+
+def has_few_states(dataset: EpisodeSet) -> bool:
+    """Then, as in a grid world, equal episodes are to be expected."""
+    return not any(leaf.dtype.kind == "f" or leaf.ndim > 2 for leaf in leaves(dataset["obs"]))
