@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 FLOORS := .venv-floors
 # Between them, these use every library. Exports and whole runs are slow, so a few stand for the rest.
 QUICK_TESTS := tests/acting tests/algorithms/test_gradients.py tests/cli tests/release/test_stored.py \
-	tests/data/test_reading.py tests/data/test_tools.py tests/test_recording.py tests/reporting \
+	tests/data/reading/test_reading.py tests/data/tools/test_tools.py tests/test_recording.py tests/reporting \
 	tests/test_export.py tests/runs/test_resume.py \
 	-k '(not test_export.py or nested-lstm or own-memory) and (not test_resume.py or tensorboard) and not browser'
 

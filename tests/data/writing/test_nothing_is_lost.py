@@ -12,7 +12,7 @@ import pytest
 
 import offline_rl
 from offline_rl import DataError, OfflineRLError, OfflineRLWarning, Recorder
-from tests.data.test_crashes import env, room_for
+from tests.data.writing.test_crashes import env, room_for
 from tests.helpers import process, refused, small_dataset
 
 
