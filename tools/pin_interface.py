@@ -47,7 +47,7 @@ def python_lines():
             yield from parameters(name, thing)
         for member in MEMBERS.get(name, "").split():
             yield f"python {name}.{member}"
-            if inspect.isroutine(found := getattr(thing, member)):
+            if inspect.isfunction(found := getattr(thing, member)) or inspect.ismethod(found):
                 yield from parameters(f"{name}.{member}", found)
 
 
