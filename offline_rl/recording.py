@@ -115,11 +115,8 @@ class _Player:
         # Of a user's function we cannot know how likely its choices were.
         self.is_deterministic = policy == "expert" or isinstance(self.actor, Agent)
         self.owns_generators = isinstance(policy, str) or worker > 0
-        name = (
-            Path(policy).name
-            if isinstance(policy, str | os.PathLike)
-            else getattr(policy, "__name__", type(policy).__name__)
-        )
+        own_name = getattr(policy, "__name__", type(policy).__name__)
+        name = Path(policy).name if isinstance(policy, str | os.PathLike) else own_name
         metadata = {"policy": name, "noise": noise, "seed": seed}
         self.header = Header(self.env.observation_space, self.env.action_space, env_id(self.env), metadata)
         self.builder = EpisodeBuilder(self.header)
@@ -140,16 +137,8 @@ class _Player:
         if self.owns_generators:
             seed_globals(derive_seed(seed, "policy"))
         for step in play(self.env, self.actor, seed, self._take):
-            self.builder.add(
-                self._obs,
-                self._action,
-                step.reward,
-                step.new_obs,
-                step.terminated,
-                step.truncated,
-                step.info,
-                self._extras,
-            )
+            outcome = step.reward, step.new_obs, step.terminated, step.truncated, step.info
+            self.builder.add(self._obs, self._action, *outcome, self._extras)
         return self.builder.finish(eps_id)
 
     def _take(self, obs: Any, intended: Any) -> Any:

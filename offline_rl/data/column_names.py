@@ -3,7 +3,7 @@
 import fnmatch
 import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from offline_rl.core.errors import DataError, suggestion
@@ -42,7 +42,7 @@ def natural_order(text: str) -> list[Any]:
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]{1,30})", text))]
 
 
-def recipes(names: list[str], mapping: Mapping[str, str]) -> dict[str, Recipe]:
+def recipes(names: Iterable[str], mapping: Mapping[str, str]) -> dict[str, Recipe]:
     """By our name, the recipe of every column. A column that is not recognised keeps its own name."""
     return _recipes(tuple(names), tuple(mapping.items()))
 
@@ -60,9 +60,14 @@ def _recipes(names: tuple[str, ...], mapping: tuple[tuple[str, str], ...]) -> di
     return found | {f"source_{name}" if name in found else name: name for name in free}
 
 
-def roles(names: list[str], mapping: Mapping[str, str]) -> dict[str, str]:
+def roles(names: Iterable[str], mapping: Mapping[str, str]) -> dict[str, str]:
     """By its name in the file, the column of ours that each goes into."""
     return {name: ours for ours, recipe in recipes(names, mapping).items() for name in sources(recipe)}
+
+
+def names_steps(names: Iterable[str]) -> bool:
+    """Whether any of these names is one for observations or actions."""
+    return bool(recipes(names, {}).keys() & {"obs", "actions"})
 
 
 def sources(recipe: Recipe) -> list[str]:

@@ -42,9 +42,8 @@ class Dataset(EpisodeSet):
         metadata: Mapping[str, Any] | None = None,
     ) -> "Dataset":
         """From one array per column, in dicts and tuples for nested spaces. Episodes are found as in a file."""
-        return Dataset.of(
-            in_memory.from_arrays(columns, Header(observation_space, action_space, env_id, dict(metadata or {})))
-        )
+        known = Header(observation_space, action_space, env_id, dict(metadata or {}))
+        return Dataset.of(in_memory.from_arrays(columns, known))
 
     @staticmethod
     def from_arrow(table: pa.Table, **options: Unpack[ReadKeywords]) -> "Dataset":

@@ -131,11 +131,9 @@ class EpisodeSet:
         if len(datasets) == 1:
             return datasets[0]
         lengths = np.concatenate([dataset.lengths for dataset in datasets])
-        joined = cls(
-            layout.join([dataset.batch for dataset in datasets]),
-            np.append(0, lengths.cumsum()),
-            functools.reduce(Header.merged, [dataset.header for dataset in datasets]),
-        )
+        batch = layout.join([dataset.batch for dataset in datasets])
+        merged = functools.reduce(Header.merged, [dataset.header for dataset in datasets])
+        joined = cls(batch, np.append(0, lengths.cumsum()), merged)
         return DistinctIds()(joined)
 
 

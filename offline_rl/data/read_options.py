@@ -22,15 +22,15 @@ class Limits:
     memory_bytes: int = 64 * MIB
     """Steps held at a time when streaming."""
 
-    def exceeded(self, name: str, what: str) -> "LimitError":
+    def check(self, name: str, amount: int, what: str) -> None:
+        if amount > getattr(self, name):
+            raise self.exceeded(name, what)
+
+    def exceeded(self, name: str, what: str) -> DataError:
         limit = getattr(self, name)
-        return LimitError(
+        return DataError(
             f"{what} is over the limit of {limit:,}. If you trust the file, raise it with --limit {name}=N"
         )
-
-
-class LimitError(DataError):
-    pass
 
 
 class ReadKeywords(TypedDict, total=False):

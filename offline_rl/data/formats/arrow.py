@@ -46,12 +46,8 @@ def _wrap(values: np.ndarray) -> pa.Array:
 
 def from_table(table: pa.Table | pa.RecordBatch, columns: Layout) -> Batch:
     """`columns` holds the layouts that the table's description gives, if it has one."""
-    return Batch(
-        {
-            field.name: from_array(array, columns.get(field.name), field)
-            for field, array in zip(table.schema, table.columns)
-        }
-    )
+    pairs = zip(table.schema, table.columns)
+    return Batch({field.name: from_array(array, columns.get(field.name), field) for field, array in pairs})
 
 
 def from_array(array: pa.Array | pa.ChunkedArray, expected: Tree = None, field: pa.Field | None = None) -> Tree:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from offline_rl.core.batch import Tree, object_column
+from offline_rl.core.batch import Batch, Tree, object_column
 from offline_rl.data import objects
 from offline_rl.data.formats import values
 from offline_rl.data.formats.fragments import BadRows
@@ -17,10 +17,12 @@ from offline_rl.data.read_options import Limits
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
 """Text that starts with one of these is written after an apostrophe, so that no spreadsheet runs it."""
 
+_NUMERIC = ("obs", "new_obs", "actions", "rewards", "t", "action_logp")
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _DECIMAL_COMMA = re.compile(r"[-+\u2212]?[0-9.]*,[0-9]+([eE][-+]?[0-9]+)?")
 _DECIMAL_POINT = re.compile(r"[-+\u2212]?[0-9,]*\.[0-9]+([eE][-+]?[0-9]+)?")
 _GROUPED = {mark: re.compile(rf"[-+]?[1-9][0-9]{{0,2}}({re.escape(mark)}[0-9]{{3}})+") for mark in ",."}
+_LOOKS_TYPED = re.compile(r"\s*([\[({0-9.]|[A-Za-z_][\w.]*\(|(true|false|nan|inf|infinity)\s*$)|\s", re.IGNORECASE)
 _PRINTED = re.compile(
     r"""(?P<text>'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
     r"|(?P<noise>,\s*(?:dtype|device|shape|grad_fn)=(?:\([^()]*\)|[^,()]+))"
@@ -34,13 +36,19 @@ _CLOSING = {"[": "]", "(": ")", "{": "}"}
 
 
 class CellParser:
-    NUMERIC = ("obs", "new_obs", "actions", "rewards", "t", "action_logp")
-
-    def __init__(self, delimiter: str, limits: Limits) -> None:
-        self.limits, self.delimiter = limits, delimiter
+    def __init__(self, roles: dict[str, str], limits: Limits) -> None:
+        self.roles, self.limits = roles, limits
         self.decimal_mark: str | None = None
 
-    def look_at(self, columns: Iterable[Sequence[str]]) -> None:
+    def batch(self, titles: list[str], rows: Iterable[list[str]]) -> Batch:
+        columns, batch = list(zip(*rows)), Batch()
+        self._look_at(cells for title, cells in zip(titles, columns) if self.roles.get(title) in _NUMERIC)
+        for index, (title, cells) in enumerate(zip(titles, columns)):
+            if title or (index and any(cells)):  # an unnamed first column is pandas' index
+                batch[title or f"column_{index}"] = self._column(cells, title, self.roles.get(title))
+        return batch
+
+    def _look_at(self, columns: Iterable[Sequence[str]]) -> None:
         """Settle the decimal mark by the first number that can be read in one way only."""
         for cell in () if self.decimal_mark else (cell.strip() for column in columns for cell in column):
             for mark, pattern in ((".", _DECIMAL_POINT), (",", _DECIMAL_COMMA)):
@@ -48,12 +56,12 @@ class CellParser:
                     self.decimal_mark = mark
                     return
 
-    def column(self, cells: Sequence[str], name: str, role: str | None) -> Tree:
+    def _column(self, cells: Sequence[str], name: str, role: str | None) -> Tree:
         if role == "eps_id":
             return column_of([self._id(cell.strip()) for cell in cells])
-        if (plain := self._plain_numbers(cells)) is not None and (role in self.NUMERIC or _keeps_its_digits(cells)):
+        if (plain := self._plain_numbers(cells)) is not None and (role in _NUMERIC or _keeps_its_digits(cells)):
             return plain
-        if role in self.NUMERIC:
+        if role in _NUMERIC:
             for row, cell in enumerate(cells):
                 if "..." in cell and "[" in cell:
                     raise BadRows({row: f"{name} was shortened with '...' and has lost numbers. Save arrays as lists"})
@@ -133,22 +141,12 @@ def _keeps_its_digits(cells: Sequence[str]) -> bool:
 
 
 def _text(cell: str) -> str:
-    return (
-        cell[1:]
-        if cell.startswith("'") and (cell[1:].lstrip(" ").startswith(FORMULA_STARTS) or _looks_typed(cell[1:]))
-        else cell
-    )
-
-
-def _looks_typed(text: str) -> bool:
-    return bool(
-        re.match(r"\s*([\[({0-9.]|[A-Za-z_][\w.]*\(|(true|false|nan|inf|infinity)\s*$)|\s", text, re.IGNORECASE)
-    )
+    return cell[1:] if cell.startswith("'") and escaped(cell[1:]) == cell else cell
 
 
 def escaped(text: str) -> str:
     """Text as a cell that stays text, for spreadsheets and for this parser."""
-    return f"'{text}" if text.lstrip(" ").startswith(FORMULA_STARTS) or _looks_typed(text) else text
+    return f"'{text}" if text.lstrip(" ").startswith(FORMULA_STARTS) or _LOOKS_TYPED.match(text) else text
 
 
 def parse_printed(cell: str, max_depth: int) -> Any:

@@ -1,5 +1,6 @@
 """CSV as programs, people and spreadsheets save it."""
 
+import contextlib
 import csv
 import itertools
 import re
@@ -8,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from offline_rl.core.batch import Batch
 from offline_rl.core.errors import DataError
 from offline_rl.data import column_names
 from offline_rl.data.formats import text
@@ -41,25 +41,17 @@ def read(source: Source, reading: Reading) -> Iterator[Fragment]:
     header = _find_header([line for _, line in top], reading)
     if header is None:
         raise DataError("its format is not recognised. A CSV file needs a row of column names")
-    titles = [cell if cell and not re.fullmatch(r"Unnamed: \d+", cell) else "" for cell in header.cells]
+    titles = ["" if re.fullmatch(r"Unnamed: \d+", cell) else cell for cell in header.cells]
     if repeated := [title for title in titles if title and titles.count(title) > 1]:
         raise DataError(f"line {header.line} names the column '{repeated[0]}' twice. Rename one")
-    roles = column_names.roles([title for title in titles if title], reading.options.columns)
-    parser = CellParser(header.delimiter, reading.limits)
+    roles = column_names.roles(filter(None, titles), reading.options.columns)
+    parser = CellParser(roles, reading.limits)
     rows = _rows(itertools.chain(top[header.line :], lines), header, source.name, reading)
     while block := _take(rows, reading.part_bytes // 16):
         while block:
             numbers, cells = zip(*block)
             try:
-                columns = list(zip(*cells))
-                parser.look_at(column for title, column in zip(titles, columns) if roles.get(title) in parser.NUMERIC)
-                batch = Batch(
-                    {
-                        title or f"column_{i}": parser.column(column, title, roles.get(title))
-                        for i, (title, column) in enumerate(zip(titles, columns))
-                        if title or (i and any(column))  # an unnamed first column is pandas' index
-                    }
-                )
+                batch = parser.batch(titles, cells)
             except BadRows as bad:
                 for row, message in bad.messages.items():
                     reading.damage(Place(source.name, "line", numbers[row]), message)
@@ -90,7 +82,7 @@ def _rows(
             numbers.append(number)
             yield line
 
-    reader = csv.reader(_spaced(counted(), header.delimiter), delimiter=header.delimiter, skipinitialspace=True)
+    reader = _reader(counted(), header.delimiter)
     width, named = len(header.cells), len(list(itertools.dropwhile(lambda cell: not cell, reversed(header.cells))))
     while True:
         numbers.clear()
@@ -114,39 +106,34 @@ def _rows(
         yield number, row
 
 
-def _spaced(lines: Iterable[str], delimiter: str) -> Iterable[str]:
-    return lines if delimiter != " " else (line.strip() + "\n" for line in lines)
+def _reader(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
+    lines = lines if delimiter != " " else (line.strip() + "\n" for line in lines)
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
 
 
 def _cleaned(cells: list[str]) -> list[str]:
-    cleaned = [cell.strip().strip("\ufeff\u200b").removeprefix("'") for cell in cells]
-    return (
-        [cleaned[0].removeprefix("#").strip() or cleaned[0], *cleaned[1:]] if cleaned else []
-    )  # numpy.savetxt's header
+    first, *others = (cell.strip().strip("\ufeff\u200b").removeprefix("'") for cell in cells or [""])
+    return [first.removeprefix("#").strip() or first, *others]  # numpy.savetxt makes its header a comment
 
 
 def _find_header(lines: list[str], reading: Reading) -> _Header | None:
     """The first of the lines and delimiters that name the most of our columns; failing that, the widest."""
-    candidates = []
-    for (index, line), delimiter in itertools.product(enumerate(lines), _DELIMITERS):
+
+    def rank(header: _Header) -> tuple[bool, bool, int, int]:
+        score = _score(header.cells, reading)
+        return score >= 100, header.delimiter != " ", score, len(header.cells)
+
+    best = max(_possible_headers(lines), key=rank, default=None)
+    return best if best and any(rank(best)[:2]) else None
+
+
+def _possible_headers(lines: list[str]) -> Iterator[_Header]:
+    for (number, line), delimiter in itertools.product(enumerate(lines, 1), _DELIMITERS):
         if delimiter in line and re.search(r"[^\W\d]{2}|^\W*[^\W\d]", line[:10_000]) and len(line) < 2**22:
-            try:
-                cells = _cleaned(
-                    next(
-                        csv.reader(
-                            _spaced([line.removeprefix("# ")], delimiter), delimiter=delimiter, skipinitialspace=True
-                        )
-                    )
-                )
-            except csv.Error:
-                continue
-            if not any(re.fullmatch(r"-?\d*[.,]\d+|\[.*", cell) for cell in cells):
-                score = _score(cells, reading)
-                candidates.append(
-                    ((score >= 100, delimiter != " ", score, len(cells), -index), _Header(index + 1, delimiter, cells))
-                )
-    best = max(candidates, default=None)
-    return best[1] if best and (best[0][0] or best[0][1]) else None
+            with contextlib.suppress(csv.Error):
+                cells = _cleaned(next(_reader([line.removeprefix("# ")], delimiter)))
+                if not any(re.fullmatch(r"-?\d*[.,]\d+|\[.*", cell) for cell in cells):
+                    yield _Header(number, delimiter, cells)
 
 
 def _score(cells: list[str], reading: Reading) -> int:

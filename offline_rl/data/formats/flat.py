@@ -49,8 +49,7 @@ def read(columns: dict[str, Column], file: str, reading: Reading) -> Iterator[Fr
             reading.doubt(Place(file), f"left out {name}", f"{name} does not have a row per step, and is left out")
         del columns[name]
     row_bytes = max(sum(column.row_bytes for column in columns.values()), 1)
-    if row_bytes > reading.limits.unpacked_bytes:
-        raise reading.limits.exceeded("unpacked_bytes", "the size of a row")
+    reading.limits.check("unpacked_bytes", row_bytes, "the size of a row")
     by_episode = any(role[name] == "rewards" and len(x.shape) > 1 and x.shape[1] > 1 for name, x in columns.items())
     size = min(max(reading.part_bytes // row_bytes, 1), 50_000)
     for start in range(0, steps, size):

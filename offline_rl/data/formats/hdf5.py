@@ -82,8 +82,7 @@ def is_group(node: Any) -> bool:
 
 def load(node: Any, limits: Limits, depth: int = 0) -> Tree:
     """A group as a dict, or as a tuple where its members are `_index_0`, ...; a dataset as its values."""
-    if depth > limits.depth:
-        raise limits.exceeded("depth", "the depth of nesting")
+    limits.check("depth", depth, "the depth of nesting")
     if is_group(node):
         members = {name: load(child, limits, depth + 1) for name, child in children(node).items()}
         return tuple(members.values()) if members and all(name.startswith("_index_") for name in members) else members
@@ -103,15 +102,10 @@ def read(source: Source, reading: Reading) -> Iterator[Fragment]:
             yield from _d3rlpy(top, source.name, reading)
         elif "data" in top and is_group(top["data"]) and all(map(is_group, (demos := children(top["data"])).values())):
             yield from _robomimic(demos, top, source.name, reading)
-        elif (
-            top
-            and all(map(is_group, top.values()))
-            and not column_names.recipes(list(top), {}).keys() & {"obs", "actions"}
-        ):
+        elif top and all(map(is_group, top.values())) and not column_names.names_steps(top):
             for number, group in enumerate(top.values()):
-                yield records.episode_fragment(
-                    load(group, reading.limits), Place(source.name, "episode", number), reading
-                )
+                place = Place(source.name, "episode", number)
+                yield records.episode_fragment(load(group, reading.limits), place, reading)
         else:
             columns = dict(_columns(top, "", reading.limits))
             if "episode_terminals" in columns:  # d3rlpy's first layout: ends of either kind
@@ -120,8 +114,7 @@ def read(source: Source, reading: Reading) -> Iterator[Fragment]:
 
 
 def _columns(members: dict[str, Any], prefix: str, limits: Limits) -> Iterator[tuple[str, flat.Column]]:
-    if prefix.count("/") > limits.depth:
-        raise limits.exceeded("depth", "the depth of nesting")
+    limits.check("depth", prefix.count("/"), "the depth of nesting")
     for name, node in members.items():
         if is_group(node):
             yield from _columns(children(node), f"{prefix}{name}/", limits)

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from offline_rl.core.errors import DataError
-from offline_rl.data import column_names, header, objects
+from offline_rl.data import header, objects
+from offline_rl.data.column_names import names_steps, natural_order, recipes
 from offline_rl.data.formats import jsonl, records, rllib_json, text
 from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.formats.source import Source
@@ -15,7 +16,7 @@ from offline_rl.data.read_options import Place, Reading
 
 _STEPS_PER_FRAGMENT = 4096
 _BYTES_PER_FRAGMENT = 4 * 2**20
-_SEPARATORS = re.compile(r"[\s,]*")
+_NEXT = re.compile(r"[^\s,]")
 
 Record = tuple[int, int, Any]
 """A JSON value, after the line on which it starts and its size."""
@@ -63,17 +64,12 @@ def is_side_file(source: Source, reading: Reading) -> bool:
         document = json.loads(text.beginning(source))
     except (ValueError, RecursionError):
         return False
-    values = _unpacked(document)
-    return all(
-        isinstance(value, dict) and _as_steps(value) is None and not _names_steps(value, reading) for value in values
-    )
+    mapped = set(reading.options.columns.values())
 
+    def holds_steps(value: dict[str, Any]) -> bool:
+        return bool(_as_steps(value) or rllib_json.is_batch(value) or mapped & value.keys() or names_steps(value))
 
-def _names_steps(record: dict[str, Any], reading: Reading) -> bool:
-    mapped = {theirs for theirs in reading.options.columns.values() if theirs in record}
-    return bool(
-        mapped or rllib_json.is_batch(record) or column_names.recipes(list(record), {}).keys() & {"obs", "actions"}
-    )
+    return all(isinstance(value, dict) and not holds_steps(value) for value in _unpacked(document))
 
 
 def _records(source: Source, reading: Reading) -> Iterator[Record]:
@@ -93,13 +89,11 @@ def _records(source: Source, reading: Reading) -> Iterator[Record]:
         place = Place(source.name, "line", number)
         try:
             value = _parsed(line, parse)
-        except ValueError as error:
-            if all_ours and jsonl.is_torn(line):
+        except (ValueError, RecursionError) as error:
+            if all_ours and jsonl.is_torn(line) and isinstance(error, ValueError):
                 reading.doubt(place, "interrupted", "the recording was interrupted, so this torn last line is left out")
             else:
-                reading.damage(place, _complaint(error, cut=not line.endswith((b"\n", b"\r"))))
-        except RecursionError:
-            reading.damage(place, str(reading.limits.exceeded("depth", "the depth of nesting")))
+                reading.damage(place, _complaint(error, reading, cut=not line.endswith((b"\n", b"\r"))))
         else:
             all_ours = all_ours and line.startswith(jsonl.LINE_START)
             yield from ((number, len(line), item) for item in (_unpacked(value) if len(first) == 1 else [value]))
@@ -121,7 +115,9 @@ def _parsed(line: bytes, parse: Callable[[bytes], Any]) -> Any:
         return json.loads(text.decoded(line))
 
 
-def _complaint(error: ValueError, cut: bool) -> str:
+def _complaint(error: Exception, reading: Reading, cut: bool = False) -> str:
+    if isinstance(error, RecursionError):
+        return str(reading.limits.exceeded("depth", "the depth of nesting"))
     detail = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else str(error)
     return f"it is not valid JSON ({detail})" + ("; the file seems to be cut off" if cut else "")
 
@@ -132,40 +128,27 @@ def _document(lines: Iterable[tuple[int, bytes]], file: str, reading: Reading) -
     for number, line in lines:
         parts.append("\n" * (number - previous) + text.decoded(line).rstrip("\r\n"))
         previous, size = number, size + len(line) + number - previous
-        if size > reading.limits.line_bytes:
-            raise reading.limits.exceeded(
-                "line_bytes", "the size in bytes of a JSON document that is not one value per line"
-            )
+        reading.limits.check("line_bytes", size, "the size in bytes of a JSON document that is not one value per line")
     document, decoder = "".join(parts), json.JSONDecoder()
     del parts
-    position = _skip(document, 0)
-    in_array = document.startswith("[", position)
-    position, number, counted = _skip(document, position + in_array), 0, 0
-    while position < len(document) or in_array:
+    position, number, counted, in_array = 0, 0, 0, False
+    while (found := _NEXT.search(document, position)) or in_array:
+        position = found.start() if found else len(document)
         number, counted = number + document.count("\n", counted, position), position
-        if in_array and document.startswith("]", position):
-            position = _skip(document, position + 1)
-            in_array = document.startswith("[", position)
-            position = _skip(document, position + in_array)
+        if document.startswith("]" if in_array else "[", position):
+            position, in_array = position + 1, not in_array
             continue
         try:
             value, end = decoder.raw_decode(document, position)
         except json.JSONDecodeError as error:
             cut = not document[error.pos :].strip() or "Unterminated" in error.msg
-            return reading.damage(Place(file, "line", error.lineno - 1), _complaint(error, cut))
-        except RecursionError:
-            return reading.damage(
-                Place(file, "line", number), str(reading.limits.exceeded("depth", "the depth of nesting"))
-            )
+            return reading.damage(Place(file, "line", error.lineno - 1), _complaint(error, reading, cut))
+        except RecursionError as error:
+            return reading.damage(Place(file, "line", number), _complaint(error, reading))
         items = [value] if in_array else _unpacked(value)
         yield from ((number, (end - position) // len(items), item) for item in items)
-        position = _skip(document, end)
+        position = end
     return None
-
-
-def _skip(document: str, position: int) -> int:
-    match = _SEPARATORS.match(document, position)
-    return match.end() if match else position
 
 
 def _unpacked(value: Any) -> list[Any]:
@@ -175,29 +158,16 @@ def _unpacked(value: Any) -> list[Any]:
     members = list(value.values())
     if isinstance(value.get("columns"), list) and _is_list_of(value.get("data"), list):  # orient="split"
         return [dict(zip(map(str, value["columns"]), row)) for row in value["data"]]
-    if all(isinstance(member, dict) and member for member in members):
-        if all(key.isdecimal() for key in value) or _share_keys(members, "obs"):  # orient="index", or episodes by name
-            return members
-        if all(member.keys() == members[0].keys() for member in members) and all(map(str.isdecimal, members[0])):
-            rows = list(members[0])  # orient="columns"; a tool that sorts keys puts "10" before "2"
-            rows = sorted(rows, key=column_names.natural_order) if rows == sorted(rows) else rows
+    if _is_list_of(members, dict) and all(members):
+        alike = all(member.keys() == members[0].keys() for member in members)
+        if all(map(str.isdecimal, value)) or (alike and "obs" in recipes(members[0], {})):
+            return members  # orient="index", or episodes by name
+        if alike and all(map(str.isdecimal, rows := list(members[0]))):  # orient="columns"
+            rows = sorted(rows, key=natural_order) if rows == sorted(rows) else rows  # sorted keys put "10" before "2"
             return [{name: column[row] for name, column in value.items()} for row in rows]
-    lists = [member for member in members if _is_list_of(member, dict) or _as_steps(member and _first(member))]
-    return (
-        lists[0]
-        if len(lists) == 1 and not column_names.recipes(list(value), {}).keys() & {"obs", "actions"}
-        else [value]
-    )
-
-
-def _first(member: Any) -> Any:
-    return member[0] if isinstance(member, list) else None
-
-
-def _share_keys(members: list[dict[str, Any]], ours: str) -> bool:
-    return all(member.keys() == members[0].keys() for member in members) and ours in column_names.recipes(
-        list(members[0]), {}
-    )
+    lists = [member for member in members if isinstance(member, list) and member]
+    lists = [member for member in lists if _is_list_of(member, dict) or _as_steps(member[0])]
+    return lists[0] if len(lists) == 1 and not names_steps(value) else [value]
 
 
 def _is_list_of(value: Any, kind: type) -> bool:
@@ -220,8 +190,7 @@ def _check_depth(value: Any, reading: Reading, known: Any, depth: int = 0) -> No
     """
     while isinstance(value, list) and value:
         value, depth = value[0], depth + 1
-    if depth > reading.limits.depth:
-        raise reading.limits.exceeded("depth", "the depth of nesting")
+    reading.limits.check("depth", depth, "the depth of nesting")
     if isinstance(value, dict):
         for key, member in value.items():
             if isinstance(member, list | dict) and not (key == header.KEY and member == known):

@@ -116,10 +116,7 @@ class Decoder:
             record["type"] = record.pop("$type")
         if "infos" not in self.layout and not any(infos):
             del record["infos"]
-        names = [
-            *(name for name in self.layout if name in record),
-            *(name for name in record if name not in self.layout),
-        ]
+        names = [name for name in self.layout | record if name in record]
         for name in record.keys() - self.layout.keys():  # added by someone else, perhaps of the whole episode
             record[name] = (
                 record[name] if isinstance(record[name], list | dict | np.ndarray) else [record[name]] * len(infos)

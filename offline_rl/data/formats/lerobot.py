@@ -32,12 +32,8 @@ def read(source: Source, parts: list[Source], reading: Reading) -> Iterator[Frag
     for file in parts:
         if file.path.is_relative_to(source.path.parent.parent / "data") and file.path.suffix == ".parquet":
             for fragment in parquet.read(file, reading):
-                batch = Batch(
-                    {
-                        name: _shaped(x, features.get(name, {}).get("shape"))
-                        for name, x in fragment.batch.without(*pictures).items()
-                    }
-                )
+                kept = fragment.batch.without(*pictures)
+                batch = Batch({name: _shaped(x, features.get(name, {}).get("shape")) for name, x in kept.items()})
                 yield dataclasses.replace(fragment, batch=batch)
 
 

@@ -34,11 +34,8 @@ _WRITTEN_KEYS = {
 
 def members(source: Source, found: list[Source]) -> list[Source]:
     """The files of the dataset that `source` describes, if it is a Minari dataset's metadata."""
-    if (
-        source.path.name != "metadata.json"
-        or b'"total_episodes"' not in (head := source.head(2**24))
-        or b'_space"' not in head
-    ):
+    head = source.head(2**24) if source.path.name == "metadata.json" else b""
+    if b'"total_episodes"' not in head or b'_space"' not in head:
         return []
     return [other for other in found if other.path.is_relative_to(source.path.parent)]
 
@@ -89,24 +86,19 @@ def _episodes(parts: list[Source], reading: Reading) -> Iterator[tuple[str, dict
 def _shaped(space: Space, column: Tree, name: str, limits: Limits) -> Tree:
     def decoded(leaf: np.ndarray) -> np.ndarray:
         # JPEGs of equal length form a plain array of bytes, which their first two give away.
-        is_jpeg = leaf.dtype == object or (
-            leaf.dtype == np.uint8 and leaf.ndim == 2 and leaf.shape[1] > 100 and (leaf[:, :3] == (255, 216, 255)).all()
-        )
-        return (
-            np.stack([_jpeg(bytes(cell), limits.unpacked_bytes // len(leaf), limits) for cell in leaf])
-            if is_jpeg
-            else leaf
-        )
+        is_bytes = leaf.dtype == np.uint8 and leaf.ndim == 2 and leaf.shape[1] > 100
+        if leaf.dtype == object or (is_bytes and (leaf[:, :3] == (255, 216, 255)).all()):
+            return np.stack([_jpeg(bytes(cell), len(leaf), limits) for cell in leaf])
+        return leaf
 
     return spaces.conform(space, tree_map(decoded, column), name)
 
 
-def _jpeg(data: bytes, allowance: int, limits: Limits) -> np.ndarray:
+def _jpeg(data: bytes, frames: int, limits: Limits) -> np.ndarray:
     from PIL import Image
 
     image = Image.open(io.BytesIO(data), formats=["JPEG"])
-    if 3 * image.width * image.height > allowance:
-        raise limits.exceeded("unpacked_bytes", "the size of an episode's images")
+    limits.check("unpacked_bytes", 3 * image.width * image.height * frames, "the size of an episode's images")
     return np.asarray(image)
 
 

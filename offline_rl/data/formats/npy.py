@@ -39,8 +39,7 @@ class NpyReader:
         size = math.prod(shape) * self.dtype.itemsize
         if not self.is_plain or size < 0:
             raise DataError(f"arrays of {self.dtype} are not allowed")
-        if size > self.limits.unpacked_bytes:
-            raise self.limits.exceeded("unpacked_bytes", f"the size of an array, {size:,} bytes,")
+        self.limits.check("unpacked_bytes", size, f"the size of an array, {size:,} bytes,")
         array = np.frombuffer(self.file.read(size), self.dtype).reshape(shape, order="F" if self.fortran_order else "C")
         return array.astype(self.dtype.newbyteorder("="), copy=False)
 

@@ -47,16 +47,11 @@ def _imitation(arrays: dict[str, NpyReader], name: str) -> Iterator[Fragment]:
     if min(lengths) < 0 or arrays["obs"].shape[0] != sum(lengths) + len(lengths):
         raise DataError("its indices do not match the numbers of observations and actions")
     terminal = arrays["terminal"].read_all() if "terminal" in arrays else np.zeros(len(lengths), bool)
-    per_step = {
-        key: x
-        for key, x in arrays.items()
-        if key not in ("obs", "indices", "terminal") and x.shape[:1] == (sum(lengths),)
-    }
+    others = [key for key in arrays if key not in ("obs", "indices", "terminal")]
+    per_step = [key for key in others if arrays[key].shape[:1] == (sum(lengths),)]
     for episode, length in enumerate(lengths):
         obs = as_column(arrays["obs"].read(length + 1))
-        batch = Batch(
-            as_column({key: reader.read(length) for key, reader in per_step.items()}), obs=obs[:-1], new_obs=obs[1:]
-        )
+        batch = Batch(as_column({key: arrays[key].read(length) for key in per_step}), obs=obs[:-1], new_obs=obs[1:])
         batch["dones"] = (np.arange(length) == length - 1) & bool(terminal[episode])  # true at time limits too
         yield Fragment(batch, Place(name, "episode", episode), is_episode=True)
 
@@ -68,10 +63,8 @@ def write(datasets: Iterable[EpisodeSet], path: Path) -> None:
         for arrays in limited.flat_arrays(datasets, "NPZ"):
             for name, array in arrays.items():
                 if name not in spools:
-                    spools[name], empties[name] = (
-                        stack.enter_context(tempfile.TemporaryFile(dir=path.parent)),
-                        array[:0].copy(),
-                    )
+                    spools[name] = stack.enter_context(tempfile.TemporaryFile(dir=path.parent))
+                    empties[name] = array[:0].copy()
                 spools[name].write(array.tobytes())
             steps += len(arrays["t"])
         with zipfile.ZipFile(path, "w") as archive:

@@ -114,8 +114,7 @@ class _Builder:
 
     def build(self, value: Any, depth: int = 0) -> Any:
         self.values_left -= 1
-        if depth > self.limits.depth:
-            raise self.limits.exceeded("depth", "the depth of nesting")
+        self.limits.check("depth", depth, "the depth of nesting")
         if self.allowance < 0 or self.values_left < 0:
             raise self.limits.exceeded("unpacked_bytes", "the unpacked size")
         if isinstance(value, dict):

@@ -52,8 +52,7 @@ def _batches(file: pq.ParquetFile, reading: Reading) -> Iterator[pa.RecordBatch]
         # Repeats take no room in the file, so count the values too.
         size = sum(max(column.total_uncompressed_size, 4 * column.num_values) for column in columns)
         row_bytes = max(size // max(group.num_rows, 1), 1)
-        if row_bytes > limits.unpacked_bytes:
-            raise limits.exceeded("unpacked_bytes", "the unpacked size of a row")
+        limits.check("unpacked_bytes", row_bytes, "the unpacked size of a row")
         rows = max(min(4 * _ROW_GROUP_BYTES, reading.part_bytes) // row_bytes, 1)
         yield from file.iter_batches(int(rows), row_groups=[index])
 

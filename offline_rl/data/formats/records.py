@@ -23,11 +23,7 @@ def column_of(cells: Any) -> Tree:
     if not isinstance(cells, list):
         return as_column(cells)
     column = as_column(cells)
-    if (
-        column.dtype.kind == "f"
-        and column.ndim == 1
-        and np.abs(column).max(initial=0, where=np.isfinite(column)) >= 2**53
-    ):
+    if column.dtype.kind == "f" and column.ndim == 1 and (np.abs(column[np.isfinite(column)]) >= 2**53).any():
         return object_column(cells)  # large whole numbers would be rounded
     return column
 
@@ -39,9 +35,10 @@ def rows_fragment(rows: Sequence[Mapping[str, Any]], numbers: Sequence[int], pla
     return Fragment(batch, place._replace(number=numbers[0]), np.array(numbers))
 
 
-def _find(record: Mapping[str, Any], ours: str, reading: Reading) -> str | None:
-    recipe = column_names.recipes(list(record), reading.options.columns).get(ours)
-    return None if recipe is None else column_names.sources(recipe)[0]
+def _keys(record: Mapping[str, Any], reading: Reading) -> dict[str, str]:
+    """By our name, the first of the record's keys that goes into that column."""
+    recipes = column_names.recipes(record, reading.options.columns)
+    return {ours: column_names.sources(recipe)[0] for ours, recipe in recipes.items()}
 
 
 def _length(value: Any) -> int | None:
@@ -52,24 +49,21 @@ def _length(value: Any) -> int | None:
 
 def holds_episode(record: Mapping[str, Any], reading: Reading) -> bool:
     """Whether a record's values are lists over time, rather than one step's."""
-    obs, actions = (record.get(_find(record, name, reading) or "") for name in ("obs", "actions"))
+    found = {ours: record[key] for ours, key in _keys(record, reading).items()}
+    obs, actions = found.get("obs"), found.get("actions")
     steps, observations = _length(actions), _length(obs)
     if steps is None or observations is None:
         return False
     nested = isinstance(obs, _SEQUENCES) and len(obs) > 0 and isinstance(obs[0], (*_SEQUENCES, dict))
-    scalars = [
-        record[key] for name in ("rewards", "terminateds", "dones", "t") if (key := _find(record, name, reading))
-    ]
-    if scalars:
-        lengths = [_length(value) or 0 for value in scalars]
+    if lengths := [_length(found[name]) or 0 for name in ("rewards", "terminateds", "dones", "t") if name in found]:
         return max(lengths) > 1 or (lengths[0] == 1 and steps == 1 and nested and observations <= 2)
     return nested and observations in (steps, steps + 1)
 
 
 def episode_fragment(record: Mapping[str, Any], place: Place, reading: Reading, alone: bool = False) -> Fragment:
     """A record of lists over time. It is one episode unless it has a list of ids, or is `alone` and has end flags."""
-    roles = column_names.roles(list(record), reading.options.columns)
-    steps = _length(record.get(_find(record, "actions", reading) or "")) or 0
+    roles, keys = column_names.roles(record, reading.options.columns), _keys(record, reading)
+    steps = _length(record.get(keys.get("actions", ""))) or 0
     batch = Batch()
     for key, value in record.items():
         ours, length = roles[key], _length(value)
@@ -79,13 +73,11 @@ def episode_fragment(record: Mapping[str, Any], place: Place, reading: Reading, 
             batch[key] = (np.arange(steps) == steps - 1) & values.flags(object_column([value]), key)
         else:  # said once, of the whole episode
             batch[key if ours != "t" else f"episode_{key}"] = column_of([value] * steps)
-    if (obs := _find(record, "obs", reading)) and leaves(batch[obs]) and steps:
+    if (obs := keys.get("obs")) and leaves(batch[obs]) and steps:
         batch = _split_final_observation(batch, obs, steps)
     check_lengths(batch)
-    has_ids = _length(record.get(_find(record, "eps_id", reading) or "")) is not None
-    has_markers = any(
-        _find(record, name, reading) for name in ("terminateds", "truncateds", "dones", "t", "episode_starts")
-    )
+    has_ids = _length(record.get(keys.get("eps_id", ""))) is not None
+    has_markers = keys.keys() & {"terminateds", "truncateds", "dones", "t", "episode_starts"}
     return Fragment(batch, place, is_episode=not has_ids and not (alone and has_markers))
 
 

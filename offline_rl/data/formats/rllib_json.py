@@ -12,6 +12,8 @@ from offline_rl.data.formats.fragments import Fragment, check_lengths
 from offline_rl.data.formats.records import column_of
 from offline_rl.data.read_options import Place, Reading
 
+_MAY_BE_TUPLES = ("obs", "new_obs", "actions", "prev_actions")
+
 
 def is_batch(record: Any) -> bool:
     return isinstance(record, dict) and record.get("type") in ("SampleBatch", "MultiAgentBatch")
@@ -29,14 +31,8 @@ class Decoder:
             return
         was_packed = any(isinstance(value, str) for value in columns.values())
         columns = {name: self._unpacked(value, name) for name, value in columns.items()}
-        steps = next(
-            (
-                len(columns[name])
-                for name in ("rewards", "eps_id", "t", "dones", "terminateds")
-                if isinstance(columns.get(name), list | np.ndarray)
-            ),
-            None,
-        )
+        plain = (columns.get(name) for name in ("rewards", "eps_id", "t", "dones", "terminateds"))
+        steps = next((len(column) for column in plain if isinstance(column, list | np.ndarray)), None)
         batch = Batch({name: column_of(self._nested(value, steps, name)) for name, value in columns.items()})
         _spread_over_sequences(batch, steps)
         check_lengths(batch)
@@ -65,12 +61,7 @@ class Decoder:
         """A Tuple is written as a list of columns, which differs from a short column only in its lengths."""
         if isinstance(value, dict):
             return {key: self._nested(member, steps, f"{name}.{key}") for key, member in value.items()}
-        if not isinstance(value, list | tuple) or name.partition(".")[0] not in (
-            "obs",
-            "new_obs",
-            "actions",
-            "prev_actions",
-        ):
+        if not isinstance(value, list | tuple) or name.partition(".")[0] not in _MAY_BE_TUPLES:
             return value
         is_tuple = isinstance(value, tuple) or name in self.tuples
         if not is_tuple and value and all(isinstance(member, list | dict | np.ndarray) for member in value):

@@ -12,6 +12,8 @@ from offline_rl.data.formats import arrow, packed, records, rllib_episodes
 from offline_rl.data.formats.fragments import NO_HEADER, Fragment
 from offline_rl.data.read_options import Place, Reading
 
+_INDEX = "__index_level_"  # how pandas names the columns of its index
+
 
 def table_fragments(
     tables: Iterable[pa.Table | pa.RecordBatch], schema: pa.Schema, name: str, reading: Reading
@@ -40,13 +42,7 @@ def table_fragments(
             batch = arrow.from_table(table, layouts)
             is_ours = bool(description) and _as_described(batch, layouts)
             if not description:
-                batch = Batch(
-                    {
-                        key: _unpacked(x, key, reading)
-                        for key, x in batch.items()
-                        if not key.startswith("__index_level_")
-                    }
-                )
+                batch = Batch({key: _unpacked(batch[key], key, reading) for key in batch if not key.startswith(_INDEX)})
             numbers = np.arange(start, start + table.num_rows)
             from_rllib = not description and bool(batch.keys() & {"module_id", "unroll_id"})
             yield Fragment(batch, place, numbers, header=known, is_ours=is_ours, from_rllib=from_rllib)

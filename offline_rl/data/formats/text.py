@@ -4,9 +4,6 @@ import codecs
 import io
 import json
 from collections.abc import Iterator
-from typing import Any
-
-import pyarrow as pa
 
 from offline_rl.data.formats.source import Source
 from offline_rl.data.read_options import Limits
@@ -51,8 +48,11 @@ def _tidied(line: bytes) -> bytes:
 
 def _blocks(source: Source) -> Iterator[bytes]:
     """UTF-8 blocks, none of which ends between the two characters of a CRLF."""
-    encoding = json.detect_encoding(source.head(4)).removesuffix("-sig")
-    stream: Any = source.open() if encoding == "utf-8" else pa.PythonFile(source.open(), "r")
-    with io.BufferedReader(pa.transcoding_input_stream(stream, encoding, "utf-8")) as file:
+    encoding, carried = json.detect_encoding(source.head(4)), b""
+    decoder = codecs.getincrementaldecoder(encoding)()
+    with source.open() as file:
         while block := file.read(2**20):
-            yield block + file.read(1) if block.endswith(b"\r") and file.peek(1).startswith(b"\n") else block
+            block = carried + (block if encoding.startswith("utf-8") else decoder.decode(block).encode())
+            block, carried = (block[:-1], b"\r") if block.endswith(b"\r") else (block, b"")
+            yield block
+    yield carried

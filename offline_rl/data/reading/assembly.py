@@ -73,12 +73,8 @@ class Assembler:
     def _admit(self, fragment: Fragment) -> Batch | None:
         """The fragment's rows with every core column, if they agree with those before them."""
         batch, count = fragment.batch, fragment.batch.count
-        if (
-            fragment.is_ours
-            and isinstance(actions := batch["actions"], np.ndarray)
-            and actions.ndim == 1
-            and actions.dtype.kind != "f"
-        ):
+        actions = batch["actions"]
+        if fragment.is_ours and isinstance(actions, np.ndarray) and actions.ndim == 1 and actions.dtype.kind != "f":
             # In the form that foreign files have here, so that a folder may hold both.
             batch = Batch(batch, actions=actions[:, None], **{MAYBE_DISCRETE: np.ones(count, bool)})
         try:
@@ -197,10 +193,8 @@ class Assembler:
         if (lone := batch[LONE_DONE][last]).any():
             if self.horizon:
                 limited = np.isin(np.arange(found.steps), last[lone & (found.lengths == self.horizon)])
-                batch["terminateds"], batch["truncateds"] = (
-                    batch["terminateds"] & ~limited,
-                    batch["truncateds"] | limited,
-                )
+                batch["terminateds"] = batch["terminateds"] & ~limited
+                batch["truncateds"] = batch["truncateds"] | limited
             else:
                 self.first_lone_done = self.first_lone_done or Place(self.files[batch[FILE][last[lone][0]]].file)
         if stated := self.reading.options.horizon:

@@ -38,11 +38,8 @@ def non_finite(chunk: Chunk) -> Findings:
 
 def outside_spaces(chunk: Chunk) -> Findings:
     dataset, header = chunk.dataset, chunk.dataset.header
-    for column, space in (
-        ("obs", header.observation_space),
-        ("new_obs", header.observation_space),
-        ("actions", header.action_space),
-    ):
+    declared = {"obs": header.observation_space, "new_obs": header.observation_space, "actions": header.action_space}
+    for column, space in declared.items():
         if space is None:
             continue
         for (name, values), leaf in zip(named_leaves(dataset[column], column), spaces.leaf_spaces(space)):
@@ -62,11 +59,8 @@ def broken_continuity(chunk: Chunk) -> Findings:
     continued = continues(dataset.batch, rows, rows + 1)
     # Where episodes start from few states, or nothing moves, a match across the end is chance.
     starts = dataset.offsets[1:-1]
-    always = (
-        len(starts) > 1
-        and continued[last].all()
-        and not continues(_as_new(dataset.batch), starts[:-1], starts[1:]).any()
-    )
+    as_new = Batch(obs=dataset["obs"], new_obs=dataset["obs"])
+    always = len(starts) > 1 and continued[last].all() and not continues(as_new, starts[:-1], starts[1:]).any()
     checks = (
         (~continued & ~last & known, "discontinuous", "new_obs does not continue into the next step's obs"),
         (last & known & always, "discontinuous", "the final new_obs is the next episode's first obs"),
@@ -78,15 +72,9 @@ def broken_continuity(chunk: Chunk) -> Findings:
             yield episode, Problem(chunk.place_of(row), kind, f"{text}, at {step}")
 
 
-def _as_new(batch: Batch) -> Batch:
-    return Batch(obs=batch["obs"], new_obs=batch["obs"])
-
-
 def missing_ends(chunk: Chunk) -> Findings:
     dataset = chunk.dataset
     unflagged = np.isin(np.arange(dataset.steps), dataset.offsets[1:] - 1) & ~ends(dataset.batch)
     for episode, row, step in _first_in_each_episode(chunk, unflagged):
-        yield (
-            episode,
-            Problem(chunk.place_of(row), "missing end", f"the episode is unfinished: no end flag is set at {step}"),
-        )
+        message = f"the episode is unfinished: no end flag is set at {step}"
+        yield episode, Problem(chunk.place_of(row), "missing end", message)

@@ -47,11 +47,8 @@ def assemble(fragments: Iterable[Fragment], reading: Reading, budget: float) -> 
         yield from Assembler(reading, budget)(fragments)
         return
     with make_env(options.env) as env:
-        both, name, horizon = (
-            (env.observation_space, env.action_space),
-            env_id(env),
-            getattr(env.spec, "max_episode_steps", None),
-        )
+        both, name = (env.observation_space, env.action_space), env_id(env)
+        horizon = getattr(env.spec, "max_episode_steps", None)
 
     def questioning_units(fragment: Fragment) -> Fragment:
         if fragment.from_rllib and options.action_units is None and has_other_units(both[1]):

@@ -34,20 +34,9 @@ _REFUSED = {
 }
 # Formats that are a folder: each is known by one file in it.
 _BY_MARKER = (minari, lerobot)
-_DATA_SUFFIXES = {
-    ".json",
-    ".jsonl",
-    ".ndjson",
-    ".csv",
-    ".tsv",
-    ".parquet",
-    ".arrow",
-    ".h5",
-    ".hdf5",
-    ".npz",
-    ".gz",
-    ".zst",
-}
+_DATA_SUFFIXES = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow", ".h5", ".hdf5", ".npz"}
+_DATA_SUFFIXES |= {".gz", ".zst"}
+_MALFORMED = (TypeError, LookupError, ArithmeticError, MemoryError)
 _NOTE_SUFFIXES = {".md", ".rst", ".py", ".ipynb", ".yaml", ".yml", ".toml", ".html"}
 
 
@@ -85,17 +74,7 @@ def _reporting(source: Source, reading: Reading) -> Iterator[None]:
         reading.damage(Place(source.name), str(error))
     except OfflineRLError:
         raise
-    except (
-        OSError,
-        EOFError,
-        ValueError,
-        TypeError,
-        LookupError,
-        ArithmeticError,
-        RuntimeError,
-        MemoryError,
-        *sources.ERRORS,
-    ) as error:
+    except (*_MALFORMED, *sources.ERRORS) as error:
         reading.damage(Place(source.name), f"it is damaged, cut off or malformed ({summary(error)})")
 
 

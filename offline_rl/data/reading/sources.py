@@ -1,7 +1,6 @@
 """From a path, glob or URI to the files in it, archives opened in place."""
 
 import fnmatch
-import functools
 import glob
 import re
 import tarfile
@@ -9,10 +8,12 @@ import urllib.parse
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, NoReturn
 
 import pyarrow as pa
+from pyarrow import fs
 
 from offline_rl.core import addresses
 from offline_rl.core.errors import DataError, suggestion
@@ -23,7 +24,16 @@ from offline_rl.data.read_options import Limits
 
 UNFINISHED_UPLOAD = "offline-rl-unfinished-upload"
 _CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh": "bz2", b"\x04\x22\x4d\x18": "lz4"}
-ERRORS = (zipfile.BadZipFile, tarfile.TarError, zlib.error, pa.ArrowException)
+ERRORS = (
+    OSError,
+    EOFError,
+    RuntimeError,
+    ValueError,
+    zipfile.BadZipFile,
+    tarfile.TarError,
+    zlib.error,
+    pa.ArrowException,
+)
 """What the libraries for archives and compression raise on damaged input."""
 _MAX_ARCHIVE_DEPTH = 3
 
@@ -75,8 +85,7 @@ def _local(text: str) -> list[Source]:
         if (folder / UNFINISHED_UPLOAD).exists():
             _refuse_unfinished(folder)
     return [
-        Source(str(file), functools.partial(_open_local, file), file.stat().st_size, found, file)
-        for file, found in files.items()
+        Source(str(file), partial(_open_local, file), file.stat().st_size, found, file) for file, found in files.items()
     ]
 
 
@@ -85,8 +94,6 @@ def _open_local(path: Path) -> IO[bytes]:
 
 
 def _remote(uri: str) -> list[Source]:
-    from pyarrow import fs
-
     shown = addresses.without_credentials(uri)
     try:
         system, path = fs.FileSystem.from_uri(addresses.escaped(uri))
@@ -110,10 +117,10 @@ def _remote(uri: str) -> list[Source]:
     if not wanted:
         raise DataError(f"{shown} does not exist, or holds no file. Check the address.")
 
-    def opener(name: str) -> Callable[[], IO[bytes]]:
-        return lambda: system.open_input_file(name)
-
-    return [Source(f"{scheme}://{info.path}", opener(info.path), info.size, searched) for info in wanted]
+    return [
+        Source(f"{scheme}://{info.path}", partial(system.open_input_file, info.path), info.size, searched)
+        for info in wanted
+    ]
 
 
 def _unwrapped(source: Source, limits: Limits, depth: int = 0) -> Iterator[Source]:
@@ -122,7 +129,7 @@ def _unwrapped(source: Source, limits: Limits, depth: int = 0) -> Iterator[Sourc
         head = source.head()
         codec = next((name for magic, name in _CODECS.items() if head.startswith(magic)), None)
         if codec:
-            opener = functools.partial(_decompressed, source, codec, limits)
+            opener = partial(_decompressed, source, codec, limits)
             inner = [Source(source.name, opener, source.size, source.found_by_search)]
         elif head.startswith(b"PK"):
             inner = _zip_members(source, limits)
@@ -130,7 +137,7 @@ def _unwrapped(source: Source, limits: Limits, depth: int = 0) -> Iterator[Sourc
             inner = _tar_members(source, limits)
         else:
             inner = [source]
-    except (OSError, EOFError, RuntimeError, ValueError, DataError, *ERRORS) as error:
+    except (DataError, *ERRORS) as error:
         reason = getattr(error, "strerror", None) or f"it is damaged or incomplete ({error})"
         raise DataError(f"Cannot read {source.name}: {error if isinstance(error, DataError) else reason}.") from None
     for member in _in_order(inner):
@@ -162,6 +169,5 @@ def _tar_members(source: Source, limits: Limits) -> list[Source]:
     archive: Any = tarfile.open(fileobj=source.open_seekable(limits))  # noqa: SIM115 - members are read later
     members = [info for info in archive if info.isreg() and not info.issparse() and not is_hidden(info.name)]
     return [
-        Source(f"{source.name}/{info.name}", functools.partial(archive.extractfile, info), info.size, True)
-        for info in members
+        Source(f"{source.name}/{info.name}", partial(archive.extractfile, info), info.size, True) for info in members
     ]

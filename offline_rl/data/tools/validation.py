@@ -6,9 +6,8 @@ from typing import Any, Unpack
 
 from offline_rl.data.loading import PathLike, Stream
 from offline_rl.data.read_options import Place, Problem, Reading, ReadKeywords
-from offline_rl.data.reading import checks
 from offline_rl.data.reading.assembly import Chunk
-from offline_rl.data.reading.checks import Findings
+from offline_rl.data.reading.checks import Findings, broken_continuity, missing_ends, non_finite, outside_spaces
 from offline_rl.data.reading.chunks import read_chunks
 from offline_rl.data.tools.duplicates import fingerprints, has_few_states
 
@@ -31,13 +30,7 @@ def validate(path: PathLike | Sequence[PathLike], **options: Unpack[ReadKeywords
             listed.append(problem)
 
     steps = episodes = 0
-    all_checks = (
-        checks.non_finite,
-        checks.outside_spaces,
-        checks.broken_continuity,
-        checks.missing_ends,
-        _Duplicates(),
-    )
+    all_checks = (non_finite, outside_spaces, broken_continuity, missing_ends, _Duplicates())
     for chunk in read_chunks(source.paths, reading, source.options.limits.memory_bytes):
         steps, episodes = steps + chunk.dataset.steps, episodes + chunk.dataset.episodes
         for _, problem in (finding for check in all_checks for finding in check(chunk)):

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pyarrow as pa
+from pyarrow import fs
 
 from offline_rl.core import addresses
 from offline_rl.core.errors import DataError
@@ -16,8 +17,6 @@ class Upload:
     """Refuses at once an address that is taken."""
 
     def __init__(self, uri: str, overwrite: bool) -> None:
-        from pyarrow import fs
-
         self.uri, self.shown, self.overwrite = uri, addresses.without_credentials(uri), overwrite
         with self._reporting():
             self.system, self.path = fs.FileSystem.from_uri(addresses.escaped(uri))
@@ -32,8 +31,6 @@ class Upload:
                 self._send_file(local, self.path)
 
     def _check_free(self, replaces_a_file: bool) -> None:
-        from pyarrow import fs
-
         found = self.system.get_file_info(self.path)
         if found.is_file and not replaces_a_file:
             remedy = "Choose another address" if self.overwrite else "Use --overwrite to replace it"
@@ -46,8 +43,6 @@ class Upload:
                 raise DataError(f"{self.shown} already exists. Choose another address.")
 
     def _send_file(self, local: Path, path: str) -> None:
-        from pyarrow import fs
-
         fs.copy_files(str(local), path, source_filesystem=fs.LocalFileSystem(), destination_filesystem=self.system)
 
     def _send_folder(self, local: Path) -> None:

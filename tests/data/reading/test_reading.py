@@ -113,6 +113,7 @@ def test_every_form_gives_the_same_steps_whatever_the_suffix(form):
         (CSV.replace("-2", ""), "line 3: reward holds nothing"),
         (CSV.replace("True", "maybe", 1), "line 3: terminateds holds 'maybe'"),
         (CSV.replace("2.5,", ""), "line 3: the row is ragged"),
+        (CSV.encode("utf-16")[:-25], "line 4: the row is ragged"),
         (CSV.replace("obs_1", "obs_2"), "numbered 0, 2, with a gap"),
         (CSV.replace("note", "reward"), "names the column 'reward' twice"),
         (CSV.replace("\n1,", "\n1.23457E+17,"), "line 4: eps_id"),
