@@ -10,7 +10,7 @@ from offline_rl.data.formats import csv_files, hdf5, journal, json_files, lerobo
 from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.formats.source import Source
 from offline_rl.data.read_options import Place, Reading
-from offline_rl.data.reading import sources
+from offline_rl.data.reading import paths
 
 Reader = Callable[[Source, Reading], Iterator[Fragment]]
 
@@ -42,7 +42,7 @@ _NOTE_SUFFIXES = {".md", ".rst", ".py", ".ipynb", ".yaml", ".yml", ".toml", ".ht
 
 def read(path: str, reading: Reading) -> Iterator[Fragment]:
     """Everything under a path."""
-    yield from read_sources(sources.find(path, reading.limits), reading)
+    yield from read_sources(paths.find(path, reading.limits), reading)
     if (policy := reading.options.policy) and policy not in reading.policies_seen:
         choices = ", ".join(sorted(reading.policies_seen)) or "none, since it is not a multi-agent RLlib file"
         raise DataError(f"{without_credentials(path)} has no policy '{policy}' for --policy. It has {choices}.")
@@ -74,7 +74,7 @@ def _reporting(source: Source, reading: Reading) -> Iterator[None]:
         reading.damage(Place(source.name), str(error))
     except OfflineRLError:
         raise
-    except (*_MALFORMED, *sources.ERRORS) as error:
+    except (*_MALFORMED, *paths.ERRORS) as error:
         reading.damage(Place(source.name), f"it is damaged, cut off or malformed ({summary(error)})")
 
 

@@ -10,7 +10,7 @@ from pyarrow import fs
 
 from offline_rl.core import addresses
 from offline_rl.core.errors import DataError
-from offline_rl.data.reading.sources import UNFINISHED_UPLOAD
+from offline_rl.data.reading.paths import UNFINISHED_UPLOAD
 
 
 class Upload:

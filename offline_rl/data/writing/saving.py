@@ -15,7 +15,7 @@ from offline_rl.core.errors import DataError
 from offline_rl.data import layout
 from offline_rl.data.episode_set import EpisodeSet
 from offline_rl.data.formats import csv_export, hdf5, journal, jsonl, minari, npz, parquet
-from offline_rl.data.reading import sources
+from offline_rl.data.reading import paths
 from offline_rl.data.writing import ownership
 from offline_rl.data.writing.remote import Upload
 
@@ -47,7 +47,7 @@ def format_of(path: Path, requested: str | None = None) -> str | None:
 def destination(path: str | os.PathLike[str], file_format: str | None) -> tuple[Path, str, bool]:
     """The local path, the format, and whether the path is a folder for shards."""
     text = os.fspath(path)
-    if addresses.is_remote(text) or addresses.is_uri(str(local := sources.local_path(text))):
+    if addresses.is_remote(text) or addresses.is_uri(str(local := paths.local_path(text))):
         raise DataError(f"{addresses.without_credentials(text)}: a URI does not work here. Give a local path.")
     if local.is_dir() and (local.is_symlink() or local.name in ("", "..")):
         local = local.resolve()
