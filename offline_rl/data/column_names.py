@@ -65,6 +65,14 @@ def roles(names: Iterable[str], mapping: Mapping[str, str]) -> dict[str, str]:
     return {name: ours for ours, recipe in recipes(names, mapping).items() for name in sources(recipe)}
 
 
+def known(names: Iterable[str], mapping: Mapping[str, str]) -> set[str]:
+    """Which of our columns these names give."""
+    try:
+        return recipes(names, mapping).keys() & ALIASES
+    except DataError:
+        return set()
+
+
 def names_steps(names: Iterable[str]) -> bool:
     """Whether any of these names is one for observations or actions."""
     return bool(recipes(names, {}).keys() & {"obs", "actions"})

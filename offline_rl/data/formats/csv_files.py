@@ -1,114 +1,102 @@
-"""CSV as programs, people and spreadsheets save it."""
+"""CSV as programs, people and spreadsheets save it. Arrow splits the rows, and every cell stays text until then."""
 
-import contextlib
 import csv
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
 
 from offline_rl.core.errors import DataError
 from offline_rl.data import column_names
-from offline_rl.data.formats import text
-from offline_rl.data.formats.csv_cells import CellParser
-from offline_rl.data.formats.fragments import BadRows, Fragment
+from offline_rl.data.formats import arrow, text
+from offline_rl.data.formats.csv_cells import CellParser, matches
+from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.formats.source import Source
 from offline_rl.data.read_options import Place, Reading
 
-_DELIMITERS = (",", ";", "\t", "|", " ")
 _LINES_ABOVE_HEADER = 100
-_CELLS_PER_FRAGMENT = 200_000
 
 
 class _Header(NamedTuple):
-    line: int
+    names_steps: bool
+    is_delimited: bool
+    known_names: int
+    width: int
     delimiter: str
-    cells: list[str]
+    line: int
+    titles: list[str]
 
 
 def has_header(beginning: str, reading: Reading) -> bool:
-    lines = beginning.splitlines()[:_LINES_ABOVE_HEADER]
-    found = _find_header(lines, reading)
-    return found is not None and _score(found.cells, reading) >= 100 and found.delimiter != " "
+    found = _find_header(beginning, reading)
+    return found is not None and found.names_steps and found.is_delimited
 
 
 def read(source: Source, reading: Reading) -> Iterator[Fragment]:
-    csv.field_size_limit(max(csv.field_size_limit(), min(reading.limits.line_bytes, 2**31 - 1)))
-    lines = ((number, text.decoded(line)) for number, line in text.lines(source, reading.limits))
-    top = list(itertools.islice(lines, _LINES_ABOVE_HEADER))
-    header = _find_header([line for _, line in top], reading)
+    blocks = text.blocks(source, reading.limits)
+    header = _find_header((first := next(blocks)).decode(), reading)
     if header is None:
         raise DataError("its format is not recognised. A CSV file needs a row of column names")
-    titles = ["" if re.fullmatch(r"Unnamed: \d+", cell) else cell for cell in header.cells]
-    if repeated := [title for title in titles if title and titles.count(title) > 1]:
-        raise DataError(f"line {header.line} names the column '{repeated[0]}' twice. Rename one")
-    roles = column_names.roles(filter(None, titles), reading.options.columns)
-    parser = CellParser(roles, reading.limits)
-    rows = _rows(itertools.chain(top[header.line :], lines), header, source.name, reading)
-    while block := _take(rows, reading.part_bytes // 16):
-        while block:
-            numbers, cells = zip(*block)
-            try:
-                batch = parser.batch(titles, cells)
-            except BadRows as bad:
-                for row, message in bad.messages.items():
-                    reading.damage(Place(source.name, "line", numbers[row]), message)
-                block = [entry for row, entry in enumerate(block) if row not in bad.messages]
-            else:
-                yield Fragment(batch, Place(source.name, "line", numbers[0]), np.array(numbers))
-                break
+    parser, line = CellParser(header.titles, Place(source.name, "line", header.line), reading), header.line + 1
+    for block in itertools.chain([b"".join(first.splitlines(keepends=True)[header.line :])], blocks):
+        if block.count(b'"') % 2:  # it may end inside a cell
+            block += next(blocks, b"")
+        if block.strip():
+            yield from parser.fragments(*_rows(block, header, Place(source.name, "line", line), reading))
+        line += text.count_lines(block)
 
 
-def _take(rows: Iterator[tuple[int, list[str]]], characters: int) -> list[tuple[int, list[str]]]:
-    block, cells = [], 0
-    for entry in rows:
-        block.append(entry)
-        cells, characters = cells + len(entry[1]), characters - sum(map(len, entry[1]))
-        if cells >= _CELLS_PER_FRAGMENT or characters < 0:
-            break
-    return block
+def _rows(block: bytes, header: _Header, start: Place, reading: Reading) -> tuple[pa.Table, np.ndarray]:
+    """The rows that hold data, and the line on which each starts."""
+    odd: dict[int, str] = {}  # by row, the text of those that are not as wide as the header
+    names, delimiter = list(map(str, range(header.width))), header.delimiter
+    if delimiter == " " or f"{delimiter} ".encode() in block:  # spaces that only line the columns up
+        trailing = r"| +(?![^\r\n])" if delimiter == " " else ""
+        block = re.sub(rf'("[^"]*")|(?<![^\r\n{delimiter}]) +{trailing}'.encode(), rb"\1", block)
+    table = pyarrow.csv.read_csv(
+        pa.BufferReader(block),
+        pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(block) + 1),
+        pyarrow.csv.ParseOptions(
+            delimiter=delimiter,
+            newlines_in_values=True,
+            ignore_empty_lines=False,
+            invalid_row_handler=lambda row: odd.update({row.number - 1: row.text}) or "skip",
+        ),
+        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+    )
+    spans = np.ones(table.num_rows + len(odd), int)
+    rows = np.delete(np.arange(len(spans)), list(odd))
+    if b'"' in block:
+        spans[rows] += sum(arrow.from_array(pc.count_substring(cells, "\n")) for cells in table.columns)
+        spans[list(odd)] = [1 + row.count("\n") for row in odd.values()]
+    lines, padded = start.number + spans.cumsum() - spans, {}
+    for row, cells in zip(odd, (_split(row, delimiter) for row in odd.values())):
+        if any(header.titles[len(cells) :]) or any(cells[header.width :]):
+            if any(cells) and not odd[row].startswith(("#", "```")):
+                message = f"the row is ragged: it has {len(cells)} cells, and the header {header.width}"
+                reading.damage(start._replace(number=int(lines[row])), message)
+        else:  # only empty cells are missing, or too many
+            padded[row] = dict(itertools.zip_longest(names, cells[: header.width], fillvalue=""))
+    if padded:
+        rows = np.append(rows, list(padded))
+        table = pa.concat_tables([table, pa.Table.from_pylist(list(padded.values()))]).take(rows.argsort())
+    # Files that were joined end to end repeat their header.
+    suspects = np.flatnonzero(matches(table[0], rf"^\W*({re.escape(header.titles[0])})?\s*$")).tolist()
+    found = (_cleaned(list(row.values())) for row in (table.take(suspects).to_pylist() if suspects else ()))
+    kept = np.delete(
+        np.arange(len(rows)), [i for i, row in zip(suspects, found) if row == header.titles or not any(row)]
+    )
+    return table if len(kept) == len(rows) else table.take(kept), lines[np.sort(rows)[kept]]
 
 
-def _rows(
-    lines: Iterable[tuple[int, str]], header: _Header, file: str, reading: Reading
-) -> Iterator[tuple[int, list[str]]]:
-    """Rows as wide as the header, each with the line on which it starts."""
-    numbers: list[int] = []  # of the lines that the current row spans
-
-    def counted() -> Iterator[str]:
-        for number, line in lines:
-            numbers.append(number)
-            yield line
-
-    reader = _reader(counted(), header.delimiter)
-    width, named = len(header.cells), len(list(itertools.dropwhile(lambda cell: not cell, reversed(header.cells))))
-    while True:
-        numbers.clear()
-        try:
-            row, number = next(reader), numbers[0]
-        except StopIteration:
-            return
-        except csv.Error as error:
-            return reading.damage(Place(file, "line", numbers[0]), f"it is not valid CSV ({error})")
-        if not any(map(str.strip, row)) or (row[0].startswith("#") and len(row) != width):
-            continue
-        if row[-1].strip() == header.cells[-1] and _cleaned(row) == header.cells:  # files joined end to end
-            continue
-        if len(row) != width:
-            if len(row) < named or any(map(str.strip, row[width:])):
-                reading.damage(
-                    Place(file, "line", number), f"the row is ragged: it has {len(row)} cells, and the header {width}"
-                )
-                continue
-            row = (row + [""] * width)[:width]
-        yield number, row
-
-
-def _reader(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
-    lines = lines if delimiter != " " else (line.strip() + "\n" for line in lines)
-    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+def _split(line: str, delimiter: str) -> list[str]:
+    csv.field_size_limit(max(csv.field_size_limit(), len(line)))
+    return next(csv.reader([line.strip("\r\n ")], delimiter=delimiter, skipinitialspace=True))
 
 
 def _cleaned(cells: list[str]) -> list[str]:
@@ -116,31 +104,14 @@ def _cleaned(cells: list[str]) -> list[str]:
     return [first.removeprefix("#").strip() or first, *others]  # numpy.savetxt makes its header a comment
 
 
-def _find_header(lines: list[str], reading: Reading) -> _Header | None:
+def _find_header(beginning: str, reading: Reading) -> _Header | None:
     """The first of the lines and delimiters that name the most of our columns; failing that, the widest."""
-
-    def rank(header: _Header) -> tuple[bool, bool, int, int]:
-        score = _score(header.cells, reading)
-        return score >= 100, header.delimiter != " ", score, len(header.cells)
-
-    best = max(_possible_headers(lines), key=rank, default=None)
-    return best if best and any(rank(best)[:2]) else None
-
-
-def _possible_headers(lines: list[str]) -> Iterator[_Header]:
-    for (number, line), delimiter in itertools.product(enumerate(lines, 1), _DELIMITERS):
+    possible, lines = [], re.split(r"\r\n?|\n", beginning, maxsplit=_LINES_ABOVE_HEADER)[:_LINES_ABOVE_HEADER]
+    for (number, line), delimiter in itertools.product(enumerate(lines, 1), ",;\t| "):
         if delimiter in line and re.search(r"[^\W\d]{2}|^\W*[^\W\d]", line[:10_000]) and len(line) < 2**22:
-            with contextlib.suppress(csv.Error):
-                cells = _cleaned(next(_reader([line.removeprefix("# ")], delimiter)))
-                if not any(re.fullmatch(r"-?\d*[.,]\d+|\[.*", cell) for cell in cells):
-                    yield _Header(number, delimiter, cells)
-
-
-def _score(cells: list[str], reading: Reading) -> int:
-    """How many of our columns the cells name, and 100 more if they include observations and actions."""
-    try:
-        recipes = column_names.recipes(cells, reading.options.columns)
-    except DataError:
-        return 0
-    found = recipes.keys() & column_names.ALIASES
-    return len(found) + 100 * ({"obs", "actions"} <= found)
+            titles = _cleaned(_split(line.removeprefix("# "), delimiter))
+            if not any(re.fullmatch(r"-?\d*[.,]\d+|\[.*", title) for title in titles):
+                known = column_names.known(titles, reading.options.columns)
+                rank = ({"obs", "actions"} <= known, delimiter != " ", len(known), len(titles))
+                possible.append(_Header(*rank, delimiter, number, titles))
+    return max((header for header in possible if any(header[:2])), key=lambda header: header[:4], default=None)

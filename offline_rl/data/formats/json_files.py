@@ -73,8 +73,10 @@ def is_side_file(source: Source, reading: Reading) -> bool:
 
 
 def _records(source: Source, reading: Reading) -> Iterator[Record]:
-    lines: Iterator[tuple[int, bytes]] = (line for line in text.lines(source, reading.limits) if line[1].lstrip())
-    lines = itertools.dropwhile(lambda line: line[1].lstrip().startswith((b"#", b"//")), lines)
+    lines: Iterator[tuple[int, bytes]] = itertools.dropwhile(
+        lambda line: line[1].lstrip().startswith((b"#", b"//")),
+        (line for line in text.lines(source, reading.limits) if not line[1].startswith(b"```")),
+    )
     first = list(itertools.islice(lines, 2))
     if not first:
         return
@@ -88,7 +90,7 @@ def _records(source: Source, reading: Reading) -> Iterator[Record]:
     for number, line in lines:
         place = Place(source.name, "line", number)
         try:
-            value = _parsed(line, parse)
+            value = parse(line)
         except (ValueError, RecursionError) as error:
             if all_ours and jsonl.is_torn(line) and isinstance(error, ValueError):
                 reading.doubt(place, "interrupted", "the recording was interrupted, so this torn last line is left out")
@@ -108,13 +110,6 @@ def _line_parser() -> Callable[[bytes], Any]:
     return LineParser()
 
 
-def _parsed(line: bytes, parse: Callable[[bytes], Any]) -> Any:
-    try:
-        return parse(line)
-    except UnicodeDecodeError:
-        return json.loads(text.decoded(line))
-
-
 def _complaint(error: Exception, reading: Reading, cut: bool = False) -> str:
     if isinstance(error, RecursionError):
         return str(reading.limits.exceeded("depth", "the depth of nesting"))
@@ -126,7 +121,7 @@ def _document(lines: Iterable[tuple[int, bytes]], file: str, reading: Reading) -
     """The items of one array, or several values one after another, each with the line on which it starts."""
     parts, size, previous = [], 0, 0
     for number, line in lines:
-        parts.append("\n" * (number - previous) + text.decoded(line).rstrip("\r\n"))
+        parts.append("\n" * (number - previous) + line.decode().rstrip("\r\n"))
         previous, size = number, size + len(line) + number - previous
         reading.limits.check("line_bytes", size, "the size in bytes of a JSON document that is not one value per line")
     document, decoder = "".join(parts), json.JSONDecoder()

@@ -24,6 +24,10 @@ class Source:
     local: Path | None = None
     """Where it is on disk, if it can be read from there as it is."""
 
+    @staticmethod
+    def of(file: Path, found_by_search: bool) -> "Source":
+        return Source(str(file), lambda: file.open("rb"), file.stat().st_size, found_by_search, file)
+
     @property
     def path(self) -> PurePosixPath:
         return PurePosixPath(self.name.replace("\\", "/"))
@@ -55,19 +59,18 @@ def guarded(unpacked: IO[bytes], stored_size: int, limits: Limits) -> IO[bytes]:
 
 
 class _Guard(io.RawIOBase):
-    def __init__(self, file: IO[bytes], allowance: int, limits: Limits) -> None:
+    def __init__(self, file: Any, allowance: int, limits: Limits) -> None:
         self.file, self.allowance, self.limits = file, allowance, limits
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        data = self.file.read(len(buffer))
-        self.allowance -= len(data)
+        size = self.file.readinto(buffer)
+        self.allowance -= size
         if self.allowance < 0:
             raise self.limits.exceeded("unpacked_bytes", "its decompressed size")
-        buffer[: len(data)] = data
-        return len(data)
+        return size
 
     def close(self) -> None:
         self.file.close()

@@ -5,12 +5,12 @@ import glob
 import re
 import tarfile
 import urllib.parse
-import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, NoReturn
+from zipfile import BadZipFile, ZipFile
 
 import pyarrow as pa
 from pyarrow import fs
@@ -24,16 +24,7 @@ from offline_rl.data.read_options import Limits
 
 UNFINISHED_UPLOAD = "offline-rl-unfinished-upload"
 _CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh": "bz2", b"\x04\x22\x4d\x18": "lz4"}
-ERRORS = (
-    OSError,
-    EOFError,
-    RuntimeError,
-    ValueError,
-    zipfile.BadZipFile,
-    tarfile.TarError,
-    zlib.error,
-    pa.ArrowException,
-)
+ERRORS = (OSError, EOFError, RuntimeError, ValueError, BadZipFile, tarfile.TarError, zlib.error, pa.ArrowException)
 """What the libraries for archives and compression raise on damaged input."""
 _MAX_ARCHIVE_DEPTH = 3
 
@@ -84,13 +75,7 @@ def _local(text: str) -> list[Source]:
     for folder in {file.parent for file in files}:  # a copy of a remote folder brings the marker along
         if (folder / UNFINISHED_UPLOAD).exists():
             _refuse_unfinished(folder)
-    return [
-        Source(str(file), partial(_open_local, file), file.stat().st_size, found, file) for file, found in files.items()
-    ]
-
-
-def _open_local(path: Path) -> IO[bytes]:
-    return path.open("rb")
+    return [Source.of(file, found) for file, found in files.items()]
 
 
 def _remote(uri: str) -> list[Source]:
@@ -127,9 +112,8 @@ def _unwrapped(source: Source, limits: Limits, depth: int = 0) -> Iterator[Sourc
     """The file itself, its decompressed content, or the members of the archive that it is."""
     try:
         head = source.head()
-        codec = next((name for magic, name in _CODECS.items() if head.startswith(magic)), None)
-        if codec:
-            opener = partial(_decompressed, source, codec, limits)
+        if codec := next((name for magic, name in _CODECS.items() if head.startswith(magic)), None):
+            opener = partial(_unpacking, lambda: pa.CompressedInputStream(source.open(), codec), source.size, limits)
             inner = [Source(source.name, opener, source.size, source.found_by_search)]
         elif head.startswith(b"PK"):
             inner = _zip_members(source, limits)
@@ -149,20 +133,17 @@ def _unwrapped(source: Source, limits: Limits, depth: int = 0) -> Iterator[Sourc
             yield from _unwrapped(member, limits, depth + 1)
 
 
-def _decompressed(source: Source, codec: str, limits: Limits) -> IO[bytes]:
-    return guarded(pa.CompressedInputStream(source.open(), codec), source.size, limits)
+def _unpacking(unpack: Callable[[], IO[bytes]], stored_size: int, limits: Limits) -> IO[bytes]:
+    return guarded(unpack(), stored_size, limits)
 
 
 def _zip_members(source: Source, limits: Limits) -> list[Source]:
-    archive = zipfile.ZipFile(source.open_seekable(limits))
+    archive = ZipFile(source.open_seekable(limits))
     members = [info for info in archive.infolist() if not info.is_dir() and not is_hidden(info.filename)]
     if all(info.filename.endswith(".npy") for info in members) or "[Content_Types].xml" in archive.namelist():
         return [source]  # an NPZ or an office document: one file, not an archive of files
-
-    def opener(info: zipfile.ZipInfo) -> Callable[[], IO[bytes]]:
-        return lambda: guarded(archive.open(info), info.compress_size, limits)
-
-    return [Source(f"{source.name}/{info.filename}", opener(info), info.compress_size, True) for info in members]
+    openers = {info: partial(_unpacking, partial(archive.open, info), info.compress_size, limits) for info in members}
+    return [Source(f"{source.name}/{info.filename}", openers[info], info.compress_size, True) for info in members]
 
 
 def _tar_members(source: Source, limits: Limits) -> list[Source]:

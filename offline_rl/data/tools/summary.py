@@ -1,6 +1,7 @@
 """What a dataset holds, found in one pass over it."""
 
 import collections
+from collections.abc import Iterator
 from typing import Any, Unpack
 
 import numpy as np
@@ -12,36 +13,27 @@ from offline_rl.data.read_options import ReadKeywords
 from offline_rl.data.tally import Tally
 
 
-class _Moments:
-    """Over all the finite numbers of a column."""
+def _moments(column: np.ndarray) -> Iterator[tuple[float, ...]]:
+    """Of the finite numbers, a block at a time, since images grow eightfold as float64."""
+    for block in np.array_split(column.reshape(-1), column.size // 2**20 + 1):
+        if (x := block[np.isfinite(block)].astype(np.float64)).size:
+            yield x.size, x.min(), x.mean(), x.var(), x.max()
 
-    def __init__(self) -> None:
-        self.count, self.mean, self.squares, self.min, self.max = 0, 0.0, 0.0, np.inf, -np.inf
 
-    def add(self, column: np.ndarray) -> None:
-        flat = column.reshape(-1)
-        for start in range(0, len(flat), 2**20):  # a block at a time, since images grow eightfold as float64
-            block = flat[start : start + 2**20].astype(np.float64)
-            if (block := block[np.isfinite(block)]).size:
-                total, shift = self.count + block.size, block.mean() - self.mean
-                self.squares += block.var() * block.size + shift**2 * self.count * block.size / total
-                self.mean, self.count = self.mean + shift * block.size / total, total
-                self.min, self.max = min(self.min, block.min()), max(self.max, block.max())
-
-    def as_dict(self) -> dict[str, float]:
-        if not self.count:
-            return {}
-        values = {"min": self.min, "mean": self.mean, "std": (self.squares / self.count) ** 0.5, "max": self.max}
-        return {name: float(value) for name, value in values.items()}
+def _pooled(moments: list[tuple[float, ...]]) -> dict[str, float]:
+    sizes, lows, means, variances, highs = np.array(moments).T
+    mean = np.average(means, weights=sizes)
+    std = np.average(variances + (means - mean) ** 2, weights=sizes) ** 0.5
+    return {"min": float(lows.min()), "mean": float(mean), "std": float(std), "max": float(highs.max())}
 
 
 def inspect(path: Sources, **options: Unpack[ReadKeywords]) -> dict[str, Any]:
     """Sizes, spaces, returns and column statistics, as `inspect --json` prints them. Takes the options of `load`."""
-    tally, moments = Tally(), collections.defaultdict[str, _Moments](_Moments)
+    tally, moments = Tally(), collections.defaultdict[str, list[tuple[float, ...]]](list)
     for dataset in tally.counting(datasets_of(path, options)):
         for name, leaf in named_leaves(dataset.batch):
             if leaf.dtype != object:
-                moments[name].add(leaf)
+                moments[name] += _moments(leaf)
     assert tally.header
     lengths, returns, (observation_space, action_space) = tally.lengths, tally.returns, tally.spaces
     result = tally.totals()
@@ -64,7 +56,7 @@ def inspect(path: Sources, **options: Unpack[ReadKeywords]) -> dict[str, Any]:
             name: {
                 "dtype": leaf.dtype,
                 "shape": list(leaf.shape),
-                **(moments[name].as_dict() if leaf.dtype not in (layout.TEXT, layout.OBJECT) else {}),
+                **(_pooled(moments[name]) if moments[name] and leaf.dtype not in (layout.TEXT, layout.OBJECT) else {}),
             }
             for column, tree in tally.layout.items()
             for name, leaf in named_leaves(tree, column)

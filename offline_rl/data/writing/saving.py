@@ -22,12 +22,9 @@ from offline_rl.data.writing.remote import Upload
 SHARD_BYTES = 64 * 2**20
 LOSSLESS = ("jsonl", "json", "parquet", "jsonl.gz", "json.gz", "jsonl.zst", "json.zst")
 WRITERS: dict[str, Callable[[Iterable[EpisodeSet], Path], None]] = {
-    "jsonl": jsonl.write,
-    "json": jsonl.write,
-    "jsonl.gz": functools.partial(jsonl.write, codec="gzip"),
-    "json.gz": functools.partial(jsonl.write, codec="gzip"),
-    "jsonl.zst": functools.partial(jsonl.write, codec="zstd"),
-    "json.zst": functools.partial(jsonl.write, codec="zstd"),
+    **dict.fromkeys(("jsonl", "json"), jsonl.write),
+    **dict.fromkeys(("jsonl.gz", "json.gz"), functools.partial(jsonl.write, codec="gzip")),
+    **dict.fromkeys(("jsonl.zst", "json.zst"), functools.partial(jsonl.write, codec="zstd")),
     "parquet": parquet.write,
     "csv": csv_export.write,
     "npz": npz.write,
