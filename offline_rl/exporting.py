@@ -13,6 +13,7 @@ import torch
 from gymnasium.spaces import Box, Space
 from torch import Tensor, nn
 
+from offline_rl.acting.chunk_actor import ChunkActor
 from offline_rl.core import files, imports, spaces
 from offline_rl.core.batch import Batch, leaves, named_leaves, with_leaves
 from offline_rl.core.errors import OfflineRLError, summary
@@ -36,7 +37,9 @@ def export(
     if (run := Run(Path(run))).has_custom_policy:
         raise OfflineRLError(f"{run.path} holds a user-written policy. Export its network with torch.export yourself.")
     model = run.load_model(checkpoint).requires_grad_(False)
-    policy = _RecurrentPolicy(model) if model.is_recurrent else _Policy(model)
+    policy = (_ChunkedPolicy if model.config.chunks.length else _RecurrentPolicy if model.is_recurrent else _Policy)(
+        model
+    )
     inputs = policy.example_inputs()
     outputs = dict(zip(policy.output_names(), leaves(policy(*inputs.values()))))
     try:
@@ -101,8 +104,7 @@ class _RecurrentPolicy(_Policy):
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         model, given = self.model, iter(inputs)
         obs, state = with_leaves(self.observations, given), next(given)
-        rows, pieces = state.shape[0], state.split([shape.numel() for shape in self.shapes], dim=1)
-        begun, *parts = (piece.reshape(rows, *shape) for piece, shape in zip(pieces, self.shapes))
+        rows, (begun, *parts) = state.shape[0], _unpacked(state, self.shapes)
         initial = tuple(x.expand(rows, *x.shape) for x in model.initial_state()[: self.memory_parts])
         memory = select_state(begun > 0, tuple(parts[: self.memory_parts]), initial)
         previous = (x.to(like.dtype) for x, like in zip(parts[self.memory_parts :], leaves(self.like_actions)))
@@ -114,7 +116,36 @@ class _RecurrentPolicy(_Policy):
             features, memory = model.actor(batch, model.preprocess, memory)
             distribution = model.head(features, model.action_mask(obs))
         actions = self.accept(distribution.mode())
-        return *actions, torch.cat([x.reshape(rows, -1).float() for x in (begun * 0 + 1, *memory, *actions)], dim=1)
+        return *actions, _packed((begun * 0 + 1, *memory, *actions))
+
+
+class _ChunkedPolicy(_Policy):
+    """Its state is one vector: the step count, which picks the noise, the queued actions, and the history."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        self.step = ChunkActor(model)
+        self.shapes = [part.shape for part in self.step.initial_state()]
+
+    def example_inputs(self) -> dict[str, Tensor]:
+        return super().example_inputs() | {"state": torch.zeros(2, sum(shape.numel() for shape in self.shapes))}
+
+    def output_names(self) -> list[str]:
+        return [*super().output_names(), "next_state"]
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        obs = with_leaves(self.observations, iter(inputs))
+        actions, state = self.step(obs, tuple(_unpacked(inputs[-1], self.shapes)))
+        return *self.accept(actions), _packed(state)
+
+
+def _unpacked(state: Tensor, shapes: list[torch.Size]) -> list[Tensor]:
+    pieces = state.split([shape.numel() for shape in shapes], dim=1)
+    return [piece.reshape(state.shape[0], *shape) for piece, shape in zip(pieces, shapes)]
+
+
+def _packed(parts: tuple[Tensor, ...]) -> Tensor:
+    return torch.cat([part.reshape(part.shape[0], -1).float() for part in parts], dim=1)
 
 
 class _Accepted(nn.Module):

@@ -2,6 +2,7 @@
 
 import argparse
 import concurrent.futures
+import importlib.util
 import json
 import multiprocessing
 import os
@@ -11,15 +12,29 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gymnasium
 from learning_rows import DEMONSTRATIONS, RECORDED, SUITES, baselines
 from peers import ROOT, peer_python
 
 import offline_rl
 
-EPISODES = 100
+
+class HighestReward(gymnasium.Wrapper):
+    """Pays so that an episode's return is its highest reward."""
+
+    def reset(self, **options):
+        self.highest = 0.0
+        return self.env.reset(**options)
+
+    def step(self, action):
+        obs, reward, terminated, truncated, _ = self.env.step(action)
+        gain, self.highest = max(reward - self.highest, 0), max(reward, self.highest)
+        return obs, gain, terminated, truncated, {}
 
 
-def score(evaluation):
+def score(row, run, checkpoint):
+    env = (lambda: HighestReward(gymnasium.make(row.env))) if row.by_highest_reward else row.env
+    evaluation = offline_rl.evaluate(run, env, episodes=row.episodes, checkpoint=checkpoint)
     return evaluation.return_mean if evaluation.success_rate is None else evaluation.success_rate
 
 
@@ -45,18 +60,16 @@ def train(row, seed, demos, folder):
     checkpoints = {"best": run.best()[0]["steps"], "last": rows[-1]["steps"]}
     if rows[0]["steps"] == 0 and row.target is not None:
         checkpoints["clone"] = 0
-    scores = {
-        at: score(offline_rl.evaluate(run, row.env, episodes=EPISODES, checkpoint=at))
-        for at in set(checkpoints.values())
-    }
+    scores = {at: score(row, run, at) for at in set(checkpoints.values())}
     result = {name: scores[at] for name, at in checkpoints.items()}
     result |= {"curve": [(each["steps"], each[measure]) for each in rows if measure in each], "seconds": seconds}
-    return result | {"teacher": teacher(demos, run, measure)}
+    return result | {"teacher": teacher(demos, run, row)}
 
 
-def teacher(demos, run, measure):
-    """A file's rewards say nothing of its rate of success."""
-    return run.settings.get("demos_return_mean") if demos and "return" in measure else None
+def teacher(demos, run, row):
+    """A file's returns say nothing of its rate of success."""
+    is_return = row.target is None or not 0 < row.target <= 1
+    return run.settings.get("demos_return_mean") if demos and is_return and not row.by_highest_reward else None
 
 
 def work(row, seed, demos, out):
@@ -94,6 +107,8 @@ def find_demos(name, folder, out):
     if name not in RECORDED:
         return None
     env, policy, noise, episodes = RECORDED[name]
+    if ":" in env and not importlib.util.find_spec(env.partition(":")[0]):
+        return None
     if not (path := out / f"{name}.parquet").exists():
         offline_rl.record(env, policy, noise=noise, episodes=episodes, out=path, overwrite=True)
     return path
@@ -128,7 +143,7 @@ def print_table(rows, out, with_baselines):
 
 def main(suite, demos, out, only, seeds, jobs, figures):
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
-    sys.path.append(str(ROOT))  # for the example's policy
+    sys.path += [str(ROOT), *([str(demos)] if demos else [])]  # for the example's policy, and the sets' environments
     out.mkdir(parents=True, exist_ok=True)
     rows, with_baselines = SUITES[suite], suite == "demonstrations"
     sets = {row.demos: find_demos(row.demos, demos, out) for row in rows if row.demos}

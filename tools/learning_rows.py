@@ -11,6 +11,7 @@ RECORDED = {
     "pendulum-weak": ("Pendulum-v1", "expert", 0.6, 20),
     "cartpole-random": ("CartPole-v1", "random", 0, 500),
     "pendulum-random": ("Pendulum-v1", "random", 0, 200),
+    "reach": ("pixel_envs:Reach-v0", "pixel_envs:expert", 0, 50),
     "cue": ("memory_tasks:Cue", "memory_tasks:CueExpert", 0, 200),
 }
 
@@ -27,6 +28,9 @@ class Row:
     label: str = ""
     seeds: tuple = (0, 1, 2)
     trains_with_env: bool = True
+    episodes: int = 100
+    by_highest_reward: bool = False
+    """Score an episode by its highest reward, as is usual on PushT."""
 
     @property
     def name(self):
@@ -129,7 +133,21 @@ OFFLINE = [
     variant(TD3BC_HOPPER, "with critic penalty", options={"critic_penalty": 1.0}),
 ]
 
+FLOW_PUSHT = from_logs("flow", "gym_pusht:gym_pusht/PushT-v0", "pusht-human", 40_000, 0.9, by_highest_reward=True)
+CLONING = [
+    FLOW_PUSHT,
+    from_logs("flow", "kinder_envs:StickButton-v0", "stickbutton-human", 20_000, 0.5, episodes=30),
+    from_logs("flow", "Hopper-v5", "hopper-medium", 15_000, 1400),
+    from_logs("bc", "pixel_envs:Reach-v0", "reach", 3000, 0.9),
+    from_logs("flow", "pixel_envs:Reach-v0", "reach", 3000, 0.9),
+    SHORT_PUSHT := variant(FLOW_PUSHT, "shorter", steps=10_000),
+    without(SHORT_PUSHT, "chunks", {"model.chunks.length": 1}),
+    without(SHORT_PUSHT, "history", {"model.chunks.history": 1}),
+    without(SHORT_PUSHT, "the flow head", {"model.chunks.sampling_steps": 0}),
+]
+
 SUITES = {
+    "cloning": CLONING,
     "demonstrations": DEMONSTRATIONS,
     "useless": USELESS,
     "learners": LEARNERS,

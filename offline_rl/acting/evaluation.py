@@ -45,6 +45,21 @@ class Evaluation:
         center, margin = rate + k / 2, (k * rate * (1 - rate) + k**2 / 4) ** 0.5
         return max((center - margin) / (1 + k), 0.0), min((center + margin) / (1 + k), 1.0)
 
+    @property
+    def merit(self) -> tuple[float, float]:
+        """Policies are ranked by success where the environment reports it, and then by return."""
+        return self.success_rate or 0.0, self.return_mean
+
+    def beats(self, other: "Evaluation") -> bool:
+        """Whether it is better on the same seeds, by more than the standard error of the difference."""
+        by_success = self.merit[0] != other.merit[0] and len(self.successes) == len(other.successes)
+        ours, theirs = (np.array(x.successes if by_success else x.returns, float) for x in (self, other))
+        gains = ours - theirs
+        return bool(gains.mean() > gains.std() / len(gains) ** 0.5)
+
+    def brief(self) -> str:
+        return f"{self.return_mean:.4g}" + ("" if self.success_rate is None else f" ({self.success_rate:.0%} success)")
+
     def as_dict(self) -> dict[str, Any]:
         return {
             "episodes": len(self.returns),

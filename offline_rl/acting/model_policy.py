@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from offline_rl.acting.chunk_actor import ChunkActor
 from offline_rl.acting.numpy_actor import NumpyActor
 from offline_rl.acting.policy import Agent
 from offline_rl.core.batch import Batch, Tree
@@ -20,9 +21,10 @@ class ModelPolicy:
         self.model = model
         self.rng = np.random.default_rng(seed)
         self._numpy_actor = NumpyActor(model) if NumpyActor.supports(model) else None
+        self._chunk_actor = ChunkActor(model) if model.config.chunks.length else None
 
     def initial_state(self) -> Sequence[np.ndarray]:
-        return to_numpy(self.model.initial_state())
+        return to_numpy((self._chunk_actor or self.model).initial_state())
 
     def compute_actions(
         self, batch: Batch, state: Sequence[np.ndarray], explore: bool
@@ -31,6 +33,9 @@ class ModelPolicy:
             return self._numpy_actor(batch["obs"], self.rng if explore else None), (), {}
         with torch.no_grad():
             inputs, state = to_tensors((batch, tuple(state)), self.model.device)
+            if self._chunk_actor:
+                actions, state = to_numpy(self._chunk_actor(inputs["obs"], state, explore))
+                return actions, state, {}
             if state:
                 distribution, _, state, _ = self.model(inputs, state)
             else:

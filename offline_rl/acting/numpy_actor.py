@@ -8,7 +8,6 @@ import torch
 from gymnasium.spaces import Box, Discrete
 from torch import nn
 
-from offline_rl.core import spaces
 from offline_rl.models.heads import BoxHead, CategoricalHead, GaussianHead
 from offline_rl.models.model import Model
 
@@ -27,6 +26,8 @@ class NumpyActor:
 
     @staticmethod
     def supports(model: Model) -> bool:
+        if model.config.chunks.length:
+            return False
         obs, action, head = model.observation_space, model.action_space, model.head.parts[0]
         plain_box = (
             type(head) in (BoxHead, GaussianHead)
@@ -41,7 +42,7 @@ class NumpyActor:
             and not model.is_recurrent
             and model.config.fcnet_activation in _ACTIVATIONS
             and isinstance(obs, Box)
-            and not spaces.is_image(obs)
+            and not model.config.sees_picture(obs)
             and (plain_box or isinstance(action, Discrete))
         )
 

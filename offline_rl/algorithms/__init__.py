@@ -7,6 +7,7 @@ from offline_rl.algorithms.config import Task
 from offline_rl.algorithms.cql import CQL
 from offline_rl.algorithms.ddpg import DDPG
 from offline_rl.algorithms.families.off_policy import OffPolicy
+from offline_rl.algorithms.flow import Flow
 from offline_rl.algorithms.iql import IQL
 from offline_rl.algorithms.marwil import MARWIL
 from offline_rl.algorithms.own_policy import OwnPolicy
@@ -25,6 +26,7 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     "ddpg": DDPG,
     "td3": TD3,
     "bc": BC,
+    "flow": Flow,
     "marwil": MARWIL,
     "td3bc": TD3BC,
     "iql": IQL,

@@ -1,20 +1,23 @@
 """What an algorithm is: a source of batches, defaults, groups of parameters, and one loss per group."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from gymnasium.spaces import Space
 from torch import Tensor, nn
 
+from offline_rl.acting.evaluation import Evaluation
 from offline_rl.acting.model_policy import ModelPolicy
 from offline_rl.acting.policy import TrainablePolicy
 from offline_rl.algorithms.config import AlgorithmConfig, RunConfig, Task
 from offline_rl.algorithms.sources import Source
+from offline_rl.core import spaces
 from offline_rl.core.batch import Batch
 from offline_rl.core.options import dotted
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.demos import Demos
+from offline_rl.models.config import ModelConfig, replaced_part
 from offline_rl.models.imitation import ImitationTerm
 from offline_rl.models.model import Losses, Model
 from offline_rl.readers.steps import BatchShape
@@ -30,6 +33,7 @@ class ParameterGroup:
     parameters: list[nn.Parameter]
     grad_clip: float = 0.0
     eps: float = 1e-8
+    decay: float = 0.0
 
 
 class Objective(NamedTuple):
@@ -47,6 +51,8 @@ class Trainable:
     source: ClassVar[Source] = Source.LOGS
     columns: ClassVar[tuple[str, ...]] = ("obs", "actions", "rewards", "new_obs", "terminateds", "truncateds")
     """What its losses read of a batch."""
+    learns_chunks: ClassVar[bool] = False
+    """Whether it can train a policy that plans several actions at once."""
 
     @classmethod
     def supports(cls, action_space: Space) -> bool:
@@ -60,7 +66,9 @@ class Trainable:
     @classmethod
     def inherited_options(cls, earlier: Mapping[str, Any]) -> dict[str, Any]:
         """Those options of a run to start from that give this one the same networks."""
-        options = dotted({"model": earlier["model"]})
+        options = dotted({"model": ModelConfig.build(earlier["model"]).as_dict()})
+        if not options["model.chunks.length"]:
+            options = {key: value for key, value in options.items() if not key.startswith("model.chunks.")}
         del options["model.vf_share_layers"], options["model.weight_init"]
         if options["model.action_distribution"] in ("gaussian", "deterministic"):  # these two share their weights
             del options["model.action_distribution"]
@@ -78,7 +86,30 @@ class Algorithm(nn.Module, Trainable):
         super().__init__()
         self.config, self.model = config, model
 
+    @classmethod
+    def defaults(cls, task: Task) -> dict[str, Any]:
+        """Those for pictures. A user who has shaped the encoder keeps that shape."""
+        given = task.given
+        has_own_encoder = given.get("model.conv_filters") or replaced_part(given.get("model.custom_model")) == "encoder"
+        if not spaces.has_pictures(task.observation_space) or has_own_encoder:
+            return {}
+        pictures = {"model.image_encoder": "spatial_softmax", "model.random_shift": 0.045}
+        pictures["model.image_channels"] = 32 if task.has_gpu else 16
+        sizes = {"imitation.batch_size", "sgd_minibatch_size"} | (
+            {"train_batch_size"} if cls.source is not Source.ROLLOUTS else set()
+        )
+        return pictures | dict.fromkeys(sizes & set(cls.Config.dotted_keys()), 256 if task.has_gpu else 32)
+
+    @property
+    def acting_model(self) -> Model:
+        """The one that is evaluated and saved."""
+        return self.model
+
     # The update
+
+    def augmented(self, batch: Batch) -> Batch:
+        """The batch as the losses see it."""
+        return self.model.augmented(batch)
 
     def parameter_groups(self) -> dict[str, ParameterGroup]:
         raise NotImplementedError
@@ -179,8 +210,11 @@ class Algorithm(nn.Module, Trainable):
 
     # Checkpoints
 
+    def settle(self, evaluate: Callable[[], Evaluation] | None) -> None:
+        """At the end of a run, make the choices that need no training, with an environment if there is one."""
+
     def checkpoint_parts(self) -> dict[str, nn.Module]:
-        return {name: part for name, part in self.named_children() if name != "targets"}
+        return {name: part for name, part in self.named_children() if name != "targets"} | {"model": self.acting_model}
 
     def take_critic(self, weights: Weights, earlier: Mapping[str, Any]) -> bool | None:
         """Load the critic of a run with the options `earlier`, if it is of this kind and size. None without one."""

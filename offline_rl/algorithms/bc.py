@@ -61,7 +61,7 @@ class Cloning(Algorithm):
 
     @classmethod
     def defaults(cls, task: Task) -> dict[str, Any]:
-        return {"model.fcnet_hiddens": [128, 128], "model.fcnet_activation": "relu"}
+        return super().defaults(task) | {"model.fcnet_hiddens": [128, 128], "model.fcnet_activation": "relu"}
 
     def learning_rates(self, steps: int, total_steps: int) -> dict[str, float]:
         rate = decayed(self.config.lr, self.config.final_lr_fraction, steps, total_steps)

@@ -25,6 +25,8 @@ class Task:
     workers: int = 0
     given: Mapping[str, Any] = field(default_factory=dict)
     """The options that the user, or the run to start from, has settled."""
+    has_gpu: bool = False
+    """Whether heavy arithmetic would run on one."""
 
     @property
     def starts_skilled(self) -> bool:
@@ -74,7 +76,7 @@ class ImitationConfig(Options):
     weight: NonNegativeFloat | Points = 0.0
     """Weight of the imitation loss: a constant, or `[[step, weight], ...]`."""
     batch_size: PositiveInt = 256
-    """Demonstrated steps per imitation loss."""
+    """Demonstrated steps per update, in cloning and in the imitation loss."""
     clone_updates: NonNegativeInt = 0
     """Updates of behaviour cloning before the first step in the environment."""
     clone_lr: PositiveFloat = 1e-3
@@ -88,8 +90,9 @@ class ImitationConfig(Options):
         if task.demos is None:
             return {"imitation.": "there are no demonstrations"}
         idle = {}
-        if not any([value for _, value in self.weight] if isinstance(self.weight, list) else [self.weight]):
-            idle["batch_size"] = "imitation.weight is 0"
+        weights = [value for _, value in self.weight] if isinstance(self.weight, list) else [self.weight]
+        if not any(weights) and not self.clone_updates:
+            idle["batch_size"] = "imitation.weight and imitation.clone_updates are 0"
         if not has_vectors(task.observation_space):
             idle["observation_noise"] = "the observations hold no vector"
         if not self.clone_updates:

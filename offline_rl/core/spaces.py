@@ -60,11 +60,23 @@ def is_categorical(space: Space) -> bool:
 
 
 def is_image(space: Space) -> bool:
-    """Whether a leaf is a picture: bytes on a grid of at least 8 by 8, or any large grid with channels."""
+    """Whether a leaf is a single image: bytes on a grid of at least 8 by 8, or any large grid with channels."""
     if not isinstance(space, Box) or len(space.shape) not in (2, 3):
         return False
     side = sorted(space.shape)[-2]
     return side >= 8 and (space.dtype == np.uint8 or len(space.shape) == 3)
+
+
+def is_picture(space: Space) -> bool:
+    """An image, a stack of colour images, or a grid of brightnesses: numbers from 0 to 1, or to 255."""
+    if not isinstance(space, Box) or len(space.shape) not in (2, 4):
+        return is_image(space)
+    is_brightness = space.dtype == np.uint8 or ((space.low == 0).all() and space.high.max() in (1, 255))
+    return sorted(space.shape)[-2] >= 8 and bool(is_brightness or len(space.shape) == 4)
+
+
+def has_pictures(space: Space) -> bool:
+    return any(map(is_picture, leaf_spaces(space)))
 
 
 def category_counts(space: Any) -> np.ndarray:

@@ -132,7 +132,8 @@ class Learner:
         return self.adams.keys() - (() if self.has_hooks else resting)
 
     def _step(self, inputs: tuple[Batch, Batch], resting: Collection[str], measured: bool) -> dict[str, Any]:
-        (batch, demos), algorithm = inputs, self.algorithm
+        algorithm = self.algorithm
+        batch, demos = algorithm.augmented(inputs[0]), algorithm.model.augmented(inputs[1])
         with contextlib.ExitStack() as modes:
             if self.accelerator is None:  # the networks that are traced are the same in both modes
                 modes.enter_context(training_mode(algorithm))

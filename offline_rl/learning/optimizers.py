@@ -36,7 +36,7 @@ class FlatAdam(Optimizer):
 
     def __init__(self, group: ParameterGroup) -> None:
         self.parameters = [parameter for parameter in group.parameters if parameter.requires_grad]
-        self.grad_clip, self.eps = group.grad_clip, group.eps
+        self.grad_clip, self.eps, self.decay = group.grad_clip, group.eps, group.decay
         self.flat = torch.cat([parameter.detach().reshape(-1) for parameter in self.parameters])
         pieces = self.flat.split([parameter.numel() for parameter in self.parameters])
         self._views = [piece.view_as(parameter) for piece, parameter in zip(pieces, self.parameters)]
@@ -58,9 +58,9 @@ class FlatAdam(Optimizer):
         ]
         for parameter, view in departed:
             view.copy_(parameter)
-        torch._fused_adam_(
+        torch._fused_adamw_(
             [self.flat], [gradient], [self.mean], [self.variance], [], [self.count],
-            lr=self.lr, beta1=0.9, beta2=0.999, weight_decay=0.0, eps=self.eps, amsgrad=False, maximize=False,
+            lr=self.lr, beta1=0.9, beta2=0.999, weight_decay=self.decay, eps=self.eps, amsgrad=False, maximize=False,
         )  # fmt: skip
         for parameter, view in departed:
             parameter.copy_(view)

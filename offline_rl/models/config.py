@@ -10,11 +10,31 @@ from offline_rl.core import imports, spaces
 from offline_rl.core.options import Options
 
 Activation = Literal["tanh", "relu", "elu", "silu"]
+_OF_PICTURES = ("conv_filters", "image_encoder", "image_channels", "pretrained_encoder")
+
+
+class ChunksConfig(Options):
+    """The options under `model.chunks.`: a policy that plans several actions at once."""
+
+    length: NonNegativeInt = 0
+    """Actions predicted at once. It is 0 for a policy that takes one step at a time."""
+    executed: NonNegativeInt = 0
+    """How many of them are taken before the next plan. 0 chooses: by evaluation, or without that by the data."""
+    history: PositiveInt = 2
+    """Observations seen, the newest included."""
+    sampling_steps: NonNegativeInt = 10
+    """Euler steps from noise to a chunk. 0 learns the mean chunk instead, by regression."""
+    width: PositiveInt = 256
+    """Of the head's residual blocks."""
+    blocks: PositiveInt = 3
+    """Their number."""
 
 
 class ModelConfig(Options):
-    """The options under `model.`."""
+    """The options under `model.`. A run that is older than an option gets the default that stands here."""
 
+    obs_keys: list[str] = Field(default=[])
+    """The entries of a Dict observation to use; empty uses all. An action mask is always kept."""
     fcnet_hiddens: list[PositiveInt] = Field(default=[64, 64])
     """Widths of the encoder's layers."""
     fcnet_activation: Activation = "tanh"
@@ -23,6 +43,14 @@ class ModelConfig(Options):
     """Widths of further layers, after the encoder and the memory."""
     conv_filters: list[list[PositiveInt]] = Field(default=[])
     """`[channels, kernel, stride]` per convolution of an image; empty chooses by its size."""
+    image_encoder: Literal["spatial_softmax", "flatten"] = "flatten"
+    """How convolutions end: in the places of what they find, or flattened."""
+    image_channels: PositiveInt = 16
+    """Points that a spatial softmax finds, and the width of the first convolution before it."""
+    random_shift: float = Field(default=0.0, ge=0, lt=0.5)
+    """In training, move pictures at random by up to this fraction of their shorter side."""
+    pretrained_encoder: str = ""
+    """`module:name` of a function that gives a network for pictures, which stays frozen."""
     weight_init: Literal["orthogonal", "xavier"] = "orthogonal"
     """How layers start. `orthogonal` also starts the action head near zero."""
     vf_share_layers: bool = False
@@ -58,6 +86,8 @@ class ModelConfig(Options):
     time_major: bool = Field(default=False, alias="_time_major")
     """Give `forward_rnn` its inputs as `[T, B, F]`."""
 
+    chunks: ChunksConfig = ChunksConfig()
+
     custom_model: str = ""
     """`module:name` of a `Model`, a `RecurrentNetwork`, or any `nn.Module` to use as the encoder."""
     custom_model_config: dict[str, Any] = Field(default={})
@@ -71,23 +101,43 @@ class ModelConfig(Options):
             raise ValueError("model.custom_model_config needs model.custom_model")
         if (self.lstm_use_prev_action or self.lstm_use_prev_reward) and not (self.use_lstm or self.custom_model):
             raise ValueError("lstm_use_prev_action and lstm_use_prev_reward feed a memory, so set model.use_lstm=true")
+        if self.chunks.length and (self.use_lstm or self.replaced_part == "memory"):
+            raise ValueError("a chunked policy has no memory but model.chunks.history, so raise that instead")
+        if self.chunks.executed > self.chunks.length > 0:
+            raise ValueError("model.chunks.executed cannot exceed model.chunks.length")
         return self
+
+    def sees_picture(self, leaf: Space) -> bool:
+        """Whether a leaf of the observation is convolved."""
+        return spaces.is_image(leaf) if self.image_encoder == "flatten" else spaces.is_picture(leaf)
 
     @property
     def replaced_part(self) -> str | None:
-        """What `custom_model` stands in for: the "encoder", the "memory" or the whole "model"."""
-        return getattr(imports.resolve(self.custom_model), "replaces", "encoder") if self.custom_model else None
+        return replaced_part(self.custom_model)
 
     def has_gaussian(self, action_space: Space) -> bool:
-        return self.action_distribution == "gaussian" and bool(_plain_boxes(action_space))
+        return self.action_distribution == "gaussian" and not self.chunks.length and bool(_plain_boxes(action_space))
 
     def idle_options(self, observation_space: Space, action_space: Space) -> dict[str, str]:
         """Keys that have no effect on this model, each with the reason."""
         idle = self._idle_for_observations(observation_space) | self._idle_for_actions(action_space)
         if self.replaced_part == "encoder":
-            idle |= dict.fromkeys(("fcnet_hiddens", "conv_filters"), "model.custom_model is the encoder")
+            idle |= dict.fromkeys(("fcnet_hiddens", *_OF_PICTURES), "model.custom_model is the encoder")
         if not self.post_fcnet_hiddens and (self.replaced_part == "encoder" or not self.fcnet_hiddens):
             idle["fcnet_activation"] = "there are no built-in layers to follow"
+        if self.chunks.length:
+            of_steps = (
+                "action_distribution",
+                "free_log_std",
+                "squash_actions",
+                "normalize_actions",
+                "mixture_components",
+            )
+            idle |= dict.fromkeys(of_steps, "actions come in chunks")
+            if "fcnet_activation" in idle and self.replaced_part != "model":
+                idle["weight_init"] = idle["fcnet_activation"]
+        else:
+            idle["chunks."] = "actions do not come in chunks"
         if not self.use_lstm:
             idle["lstm_cell_size"] = "model.use_lstm is off"
         elif self.replaced_part != "model":
@@ -104,8 +154,15 @@ class ModelConfig(Options):
 
     def _idle_for_observations(self, space: Space) -> dict[str, str]:
         idle, tree = {}, spaces.space_tree(space)
-        if not any(map(spaces.is_image, spaces.leaf_spaces(space))):
-            idle["conv_filters"] = "the observations hold no image"
+        sides = [sorted(leaf.shape)[-2] for leaf in spaces.leaf_spaces(space) if spaces.is_picture(leaf)]
+        if self.image_encoder == "flatten" and not self.pretrained_encoder:
+            idle["image_channels"] = "model.image_encoder is flatten"
+        if self.pretrained_encoder:
+            idle["conv_filters"] = "model.pretrained_encoder reads the pictures"
+        if 0 < self.random_shift * max(sides, default=0) < 1:
+            idle["random_shift"] = "it comes to less than a pixel"
+        if not sides:
+            idle |= dict.fromkeys((*_OF_PICTURES, "random_shift"), "the observations hold no picture")
         if not has_vectors(space):
             idle["normalize_observations"] = "the observations hold no vector"
         if spaces.action_mask(tree, self.action_mask_key) is None and spaces.action_mask(tree) is None:
@@ -132,10 +189,15 @@ class ModelConfig(Options):
         return idle
 
 
+def replaced_part(custom_model: str | None) -> str | None:
+    """What a user's class stands in for: the "encoder", the "memory" or the whole "model"."""
+    return getattr(imports.resolve(custom_model), "replaces", "encoder") if custom_model else None
+
+
 def has_vectors(space: Space) -> bool:
     """Whether any part of an observation is standardised."""
     boxes = [leaf for leaf in spaces.leaf_spaces(space) if isinstance(leaf, Box)]
-    return not all(spaces.is_image(box) and box.dtype == np.uint8 for box in boxes)
+    return not all(spaces.is_picture(box) and box.dtype == np.uint8 for box in boxes)
 
 
 def _plain_boxes(space: Space) -> list[Box]:

@@ -70,7 +70,7 @@ class QFunction(nn.Module):
             no_layers = MLP(actor.post.input_size, [], model.config)
             self.tower = Tower(actor.encoder, actor.previous, actor.memory, no_layers)
         else:  # plain vectors go straight to the critics
-            has_images = any(map(spaces.is_image, spaces.leaf_spaces(model.observation_space)))
+            has_images = any(map(model.config.sees_picture, spaces.leaf_spaces(model.observation_space)))
             self.tower = model.build_tower(
                 model.config.fcnet_hiddens[-1:] if model.is_recurrent or has_images else [], []
             )

@@ -4,14 +4,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from gymnasium.spaces import Space
+from gymnasium.spaces import Box, Space
 from torch import Tensor, nn
 
 from offline_rl.core import imports, spaces
-from offline_rl.core.batch import Batch
+from offline_rl.core.batch import Batch, Tree, take
 from offline_rl.core.errors import OfflineRLError, summary
 from offline_rl.data.demos import Demos, gather
 from offline_rl.data.loading import Sources
+from offline_rl.models.chunks import ChunkHead
 from offline_rl.models.config import ModelConfig
 from offline_rl.models.distributions import Distribution
 from offline_rl.models.encoders import Encoder
@@ -49,15 +50,17 @@ class Model(nn.Module):
         super().__init__()
         self.observation_space, self.action_space = observation_space, action_space
         self.config = config = config or ModelConfig()
-        self.preprocess = Preprocessor(observation_space)
+        self.preprocess = Preprocessor(observation_space, config)
         self.actor = self.build_tower(config.fcnet_hiddens, config.post_fcnet_hiddens)
-        self.head = ActionHead(self.actor.output_size, action_space, config)
+        self.head: Any = (
+            self._chunk_head() if config.chunks.length else ActionHead(self.actor.output_size, action_space, config)
+        )
         self.value_tower = (
             None if config.vf_share_layers else self.build_tower(config.fcnet_hiddens, config.post_fcnet_hiddens)
         )
         self.value_head = output_layer((self.value_tower or self.actor).output_size, 1, config, gain=1.0)
         self._actor_states = len(self.actor.initial_state())
-        self._masked = self._has_action_mask()
+        self._masked = not config.chunks.length and self._has_action_mask()
         self._critic: Callable[[Batch, Tensor | None], Tensor] | None = None
 
     # Networks
@@ -95,6 +98,14 @@ class Model(nn.Module):
                 raise OfflineRLError("lstm_use_prev_action and lstm_use_prev_reward need model.use_lstm=true.")
         return Tower(encoder, previous, memory, MLP(features.shape[1], post_widths, self.config)).to(device)
 
+    def _chunk_head(self) -> ChunkHead:
+        assert isinstance(self.action_space, Box)
+        known = sum(x.shape[1] for x in self.preprocess.vectors(to_tensors(spaces.zeros(self.observation_space, 1))))
+        # An encoder without weights only repeats the vectors, which the head sees anyway.
+        self._learns_frames = any(True for _ in self.actor.parameters()) or bool(self.config.custom_model) or not known
+        frame_size = known + self.actor.output_size * self._learns_frames
+        return ChunkHead(frame_size, known, self.action_space, self.config.chunks)
+
     def _has_action_mask(self) -> bool:
         key, choices = self.config.action_mask_key, sum(self.head.choices)
         mask = spaces.action_mask(spaces.space_tree(self.observation_space), key)
@@ -126,7 +137,7 @@ class Model(nn.Module):
                 batch, self.preprocess, state[self._actor_states :], stop_at_padding=wants_state
             )
             after += value_after
-        distribution, value = (self.head(features, self.action_mask(batch["obs"])), self.value_head(value_features))
+        distribution, value = self._choices(features, batch), self.value_head(value_features)
         return ModelOutput(distribution, value.squeeze(-1), after if wants_state else (), features)
 
     def distribution(self, batch: Batch) -> Distribution:
@@ -134,7 +145,28 @@ class Model(nn.Module):
         if self.overrides("forward"):
             return self(batch).distribution
         features, _ = self.actor(batch, self.preprocess, tuple(batch.get("state_in", ()))[: self._actor_states])
-        return self.head(features, self.action_mask(batch["obs"]))
+        return self._choices(features, batch)
+
+    def _choices(self, features: Tensor, batch: Batch) -> Distribution:
+        if not self.config.chunks.length:
+            return self.head(features, self.action_mask(batch["obs"]))
+        frames = [self._frame(batch["obs"], features)]
+        for age in range(self.config.chunks.history - 1):  # without a past, as at an episode's start, nothing has moved
+            frames.append(
+                self._frame(take(batch["past_obs"], (slice(None), age))) if "past_obs" in batch else frames[0]
+            )
+        return self.head(torch.stack(frames, 1), batch.get("future_actions"))
+
+    def _frame(self, obs: Tree, features: Tensor | None = None) -> Tensor:
+        """What a chunked head sees of one observation."""
+        parts = self.preprocess.vectors(obs)
+        if self._learns_frames:
+            parts.append(self.actor(Batch(obs=obs), self.preprocess)[0] if features is None else features)
+        return torch.cat(parts, 1)
+
+    def augmented(self, batch: Batch) -> Batch:
+        """The batch as training sees it."""
+        return self.preprocess.shifted(batch, self.config.random_shift) if batch and self.config.random_shift else batch
 
     def action_mask(self, obs: Any) -> Tensor | None:
         return obs[self.config.action_mask_key] if self._masked else None
@@ -182,7 +214,7 @@ class Model(nn.Module):
     @property
     def is_builtin(self) -> bool:
         """Whether none of it is the user's code, which may keep state or branch on values."""
-        return type(self) is Model and not self.config.custom_model
+        return type(self) is Model and not (self.config.custom_model or self.config.pretrained_encoder)
 
     @property
     def reads_whole_batch(self) -> bool:
@@ -201,7 +233,9 @@ class Model(nn.Module):
         return [*(self.value_tower.parameters() if self.value_tower else ()), *self.value_head.parameters()]
 
     def batch_shape(self, n_step: int = 0, gamma: float = 1.0) -> BatchShape:
-        """How this model reads steps that hold no states: singly, or as sequences with burn-in."""
+        """How this model reads steps that hold no states: singly, as sequences with burn-in, or as windows."""
+        if (chunks := self.config.chunks).length:
+            return BatchShape(n_step=n_step, gamma=gamma, history=chunks.history, chunk=chunks.length)
         seq_len = self.config.max_seq_len if self.is_recurrent else 0
         return BatchShape(seq_len, min(self.config.burn_in, seq_len), n_step, gamma)
 

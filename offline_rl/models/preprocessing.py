@@ -1,12 +1,16 @@
 """Raw values to the floats that networks read. It lives in the model, so it travels with the weights."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from gymnasium.spaces import Box, Space
 from torch import Tensor, nn
 
 from offline_rl.core import spaces
-from offline_rl.core.batch import Tree, leaves, with_leaves
+from offline_rl.core.batch import Batch, Tree, leaves, with_leaves
+from offline_rl.models.config import ModelConfig
+from offline_rl.models.pictures import Layout
 
 CLIP = 10.0
 
@@ -90,6 +94,19 @@ class Pixels(nn.Module):
         return x / 255
 
 
+class Brightness(Standardize):
+    """For pictures that are not bytes. One scale serves all pixels, so that a thing looks the same wherever it is."""
+
+    def __init__(self, space: Box) -> None:
+        super().__init__(())
+        if space.is_bounded() and 0 < (span := float(space.high.max()) - float(space.low.min())) < 1e9:
+            self.shift.fill_(float(space.low.min()))
+            self.scale.fill_(1 / span)
+
+    def update(self, rows: np.ndarray) -> None:
+        super().update(rows[:: -(-len(rows) // 256)].reshape(-1))
+
+
 class Floats(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return x.float()
@@ -98,17 +115,20 @@ class Floats(nn.Module):
 class Preprocessor(nn.Module):
     """Keeps an observation's structure: vectors standardised, byte images in [0, 1], discrete leaves one-hot."""
 
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: Space, config: ModelConfig | None = None) -> None:
         super().__init__()
-        self.structure = spaces.space_tree(space)
-        self.parts = nn.ModuleList(self._part(leaf) for leaf in leaves(self.structure))
+        self.structure, config = spaces.space_tree(space), config or ModelConfig()
+        self.parts = nn.ModuleList(self._part(leaf, config) for leaf in leaves(self.structure))
+        self.layouts = [Layout(leaf.shape) if config.sees_picture(leaf) else None for leaf in leaves(self.structure)]
 
     @staticmethod
-    def _part(leaf: Space) -> nn.Module:
+    def _part(leaf: Any, config: ModelConfig) -> nn.Module:
         if spaces.is_categorical(leaf):
             return OneHot(leaf)
-        if spaces.is_image(leaf) and leaf.dtype == np.uint8:
+        if config.sees_picture(leaf) and leaf.dtype == np.uint8:
             return Pixels()
+        if config.sees_picture(leaf) and config.image_encoder == "spatial_softmax":
+            return Brightness(leaf)
         return Standardize(leaf.shape) if isinstance(leaf, Box) else Floats()
 
     def update(self, obs: Tree) -> None:
@@ -124,6 +144,28 @@ class Preprocessor(nn.Module):
             for part, x in zip(self.parts, leaves(obs))
         )
         return with_leaves(self.structure, noisy)
+
+    def shifted(self, batch: Batch, fraction: float) -> Batch:
+        """Each row's raw pictures, past and next ones too, moved at random by up to a fraction of their side."""
+        device = leaves(batch["obs"])[0].device
+        reaches = [int(fraction * layout.side) if layout else 0 for layout in self.layouts]
+        offsets = [torch.randint(-x, x + 1, (batch.count, 2), device=device) if x else None for x in reaches]
+
+        def moved(name: str, column: Tree) -> Tree:
+            if name == "burn_in":
+                return Batch(column, obs=moved("obs", column["obs"]))
+            parts = zip(leaves(column), self.layouts, offsets)
+            return with_leaves(
+                column, (x if by is None or not layout else layout.shifted(x, by) for x, layout, by in parts)
+            )
+
+        names = [name for name in ("obs", "past_obs", "new_obs", "burn_in") if name in batch]
+        return type(batch)(batch, **{name: moved(name, batch[name]) for name in names})
+
+    def vectors(self, obs: Tree) -> list[Tensor]:
+        """The preprocessed leaves that are not pictures, each flat behind its first axis."""
+        parts = zip(self.parts, leaves(obs), self.layouts)
+        return [part(x).reshape(x.shape[0], -1) for part, x, layout in parts if not layout]
 
     def forward(self, obs: Tree) -> Tree:
         return with_leaves(self.structure, (part(x) for part, x in zip(self.parts, leaves(obs))))

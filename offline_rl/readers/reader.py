@@ -90,14 +90,16 @@ class Reader:
 
     def _pass(self, rng: np.random.Generator | None) -> Iterator[Dataset]:
         if isinstance(self.demos, Spool):
-            return self.demos.pools(rng, whole_episodes=bool(self.shape.seq_len or self.prepare))
+            return self.demos.pools(rng, whole_episodes=bool(self.shape.seq_len or self.shape.chunk or self.prepare))
         return iter([self.demos])
 
     def _on_device(self, dataset: Dataset) -> tuple[Steps, np.ndarray]:
         """The steps, and the rows from which a transition or a sequence may start."""
         dataset = self.prepare(dataset) if self.prepare else dataset
         # Recorded states belong to another network, and previous actions are derived afresh.
-        batch = dataset.batch.without("state_in", "prev_actions", "prev_rewards", "is_first", "mask", "burn_in")
+        batch = dataset.batch.without(
+            "state_in", "prev_actions", "prev_rewards", "is_first", "mask", "burn_in", "past_obs", "future_actions"
+        )
         if self.columns is not None:
             if "infos" in self.columns:
                 batch.setdefault("infos", object_column([{}] * dataset.steps))

@@ -1,4 +1,4 @@
-"""Stored steps, and the two shapes in which learners read them: transitions and sequences."""
+"""Stored steps, and the shapes in which learners read them: transitions, windows and sequences."""
 
 from dataclasses import dataclass
 
@@ -23,6 +23,9 @@ class BatchShape:
     n_step: int = 0
     """Rewrite `rewards` and `new_obs` to span up to this many steps, and add `discounts`; 0 leaves them."""
     gamma: float = 1.0
+    history: int = 1
+    chunk: int = 0
+    """Windows: add `past_obs`, `[B, history - 1]` with the newest first, and `future_actions`, `[B, chunk - 1]`."""
 
     def rows_for(self, steps: int) -> int:
         """How many rows a batch of about `steps` steps has."""
@@ -54,8 +57,17 @@ class Steps:
         """One transition, or one sequence, from each of `rows`."""
         if shape.seq_len:
             return self._sequences(rows, shape)
-        if not shape.n_step:
-            return self._rows(self.columns, rows)
+        batch = self._transitions(rows, shape) if shape.n_step else self._rows(self.columns, rows)
+        if shape.chunk:
+            past, future = (
+                _follow_to_edge(self.previous_row, rows, shape.history),
+                _follow_to_edge(self.next_row, rows, shape.chunk),
+            )
+            batch["past_obs"] = self._rows(self.columns.select("obs"), past[:, 1:])["obs"]
+            batch["future_actions"] = self._rows(self.columns.select("actions"), future[:, 1:])["actions"]
+        return batch
+
+    def _transitions(self, rows: np.ndarray, shape: BatchShape) -> Batch:
         window = _follow(self.next_row, rows, shape.n_step)
         targets, lengths = self._n_step(window, shape.gamma)
         last = window[lengths - 1, np.arange(len(rows))]
@@ -127,3 +139,10 @@ def _follow(links: np.ndarray, rows: np.ndarray, length: int) -> np.ndarray:
     for _ in range(length - 1):
         window.append(np.where(window[-1] == NO_ROW, NO_ROW, links[window[-1]]))
     return np.stack(window)
+
+
+def _follow_to_edge(links: np.ndarray, rows: np.ndarray, length: int) -> np.ndarray:
+    """`[B, length]`: the same, but where the episode ends its last row is repeated."""
+    window = _follow(links, rows, length)
+    reached = np.minimum(np.arange(length)[:, None], (window != NO_ROW).sum(0) - 1)
+    return np.take_along_axis(window, reached, 0).T

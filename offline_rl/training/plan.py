@@ -13,6 +13,7 @@ from offline_rl.algorithms.base import Trainable
 from offline_rl.algorithms.config import AlgorithmConfig, RunConfig, Task
 from offline_rl.algorithms.sources import Source
 from offline_rl.core import spaces
+from offline_rl.core.batch import named_leaves
 from offline_rl.core.environments import env_spaces
 from offline_rl.core.errors import OfflineRLError, warn
 from offline_rl.core.options import dotted
@@ -21,9 +22,10 @@ from offline_rl.data.demos import Demos, check_legal
 from offline_rl.data.loading import Sources
 from offline_rl.data.spool import Spool
 from offline_rl.learning.team import ALONE, Team
+from offline_rl.models.config import ModelConfig
 from offline_rl.readers.demonstrations import Demonstrations
 from offline_rl.runs.run import Run
-from offline_rl.training.hardware import choose_device
+from offline_rl.training import hardware
 from offline_rl.workers.pool import worker_count
 
 
@@ -89,8 +91,8 @@ class Plan:
     @property
     def python_names(self) -> list[str]:
         """What a worker has to find by `module:name`."""
-        model = self.config.model.custom_model if isinstance(self.config, AlgorithmConfig) else ""
-        return [self.algorithm, self.env or "", model]
+        model = self.config.model if isinstance(self.config, AlgorithmConfig) else ModelConfig()
+        return [self.algorithm, self.env or "", model.custom_model, model.pretrained_encoder]
 
 
 def make_plan(request: Request, team: Team = ALONE) -> Plan:
@@ -113,15 +115,17 @@ def make_plan(request: Request, team: Team = ALONE) -> Plan:
         _check_support(name, kind, both[1])
 
     settled = (kind.inherited_options(init.options) if init else {}) | dict(given)
-    task = Task(*both, request.steps, data, init is not None, workers, settled)
+    task = Task(*both, request.steps, data, init is not None, workers, settled, hardware.may_use_gpu(request.device))
     defaults = _intervals(request, kind.source) | kind.defaults(task)
     config = kind.Config.build(defaults, settled)
     if config.evaluation_interval and env is None:
         raise OfflineRLError("evaluation_interval needs an environment. Name one with --env, or set it to 0.")
+    if isinstance(config, AlgorithmConfig):
+        _check_model(name, kind, config.model, task)
     if data is not None:
         _check_demos(request, kind, config, data)
     _warn_of_idle_options(config, task, given, dotted(kind.Config().as_dict()) | defaults)
-    device = choose_device(request.device, config, task, team)
+    device = hardware.choose_device(request.device, config, task, team)
     return Plan(
         name, kind, env, task, demos, config, request.seed or 0, device, init, request.compile, request.ray, team
     )
@@ -149,6 +153,16 @@ def _check_support(name: str, kind: type[Trainable], action_space: Space) -> Non
     if not kind.supports(action_space):
         able = ", ".join(other for other, algorithm in ALGORITHMS.items() if algorithm.supports(action_space))
         raise OfflineRLError(f"{name} cannot choose actions from {action_space}. These algorithms can: {able}.")
+
+
+def _check_model(name: str, kind: type[Trainable], model: ModelConfig, task: Task) -> None:
+    if model.chunks.length and not kind.learns_chunks:
+        able = ", ".join(other for other, algorithm in ALGORITHMS.items() if algorithm.learns_chunks)
+        raise OfflineRLError(f"{name} cannot train a chunked policy, from --init or model.chunks.length. Use {able}.")
+    for path, leaf in named_leaves(spaces.space_tree(task.observation_space), "obs"):
+        is_grid = len(leaf.shape) > 1 and sorted(leaf.shape)[-2] >= 16
+        if is_grid and not model.sees_picture(leaf) and model.replaced_part != "encoder":
+            warn(f"{path}, of shape {leaf.shape}, is read as a flat vector. For a picture, give it [H, W, C].")
 
 
 def _check_demos(request: Request, kind: type[Trainable], config: RunConfig, demos: Demos) -> None:

@@ -28,7 +28,7 @@ def pretrain(algorithm: Algorithm, updates: int, demos: Demos, seed: int) -> dic
     """Fit the policy to the demonstrations alone. Gives the loss over the last tenth, and the seconds spent."""
     log.info("Cloning the demonstrations for %s updates.", f"{updates:,}")
     started, learner, averages = time.perf_counter(), Learner(algorithm, updates, hooks=False), Averages()
-    reader = algorithm.model.make_reader(demos, seed=derive_seed(seed, "clone"))
+    reader = algorithm.model.make_reader(demos, algorithm.config.train_batch_size, derive_seed(seed, "clone"))
     for update in range(updates):
         learner.advance(update)
         loss = learner.update(reader.next()).metrics.get("policy_loss")

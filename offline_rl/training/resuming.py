@@ -6,6 +6,7 @@ import re
 import warnings
 from typing import Any
 
+from offline_rl.algorithms import trainable_named
 from offline_rl.core import imports, spaces
 from offline_rl.core.errors import DataError, OfflineRLError, warn
 from offline_rl.core.options import dotted
@@ -39,7 +40,7 @@ def settings_of(plan: Plan) -> dict[str, Any]:
 
 def plan_the_rest(run: Run, steps_done: int | None, request: Request, team: Team) -> tuple[Plan, dict[str, Any]]:
     """A plan and its settings. What `request` leaves out is as it was, and what it gives must not differ."""
-    saved, options = run.settings, dotted(run.options)
+    saved = run.settings
     _refuse_changes(
         run,
         {
@@ -48,6 +49,8 @@ def plan_the_rest(run: Run, steps_done: int | None, request: Request, team: Team
             "--seed": (saved["seed"], request.seed),
         },
     )
+    # An option that is newer than the run gets its config's own default, which is what used to happen.
+    options = dotted(trainable_named(request.algorithm).Config().as_dict()) | dotted(run.options)
     if request.init and "init" not in saved:
         _refuse_changes(run, {"--init": (None, str(request.init.path))})
     starts_from_init = steps_done is None and "init" in saved
@@ -64,7 +67,7 @@ def plan_the_rest(run: Run, steps_done: int | None, request: Request, team: Team
     )
     plan, settings = _plan_with_same_demos(run, complete, team)
 
-    settled = complete.options.keys() - _FREE_TO_CHANGE  # an option that is newer than the run takes its default
+    settled = complete.options.keys() - _FREE_TO_CHANGE
     _refuse_changes(
         run, {key: (options.get(key), x) for key, x in dotted(plan.config.as_dict()).items() if key in settled}
     )

@@ -11,7 +11,7 @@ from typing import Any
 
 import gymnasium
 
-from offline_rl.acting.evaluation import score
+from offline_rl.acting.evaluation import Evaluation, score
 from offline_rl.core import files, imports, seeding
 from offline_rl.core.environments import EnvLike, make_env
 from offline_rl.core.errors import OfflineRLError
@@ -83,8 +83,8 @@ class Trainer:
                 "--init and --out name the same run, which would be lost. Use --resume, or another --out."
             )
         given = dotted(options or {})
-        if "model.custom_model" in given:
-            given["model.custom_model"] = imports.name_of(given["model.custom_model"])
+        for key in given.keys() & {"model.custom_model", "model.pretrained_encoder"}:
+            given[key] = imports.name_of(given[key])
         if isinstance(env, gymnasium.Env):
             raise OfflineRLError("Give an environment's id, or a function that makes one, not an instance.")
         name, env_name = imports.name_of(algorithm), None if env is None else imports.name_of(env)
@@ -201,14 +201,24 @@ class Trainer:
     def _row(self, loop: Loop, env: gymnasium.Env | None) -> Row:
         clock = {"steps": loop.steps, "seconds": loop.seconds}
         row = clock | loop.report() | clock  # first in the row, and safe from a user's metric of the same name
+        seeds = [
+            seeding.derive_seed(self._plan.seed, "evaluation", i) for i in range(self._plan.config.evaluation_duration)
+        ]
+        played: list[Evaluation] = []
+
+        def evaluate() -> Evaluation:
+            assert env is not None
+            played.append(score(env, loop.agent(), seeds))
+            return played[-1]
+
+        if loop.remaining <= 0:
+            loop.settle(None if env is None else evaluate)
         if env is not None:
-            episodes = range(self._plan.config.evaluation_duration)
-            seeds = [seeding.derive_seed(self._plan.seed, "evaluation", i) for i in episodes]
-            result = score(env, loop.agent(), seeds).as_dict()
+            result = evaluate().as_dict()
             for name in ("return_mean", "return_std", "length_mean", "success_rate"):
                 if result[name] is not None:
                     row[f"evaluation/{name}"] = result[name]
-            row["evaluation/steps"] = sum(result["lengths"])
+            row["evaluation/steps"] = sum(sum(each.lengths) for each in played)
         return self._team.gather(row)[0]
 
     def _save(self, loop: Loop, row: Row | None) -> None:

@@ -22,6 +22,7 @@ class Online(Algorithm):
         imitation = config.imitation
         cloning = BCConfig(
             lr=imitation.clone_lr,
+            train_batch_size=imitation.batch_size,
             final_lr_fraction=0.0,
             observation_noise=imitation.observation_noise,
             fixed_spread=imitation.exploration_std > 0,

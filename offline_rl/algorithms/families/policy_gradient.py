@@ -97,7 +97,7 @@ class PolicyGradient(Online):
 
     @classmethod
     def defaults(cls, task: Task) -> dict[str, Any]:
-        defaults: dict[str, Any] = {"num_envs": 8}
+        defaults = super().defaults(task) | {"num_envs": 8}
         if task.starts_skilled:
             defaults |= {"critic_warmup_steps": task.steps * 3 // 100, "gamma": 0.995}
             # A step's KL grows with the number of dimensions and the square of the rate.
@@ -139,6 +139,10 @@ class PolicyGradient(Online):
             self.return_moments.load_state_dict(weights["return_moments"])
         return fits
 
+    def augmented(self, batch: Batch) -> Batch:
+        """`postprocess` has done it once, so that the old policy and the new see the same pictures."""
+        return batch
+
     def observe(self, batch: Batch) -> None:
         """Take collected rewards into the scale that `postprocess` divides by."""
         if not self.config.normalize_rewards:
@@ -158,7 +162,7 @@ class PolicyGradient(Online):
         One pass over all rows gives the same numbers as a pass per step would, at a fraction of the cost.
         """
         config, device = self.config, self.model.device
-        steps = to_tensors(batch, device)
+        steps = self.model.augmented(to_tensors(batch, device))
         distribution, value, state, _ = self.model(steps)
         values = to_numpy(value) if config.use_critic else np.zeros(batch.count, np.float32)
         cuts, next_values = fragment_ends(batch), np.roll(values, -1)
@@ -182,6 +186,7 @@ class PolicyGradient(Online):
             advantages = (advantages - advantages.mean()) / max(advantages.std(), 1e-4)
         return Batch(
             batch,
+            obs=to_numpy(steps["obs"]) if config.model.random_shift else batch["obs"],
             action_logp=to_numpy(distribution.log_prob(steps["actions"])),
             action_dist_inputs=to_numpy(distribution.inputs),
             vf_preds=values,

@@ -76,10 +76,11 @@ class QLearning(Algorithm):
     @classmethod
     def defaults(cls, task: Task) -> dict[str, Any]:
         layers = {"model.fcnet_hiddens": [128, 128], "model.fcnet_activation": "relu", "model.weight_init": "xavier"}
-        return layers | {
-            "model.squash_actions": not isinstance(task.action_space, Discrete),
-            "model.vf_share_layers": True,
-        }
+        return (
+            super().defaults(task)
+            | layers
+            | {"model.squash_actions": not isinstance(task.action_space, Discrete), "model.vf_share_layers": True}
+        )
 
     @classmethod
     def inherited_options(cls, earlier: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,11 +3,13 @@
 import collections
 import functools
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Space
 
+from offline_rl.acting.evaluation import Evaluation
 from offline_rl.acting.model_policy import ModelPolicy
 from offline_rl.acting.policy import Agent, TrainablePolicy
 from offline_rl.algorithms.base import Algorithm
@@ -54,6 +56,9 @@ class Loop:
     def agent(self) -> Agent:
         raise NotImplementedError
 
+    def settle(self, evaluate: Callable[[], Evaluation] | None) -> None:
+        """Called before the last row."""
+
     def weights(self) -> dict[str, Any]:
         """What a checkpoint holds."""
         raise NotImplementedError
@@ -92,7 +97,10 @@ class LearnerLoop(Loop):
         return self.learner.compile_seconds
 
     def agent(self) -> Agent:
-        return ModelPolicy(self.learner.algorithm.model).agent()
+        return ModelPolicy(self.learner.algorithm.acting_model).agent()
+
+    def settle(self, evaluate: Callable[[], Evaluation] | None) -> None:
+        self.learner.algorithm.settle(evaluate)
 
     def weights(self) -> dict[str, Any]:
         return {name: part.state_dict() for name, part in self.learner.algorithm.checkpoint_parts().items()}

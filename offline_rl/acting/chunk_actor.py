@@ -1,0 +1,40 @@
+"""Executing a chunked policy one action at a time. `load_policy` and exports share this step."""
+
+import torch
+from torch import Tensor
+
+from offline_rl.core import spaces
+from offline_rl.core.batch import Batch, Tree, leaves, with_leaves
+from offline_rl.models.chunks import Chunks
+from offline_rl.models.model import Model
+from offline_rl.models.recurrent import State, select_state
+
+
+class ChunkActor:
+    """The state holds the episode's step count, the queued actions and the past observations. It starts as zeros."""
+
+    def __init__(self, model: Model) -> None:
+        self.model, self.executed = model, model.head.executed
+
+    def initial_state(self) -> State:
+        model, past = self.model, self.model.config.chunks.history - 1
+        history = [(past, *leaf.shape) for leaf in spaces.leaf_spaces(model.observation_space)] if past else []
+        return tuple(torch.zeros(shape) for shape in ((), (self.executed, *model.head.shape), *history))
+
+    def __call__(self, obs: Tree, state: State, explore: bool = False) -> tuple[Tensor, State]:
+        count, queue, *past = state
+        newest = [leaf.float()[:, None] for leaf in leaves(obs)]
+        past = list(select_state(count > 0, tuple(past), tuple(x.expand_as(old) for x, old in zip(newest, past))))
+        is_due = count % self.executed == 0
+        if torch.compiler.is_exporting() or is_due.any():  # an export cannot branch, and so plans at every step
+            batch = Batch(obs=obs, past_obs=with_leaves(obs, iter(past))) if past else Batch(obs=obs)
+            (queue,) = select_state(is_due, (self._plan(batch, count, explore),), (queue,))
+        past = [torch.cat([x, old[:, :-1]], 1) for x, old in zip(newest, past)]
+        period = self.executed * len(self.model.head.noises)  # wrapping keeps the count exact in a float
+        return queue[:, 0], (count % period + 1, torch.cat([queue[:, 1:], queue[:, :1]], 1), *past)
+
+    def _plan(self, batch: Batch, count: Tensor, explore: bool) -> Tensor:
+        chunks, noises = self.model.distribution(batch), self.model.head.noises
+        assert isinstance(chunks, Chunks)
+        noise = noises.index_select(0, count.long() // self.executed % len(noises))
+        return chunks.plan(torch.randn_like(noise) if explore else noise)[:, : self.executed]

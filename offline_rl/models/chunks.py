@@ -1,0 +1,124 @@
+"""A head that plans several actions at once, from a short history, by flow matching (Lipman et al. 2023)."""
+
+import math
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box
+from torch import Tensor, nn
+
+from offline_rl.core.errors import OfflineRLError
+from offline_rl.models.config import ChunksConfig
+from offline_rl.models.distributions import Distribution
+from offline_rl.models.preprocessing import CLIP
+
+_STORED_NOISES = 97
+
+
+class ResidualBlock(nn.Sequential):
+    def __init__(self, width: int) -> None:
+        super().__init__(nn.LayerNorm(width), nn.Linear(width, width), nn.SiLU(), nn.Linear(width, width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + super().forward(x)
+
+
+class ChunkHead(nn.Module):
+    """Reads frames `[B, history, F]`, the newest first, whose first `known` numbers are not learned.
+
+    Least squares on those explain part of a chunk, and the flow models the rest. Where actions are positions, that
+    finds relative actions without being told which input is the position.
+    """
+
+    change_scale: Tensor
+    linear: Tensor
+    offset: Tensor
+    spread: Tensor
+    noises: Tensor
+    """For acting. Plan n of every episode starts from the same one, in this package and in an export."""
+    chosen_length: Tensor
+    """How many actions to execute, where the config leaves it open. It is 0 until the head has seen data."""
+
+    def __init__(self, frame_size: int, known: int, space: Box, config: ChunksConfig) -> None:
+        super().__init__()
+        self.config, self.shape, self.known = config, space.shape, known
+        size, width = config.length * math.prod(space.shape), config.width
+        self.register_buffer("change_scale", torch.ones(config.history - 1, frame_size))
+        self.register_buffer("linear", torch.zeros(config.history * known, size))
+        self.register_buffer("offset", torch.zeros(size))
+        self.register_buffer("spread", torch.ones(size))
+        self.register_buffer("noises", torch.randn(_STORED_NOISES, size))
+        self.register_buffer("chosen_length", torch.zeros(()))
+        self.context_layer = nn.Linear(config.history * frame_size, width)
+        self.chunk_layer = nn.Linear(size + 1, width, bias=False)
+        blocks = (ResidualBlock(width) for _ in range(config.blocks))
+        self.trunk = nn.Sequential(*blocks, nn.LayerNorm(width), nn.Linear(width, size))
+
+    @property
+    def executed(self) -> int:
+        return self.config.executed or max(int(self.chosen_length), 1)
+
+    def _context(self, frames: Tensor, change_scale: Tensor) -> Tensor:
+        """The newest frame, and each change. Changes are small beside frames, so they get a scale of their own."""
+        changes = (frames[:, :-1] - frames[:, 1:]) * change_scale
+        return torch.cat([frames[:, :1], changes.clamp(-CLIP, CLIP)], 1)
+
+    @torch.no_grad()
+    def fit(self, known_frames: Tensor, chunks: Tensor) -> None:
+        deviations = (known_frames[:, :-1] - known_frames[:, 1:]).square().mean(0).sqrt()
+        self.change_scale[:, : self.known] = torch.where(deviations > 1e-4, 1 / deviations, 1.0)
+        inputs = self._context(known_frames, self.change_scale[:, : self.known]).flatten(1).double().numpy()
+        targets = chunks.flatten(1).double().numpy()
+        centred, ridge = inputs - inputs.mean(0), 1e-3 * len(inputs) * np.eye(inputs.shape[1])
+        linear = np.linalg.solve(centred.T @ centred + ridge, centred.T @ (targets - targets.mean(0)))
+        rest = targets - inputs @ linear
+        spread = np.maximum(rest.std(0), 0.01 * targets.std(0) + 1e-6 * np.abs(targets).mean(0) + 1e-12)
+        for buffer, values in ((self.linear, linear), (self.offset, rest.mean(0)), (self.spread, spread)):
+            buffer.copy_(torch.from_numpy(values))
+
+    def forward(self, frames: Tensor, future_actions: Tensor | None = None) -> "Chunks":
+        context = self._context(frames, self.change_scale)
+        explained = context[..., : self.known].flatten(1) @ self.linear + self.offset
+        return Chunks(self, self.context_layer(context.flatten(1)), explained, future_actions)
+
+    def velocity(self, context: Tensor, point: Tensor, time: Tensor) -> Tensor:
+        return self.trunk(context + self.chunk_layer(torch.cat([point, 4 * time - 2], -1)))
+
+
+class Chunks(Distribution):
+    """Plans that start at each step. As a distribution it is that of their first actions, and has no likelihood."""
+
+    def __init__(self, head: ChunkHead, context: Tensor, explained: Tensor, future_actions: Tensor | None) -> None:
+        self.head, self.context, self.explained, self.future_actions = head, context, explained, future_actions
+
+    def plan(self, noise: Tensor) -> Tensor:
+        """`[B, length, ...]` in the environment's units: Euler steps along the flow from `noise`."""
+        head, steps = self.head, self.head.config.sampling_steps
+        point = noise if steps else torch.zeros_like(noise)
+        for step in range(steps or 1):
+            time = torch.full_like(point[:, :1], step / (steps or 1))
+            point = point + head.velocity(self.context, point, time) / (steps or 1)
+        return (self.explained + head.spread * point).reshape(-1, head.config.length, *head.shape)
+
+    def sample(self) -> Tensor:
+        return self.plan(torch.randn_like(self.explained))[:, 0]
+
+    def mode(self) -> Tensor:
+        return self.plan(self.head.noises[0].expand_as(self.explained))[:, 0]
+
+    def imitation_loss(self, actions: Tensor) -> Tensor:
+        """`|v(x_t, t) - (x_1 - x_0)|^2` on the line from noise x_0 to x_1: these actions, and those that followed."""
+        if self.future_actions is None:
+            raise OfflineRLError("A chunked policy imitates batches that have future_actions. Use its make_reader.")
+        chunk = torch.cat([actions[:, None], self.future_actions], 1).flatten(1)
+        end = (chunk - self.explained) / self.head.spread
+        start, time = torch.randn_like(end), torch.rand_like(end[:, :1])
+        if not self.head.config.sampling_steps:
+            start, time = 0 * start, 0 * time
+        return (self.head.velocity(self.context, torch.lerp(start, end, time), time) - (end - start)).square().mean(-1)
+
+    def log_prob(self, actions: Tensor) -> Tensor:
+        raise OfflineRLError("A chunked policy has no likelihood. Use imitation_loss(actions), mode() or sample().")
+
+    def entropy(self) -> Tensor:
+        return self.log_prob(self.explained)
