@@ -20,7 +20,7 @@ from offline_rl.acting.random_actions import RandomActions
 from offline_rl.core import files, imports
 from offline_rl.core.addresses import without_credentials
 from offline_rl.core.batch import leaves, take
-from offline_rl.core.environments import EnvLike, env_id, make_env
+from offline_rl.core.environments import Environment, EnvLike, env_id, make_env
 from offline_rl.core.errors import DataError, OfflineRLError, warn
 from offline_rl.core.seeding import derive_seed, seed_globals
 from offline_rl.data.episode_set import EpisodeSet
@@ -39,6 +39,7 @@ def record(
     *,
     episodes: int,
     out: str | os.PathLike[str],
+    env_args: Mapping[str, Any] | None = None,
     seed: int = 0,
     noise: float = 0.0,
     append: bool = False,
@@ -69,7 +70,7 @@ def record(
         raise OfflineRLError("One keyboard plays one episode at a time. Leave out --workers and --ray.")
     if policy != "keyboard" and (keys or fps is not None):
         raise OfflineRLError("--key and --fps are for --policy keyboard.")
-    tally = Tally()
+    tally, env = Tally(), Environment(env, env_args or {})
     with contextlib.ExitStack() as stack:
         player = stack.enter_context(contextlib.closing(_Player(env, policy, noise, seed, keys=keys, fps=fps)))
         if workers:
@@ -107,7 +108,7 @@ def _in_workers(pool: WorkerPool, ids: range) -> Iterator[EpisodeSet]:
 
 class _Player:
     def __init__(
-        self, env: EnvLike, policy: PolicyLike, noise: float, seed: int, worker: int = 0, **keyboard: Any
+        self, env: Environment, policy: PolicyLike, noise: float, seed: int, worker: int = 0, **keyboard: Any
     ) -> None:
         self.env, self.noise, self.seed = make_env(env, render=policy == "keyboard"), noise, seed
         self.random = RandomActions(self.env.action_space)
@@ -117,7 +118,7 @@ class _Player:
         self.owns_generators = isinstance(policy, str) or worker > 0
         own_name = getattr(policy, "__name__", type(policy).__name__)
         name = Path(policy).name if isinstance(policy, str | os.PathLike) else own_name
-        metadata = {"policy": name, "noise": noise, "seed": seed}
+        metadata = {"policy": name, "noise": noise, "seed": seed} | ({"env_args": dict(env.args)} if env.args else {})
         self.header = Header(self.env.observation_space, self.env.action_space, env_id(self.env), metadata)
         self.builder = EpisodeBuilder(self.header)
 

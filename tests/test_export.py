@@ -41,6 +41,7 @@ CASES = {
     "beta": ("ppo", SHIFTED, {"model.action_distribution": "beta"}),
     "lstm": ("td3", SHIFTED, MEMORY | {"model.lstm_use_prev_reward": True}),
     "nested-lstm": ("ppo", (NESTED, SPACES["scalar-nested"][1]), MEMORY),
+    "flow-nested": ("flow", (NESTED, Box(-1, 1, (2, 2))), {"model.chunks.executed": 3, "model.chunks.history": 3}),
     "own-memory": ("bc", SHIFTED, {"model.custom_model": StartsAwake}),
     "own-forward": ("bc", SHIFTED, MEMORY | {"model.custom_model": OwnForward}),
 }

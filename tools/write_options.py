@@ -31,7 +31,7 @@ SECTIONS = {
 def described(config, prefix=""):
     for name, field in config.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, Options):
-            yield from described(field.annotation, f"{name}.")
+            yield from described(field.annotation, f"{prefix}{name}.")
         else:
             yield prefix + (field.alias or name), field.description
 

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import gymnasium
 import numpy as np
-from gymnasium.spaces import Space
+from gymnasium.spaces import Dict, Space
 
 from offline_rl.core import spaces
 from offline_rl.core.batch import Batch, Tree, take
@@ -62,10 +62,10 @@ class Agent:
 
     def for_env(self, env: gymnasium.Env) -> "Agent":
         """The same policy, answering in the dtypes and bounds of an environment that it fits."""
-        spaces.check_fit(
-            "The policy", (self.observation_space, self.action_space), (env.observation_space, env.action_space)
-        )
-        return Agent(self.policy, env.observation_space, env.action_space, self.needs_reward)
+        own = self.observation_space
+        seen = spaces.narrowed(env.observation_space, list(own) if isinstance(own, Dict) else ())
+        spaces.check_fit("The policy", (own, self.action_space), (seen, env.action_space))
+        return Agent(self.policy, seen, env.action_space, self.needs_reward)
 
     def reset(self) -> None:
         self._state = initial_state(self.policy, 1)

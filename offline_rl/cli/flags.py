@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from offline_rl.cli.shell import stacked
+from offline_rl.core.errors import OfflineRLError
 
 
 def _pairs(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
@@ -26,6 +27,15 @@ def _size(text: str) -> int:
 
 def _limits(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> dict[str, int]:
     return {name: _size(value) for name, value in _pairs(context, parameter, given).items()}
+
+
+def _env_args(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> dict[str, Any] | None:
+    from offline_rl.core.options import parse_assignment
+
+    try:
+        return dict(parse_assignment(text, "--env-arg") for text in given) or None
+    except OfflineRLError as error:
+        raise click.UsageError(str(error)) from None
 
 
 def _keys(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> dict[str, Any] | None:
@@ -56,8 +66,17 @@ checkpoint = click.option(
     help="Which policy of the run.",
 )
 overwrite = click.option("--overwrite", is_flag=True, help="Replace an existing output.")
-env_for_spaces = click.option(
-    "--env", metavar="ENV", help="Take the spaces from this environment, and fit the data to them."
+env_args = click.option(
+    "--env-arg",
+    "env_args",
+    metavar="KEY=VALUE",
+    multiple=True,
+    callback=_env_args,
+    help="A keyword for making the environment. The value is TOML.",
+)
+env_for_spaces = stacked(
+    click.option("--env", metavar="ENV", help="Take the spaces from this environment, and fit the data to them."),
+    env_args,
 )
 salvage = click.option("--salvage", is_flag=True, help="Leave out damaged episodes, and report them.")
 

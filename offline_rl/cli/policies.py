@@ -12,6 +12,7 @@ from offline_rl.cli.shell import Result, command, note, number, progress_bar, sh
 
 _MEASURES = {
     "evaluation/return_mean": "the highest evaluated return",
+    "evaluation/success_rate": "the highest rate of success",
     "validation_loss": "the lowest validation loss",
     "steps": "being the last",
 }
@@ -27,6 +28,7 @@ _MEASURES = {
 )
 @click.option("--episodes", type=click.IntRange(min=1), default=10, show_default=True, help="How many to record.")
 @click.option("--out", metavar="PATH", required=True, help="A .jsonl or .parquet file, or a folder/ for shards.")
+@flags.env_args
 @flags.seed
 @click.option(
     "--noise", type=click.FloatRange(0, 1), default=0.0, help="Probability that a random action replaces the policy's."
@@ -81,6 +83,7 @@ def _note_row(row: Result) -> None:
 @click.option(
     "--env", metavar="ENV", help="The environment to learn in, or for the offline learners to be evaluated in."
 )
+@flags.env_args
 @click.option("--demos", metavar="PATH", multiple=True, help="Demonstrations, in any format. May be repeated.")
 @click.option(
     "--steps",
@@ -112,8 +115,8 @@ def train(
 ) -> Result:
     """Train a policy.
 
-    ALGO is ppo, a3c, ddpg or td3, which learn in --env; bc, marwil, td3bc, iql or cql, which learn from --demos
-    alone; or module:name of your own policy class.
+    ALGO is ppo, a3c, ddpg or td3, which learn in --env; bc, flow, marwil, td3bc, iql or cql, which learn from
+    --demos alone; or module:name of your own policy class.
 
     \b
     Examples:
@@ -167,6 +170,7 @@ def _show_evaluation(result: Result) -> None:
 @command(_show_evaluation)
 @click.argument("run")
 @click.option("--env", metavar="ENV", help="The environment, if not the one that the run trained in.")
+@flags.env_args
 @click.option("--episodes", type=click.IntRange(min=1), default=100, show_default=True, help="How many to play.")
 @flags.seed
 @flags.checkpoint

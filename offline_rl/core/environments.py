@@ -2,7 +2,9 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Any, TypeAlias
 
@@ -12,20 +14,38 @@ from gymnasium.spaces import Space
 
 from offline_rl.core import imports
 from offline_rl.core.errors import OfflineRLError, located, summary
-from offline_rl.core.spaces import flat_size, space_tree
+from offline_rl.core.spaces import flat_size, narrowed, space_tree
 
 EnvLike: TypeAlias = str | Callable[[], gymnasium.Env]
 """A Gymnasium id, `module:Id`, `module:factory`, or a function that makes an environment."""
 
 
-def make_env(env: EnvLike, render: bool = False) -> gymnasium.Env:
+@dataclass(frozen=True)
+class Environment:
+    """An environment with keywords for making it, and the entries of its Dict observation to keep."""
+
+    env: EnvLike
+    args: Mapping[str, Any] = field(default_factory=dict)
+    obs_keys: Sequence[str] = ()
+
+    def __call__(self, render_mode: str | None = None) -> gymnasium.Env:
+        made = make_env(self.env, render=render_mode is not None, args=self.args)
+        if self.obs_keys and (space := narrowed(made.observation_space, self.obs_keys)) != made.observation_space:
+            return gymnasium.wrappers.TransformObservation(made, lambda obs: narrowed(obs, self.obs_keys), space)
+        return made
+
+    def __str__(self) -> str:
+        return imports.name_of(self.env)
+
+
+def make_env(env: EnvLike, render: bool = False, args: Mapping[str, Any] | None = None) -> gymnasium.Env:
     """With `render`, a function that takes a `render_mode` is asked for pictures. Others must set it themselves."""
     if isinstance(env, gymnasium.Env):
         raise OfflineRLError("Give an environment's id, or a function that makes one, not an instance.")
     try:
         factory = _factory(env)
         asks = render and (factory is None or _takes_render_mode(factory))
-        options: dict = {"render_mode": "rgb_array"} if asks else {}
+        options: dict[str, Any] = dict(args or {}) | ({"render_mode": "rgb_array"} if asks else {})
         made = factory(**options) if factory else gymnasium.make(str(env), **options)
     except OfflineRLError:
         raise
@@ -34,7 +54,8 @@ def make_env(env: EnvLike, render: bool = False) -> gymnasium.Env:
             f"Unknown environment '{env}': {error} For one that a package registers, write module:Id."
         ) from error
     except Exception as error:
-        raise OfflineRLError(f"Cannot make the environment '{imports.name_of(env)}': {summary(error)}") from error
+        hint = " Check --env-arg." if args else ""
+        raise OfflineRLError(f"Cannot make the environment '{imports.name_of(env)}': {summary(error)}{hint}") from error
     if not isinstance(made, gymnasium.Env):
         raise OfflineRLError(f"'{imports.name_of(env)}' gave a {type(made).__name__}, not a gymnasium.Env.")
     space_tree(made.observation_space)
@@ -98,6 +119,13 @@ def env_id(env: gymnasium.Env) -> str | None:
 def is_registered(name: str | None) -> bool:
     """Whether an id from a dataset is safe to make: it names no module, and Gymnasium already knows it."""
     return name is not None and ":" not in name and name in gymnasium.registry
+
+
+def are_plain(args: Any) -> bool:
+    """Whether keywords from a dataset are safe to pass on: numbers and single words, which name no file or module."""
+    if isinstance(args, Mapping | list):
+        return all(map(are_plain, args.values() if isinstance(args, Mapping) else args))
+    return isinstance(args, int | float) or (isinstance(args, str) and bool(re.fullmatch(r"[\w-]*", args)))
 
 
 class environment_failure:  # a class, because it is entered at every step and generators are slower

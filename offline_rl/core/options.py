@@ -91,16 +91,16 @@ def _as_lists(value: Any) -> Any:
     return [_as_lists(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def parse_assignment(text: str) -> tuple[str, Any]:
+def parse_assignment(text: str, flag: str = "--set") -> tuple[str, Any]:
     """`KEY=VALUE` with a TOML value. Shells strip quotes, so a bare word counts as a string."""
     key, equals, value = (part.strip() for part in text.partition("="))
     if not equals:
-        raise OfflineRLError(f"--set {text}: write it as KEY=VALUE, such as lr=3e-4.")
+        raise OfflineRLError(f"{flag} {text}: write it as KEY=VALUE, such as lr=3e-4.")
     try:
         return key, tomllib.loads(f"value = {value}")["value"]
     except tomllib.TOMLDecodeError as error:
         if value[:1] in ("[", "{", '"', "'"):
-            raise OfflineRLError(f"--set {text}: the value is not valid TOML ({error}).") from None
+            raise OfflineRLError(f"{flag} {text}: the value is not valid TOML ({error}).") from None
         return key, {"True": True, "False": False}.get(value, value)
 
 

@@ -47,6 +47,14 @@ def leaf_spaces(space: Space) -> list[Any]:
     return leaves(space_tree(space))
 
 
+def narrowed(whole: Any, keys: Sequence[str]) -> Any:
+    """A Dict space, or a value of one, with only those of `keys` that it has. Anything else stays as it is."""
+    if not keys or not isinstance(whole, Dict | dict):
+        return whole
+    kept = {key: member for key, member in whole.items() if key in keys}
+    return Dict(kept) if isinstance(whole, Dict) else kept
+
+
 def flat_size(space: Space) -> int:
     """The length of a value as one vector, with discrete leaves one-hot."""
     return sum(

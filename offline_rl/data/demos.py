@@ -3,7 +3,7 @@
 import collections
 import hashlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,13 +18,13 @@ from offline_rl.data.episode_set import DistinctIds
 from offline_rl.data.loading import Sources, Stream, datasets_of, listed, source_names
 from offline_rl.data.read_options import Limits
 from offline_rl.data.reading.chunks import joined
-from offline_rl.data.reading.fitting import fit
+from offline_rl.data.reading.fitting import fit, with_obs_keys
 from offline_rl.data.spool import Spool
 
 Demos: TypeAlias = Dataset | Spool
 
 
-def gather(sources: Sources | Spool, both: tuple[Space, Space] | None = None) -> Demos:
+def gather(sources: Sources | Spool, both: tuple[Space, Space] | None = None, obs_keys: Sequence[str] = ()) -> Demos:
     """`both` is an observation space and an action space. Datasets that are already in memory stay there."""
     if isinstance(sources, Spool):
         return sources
@@ -33,7 +33,7 @@ def gather(sources: Sources | Spool, both: tuple[Space, Space] | None = None) ->
         raise DataError("Give at least one set of demonstrations.")
     budgets = [part.options.limits.memory_bytes for part in parts if isinstance(part, Stream)]
     budget, in_memory = max(budgets, default=Limits().memory_bytes), all(isinstance(part, Dataset) for part in parts)
-    chunks, held, size = _agreeing_on_rewards([_fitted(part, both) for part in parts]), [], 0
+    chunks, held, size = _agreeing_on_rewards([_fitted(part, both, obs_keys) for part in parts]), [], 0
     for chunk in chunks:
         held.append(chunk)
         if (size := size + layout.size_in_bytes(chunk.batch)) > budget and not in_memory:
@@ -57,9 +57,10 @@ def digest(demos: Demos) -> str:
     return hashlib.sha256(b"".join(hashes[name].digest() for name in sorted(hashes))).hexdigest()[:32]
 
 
-def _fitted(source: Sources, both: tuple[Space, Space] | None) -> Iterator[Dataset]:
+def _fitted(source: Sources, both: tuple[Space, Space] | None, obs_keys: Sequence[str]) -> Iterator[Dataset]:
     name, clipped = ", ".join(source_names(source)), 0
     for chunk in datasets_of(source, {}):
+        chunk = with_obs_keys(chunk, obs_keys)
         try:
             chunk = fit(chunk, *both) if both else chunk
         except DataError as error:

@@ -37,6 +37,7 @@ class ReadKeywords(TypedDict, total=False):
     """`ReadOptions` as the keyword arguments of `load`, `stream` and the dataset tools."""
 
     env: EnvLike | None
+    env_args: Mapping[str, Any] | None
     columns: Mapping[str, str]
     policy: str | None
     action_units: Literal["env", "normalized"] | None
@@ -50,6 +51,8 @@ class ReadKeywords(TypedDict, total=False):
 class ReadOptions:
     env: EnvLike | None = None
     """Take the spaces from this environment, and fit the data to them."""
+    env_args: Mapping[str, Any] | None = None
+    """Keywords for making it."""
     columns: Mapping[str, str] = field(default_factory=dict)
     """Our column names to the file's. Several names with commas, or a pattern such as `joint_*`, make a vector."""
     policy: str | None = None
@@ -74,6 +77,8 @@ class ReadOptions:
         result = cls(**{**options, "limits": limits})
         if result.action_units not in (None, "env", "normalized"):
             raise DataError(f"action_units is 'env' or 'normalized', not {result.action_units!r}.")
+        if result.env_args and result.env is None:
+            raise DataError("--env-arg is for an environment. Name one with --env.")
         if result.horizon is not None and result.horizon < 1:
             raise DataError("--horizon must be at least 1.")
         return result

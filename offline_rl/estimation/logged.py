@@ -52,6 +52,10 @@ def _of_episode(model: Model, episode: Batch, deterministic: bool) -> Batch:
     previous, current = np.maximum(np.arange(count) - 1, 0), np.minimum(np.arange(count), last)
     inputs = Batch(obs=obs, actions=take(episode["actions"], current), mask=np.ones(count, np.float32))
     inputs.update(prev_actions=take(episode["actions"], previous), prev_rewards=episode["rewards"][previous])
+    if model.config.chunks.length:  # judged as if it planned anew at every step
+        past = np.maximum(np.arange(count)[:, None] - np.arange(1, model.config.chunks.history), 0)
+        planned = to_numpy(model.distribution(to_tensors(Batch(obs=obs, past_obs=take(obs, past)))).mode())
+        return Batch(obs=obs, samples=spaces.clip(model.action_space, planned)[:, None])
     inputs = to_tensors(take(Batch(inputs, is_first=np.arange(count) == 0), None))
     distribution, space = model.distribution(inputs), model.action_space
 

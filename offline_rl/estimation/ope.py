@@ -48,7 +48,7 @@ def ope(
     results = []
     for path in [runs] if isinstance(runs, str | os.PathLike) else runs:
         model = Run(Path(path)).load_model()
-        gathered = gather(demos, (model.observation_space, model.action_space))
+        gathered = gather(demos, (model.observation_space, model.action_space), model.config.kept_keys)
         logs = (
             gathered
             if isinstance(gathered, Dataset)
@@ -86,7 +86,11 @@ def estimate(
     if "rewards" not in logs:
         raise DataError("The logs have no rewards to estimate from. If a column holds them, use --map rewards=COLUMN.")
     has_boxes = any(isinstance(leaf, Box) for leaf in spaces.leaf_spaces(model.action_space))
-    deterministic = deterministic or (has_boxes and model.config.action_distribution == "deterministic")
+    deterministic = (
+        deterministic
+        or (has_boxes and model.config.action_distribution == "deterministic")
+        or bool(model.config.chunks.length)
+    )
     chosen, endings, notes = choices(model, logs, deterministic), endings_of(logs), []
 
     names = list(wanted or ESTIMATORS)

@@ -107,6 +107,10 @@ class ModelConfig(Options):
             raise ValueError("model.chunks.executed cannot exceed model.chunks.length")
         return self
 
+    @property
+    def kept_keys(self) -> list[str]:
+        return [*self.obs_keys, self.action_mask_key] if self.obs_keys else []
+
     def sees_picture(self, leaf: Space) -> bool:
         """Whether a leaf of the observation is convolved."""
         return spaces.is_image(leaf) if self.image_encoder == "flatten" else spaces.is_picture(leaf)
@@ -163,6 +167,8 @@ class ModelConfig(Options):
             idle["random_shift"] = "it comes to less than a pixel"
         if not sides:
             idle |= dict.fromkeys((*_OF_PICTURES, "random_shift"), "the observations hold no picture")
+        if not isinstance(tree, dict):
+            idle["obs_keys"] = "the observation is no Dict"
         if not has_vectors(space):
             idle["normalize_observations"] = "the observations hold no vector"
         if spaces.action_mask(tree, self.action_mask_key) is None and spaces.action_mask(tree) is None:

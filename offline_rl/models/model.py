@@ -48,9 +48,9 @@ class Model(nn.Module):
 
     def __init__(self, observation_space: Space, action_space: Space, config: ModelConfig | None = None) -> None:
         super().__init__()
-        self.observation_space, self.action_space = observation_space, action_space
         self.config = config = config or ModelConfig()
-        self.preprocess = Preprocessor(observation_space, config)
+        self.observation_space, self.action_space = spaces.narrowed(observation_space, config.kept_keys), action_space
+        self.preprocess = Preprocessor(self.observation_space, config)
         self.actor = self.build_tower(config.fcnet_hiddens, config.post_fcnet_hiddens)
         self.head: Any = (
             self._chunk_head() if config.chunks.length else ActionHead(self.actor.output_size, action_space, config)
@@ -241,7 +241,7 @@ class Model(nn.Module):
 
     def make_reader(self, input_files: Sources | Demos, batch_size: int = 256, seed: int | None = None) -> Reader:
         """A reader whose batches this model takes: fitted to its spaces, on its device, in sequences if need be."""
-        demos = gather(input_files, (self.observation_space, self.action_space))
+        demos = gather(input_files, (self.observation_space, self.action_space), self.config.kept_keys)
         needed = ("obs", "actions", "rewards") if self.is_recurrent else ("obs", "actions")
         columns = None if self.reads_whole_batch else needed
         return Reader(demos, batch_size, seed=seed, device=self.device, shape=self.batch_shape(), columns=columns)

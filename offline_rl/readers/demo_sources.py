@@ -5,28 +5,24 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from offline_rl.core import imports
+from offline_rl.core.environments import Environment
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.loading import Source, Sources, Stream, listed, source_names
 from offline_rl.data.read_options import Limits, ReadOptions
 
 
-def read_for(demos: Sources | None, env: str | None) -> list[Source] | None:
-    """Files are read for the run's environment, whose spaces and time limit settle what they leave open."""
-    return None if demos is None else [_with_defaults(source, {"env": env}) for source in listed(demos)]
+def read_for(demos: Sources, env: Environment | None) -> list[Source]:
+    """A source that names no environment of its own is read for this one."""
+    return [_with_defaults(source, {"env": env}) for source in listed(demos)]
 
 
-def describe(demos: Sources, env: str | None) -> list[dict[str, Any]]:
+def describe(demos: Sources) -> list[dict[str, Any]]:
     """Each source's paths and reading options, for config.toml."""
-    described = []
-    for source in listed(demos):
-        options = _options_of(source)
-        if "env" in options and imports.name_of(own := options.pop("env")) != env:
-            options["env"] = imports.name_of(own)
-        described.append({"paths": source_names(source), **options})
-    return described
+    described = [{"paths": source_names(source), **_options_of(source)} for source in listed(demos)]
+    return [each | ({"env": imports.name_of(each["env"])} if "env" in each else {}) for each in described]
 
 
-def readings(demos: Sources | None, settings: Mapping[str, Any], env: str | None) -> Iterator[Sources | None]:
+def readings(demos: Sources | None, settings: Mapping[str, Any]) -> Iterator[Sources | None]:
     """The ways in which a resuming run may come by the demonstrations that it had, the likeliest first."""
     saved = [dict(each) for each in settings.get("demos_reading", [{"paths": [x]} for x in settings.get("demos", [])])]
     paths = [each.pop("paths") for each in saved]
@@ -34,10 +30,8 @@ def readings(demos: Sources | None, settings: Mapping[str, Any], env: str | None
         demos = [Stream(own, **options) for own, options in zip(paths, saved)] or None
     elif any(saved):  # the same files may have moved, or have been converted and need no options now
         usual = saved if len(saved) == len(listed(demos)) else [saved[0]] * len(listed(demos))
-        yield read_for([_with_defaults(source, options) for source, options in zip(listed(demos), usual)], env)
-    yield read_for(demos, env)
-    if env and demos is not None and "demos_reading" not in settings:
-        yield demos  # a run that does not say how it read them may have done so without the environment
+        yield [_with_defaults(source, options) for source, options in zip(listed(demos), usual)]
+    yield demos
 
 
 def _options_of(source: Source) -> dict[str, Any]:

@@ -6,10 +6,11 @@ from typing import Any, Self
 import numpy as np
 from gymnasium.spaces import Space
 
+from offline_rl.core.environments import Environment
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.demos import Demos, digest, gather
 from offline_rl.data.loading import Sources
-from offline_rl.readers.demo_sources import describe
+from offline_rl.readers.demo_sources import describe, read_for
 
 
 @dataclass(frozen=True)
@@ -23,9 +24,11 @@ class Demonstrations:
     digest: str
 
     @classmethod
-    def read(cls, sources: Sources, env: str | None, both: tuple[Space, Space] | None) -> Self:
-        data = gather(sources, both)
-        return cls(data, tuple(describe(sources, env)), digest(data))
+    def read(
+        cls, sources: Sources, env: Environment | None, both: tuple[Space, Space] | None, obs_keys: list[str]
+    ) -> Self:
+        data = gather(read_for(sources, env), both, obs_keys)
+        return cls(data, tuple(describe(sources)), digest(data))
 
 
 def sample(demos: Demos) -> Dataset:

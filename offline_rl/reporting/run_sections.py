@@ -51,7 +51,7 @@ def run_sections(paths: Sequence[Path]) -> list[Section]:
 
 def _choices(run: Run) -> dict[str, Any]:
     """All that the user chose, but for the seed."""
-    settings = {name: run.settings.get(name) for name in ("algorithm", "steps", "demos", "init", "workers")}
+    settings = {name: run.settings.get(name) for name in ("algorithm", "steps", "env_args", "demos", "init", "workers")}
     return settings | dotted(run.options)
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,14 +15,15 @@ from offline_rl.acting.model_policy import ModelPolicy
 from offline_rl.acting.policy import Agent
 from offline_rl.acting.video import check_video_path, filming
 from offline_rl.core import files, imports, spaces
-from offline_rl.core.environments import EnvLike, is_registered, make_env
+from offline_rl.core.environments import Environment, EnvLike, is_registered, make_env
 from offline_rl.core.errors import OfflineRLError
 from offline_rl.core.options import read_toml
 from offline_rl.models.config import ModelConfig
 from offline_rl.models.model import Model, build_model
 from offline_rl.runs import tensor_files
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+FROZEN = "frozen.safetensors"
 Checkpoint = Literal["best", "last"] | int
 Row = dict[str, Any]
 
@@ -38,7 +39,7 @@ class Run:
             raise OfflineRLError(f"{self.path} {problem}. Give the folder that `train --out` made.")
         self.options = read_toml(self.path / "config.toml")
         self.settings: dict[str, Any] = self.options.pop("run")
-        if self.settings.get("format_version") != FORMAT_VERSION:
+        if self.settings.get("format_version") not in (1, FORMAT_VERSION):
             version = self.settings.get("format_version")
             raise OfflineRLError(f"{self.path} has format version {version}. Upgrade offline-rl to open it.")
 
@@ -76,6 +77,10 @@ class Run:
         rows = self.metrics()
         if not rows:
             raise OfflineRLError(f"{self.path} has no checkpoint yet. Let the run go on for longer.")
+        success = "evaluation/success_rate"  # runs of version 1 go by the return alone
+        if self.settings["format_version"] > 1 and any(success in row for row in rows):
+            evaluated = [row for row in rows if row.get("evaluation/return_mean") is not None]
+            return max(evaluated, key=lambda row: (row.get(success, 0), row["evaluation/return_mean"])), success
         for measure, sign in (("evaluation/return_mean", -1), ("validation_loss", 1)):
             if scored := [(sign * row[measure], i) for i, row in enumerate(rows) if row.get(measure) is not None]:
                 return rows[min(scored)[1]], measure
@@ -96,7 +101,7 @@ class Run:
             checkpoint = max(known + [row["steps"] for row in self.metrics()])
         elif checkpoint not in known:
             raise OfflineRLError(f"{self.path} has no checkpoint {checkpoint}. Choose best, last or one of {known}.")
-        return tensor_files.load(checkpoint_path(self.path, int(checkpoint)))
+        return tensor_files.load(checkpoint_path(self.path, int(checkpoint)), self.path / FROZEN)
 
     # Policies
 
@@ -113,6 +118,16 @@ class Run:
                 f"The weights in {self.path} do not fit the model in its config.toml: {error}"
             ) from None
         return model
+
+    def environment(self, env: EnvLike | None = None, env_args: Mapping[str, Any] | None = None) -> Environment:
+        """`env`, by default the one that it trained in or its data came from. That one keeps its other keywords."""
+        own, own_args = self.settings.get("env"), self.settings.get("env_args", {})
+        recorded, recorded_args = self.settings.get("demos_env_id"), self.settings.get("demos_env_args", {})
+        if own is None and is_registered(recorded) and isinstance(recorded_args, dict):
+            own, own_args = recorded, recorded_args
+        if (env := env or own) is None:
+            raise OfflineRLError(f"{self.path} was trained without an environment. Name one with --env.")
+        return Environment(env, (own_args if env == own else {}) | dict(env_args or {}))
 
     def load_policy(self, checkpoint: Checkpoint = "best") -> Agent:
         if not self.has_custom_policy:
@@ -144,6 +159,7 @@ def evaluate(
     run: str | Path | Run,
     env: EnvLike | None = None,
     *,
+    env_args: Mapping[str, Any] | None = None,
     episodes: int = 100,
     seed: int = 0,
     checkpoint: Checkpoint = "best",
@@ -160,10 +176,7 @@ def evaluate(
     if video is not None:
         check_video_path(video := Path(video).expanduser(), overwrite)
     run = Run(Path(run))
-    from_data = run.settings.get("demos_env_id")
-    env = env or run.settings.get("env") or (from_data if is_registered(from_data) else None)
-    if env is None:
-        raise OfflineRLError(f"{run.path} was trained without an environment. Name one with --env.")
+    env = run.environment(env, env_args)
     policy = run.load_policy(checkpoint)
     with (
         contextlib.closing(make_env(env, render=video is not None)) as made,

@@ -1,7 +1,9 @@
 """Nested state on disk without pickle: arrays go into safetensors, and the structure into its JSON header."""
 
+import functools
+import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,22 @@ from offline_rl.core.errors import OfflineRLError
 from offline_rl.data import objects
 
 
-def save(path: Path, state: Any) -> None:
+def fingerprint(tensor: torch.Tensor) -> str:
+    content = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+    return f"{_form(tensor)} {hashlib.sha256(content.data).hexdigest()[:32]}"
+
+
+def _form(tensor: torch.Tensor) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+
+
+def save(path: Path, state: Any, frozen: Path | None = None) -> None:
+    """A tensor that the file `frozen` holds under its fingerprint is only referred to."""
+    stored: set[str] = set()
+    if frozen and frozen.exists():
+        with safetensors.safe_open(frozen, "pt") as file:
+            stored = set(file.keys())
+    forms = {key.rpartition(" ")[0] for key in stored}
     tensors: dict[str, torch.Tensor] = {}
     storages: set[int] = set()
 
@@ -28,6 +45,8 @@ def save(path: Path, state: Any) -> None:
 
     def describe(value: Any, name: str) -> Any:
         if isinstance(value, torch.Tensor):
+            if _form(value) in forms and (key := fingerprint(value)) in stored:
+                return {"frozen": key}
             keep(name, value)
             return {"tensor": name}
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
@@ -52,14 +71,17 @@ def save(path: Path, state: Any) -> None:
         partial.chmod(mode)
 
 
-def load(path: Path) -> Any:
+def load(path: Path, frozen: Path | None = None) -> Any:
     """What `save` wrote, with tensors on the CPU."""
+    stored: Callable[[], Any] = functools.cache(lambda: load(frozen) if frozen else {})
 
     def rebuild(description: dict[str, Any]) -> Any:
         ((kind, content),) = description.items()
         if kind in ("tensor", "array"):
             tensor = file.get_tensor(content).clone()
             return tensor if kind == "tensor" else tensor.numpy()
+        if kind == "frozen":
+            return stored()[content]
         if kind == "dict":
             return {key: rebuild(member) for key, member in content}
         if kind == "value":

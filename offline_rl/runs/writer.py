@@ -11,11 +11,12 @@ from typing import Any
 
 import tomli_w
 from gymnasium.spaces import Space
+from torch import Tensor
 
 from offline_rl.core import files, imports, spaces
 from offline_rl.core.errors import OfflineRLError
 from offline_rl.runs import tensor_files
-from offline_rl.runs.run import FORMAT_VERSION, Row, Run, checkpoint_path, is_run
+from offline_rl.runs.run import FROZEN, Row, Run, checkpoint_path, is_run
 
 STATE = "state.safetensors"
 _INCOMING = ".incoming"
@@ -25,9 +26,11 @@ _EVENTS = "tensorboard/events.out.tfevents.*"
 
 def config_text(settings: dict[str, Any], options: dict[str, Any]) -> str:
     try:
-        return tomli_w.dumps(options | {"run": {"format_version": FORMAT_VERSION, **settings}})
+        return tomli_w.dumps(options | {"run": settings})
     except TypeError as error:
-        raise OfflineRLError(f"Options must be numbers, text, lists or tables, to fit config.toml: {error}") from None
+        raise OfflineRLError(
+            f"Options and env_args must be numbers, text, lists or tables, to fit config.toml: {error}"
+        ) from None
 
 
 class RunWriter:
@@ -56,12 +59,14 @@ class RunWriter:
             files.write_whole(folder / name, text.encode())
         (folder / "checkpoints").mkdir(exist_ok=True)
 
-    def save(self, steps: int, weights: Any, state: dict[str, Any], row: Row | None) -> None:
-        """Without a `row`, the checkpoint lasts until the next one."""
+    def save(self, steps: int, weights: Any, state: dict[str, Any], row: Row | None, frozen: list[Tensor]) -> None:
+        """Without a `row`, the checkpoint lasts until the next one. The first save stores `frozen` for all."""
         if self._is_new:
             self.path.mkdir(parents=True, exist_ok=True)
             with files.replacing(self.path / _INCOMING) as staged:
                 self._describe(staged, [])
+                if frozen:
+                    tensor_files.save(staged / FROZEN, {tensor_files.fingerprint(x): x for x in frozen})
                 self._commit(staged, steps, weights, state, row)
             move_in(self.path)
             self._is_new = False
@@ -75,8 +80,8 @@ class RunWriter:
             stray.unlink()
 
     def _commit(self, folder: Path, steps: int, weights: Any, state: dict[str, Any], row: Row | None) -> None:
-        tensor_files.save(checkpoint_path(folder, steps), weights)
-        tensor_files.save(folder / STATE, state | {"rows": len(self._row_steps), "row": row})
+        tensor_files.save(checkpoint_path(folder, steps), weights, folder / FROZEN)
+        tensor_files.save(folder / STATE, state | {"rows": len(self._row_steps), "row": row}, folder / FROZEN)
         if row:
             with (folder / "metrics.jsonl").open("a", encoding="utf-8") as file:
                 file.write(_line(row))
@@ -99,7 +104,7 @@ class RunWriter:
 def saved_state(run: Run) -> dict[str, Any] | None:
     """None for a run that was stopped before it had saved anything."""
     if (run.path / STATE).exists():
-        return tensor_files.load(run.path / STATE)
+        return tensor_files.load(run.path / STATE, run.path / FROZEN)
     if run.checkpoints() or ((run.path / "metrics.jsonl").exists() and run.metrics()):
         raise OfflineRLError(f"{run.path / STATE} is missing. Start a new run from this one with --init instead.")
     return None
@@ -117,7 +122,7 @@ def move_in(path: Path) -> None:
     """Replace the files of the old run, and no others, by those of an incoming one. After a kill, call it again."""
     incoming = path / _INCOMING
     if (incoming / "config.toml").exists():  # it moves first, so until then all that is here is old
-        for old in (path / STATE, *_checkpoint_files(path), path / "metrics.jsonl", *path.glob(_EVENTS)):
+        for old in (path / STATE, path / FROZEN, *_checkpoint_files(path), path / "metrics.jsonl", *path.glob(_EVENTS)):
             old.unlink(missing_ok=True)
         with contextlib.suppress(OSError):
             (path / "tensorboard").rmdir()

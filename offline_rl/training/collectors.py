@@ -20,8 +20,9 @@ Share = tuple[Batch, list[tuple[float, int]]]
 
 def local_collector(plan: Plan, policy: TrainablePolicy, number: int, infos: bool) -> Collector:
     """The collector of process `number`, with seeds and episode ids that no other process has."""
+    assert plan.env
     seed, first_id = derive_seed(plan.acting_seed, "collector", number), plan.first_episode_id(number)
-    return Collector(str(plan.env), policy, plan.config.num_envs, seed, first_id=first_id, keep_infos=infos)
+    return Collector(plan.env, policy, plan.config.num_envs, seed, first_id=first_id, keep_infos=infos)
 
 
 class _CollectingWorker:

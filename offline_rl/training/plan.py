@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from gymnasium.spaces import Space
+from gymnasium.spaces import Dict, Space
 
 from offline_rl.algorithms import ALGORITHMS, trainable_named
 from offline_rl.algorithms.base import Trainable
@@ -14,7 +14,7 @@ from offline_rl.algorithms.config import AlgorithmConfig, RunConfig, Task
 from offline_rl.algorithms.sources import Source
 from offline_rl.core import spaces
 from offline_rl.core.batch import named_leaves
-from offline_rl.core.environments import env_spaces
+from offline_rl.core.environments import Environment, env_spaces
 from offline_rl.core.errors import OfflineRLError, warn
 from offline_rl.core.options import dotted
 from offline_rl.core.seeding import derive_seed
@@ -28,6 +28,8 @@ from offline_rl.runs.run import Run
 from offline_rl.training import hardware
 from offline_rl.workers.pool import worker_count
 
+_OF_SEEING = ("obs_keys", "action_mask_key")
+
 
 @dataclass(frozen=True)
 class Request:
@@ -36,6 +38,7 @@ class Request:
     algorithm: str
     steps: int
     env: str | None
+    env_args: Mapping[str, Any] | None
     demos: Sources | None
     seed: int | None
     device: str
@@ -47,6 +50,8 @@ class Request:
     compile: bool
     spaces: tuple[Space, Space] | None = None
     """Those to take where there is no environment, if not the data's."""
+    reads_for_env: bool = True
+    """Whether files are read for the environment, whose spaces and time limit settle what they leave open."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +60,7 @@ class Plan:
     """A built-in algorithm, or the `module:name` of a policy class."""
     kind: Any
     """Its `Algorithm` or `Trainable` class."""
-    env: str | None
+    env: Environment | None
     task: Task
     demos: Demonstrations | None
     config: Any
@@ -92,29 +97,37 @@ class Plan:
     def python_names(self) -> list[str]:
         """What a worker has to find by `module:name`."""
         model = self.config.model if isinstance(self.config, AlgorithmConfig) else ModelConfig()
-        return [self.algorithm, self.env or "", model.custom_model, model.pretrained_encoder]
+        return [self.algorithm, str(self.env), model.custom_model, model.pretrained_encoder]
 
 
 def make_plan(request: Request, team: Team = ALONE) -> Plan:
-    name, env, init, given = request.algorithm, request.env, request.init, request.options
+    name, init, given = request.algorithm, request.init, request.options
     kind = trainable_named(name)
     _check_request(request, kind.source, team)
     workers = worker_count(request.workers, request.ray, default=kind.source.usual_workers)
     kind.Config.check_keys(given)
+    settled = (kind.inherited_options(init.options) if init else {}) | dict(given)
+    seeing = ModelConfig.build({key: settled[f"model.{key}"] for key in _OF_SEEING if f"model.{key}" in settled})
+    env = None if request.env is None else Environment(request.env, request.env_args or {}, seeing.kept_keys)
 
     both = env_spaces(env) if env is not None else (init.spaces if init else request.spaces)
     if both:
+        _check_obs_keys(seeing.obs_keys, both[0])
         _check_support(name, kind, both[1])
     if init and both:
         spaces.check_fit(f"The run {init.path}", init.spaces, both)
-    demos = None if request.demos is None else Demonstrations.read(request.demos, env, both)
+    demos = (
+        None
+        if request.demos is None
+        else Demonstrations.read(request.demos, env if request.reads_for_env else None, both, seeing.kept_keys)
+    )
     data = demos.data if demos else None
     if both is None:
         assert data is not None
         both = data.observation_space, data.action_space
+        _check_obs_keys(seeing.obs_keys, both[0])
         _check_support(name, kind, both[1])
 
-    settled = (kind.inherited_options(init.options) if init else {}) | dict(given)
     task = Task(*both, request.steps, data, init is not None, workers, settled, hardware.may_use_gpu(request.device))
     defaults = _intervals(request, kind.source) | kind.defaults(task)
     config = kind.Config.build(defaults, settled)
@@ -137,6 +150,8 @@ def _check_request(request: Request, source: Source, team: Team) -> None:
         raise OfflineRLError("--steps must be at least 1, and --seed and --workers at least 0.")
     if source.is_online and request.env is None:
         raise OfflineRLError(f"{name} learns in an environment. Name one with --env, or use bc, which needs none.")
+    if request.env_args and request.env is None:
+        raise OfflineRLError("--env-arg is for an environment. Name one with --env.")
     if not source.is_online and request.demos is None:
         raise OfflineRLError(f"{name} learns from recorded steps. Give them with --demos.")
     if not source.is_online and (request.workers or request.ray is not None):
@@ -153,6 +168,11 @@ def _check_support(name: str, kind: type[Trainable], action_space: Space) -> Non
     if not kind.supports(action_space):
         able = ", ".join(other for other, algorithm in ALGORITHMS.items() if algorithm.supports(action_space))
         raise OfflineRLError(f"{name} cannot choose actions from {action_space}. These algorithms can: {able}.")
+
+
+def _check_obs_keys(keys: list[str], kept: Space) -> None:
+    if isinstance(kept, Dict) and (missing := [key for key in keys if key not in kept.spaces]):
+        raise OfflineRLError(f"model.obs_keys: the observations have no '{missing[0]}'. `inspect` lists their entries.")
 
 
 def _check_model(name: str, kind: type[Trainable], model: ModelConfig, task: Task) -> None:

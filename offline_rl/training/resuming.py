@@ -1,6 +1,7 @@
 """Planning the rest of a run that was stopped, and noticing what has changed since."""
 
 import dataclasses
+import itertools
 import logging
 import re
 import warnings
@@ -8,11 +9,12 @@ from typing import Any
 
 from offline_rl.algorithms import trainable_named
 from offline_rl.core import imports, spaces
+from offline_rl.core.environments import are_plain
 from offline_rl.core.errors import DataError, OfflineRLError, warn
 from offline_rl.core.options import dotted
 from offline_rl.learning.team import Team
 from offline_rl.readers import demo_sources
-from offline_rl.runs.run import Run
+from offline_rl.runs.run import FORMAT_VERSION, Run
 from offline_rl.training import hardware
 from offline_rl.training.plan import Plan, Request, make_plan
 
@@ -24,9 +26,11 @@ _REMEDY = "Leave that as it was, or start a new run from this one with --init an
 
 def settings_of(plan: Plan) -> dict[str, Any]:
     """The table `[run]` of config.toml."""
-    settings: dict[str, Any] = {"algorithm": plan.algorithm, "env": plan.env, "steps": plan.task.steps}
+    settings: dict[str, Any] = {"format_version": FORMAT_VERSION, "algorithm": plan.algorithm, "steps": plan.task.steps}
     settings |= {"seed": plan.seed, "workers": plan.task.workers, "device": str(plan.device)}
-    settings["env_digest"] = imports.digest(plan.env) if plan.env else None
+    if plan.env:
+        settings |= {"env": str(plan.env), "env_args": dict(plan.env.args) or None}
+        settings["env_digest"] = imports.digest(str(plan.env))
     settings["init"] = plan.init and str(plan.init.path)
     if demos := plan.demos:
         settings |= {
@@ -34,6 +38,8 @@ def settings_of(plan: Plan) -> dict[str, Any]:
             "demos_env_id": demos.data.env_id,
         }
         settings |= {"demos_steps": demos.data.steps, "demos_return_mean": demos.data.return_mean}
+        recorded_with = demos.data.header.metadata.get("env_args")
+        settings["demos_env_args"] = recorded_with if recorded_with is None or are_plain(recorded_with) else "unsafe"
         settings |= {"demos_digest": demos.digest, "demos_reading": demos.reading}
     return {name: value for name, value in settings.items() if value is not None}
 
@@ -46,6 +52,7 @@ def plan_the_rest(run: Run, steps_done: int | None, request: Request, team: Team
         {
             "the algorithm": (saved["algorithm"], request.algorithm),
             "--env": (saved.get("env"), request.env),
+            "--env-arg": (saved.get("env_args"), dict(request.env_args) if request.env_args else None),
             "--seed": (saved["seed"], request.seed),
         },
     )
@@ -58,6 +65,7 @@ def plan_the_rest(run: Run, steps_done: int | None, request: Request, team: Team
     complete = dataclasses.replace(
         request,
         env=request.env or saved.get("env"),
+        env_args=saved.get("env_args"),
         seed=saved["seed"],
         device=_device_as_before(saved["device"], team) if request.device == "auto" else request.device,
         init=(request.init or Run(saved["init"])) if starts_from_init else None,
@@ -80,7 +88,7 @@ def plan_the_rest(run: Run, steps_done: int | None, request: Request, team: Team
             "The run was planned for %s steps. Falling learning rates now follow the new total.", f"{saved['steps']:,}"
         )
     task = dataclasses.replace(plan.task, initialized="init" in saved)
-    kept = {name: saved[name] for name in ("init",) if name in saved}
+    kept = {name: saved[name] for name in ("init", "format_version") if name in saved}
     return dataclasses.replace(plan, task=task, resumed_at=steps_done), settings | kept
 
 
@@ -94,11 +102,13 @@ def _device_as_before(device: str, team: Team) -> str:
 def _plan_with_same_demos(run: Run, request: Request, team: Team) -> tuple[Plan, dict[str, Any]]:
     saved = run.settings
     problem: OfflineRLError | None = None
-    for demos in demo_sources.readings(request.demos, saved, request.env):
+    # A run that does not say how it read them may have done so without the environment.
+    for_env = (True, False) if request.env and "demos_reading" not in saved else (True,)
+    for demos, reads_for_env in itertools.product(demo_sources.readings(request.demos, saved), for_env):
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "The option .* has no effect")  # config.toml lists every option
-                plan = make_plan(dataclasses.replace(request, demos=demos), team)
+                plan = make_plan(dataclasses.replace(request, demos=demos, reads_for_env=reads_for_env), team)
         except DataError as error:
             advice = "The run's demonstrations cannot be read again. Give them with --demos. " * (request.demos is None)
             problem = problem or DataError(f"{advice}{error}")

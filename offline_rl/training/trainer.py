@@ -1,7 +1,6 @@
 """Running a loop to its end: rows of metrics, evaluations and checkpoints."""
 
 import contextlib
-import dataclasses
 import logging
 import signal
 import time
@@ -19,7 +18,6 @@ from offline_rl.core.options import dotted
 from offline_rl.core.schedules import crosses
 from offline_rl.data.loading import Sources
 from offline_rl.learning.team import Team
-from offline_rl.readers.demo_sources import read_for
 from offline_rl.runs.run import Row, Run, is_run
 from offline_rl.runs.writer import (
     STATE,
@@ -58,6 +56,7 @@ class Trainer:
         steps: int,
         out: str | Path,
         env: EnvLike | None = None,
+        env_args: Mapping[str, Any] | None = None,
         demos: Sources | None = None,
         seed: int | None = None,
         device: str = "auto",
@@ -88,7 +87,9 @@ class Trainer:
         if isinstance(env, gymnasium.Env):
             raise OfflineRLError("Give an environment's id, or a function that makes one, not an instance.")
         name, env_name = imports.name_of(algorithm), None if env is None else imports.name_of(env)
-        self._request = Request(name, steps, env_name, demos, seed, str(device), source, workers, ray, given, compile)
+        self._request = Request(
+            name, steps, env_name, env_args, demos, seed, str(device), source, workers, ray, given, compile
+        )
         self._settle()
 
     def _settle(self) -> None:
@@ -105,7 +106,6 @@ class Trainer:
             self._plan, settings = plan_the_rest(self.run, steps_done, request, self._team)
             settings["steps"] = max(request.steps, min(steps_done or 0, self.run.settings["steps"]))
         else:
-            request = dataclasses.replace(request, demos=read_for(request.demos, request.env))
             self._plan = make_plan(request, self._team)
             settings = settings_of(self._plan)
         self._config_text = config_text(settings, self._plan.config.as_dict())
@@ -141,8 +141,8 @@ class Trainer:
             stack.enter_context(tuned_cpu(plan.config, plan.task, team))
             stack.enter_context(current_device(plan.device))
             loop = self._start_loop()
-            evaluates = plan.env and plan.config.evaluation_interval and team.leads
-            env = stack.enter_context(make_env(str(plan.env))) if evaluates else None
+            evaluates = plan.config.evaluation_interval and team.leads
+            env = stack.enter_context(make_env(plan.env)) if plan.env and evaluates else None
             while loop.remaining > 0:
                 yield self._next_row(loop, env)
 
@@ -225,7 +225,7 @@ class Trainer:
         random = self._team.gather(seeding.global_state(self._plan.device))
         if self._team.leads:
             state = {"loop": loop.state_dict(), "random": random}
-            (self._writer or self._open_writer()).save(loop.steps, loop.weights(), state, row)
+            (self._writer or self._open_writer()).save(loop.steps, loop.weights(), state, row, loop.frozen())
         self._resume, self._overwrite = True, False  # for a further loop
 
     def _open_writer(self) -> RunWriter:
@@ -248,6 +248,7 @@ def train(
     steps: int,
     out: str | Path,
     env: EnvLike | None = None,
+    env_args: Mapping[str, Any] | None = None,
     demos: Sources | None = None,
     seed: int | None = None,
     device: str = "auto",

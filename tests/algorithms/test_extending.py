@@ -1,6 +1,6 @@
 """What docs/extending.md promises to someone outside the package."""
 
-import subprocess
+import inspect
 import sys
 from pathlib import Path
 
@@ -72,9 +72,5 @@ def test_without_critics_the_hook_is_told_so():
         ppo.model.critic_values(batch_for(ppo))
 
 
-def test_type_checkers_resolve_the_public_names():
-    Path("program.py").write_text("import offline_rl\noffline_rl.train('bc', step=1, out='run').path\n")
-    command = [sys.executable, "-m", "mypy", f"--cache-dir={ROOT / '.mypy_cache'}"]
-    command += [f"--config-file={ROOT / 'pyproject.toml'}", Path("program.py").resolve()]
-    said = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
-    assert 'Unexpected keyword argument "step" for "train"' in said
+def test_train_spells_out_the_arguments_of_the_trainer():
+    assert inspect.signature(offline_rl.train).parameters == inspect.signature(offline_rl.Trainer).parameters

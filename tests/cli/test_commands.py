@@ -69,7 +69,7 @@ CARTPOLE = [*TRAIN, "--env", "CartPole-v1"]
         ([*CARTPOLE, "--set", "lr"], "KEY=VALUE"),
         ([*CARTPOLE, "--config", "nan.jsonl"], "not valid TOML"),
         ([*CARTPOLE, "--init", "."], "no config.toml"),
-        ([*CARTPOLE, "--device", "tpu"], "Choose auto, cpu or cuda"),
+        ([*CARTPOLE, "--device", "tpu"], "Choose auto, cpu, cuda"),
         (TRAIN, "--env"),
         (["train", "bc", *TRAIN[2:]], "--demos"),
         (["train", "pop", *TRAIN[2:]], "Unknown algorithm"),

@@ -13,7 +13,7 @@ from offline_rl import OfflineRLError, Simplex
 from offline_rl.algorithms import ALGORITHMS
 from offline_rl.algorithms.config import OnlineConfig
 from tests.envs import Masked, Spaces
-from tests.learners import tiny
+from tests.learners import can_remember, tiny
 
 VECTOR, IMAGE = Box(-1, 1, (3,)), Box(0, 255, (8, 9, 3), np.uint8)
 NESTED = Dict(picture=IMAGE, more=Tuple([Discrete(3, start=1), Dict(x=Box(-1, 1, (2, 2), np.float64))]))
@@ -39,6 +39,8 @@ CASES = [
 @pytest.mark.parametrize("memory", [{}, MEMORY], ids=["plain", "memory"])
 @pytest.mark.parametrize(("name", "pair", "with_demos"), CASES)
 def test_trains_saves_loads_and_acts(name, pair, with_demos, memory):
+    if memory and not can_remember(name):
+        memory = {"model.chunks.history": 3}
     env, demos = functools.partial(Spaces, *pair), "demos.parquet" if with_demos else None
     if demos:
         offline_rl.record(env, episodes=3, out=demos)

@@ -18,7 +18,7 @@ from offline_rl.learning import acceleration
 from offline_rl.readers import tensors
 from tests.envs import Spaces
 from tests.helpers import cli_json, process
-from tests.learners import TORQUE, VECTOR, flat, tiny
+from tests.learners import TORQUE, VECTOR, can_remember, flat, tiny
 from tests.learning.test_acceleration import learner_on
 from tests.pretend_gpu import pretend_gpus
 from tests.runs.test_resume import assert_same_run, stop_after
@@ -67,6 +67,7 @@ def test_what_cuda_refuses_is_refused():
 @EVERY_ALGORITHM
 @pytest.mark.parametrize("options", [{}, MEMORY], ids=["plain", "memory"])
 def test_trains_on_nested_observations_and_acts(name, options):
+    options = (options if can_remember(name) else {}) | {"model.random_shift": 0.2}
     run = offline_rl.train(
         name, out="run", device="cuda", **task(name, functools.partial(Spaces, NESTED, TORQUE), **options)
     )

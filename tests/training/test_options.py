@@ -21,6 +21,7 @@ from tests.training.test_conformance import IMAGE, MEMORY
 
 # These say what is measured and how fast, and must not change what is learned.
 BESIDE_LEARNING = ("report_interval", "evaluation_interval", "evaluation_duration", "num_threads")
+OF_ACTING = ("model.chunks.executed", "model.chunks.sampling_steps")  # tests/algorithms/test_flow.py has these
 # Where a step from the present value would be too small to show in a tiny run, or would mean nothing.
 OTHER_VALUES = {
     "model.conv_filters": [[2, 2, 2]],
@@ -28,6 +29,10 @@ OTHER_VALUES = {
     "model.custom_model_config": {"cell_size": 3},
     "model.action_mask_key": "legal",
     "model.burn_in": 0,
+    "model.obs_keys": ["x"],
+    "model.pretrained_encoder": "tests.models.test_pictures:small_network",
+    "model.random_shift": 0.3,
+    "average_decay": 0.0,
     "lr_schedule": [[0, 0.1]],
     "entropy_coeff_schedule": [[0, 0.5]],
     "imitation.weight": 3.0,
@@ -127,7 +132,7 @@ def test_every_option_acts_or_says_why_not(name, setting, request):
     ignored = []
     for key in keys:
         is_sampled = setting == "usual" or zlib.crc32(f"{name}{setting}{key}".encode()) % 6 == 0
-        if key not in BESIDE_LEARNING and (is_sampled or request.config.getoption("--every-option")):
+        if key not in BESIDE_LEARNING + OF_ACTING and (is_sampled or request.config.getoption("--every-option")):
             _, other, _ = outcome(name, arguments, base | {key: another_value(config, key)}, key)
             if other is not None and np.array_equal(weights, other):
                 ignored.append(key)

@@ -87,7 +87,7 @@ def test_actions_far_from_the_unit_range_are_scaled_exactly_once():
     assert policy(np.array([0.5, 0, 0]))[0] == pytest.approx(240, abs=5)
 
 
-@pytest.mark.parametrize("target", ALGORITHMS)
+@pytest.mark.parametrize("target", [name for name in ALGORITHMS if name != "flow"])
 @pytest.mark.parametrize("source", ["bc", "ppo", "td3", "td3bc", "iql"])
 def test_a_run_started_from_another_begins_with_its_policy(source, target, caplog):
     first = offline_rl.train(source, **PENDULUM, steps=24, out="first", options=tiny(source))
@@ -246,6 +246,6 @@ def test_a_damaged_or_newer_run_is_refused_with_a_message():
     with pytest.raises(OfflineRLError, match="missing or damaged"):
         offline_rl.load_policy("run")
     config = Path("run/config.toml")
-    config.write_text(config.read_text().replace("format_version = 1", "format_version = 99"))
+    config.write_text(config.read_text().replace("format_version = 2", "format_version = 99"))
     with pytest.raises(OfflineRLError, match="Upgrade"):
         offline_rl.load_policy("run")

@@ -5,9 +5,8 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from offline_rl.core import imports
 from offline_rl.core.addresses import without_credentials
-from offline_rl.core.environments import env_id, make_env
+from offline_rl.core.environments import Environment, env_id, make_env
 from offline_rl.core.errors import DataError, warn
 from offline_rl.data.episode_set import AnySet, DistinctIds, EpisodeSet
 from offline_rl.data.formats.fragments import Fragment
@@ -16,7 +15,7 @@ from offline_rl.data.reading import recognition
 from offline_rl.data.reading.assembly import Assembler, Chunk
 from offline_rl.data.reading.checks import non_finite
 from offline_rl.data.reading.columns import SameColumns
-from offline_rl.data.reading.fitting import fit, has_other_units
+from offline_rl.data.reading.fitting import fit, has_other_units, with_obs_keys
 
 
 def read_chunks(paths: Iterable[str], reading: Reading, budget: float) -> Iterator[Chunk]:
@@ -46,7 +45,8 @@ def assemble(fragments: Iterable[Fragment], reading: Reading, budget: float) -> 
             raise DataError("--action-units normalized needs the bounds to restore. Name the environment with --env.")
         yield from Assembler(reading, budget)(fragments)
         return
-    with make_env(options.env) as env:
+    named = options.env if isinstance(options.env, Environment) else Environment(options.env)
+    with make_env(options.env, args=options.env_args) as env:
         both, name = (env.observation_space, env.action_space), env_id(env)
         horizon = getattr(env.spec, "max_episode_steps", None)
 
@@ -61,9 +61,11 @@ def assemble(fragments: Iterable[Fragment], reading: Reading, budget: float) -> 
 
     for chunk in Assembler(reading, budget, horizon)(map(questioning_units, fragments)):
         try:
-            chunk.dataset = fit(chunk.dataset, *both, options.action_units == "normalized")
+            chunk.dataset = fit(
+                with_obs_keys(chunk.dataset, named.obs_keys), *both, options.action_units == "normalized"
+            )
         except DataError as error:
-            message = f"it does not fit {imports.name_of(options.env)}: {error}. Check --env"
+            message = f"it does not fit {named}: {error}. Check --env"
             reading.damage(Place(chunk.place_of(0).file), message, "spaces")
             continue
         chunk.dataset.header = dataclasses.replace(chunk.dataset.header, env_id=name)

@@ -1,12 +1,15 @@
 """Fitting data to an environment's spaces, which for RLlib's files means undoing its preprocessing."""
 
+import dataclasses
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from gymnasium.spaces import Box, Space
 
 from offline_rl.core import spaces
 from offline_rl.core.batch import Tree, tree_map
+from offline_rl.core.errors import DataError
 from offline_rl.data.episode_set import AnySet
 
 
@@ -17,6 +20,18 @@ def fit(dataset: AnySet, observation_space: Space, action_space: Space, normaliz
     if normalized_actions:
         return fitted.with_columns(actions=tree_map(_to_env_units, spaces.space_tree(action_space), fitted["actions"]))
     return fitted
+
+
+def with_obs_keys(dataset: AnySet, keys: Sequence[str]) -> AnySet:
+    """Without the other entries of a Dict observation."""
+    if not keys or not isinstance(dataset["obs"], dict):
+        return dataset
+    if dataset["obs"].keys().isdisjoint(keys):
+        raise DataError(f"model.obs_keys names none of the observations' entries: {', '.join(dataset['obs'])}.")
+    narrow = dataset.with_columns(**{name: spaces.narrowed(dataset[name], keys) for name in ("obs", "new_obs")})
+    space = spaces.narrowed(dataset.header.observation_space, keys)
+    narrow.header = dataclasses.replace(dataset.header, observation_space=space)
+    return narrow
 
 
 def has_other_units(action_space: Space) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Space
+from torch import Tensor
 
 from offline_rl.acting.evaluation import Evaluation
 from offline_rl.acting.model_policy import ModelPolicy
@@ -63,6 +64,10 @@ class Loop:
         """What a checkpoint holds."""
         raise NotImplementedError
 
+    def frozen(self) -> list[Tensor]:
+        """Weights that are not expected to change, and so are stored once."""
+        return []
+
     def state_dict(self) -> dict[str, Any]:
         """All that it takes to go on from here."""
         progress = {name: getattr(self, name) for name in _PROGRESS}
@@ -104,6 +109,9 @@ class LearnerLoop(Loop):
 
     def weights(self) -> dict[str, Any]:
         return {name: part.state_dict() for name, part in self.learner.algorithm.checkpoint_parts().items()}
+
+    def frozen(self) -> list[Tensor]:
+        return [parameter for parameter in self.learner.algorithm.model.parameters() if not parameter.requires_grad]
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"learner": self.learner.state_dict()}
