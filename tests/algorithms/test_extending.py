@@ -1,8 +1,6 @@
 """What docs/extending.md promises to someone outside the package."""
 
 import inspect
-import sys
-from pathlib import Path
 
 import pytest
 import torch

@@ -49,7 +49,7 @@ def test_windows_stay_inside_their_episode_and_repeat_its_edges(limits):
 
 def test_it_keeps_both_ways_apart_and_commits_to_one_for_a_whole_chunk():
     demos = walks(np.repeat([[-1.0], [1.0]], 40, axis=1))
-    run = offline_rl.train("flow", demos=demos, steps=400, out="run", options=SMALL | {"model.chunks.executed": 4})
+    run = offline_rl.train("flow", demos=demos, steps=1000, out="run", options=SMALL | {"model.chunks.executed": 4})
     policy = run.load_policy("last")
     plans = np.array([policy([0.0]) for _ in range(160)]).reshape(40, 4)
     is_committed = (abs(plans) > 0.7).all(1) & (np.ptp(np.sign(plans), axis=1) == 0)
@@ -124,12 +124,17 @@ def test_it_is_an_ordinary_run():
     with pytest.raises(OfflineRLError, match="bc cannot train a chunked policy"):
         offline_rl.Trainer("bc", demos=DEMOS, init=first, steps=1, out="other")
     clone = offline_rl.train("bc", demos=DEMOS, steps=1, out="clone")
-    assert offline_rl.train("flow", demos=DEMOS, init=clone, steps=1, out="third").weights()["model"]["head.linear"].any()
+    assert (
+        offline_rl.train("flow", demos=DEMOS, init=clone, steps=1, out="third").weights()["model"]["head.linear"].any()
+    )
 
 
 @pytest.mark.parametrize(
     ("model", "keywords", "metric"),
-    [(AutoencoderModel, {}, "loss/reconstruction"), (ImitatingModel, {"input_files": str(DEMOS)}, "model/imitation_loss")],
+    [
+        (AutoencoderModel, {}, "loss/reconstruction"),
+        (ImitatingModel, {"input_files": str(DEMOS)}, "model/imitation_loss"),
+    ],
 )
 def test_the_examples_hooks_run_unchanged(model, keywords, metric):
     options = tiny("flow", evaluation_interval=0) | {"model.custom_model": model, "model.custom_model_config": keywords}

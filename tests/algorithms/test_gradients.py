@@ -140,7 +140,9 @@ def test_an_update_moves_each_parameter_down_its_own_loss_and_no_other(case):
             assert change.any() and (change * gradients[group][name] <= 0).all(), name
         elif name.startswith("targets."):
             gap = case.algorithm.get_parameter(name.removeprefix("targets.")) - case.before.get_parameter(name)
-            torch.testing.assert_close(change, getattr(case.algorithm.config, "tau", 1) * gap.detach(), atol=1e-6, rtol=0)
+            torch.testing.assert_close(
+                change, getattr(case.algorithm.config, "tau", 1) * gap.detach(), atol=1e-6, rtol=0
+            )
         else:
             assert not change.any(), name
     for group, members in gradients.items():

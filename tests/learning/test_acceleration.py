@@ -85,7 +85,9 @@ def test_bfloat16_stays_near_float32(name, monkeypatch):
 
 
 def learner_on(device, name, options, observation_space):
-    algorithm = make_algorithm(name, imitating(name) | (options if can_remember(name) else {}), observation_space, TORQUE)
+    algorithm = make_algorithm(
+        name, imitating(name) | (options if can_remember(name) else {}), observation_space, TORQUE
+    )
     batch, demos = batch_for(algorithm), demos_for(algorithm.model)
     return Learner(algorithm.to(device), 10, demos), to_tensors(batch, device)
 

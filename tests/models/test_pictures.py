@@ -80,5 +80,7 @@ def test_a_pretrained_encoder_stays_frozen_and_is_stored_once(name):
     size = sum(parameter.nbytes for parameter in small_network().parameters())
     assert max(path.stat().st_size for path in Path("run/checkpoints").iterdir()) < size / 4
     assert size < Path("run/frozen.safetensors").stat().st_size < 1.1 * size
-    torch.testing.assert_close(run.load_model("last").actor.encoder.parts[0].network.state_dict(), small_network().state_dict())
+    torch.testing.assert_close(
+        run.load_model("last").actor.encoder.parts[0].network.state_dict(), small_network().state_dict()
+    )
     assert offline_rl.export(run, "policy.pt2")["inputs"][1]["shape"] == ["batch", 2, 24, 25, 3]

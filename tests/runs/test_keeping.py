@@ -54,7 +54,7 @@ def test_the_old_run_stays_whole_when_the_new_one_cannot_be_saved(monkeypatch):
     offline_rl.train("bc", steps=4, out="run", **CLONING)
     before, save = contents("run"), tensor_files.save
     monkeypatch.setattr(
-        tensor_files, "save", lambda path, state: save(path if "step" in path.name else Path("/dev/null/x"), state)
+        tensor_files, "save", lambda path, *rest: save(path if "step" in path.name else Path("/dev/null/x"), *rest)
     )
     with pytest.raises(OSError):
         offline_rl.train("bc", steps=2, out="run", seed=1, overwrite=True, **CLONING)

@@ -20,7 +20,21 @@ def test_keywords_are_stored_with_recordings_and_runs():
     assert cli_json("record", "Pendulum-v1", *SHORT, "--episodes", 2, "--out", "a.parquet")["steps"] == 6
     assert cli_json("inspect", "a.parquet", "--env", "Pendulum-v1", *SHORT)["metadata"]["env_args"]["g"] == 2.5
     cli_json("train", "bc", "--demos", "a.parquet", "--steps", 1, "--out", "clone")
-    cli_json("train", "td3", "--env", "Pendulum-v1", *SHORT, "--workers", 1, "--steps", 4, "--out", "run", "--set", "report_interval=99")
+    cli_json(
+        "train",
+        "td3",
+        "--env",
+        "Pendulum-v1",
+        *SHORT,
+        "--workers",
+        1,
+        "--steps",
+        4,
+        "--out",
+        "run",
+        "--set",
+        "report_interval=99",
+    )
     assert cli_json("train", "td3", "--steps", 8, "--out", "run", "--resume")["last"]["episode_len_mean"] == 3
     for run in ("clone", "run"):
         assert cli_json("evaluate", run, "--episodes", 1)["lengths"] == [3]
@@ -51,7 +65,9 @@ def test_only_the_chosen_entries_are_needed_anywhere(name):
     assert set(offline_rl.load("own.parquet")["obs"]) == {"arm", "secret"}
     assert offline_rl.export(run, "a.pt2")["inputs"][0]["name"] == "obs.arm"
     with pytest.raises(OfflineRLError, match="no 'leg'"):
-        offline_rl.Trainer(name, env=seen, demos="demos.parquet", steps=1, out="b", options={"model.obs_keys": ["arm", "leg"]})
+        offline_rl.Trainer(
+            name, env=seen, demos="demos.parquet", steps=1, out="b", options={"model.obs_keys": ["arm", "leg"]}
+        )
 
 
 def test_an_action_mask_is_kept_with_any_entries():
@@ -59,11 +75,15 @@ def test_an_action_mask_is_kept_with_any_entries():
     assert set(Run("run").spaces[0]) == {"x", "action_mask"}
 
 
-@pytest.mark.parametrize(("version", "expected"), [(2, (3, "evaluation/success_rate")), (1, (1, "evaluation/return_mean"))])
+@pytest.mark.parametrize(
+    ("version", "expected"), [(2, (3, "evaluation/success_rate")), (1, (1, "evaluation/return_mean"))]
+)
 def test_the_best_checkpoint_is_the_most_successful_and_the_return_breaks_ties(version, expected):
     offline_rl.train("td3", env=Counter, steps=4, out="run", options=tiny("td3"))
     scores = [(0.1, 90), (0.5, 10), (0.5, 20), (0.5, 20)]
-    rows = [{"steps": i, "evaluation/success_rate": a, "evaluation/return_mean": b} for i, (a, b) in enumerate(scores, 1)]
+    rows = [
+        {"steps": i, "evaluation/success_rate": a, "evaluation/return_mean": b} for i, (a, b) in enumerate(scores, 1)
+    ]
     Path("run/metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     config = Path("run/config.toml")
     config.write_text(config.read_text().replace("format_version = 2", f"format_version = {version}"))
