@@ -17,13 +17,7 @@ from torch import Tensor
 
 from offline_rl.algorithms.base import Objective
 from offline_rl.algorithms.config import Task
-from offline_rl.algorithms.families.q_learning import (
-    QLearning,
-    QLearningConfig,
-    bootstrapped,
-    defaults_for_logs,
-    successors,
-)
+from offline_rl.algorithms.families.q_learning import QLearning, QLearningConfig, defaults_for_logs, successors
 from offline_rl.algorithms.losses import soft_maximum
 from offline_rl.core.batch import Batch
 from offline_rl.core.errors import OfflineRLError
@@ -87,7 +81,7 @@ class CQL(QLearning):
         config, features, distribution = self.config, self.critic.features(batch), self.model.distribution(batch)
         with torch.no_grad():
             following = successors(batch)
-            targets = bootstrapped(batch, self.target_values(following, self._next_actions(following)))
+            targets = self.bootstrapped(batch, self.target_values(following, self._next_actions(following)))
         parts = self._discrete if self.is_discrete else self._continuous
         q, highest, improving = parts(batch, features, distribution)
 

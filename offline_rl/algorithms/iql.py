@@ -16,13 +16,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from offline_rl.algorithms.base import Objective
 from offline_rl.algorithms.config import Task
-from offline_rl.algorithms.families.q_learning import (
-    QLearning,
-    QLearningConfig,
-    bootstrapped,
-    defaults_for_logs,
-    successors,
-)
+from offline_rl.algorithms.families.q_learning import QLearning, QLearningConfig, defaults_for_logs, successors
 from offline_rl.algorithms.losses import advantage_weights, expectile_loss
 from offline_rl.core.batch import Batch
 
@@ -62,7 +56,7 @@ class IQL(QLearning):
         distribution, value, _, _ = self.model(batch)
         with torch.no_grad():
             target_q = self.target_values(batch, batch["actions"])
-            targets = bootstrapped(batch, self.model(successors(batch)).value)
+            targets = self.bootstrapped(batch, self.model(successors(batch)).value)
 
         advantages = batch.masked(target_q - value)
         vf_loss = batch.mean(expectile_loss(advantages, config.expectile))

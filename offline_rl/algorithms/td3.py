@@ -20,13 +20,7 @@ from offline_rl.acting.model_policy import ModelPolicy
 from offline_rl.algorithms.base import Objective, excluding
 from offline_rl.algorithms.config import Task
 from offline_rl.algorithms.families.off_policy import OffPolicy, OffPolicyConfig
-from offline_rl.algorithms.families.q_learning import (
-    QLearning,
-    QLearningConfig,
-    action_correlation,
-    bootstrapped,
-    successors,
-)
+from offline_rl.algorithms.families.q_learning import QLearning, QLearningConfig, action_correlation, successors
 from offline_rl.algorithms.losses import action_distance, l2_penalty, smoothing_noise, td_loss
 from offline_rl.core import spaces
 from offline_rl.core.batch import Batch, Tree, as_column
@@ -133,7 +127,7 @@ class TD3(OffPolicy):
     @torch.no_grad()
     def _target(self, batch: Batch) -> Tensor:
         following = successors(batch)
-        return bootstrapped(batch, self.target_values(following, target_actions(self, following, self.config)))
+        return self.bootstrapped(batch, self.target_values(following, target_actions(self, following, self.config)))
 
     @functools.cached_property
     def _weights(self) -> dict[str, list[Tensor]]:

@@ -13,13 +13,7 @@ from pydantic import NonNegativeFloat, PositiveFloat
 
 from offline_rl.algorithms.base import Objective
 from offline_rl.algorithms.config import Task
-from offline_rl.algorithms.families.q_learning import (
-    QLearning,
-    at_successors,
-    bootstrapped,
-    defaults_for_logs,
-    successors,
-)
+from offline_rl.algorithms.families.q_learning import QLearning, at_successors, defaults_for_logs, successors
 from offline_rl.algorithms.losses import action_distance
 from offline_rl.algorithms.td3 import SmoothingConfig, greedy_loss, target_actions
 from offline_rl.core.batch import Batch
@@ -54,7 +48,7 @@ class TD3BC(QLearning):
         with torch.no_grad():
             following = successors(batch)
             next_actions = target_actions(self, following, config)
-            targets = bootstrapped(batch, self.target_values(following, next_actions))
+            targets = self.bootstrapped(batch, self.target_values(following, next_actions))
             if config.critic_penalty:
                 distance = action_distance(at_successors(batch, next_actions), batch["next_actions"], scale.half_range)
                 targets = targets - batch["discounts"] * config.critic_penalty * distance * batch["has_next_action"]

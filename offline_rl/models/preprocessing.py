@@ -9,10 +9,12 @@ from torch import Tensor, nn
 
 from offline_rl.core import spaces
 from offline_rl.core.batch import Batch, Tree, leaves, with_leaves
+from offline_rl.core.errors import warn
 from offline_rl.models.config import ModelConfig
 from offline_rl.models.pictures import Layout
 
 CLIP = 10.0
+_ROUNDING = 2.0**-23  # of a float32
 
 
 def buffer(values: np.ndarray | float, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -49,6 +51,7 @@ class Standardize(nn.Module):
     shift: Tensor
     scale: Tensor
     limit: Tensor
+    _has_warned = False
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
@@ -61,9 +64,21 @@ class Standardize(nn.Module):
         self.moments.update(rows)
         std = self.moments.variance.sqrt()
         self.shift.copy_(self.moments.mean)
-        # An input that never varied has no scale to go by, and dividing by the floor would amplify its noise.
-        self.scale.copy_(torch.where(std > 1e-6, 1 / (std + 1e-3), 1.0))
+        # An input that varies only by rounding has no scale to go by. Any other counts, however small its unit.
+        varies = std > 1e-12 + _ROUNDING * self.moments.mean.abs()
+        self.scale.copy_(torch.where(varies, 1 / (std + (std / 10).clamp(max=1e-3)), 1.0))
         self.limit.fill_(CLIP)
+        if rows.dtype == np.float64 and len(rows) > 100 and not self._has_warned:
+            self._warn_of_rounding(std)
+
+    def _warn_of_rounding(self, std: Tensor) -> None:
+        size = self.moments.mean.abs()
+        for index in ((std > 1e-12 * size) & (std < 10 * _ROUNDING * size)).flatten().nonzero()[:1, 0].tolist():
+            self._has_warned = True
+            warn(
+                f"Input {index} varies by {float(std.flatten()[index]):.2g} around {float(size.flatten()[index]):.8g}, "
+                "which the networks' float32 rounds away. Subtract that offset from it, in the data and when acting."
+            )
 
     def forward(self, x: Tensor) -> Tensor:
         return ((x - self.shift) * self.scale).clamp(-self.limit, self.limit)

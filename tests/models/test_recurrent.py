@@ -10,7 +10,7 @@ from offline_rl.algorithms import ALGORITHMS
 from offline_rl.core.batch import tree_map
 from offline_rl.learning.learner import Learner
 from offline_rl.models.recurrent import LSTM, PreviousStep
-from tests.learners import CHOICE, TORQUE, VECTOR, batch_for, demos_for, make_algorithm
+from tests.learners import CHOICE, TORQUE, VECTOR, batch_for, can_remember, demos_for, make_algorithm
 
 MEMORY = {"use_lstm": True, "lstm_cell_size": 5, "lstm_use_prev_action": True, "lstm_use_prev_reward": True}
 
@@ -29,7 +29,7 @@ def test_the_final_state_is_that_of_the_last_real_step(make, as_lengths):
     torch.testing.assert_close([part[1] for part in final], [part[0] for part in alone])
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", list(filter(can_remember, ALGORITHMS)))
 def test_other_numbers_in_the_padding_change_no_loss_gradient_or_metric(name):
     algorithm = make_algorithm(
         name, {f"model.{key}": value for key, value in MEMORY.items()} | {"model.max_seq_len": 3}

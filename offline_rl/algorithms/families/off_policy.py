@@ -2,10 +2,14 @@
 
 from typing import Any
 
+import numpy as np
+
 from offline_rl.algorithms.config import Task
 from offline_rl.algorithms.families.online import Online
-from offline_rl.algorithms.families.q_learning import QLearning, QLearningConfig
+from offline_rl.algorithms.families.q_learning import QLearning, QLearningConfig, typical_size
 from offline_rl.algorithms.sources import ReplayConfig, Source
+from offline_rl.core.batch import Batch, leaves
+from offline_rl.core.errors import warn
 
 
 class OffPolicyConfig(ReplayConfig, QLearningConfig):
@@ -18,6 +22,7 @@ class OffPolicy(QLearning, Online):
     Config = OffPolicyConfig
     source = Source.REPLAY
     config: OffPolicyConfig
+    _has_seen_units = False
 
     @classmethod
     def defaults(cls, task: Task) -> dict[str, Any]:
@@ -34,6 +39,17 @@ class OffPolicy(QLearning, Online):
     def warm_up(task: Task) -> int:
         """Steps that give the critic something to start from."""
         return min(1000, task.steps // 10)
+
+    def observe(self, collected: Batch) -> None:
+        """Without demonstrations the units show only now, when it is too late to choose defaults by them."""
+        if self._has_seen_units or not collected["rewards"].any():
+            return
+        self._has_seen_units, size = True, typical_size(collected["rewards"]) * self.config.reward_scale
+        if size > 1e4:
+            warn(f"Rewards of about {size:.0e} are too large to learn well. Set reward_scale to bring them near 1.")
+        floats = [leaf for leaf in leaves(collected["obs"]) if leaf.dtype.kind == "f" and leaf.size]
+        if not self.config.model.normalize_observations and any(np.abs(leaf).max() > 1e3 for leaf in floats):
+            warn("Observations beyond 1,000 are too large to learn well. Set model.normalize_observations=true.")
 
     def resting_groups(self, steps: int, updates: int) -> set[str]:
         return {"policy"} if steps < self.config.critic_warmup_steps else super().resting_groups(steps, updates)

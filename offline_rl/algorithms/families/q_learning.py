@@ -25,6 +25,8 @@ from offline_rl.readers.steps import BatchShape
 class QLearningConfig(AlgorithmConfig):
     gamma: Fraction = 0.99
     """Discount."""
+    reward_scale: PositiveFloat = 1.0
+    """Factor on the rewards that the critics learn from. Very large or small logged rewards are brought near 1."""
     critic_hiddens: list[PositiveInt] = Field(default=[128, 128])
     """Each critic's layers."""
     critic_hidden_activation: Activation = "relu"
@@ -55,7 +57,7 @@ class QLearningConfig(AlgorithmConfig):
         return super().idle_options(task) | ({} if self.critic_hiddens else of_layers)
 
 
-CRITIC_OPTIONS = ("critic_hiddens", "critic_hidden_activation", "critic_layer_norm")
+CRITIC_OPTIONS = ("critic_hiddens", "critic_hidden_activation", "critic_layer_norm", "reward_scale")
 """Those that must agree for a critic's weights to mean the same."""
 
 
@@ -84,7 +86,9 @@ class QLearning(Algorithm):
 
     @classmethod
     def inherited_options(cls, earlier: Mapping[str, Any]) -> dict[str, Any]:
-        return super().inherited_options(earlier) | {key: earlier[key] for key in CRITIC_OPTIONS if key in earlier}
+        has_critic = "critic_hiddens" in earlier
+        critic = {key: earlier.get(key, cls.Config.model_fields[key].default) for key in CRITIC_OPTIONS if has_critic}
+        return super().inherited_options(earlier) | critic
 
     @property
     def target_model(self) -> Model:
@@ -123,7 +127,10 @@ class QLearning(Algorithm):
         self.update_target(1.0)
 
     def take_critic(self, weights: Weights, earlier: Mapping[str, Any]) -> bool:
-        alike = all(earlier.get(key) == getattr(self.config, key) for key in CRITIC_OPTIONS)
+        alike = all(
+            earlier.get(key, self.Config.model_fields[key].default) == getattr(self.config, key)
+            for key in CRITIC_OPTIONS
+        )
         if fits := alike and "critic" in weights and same_shapes(weights["critic"], self.critic.state_dict()):
             self.critic.load_state_dict(weights["critic"])
             self.update_target(1.0)
@@ -132,6 +139,11 @@ class QLearning(Algorithm):
     def target_values(self, following: Batch, actions: Tensor) -> Tensor:
         return self.target_critic(self.target_critic.features(following), actions).amin(0)
 
+    def bootstrapped(self, batch: Batch, next_values: Tensor) -> Tensor:
+        """The critics' targets, given the values of `successors(batch)`."""
+        rewards = batch["rewards"] if self.config.reward_scale == 1 else batch["rewards"] * self.config.reward_scale
+        return td_target(rewards, batch["discounts"], at_successors(batch, next_values))
+
     def value_metrics(self, batch: Batch, q: Tensor, td_errors: Tensor) -> dict[str, Tensor]:
         """Of the first critic."""
         q, td_errors = q[0].detach(), td_errors[0].detach()
@@ -139,6 +151,17 @@ class QLearning(Algorithm):
         real_q = q if "mask" not in batch else torch.where(batch["mask"] > 0, q, mean_q)
         metrics = {"mean_q": mean_q, "max_q": real_q.max(), "min_q": real_q.min()}
         return metrics | {"mean_td_error": batch.mean(td_errors), "td_error": batch.mean(td_errors.abs())}
+
+
+def typical_size(rewards: np.ndarray) -> float:
+    """Of those that are not 0, so that sparse rewards count as they are."""
+    return float(np.abs(rewards[rewards != 0], dtype=float).mean()) if rewards.any() else 1.0
+
+
+def reward_scale_for(task: Task) -> float:
+    """Networks start near 1 and move by the learning rate, so they learn well only values of a moderate size."""
+    size = typical_size(task.demos["rewards"]) if task.demos is not None and "rewards" in task.demos else 1.0
+    return 1.0 if 0.05 <= size <= 20 else float(f"{1 / size:.2g}")
 
 
 def action_correlation(task: Task) -> float:
@@ -156,10 +179,6 @@ def defaults_for_logs(task: Task) -> dict[str, Any]:
     That misleads where it acted at random, so the window grows with the correlation of its actions.
     """
     return {"n_step": int(np.clip(1 + round(8 * action_correlation(task)), 1, 5)), "tau": 0.02}
-
-
-def bootstrapped(batch: Batch, next_values: Tensor) -> Tensor:
-    return td_target(batch["rewards"], batch["discounts"], at_successors(batch, next_values))
 
 
 def at_successors(batch: Batch, values: Tensor) -> Tensor:
