@@ -81,7 +81,11 @@ class QLearning(Algorithm):
         return (
             super().defaults(task)
             | layers
-            | {"model.squash_actions": not isinstance(task.action_space, Discrete), "model.vf_share_layers": True}
+            | {
+                "model.squash_actions": not isinstance(task.action_space, Discrete),
+                "model.vf_share_layers": True,
+                "reward_scale": reward_scale_for(task),
+            }
         )
 
     @classmethod
