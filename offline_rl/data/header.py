@@ -10,6 +10,8 @@ from offline_rl.core.errors import DataError
 from offline_rl.data import layout, objects
 
 FORMAT_VERSION = 1
+PICTURES_VERSION = 2
+"""Of the Parquet files and journals that hold pictures. Other files stay readable by the first release."""
 KEY = "offline_rl"
 
 
@@ -58,7 +60,7 @@ def describe(header: Header, inferred: tuple[Space, Space], columns: layout.Layo
 
 def parse(description: Any) -> tuple[Header, layout.Layout]:
     try:
-        if (version := int(description["format_version"])) != FORMAT_VERSION:
+        if (version := int(description["format_version"])) not in (FORMAT_VERSION, PICTURES_VERSION):
             raise DataError(f"it has format version {version}. Upgrade offline-rl to read it")
         columns = layout.from_json({"dict": description["columns"]})
         both: list[Space | None] = [None, None]

@@ -20,6 +20,12 @@ class Leaf:
     """A NumPy dtype's name, `text` for strings, or `object` for any other values."""
     shape: tuple[int, ...] = ()
 
+    @property
+    def is_picture(self) -> bool:
+        """A grid of 8 by 8 or more, with or without channels and stacking. A matrix that is not bytes needs 32."""
+        least = 8 if self.dtype == "uint8" or len(self.shape) > 2 else 32
+        return len(self.shape) > 1 and 0 not in self.shape and sorted(self.shape)[-2] >= least
+
 
 Layout = dict[str, Tree]
 """By column, a tree of `Leaf`."""

@@ -1,4 +1,4 @@
-"""What users stored with a release opens whole in every later one. `v1/` is never written again."""
+"""What users stored with a release opens whole in every later one. The samples are never written again."""
 
 import json
 import shutil
@@ -9,9 +9,11 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete
 
 import offline_rl
+from offline_rl.core.batch import take
 from tests.helpers import assert_same, assert_same_dataset, cli_json, columns
 
 V1 = Path(__file__).parent / "v1"
+V2 = V1.with_name("v2")
 EXPECTED = json.loads((V1 / "expected.json").read_text())
 pytestmark = pytest.mark.filterwarnings("ignore::offline_rl.OfflineRLWarning")
 
@@ -34,6 +36,24 @@ def test_lossless_formats(name):
 def test_other_formats(name):
     found = offline_rl.load(V1 / name)
     assert_same({key: found[key].tolist() for key in columns()}, {key: x.tolist() for key, x in columns().items()})
+
+
+def frames(t):
+    return {"top": np.uint8(np.arange(192).reshape(8, 8, 3) + t), "stack": np.uint8(np.indices((3, 8, 8)).sum(0) + t)}
+
+
+@pytest.mark.parametrize("path", [V1 / "pictures.parquet", V2 / "pictures.parquet", V2 / "interrupted.parquet"])
+def test_pictures_open_and_take_more(path):
+    for file in path.parent.glob(f"{path.name}*"):
+        shutil.copy(file, file.name)
+    stored = offline_rl.load(path.name)
+    both = {"observation_space": stored.observation_space, "action_space": stored.action_space}
+    with offline_rl.Recorder(path.name, append=True, **both) as recorder:
+        recorder.add(frames(5), 0, 1.0, frames(6), True)
+    for dataset, lengths in ((stored, [3, 2]), (offline_rl.load(path.name), [3, 2, 1])):
+        assert dataset.lengths.tolist() == lengths
+        for t in range(dataset.steps):
+            assert_same(take(dataset.batch.select("obs", "new_obs"), t), {"obs": frames(t), "new_obs": frames(t + 1)})
 
 
 @pytest.mark.parametrize("name", EXPECTED)

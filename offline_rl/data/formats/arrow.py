@@ -26,6 +26,8 @@ def _to_array(column: Tree, expected: Tree, count: int) -> pa.Array:
         keys = list(expected) if isinstance(expected, dict) else range(len(expected))
         members = [_to_array(column[key], expected[key], count) for key in keys]
         return pa.StructArray.from_arrays(members, list(map(str, keys))) if members else pa.nulls(count)
+    if isinstance(column, pa.Array):
+        return column
     if expected.dtype == TEXT:
         return pa.array(column.tolist(), pa.large_string())
     if expected.dtype == OBJECT:

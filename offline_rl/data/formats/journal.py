@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from offline_rl.data import layout
 from offline_rl.data.episode_set import EpisodeSet
-from offline_rl.data.formats.arrow import to_table
+from offline_rl.data.formats import pictures
 from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.formats.source import Source
 from offline_rl.data.formats.tables import table_fragments
@@ -36,8 +37,9 @@ def opening(path: Path) -> bytes:
 
 
 def record(dataset: EpisodeSet) -> bytes:
-    table, sink = to_table(dataset.batch, dataset.description()), pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema) as stream:
+    table, sink = pictures.to_table(dataset.batch, dataset.description()), pa.BufferOutputStream()
+    options = pa.ipc.IpcWriteOptions(compression="zstd" if pictures.are_in(table.schema) else None)
+    with pa.ipc.new_stream(sink, table.schema, options=options) as stream:
         stream.write_table(table)
     payload = sink.getvalue().to_pybytes()
     return _NUMBERS.pack(len(payload), zlib.crc32(payload)) + payload
@@ -62,5 +64,6 @@ def read(source: Source, reading: Reading) -> Iterator[Fragment]:
                 reading.damage(place, "the record is damaged")
                 continue
             table = pa.ipc.open_stream(payload).read_all()
-            for fragment in table_fragments([table], table.schema, source.name, reading):
-                yield Fragment(fragment.batch, place, is_episode=True, header=fragment.header, is_ours=fragment.is_ours)
+            if parts := list(table_fragments([table], table.schema, source.name, reading)):
+                batch = layout.join([part.batch for part in parts])
+                yield Fragment(batch, place, is_episode=True, header=parts[0].header, is_ours=parts[0].is_ours)

@@ -11,7 +11,7 @@ from offline_rl.core import files
 from offline_rl.core.errors import DataError
 from offline_rl.data import layout
 from offline_rl.data.episode_set import EpisodeSet
-from offline_rl.data.formats import arrow
+from offline_rl.data.formats import arrow, pictures
 from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.formats.source import Source
 from offline_rl.data.formats.tables import table_fragments
@@ -64,7 +64,7 @@ def write(datasets: Iterable[EpisodeSet], path: Path) -> None:
             own = layout.layout_of(dataset.batch)
             if writer is None:
                 columns, description = own, dataset.description()
-                writer = _open(path, arrow.to_table(dataset.batch.rows(slice(0)), description).schema)
+                writer = _open(path, pictures.to_table(dataset.batch.rows(slice(0)), description).schema)
             elif (wider := layout.widen(columns, own)) != columns:
                 # A file has one schema, so what is already written is copied into the wider one.
                 writer.close()
@@ -72,7 +72,7 @@ def write(datasets: Iterable[EpisodeSet], path: Path) -> None:
                 writer, columns = _rewritten(path, columns, wider, description), wider
             batch = dataset.batch if own == columns else layout.cast(dataset.batch, columns)
             rows = max(_ROW_GROUP_BYTES * dataset.steps // max(layout.size_in_bytes(batch), 1), 1)
-            writer.write_table(arrow.to_table(batch, description), row_group_size=rows)
+            writer.write_table(pictures.to_table(batch, description), row_group_size=rows)
     finally:
         if writer is not None:
             writer.close()
@@ -80,24 +80,25 @@ def write(datasets: Iterable[EpisodeSet], path: Path) -> None:
 
 def _open(path: Path, schema: pa.Schema) -> pq.ParquetWriter:
     # Dictionaries and statistics help with ids and flags, and only cost time on measured numbers.
-    plain = [
-        field.name for field in schema if not pa.types.is_nested(field.type) and not pa.types.is_floating(field.type)
-    ]
-    return pq.ParquetWriter(path, schema, use_dictionary=plain, write_statistics=plain, write_page_checksum=True)
+    measured = (pa.types.is_nested, pa.types.is_floating, pa.types.is_large_binary)
+    plain = [field.name for field in schema if not any(is_kind(field.type) for is_kind in measured)]
+    codec = "zstd" if pictures.are_in(schema) else "snappy"
+    return pq.ParquetWriter(
+        path, schema, compression=codec, use_dictionary=plain, write_statistics=plain, write_page_checksum=True
+    )
 
 
 def _rewritten(path: Path, old: layout.Layout, new: layout.Layout, description: dict) -> pq.ParquetWriter:
     narrow = path.replace(files.beside(path, "narrow"))
     try:
         with pq.ParquetFile(narrow) as file:
-            groups = (
-                layout.cast(arrow.from_table(file.read_row_group(i), old), new) for i in range(file.num_row_groups)
-            )
-            first = arrow.to_table(next(groups), description)
+            stored = (arrow.from_table(file.read_row_group(i), old) for i in range(file.num_row_groups))
+            groups = (layout.cast(batch, new) for batch in map(pictures.Restorer(old), stored))
+            first = pictures.to_table(next(groups), description)
             writer = _open(path, first.schema)
             writer.write_table(first)
             for batch in groups:
-                writer.write_table(arrow.to_table(batch, description))
+                writer.write_table(pictures.to_table(batch, description))
         return writer
     finally:
         narrow.unlink()

@@ -8,7 +8,7 @@ import pyarrow as pa
 from offline_rl.core.batch import Batch, Tree, take
 from offline_rl.core.errors import DataError
 from offline_rl.data import header, layout, objects
-from offline_rl.data.formats import arrow, packed, records, rllib_episodes
+from offline_rl.data.formats import arrow, packed, pictures, records, rllib_episodes
 from offline_rl.data.formats.fragments import NO_HEADER, Fragment
 from offline_rl.data.read_options import Place, Reading
 
@@ -26,9 +26,8 @@ def table_fragments(
         yield from rllib_episodes.read(tables, name, reading)
         return
     is_episodes, start = None, 1
-    for table in tables:
-        if not table.num_rows:
-            continue
+    restore = pictures.Restorer(layouts)
+    for table in (part for whole in tables if whole.num_rows for part in restore.parts(whole, reading)):
         place = Place(name, "row", start)
         if is_episodes is None:
             is_episodes = not description and records.holds_episode(_record(table, 0), reading)
@@ -39,7 +38,7 @@ def table_fragments(
                 except DataError as error:
                     reading.damage(place._replace(number=start + row), str(error))
         else:
-            batch = arrow.from_table(table, layouts)
+            batch = restore(arrow.from_table(table, layouts))
             is_ours = bool(description) and _as_described(batch, layouts)
             if not description:
                 batch = Batch({key: _unpacked(batch[key], key, reading) for key in batch if not key.startswith(_INDEX)})

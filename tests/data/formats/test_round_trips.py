@@ -113,7 +113,7 @@ def test_columns_that_appear_or_change_later_are_kept(name, monkeypatch):
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
 def test_a_newer_format_version_is_refused(name, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("offline_rl.data.header.FORMAT_VERSION", 2)
+        patch.setattr("offline_rl.data.header.FORMAT_VERSION", 99)
         small_dataset().save(name)
-    with pytest.raises(DataError, match=r"format version 2\. Upgrade"):
+    with pytest.raises(DataError, match=r"format version 99\. Upgrade"):
         offline_rl.load(name)
