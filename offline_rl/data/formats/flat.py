@@ -9,7 +9,7 @@ import numpy as np
 from offline_rl.core.batch import Batch, as_column, take
 from offline_rl.core.errors import DataError
 from offline_rl.data import column_names
-from offline_rl.data.formats import records
+from offline_rl.data.formats import offsets, records
 from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.formats.limited import nested
 from offline_rl.data.read_options import Place, Reading
@@ -24,6 +24,16 @@ class Column(NamedTuple):
     @property
     def row_bytes(self) -> int:
         return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+
+def _episode_columns(columns: dict[str, Column], role: dict[str, str], steps: int) -> dict[str, Column]:
+    name = next((name for name in offsets.NAMES if name in columns and columns[name].shape[0] != steps), None)
+    if name is None or "eps_id" in role.values():
+        return {}
+    lengths = offsets.lengths(name, columns[name].read(columns[name].shape[0]), steps)
+    role["eps_id"] = "eps_id"
+    ids = iter(np.repeat(np.arange(len(lengths)), lengths))
+    return {"eps_id": Column((steps,), np.dtype(np.int64), lambda rows: np.fromiter(ids, np.int64, rows))}
 
 
 def read(columns: dict[str, Column], file: str, reading: Reading) -> Iterator[Fragment]:
@@ -42,7 +52,11 @@ def read(columns: dict[str, Column], file: str, reading: Reading) -> Iterator[Fr
         whole = nested({name: column.read(column.shape[0]) for name, column in columns.items()})
         yield records.episode_fragment(whole, Place(file), reading, alone=True)
         return
+    columns |= _episode_columns(columns, role, steps)
     for name in [name for name, column in columns.items() if column.shape[0] != steps]:
+        if name in offsets.NAMES:
+            del columns[name]
+            continue
         if role[name] in column_names.ALIASES and role[name] != "infos":
             raise DataError(f"the arrays are ragged: {name} has {columns[name].shape[0]} rows, and the actions {steps}")
         if name != "episode_returns":

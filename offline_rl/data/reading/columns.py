@@ -7,7 +7,7 @@ import numpy as np
 from offline_rl.core.batch import Batch, Tree, leaves, object_column
 from offline_rl.core.errors import DataError
 from offline_rl.data import column_names, layout
-from offline_rl.data.formats import values
+from offline_rl.data.formats import cameras, values
 from offline_rl.data.formats.fragments import BadRows, Fragment
 from offline_rl.data.read_options import Place, Reading
 
@@ -76,7 +76,9 @@ def _require_core(batch: Batch, found: list[str]) -> None:
 def _standard(fragment: Fragment, reading: Reading) -> Batch:
     raw, batch = fragment.batch, Batch()
     for name, recipe in column_names.recipes(list(raw), reading.options.columns).items():
-        if name in column_names.VECTORS or isinstance(recipe, list):
+        if isinstance(recipe, list) and (apart := cameras.kept_apart({theirs: raw[theirs] for theirs in recipe})):
+            batch[name] = values.numbers(apart, name)
+        elif name in column_names.VECTORS or isinstance(recipe, list):
             batch[name] = column_names.build(recipe, lambda theirs: values.numbers(raw[theirs], theirs), _side_by_side)
         else:
             batch[name] = column_names.build(recipe, raw.__getitem__, _side_by_side)

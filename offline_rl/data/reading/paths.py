@@ -18,7 +18,7 @@ from pyarrow import fs
 from offline_rl.core import addresses
 from offline_rl.core.errors import DataError, suggestion
 from offline_rl.data.column_names import natural_order
-from offline_rl.data.formats import journal
+from offline_rl.data.formats import journal, zarr_stores
 from offline_rl.data.formats.source import Source, guarded
 from offline_rl.data.read_options import Limits
 
@@ -48,11 +48,12 @@ def _refuse_unfinished(folder: object) -> NoReturn:
 
 
 def _in_order(sources: list[Source]) -> list[Source]:
-    return sorted(sources, key=lambda source: natural_order(source.name))
+    return sorted(zarr_stores.gathered(sources), key=lambda source: natural_order(source.name))
 
 
 def is_hidden(relative: str) -> bool:
-    return any(part.startswith((".", "~$")) or part == "__MACOSX" for part in PurePosixPath(relative).parts)
+    parts = (part for part in PurePosixPath(relative).parts if part not in zarr_stores.HIDDEN_FILES)
+    return any(part.startswith((".", "~$")) or part == "__MACOSX" for part in parts)
 
 
 def _local(text: str) -> list[Source]:

@@ -6,7 +6,18 @@ from collections.abc import Callable, Iterator
 
 from offline_rl.core.addresses import without_credentials
 from offline_rl.core.errors import DataError, OfflineRLError, summary
-from offline_rl.data.formats import csv_files, hdf5, journal, json_files, lerobot, minari, npz, parquet, text
+from offline_rl.data.formats import (
+    csv_files,
+    hdf5,
+    journal,
+    json_files,
+    lerobot,
+    minari,
+    npz,
+    parquet,
+    text,
+    zarr_stores,
+)
 from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.formats.source import Source
 from offline_rl.data.read_options import Place, Reading
@@ -80,6 +91,8 @@ def _reporting(source: Source, reading: Reading) -> Iterator[None]:
 
 def _recognize(source: Source, reading: Reading) -> Reader | None:
     """The reader for a file, or None for one that turned up in a folder and is not data."""
+    if isinstance(source, zarr_stores.Store):
+        return zarr_stores.read
     head, suffix = source.head(), source.path.suffix.lower()
     must_read = not source.found_by_search or suffix in _DATA_SUFFIXES
     if not head:

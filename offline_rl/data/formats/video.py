@@ -1,0 +1,63 @@
+"""Frames of a video by their times, decoded in order."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from offline_rl.core.errors import DataError
+from offline_rl.core.imports import optional
+from offline_rl.data.formats.source import Source
+from offline_rl.data.read_options import Limits
+
+# FFmpeg also takes playlists, which would make it open other files and addresses.
+_CONTAINERS = {"format_whitelist": "mov,mp4,matroska,webm,avi"}
+_WORTH_SEEKING = 10.0  # seconds ahead
+
+
+class Video:
+    frame: Any
+    following: Any
+    """The frame after `frame`, or None at the end."""
+
+    def __init__(self, source: Source, limits: Limits) -> None:
+        self.name, self.av = source.name, optional("av", "video")
+        with contextlib.ExitStack() as stack, self._reporting():
+            file = stack.enter_context(source.open_seekable(limits))
+            self.container = stack.enter_context(self.av.open(file, "r", options=_CONTAINERS))
+            self.stream = self.container.streams.video[0]
+            self.frame_bytes = 3 * self.stream.width * self.stream.height
+            limits.check("unpacked_bytes", self.frame_bytes, f"the size of a frame of {self.name}")
+            self._start_decoding()
+            self.close = stack.pop_all().close
+
+    def frame_at(self, time: float, tolerance: float) -> np.ndarray:
+        """The nearest frame, as `[height, width, 3]` bytes."""
+        with self._reporting():
+            if not -tolerance <= time - self.frame.time <= _WORTH_SEEKING:
+                self.container.seek(int(max(time - tolerance, 0) / self.stream.time_base), stream=self.stream)
+                self._start_decoding()
+            while self.following is not None and self.following.time + self.frame.time < 2 * time:
+                self.frame, self.following = self.following, next(self.frames, None)
+            if not abs(self.frame.time - time) <= tolerance:
+                fault = "ends" if self.following is None and self.frame.time < time else "has its nearest frame"
+                raise DataError(
+                    f"the video {self.name} {fault} at {self.frame.time:.3f} s, but a row needs the frame at "
+                    f"{time:.3f} s. Copy or download it again, or leave this camera out with --map obs=..."
+                )
+            return self.frame.to_ndarray(format="rgb24")
+
+    def _start_decoding(self) -> None:
+        self.frames: Iterator[Any] = self.container.decode(self.stream)
+        self.frame, self.following = next(self.frames), next(self.frames, None)
+
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except (self.av.FFmpegError, IndexError, StopIteration):
+            raise DataError(
+                f"the video {self.name} is damaged, cut off or a Git LFS pointer. "
+                "Copy or download it again, or leave this camera out with --map obs=..."
+            ) from None

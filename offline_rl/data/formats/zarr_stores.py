@@ -1,0 +1,200 @@
+"""Zarr stores of versions 2 and 3: Diffusion Policy's layout, and any other group of arrays with a row per step."""
+
+import json
+import math
+import posixpath
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from offline_rl.core.errors import DataError
+from offline_rl.core.imports import optional
+from offline_rl.data import column_names
+from offline_rl.data.formats import cameras, flat
+from offline_rl.data.formats.fragments import Fragment
+from offline_rl.data.formats.source import Source
+from offline_rl.data.layout import Leaf
+from offline_rl.data.read_options import Limits, Place, Reading
+
+HIDDEN_FILES = (".zgroup", ".zarray")
+"""Version 2 describes itself in these."""
+# A store names its own codecs, and some, such as pickle, run code. These only turn bytes into numbers.
+_CODECS = {
+    *("bytes", "transpose", "sharding_indexed", "blosc", "zstd", "gzip", "zlib", "lz4", "bz2", "lzma", "shuffle"),
+    *("delta", "fixedscaleoffset", "quantize", "bitround", "packbits", "astype"),
+    *("crc32", "crc32c", "adler32", "fletcher32"),
+}
+_IMAGE_CODECS = {f"imagecodecs_{name}" for name in ("jpeg2k", "jpegxl", "jpeg", "png", "webp")}
+_NOT_OBSERVED = ("time", "timestamp", "timestamps", "stage", "index", "success")
+
+
+@dataclass(frozen=True)
+class Store(Source):
+    """A store's many files as one source, which opens as the description of its root."""
+
+    files: dict[str, Source] = field(default_factory=dict)
+
+
+def gathered(found: list[Source]) -> list[Source]:
+    """The sources, with the files of each store replaced by one `Store`."""
+    roots = {x.path.parent: x for x in found if x.name.endswith((".zgroup", "zarr.json")) and not isinstance(x, Store)}
+    stores = {
+        folder: Store(
+            posixpath.dirname(marker.name) or ".", marker.open, marker.size, marker.found_by_search, marker.local
+        )
+        for folder, marker in roots.items()
+        if not any(parent in roots for parent in folder.parents)
+    }
+    others = []
+    for source in found:
+        if stores and (folder := next((parent for parent in source.path.parents if parent in stores), None)):
+            stores[folder].files[source.path.relative_to(folder).as_posix()] = source
+        elif not source.name.endswith(HIDDEN_FILES):
+            others.append(source)
+    return [*others, *stores.values()]
+
+
+def read(store: Source, reading: Reading) -> Iterator[Fragment]:
+    assert isinstance(store, Store)
+    arrays = dict(_arrays(store, reading))
+    if any(path.startswith("data/") for path in arrays):  # Diffusion Policy's
+        boundaries = {posixpath.basename(path): x for path, x in arrays.items() if path.startswith("meta/episode_")}
+        arrays = {path[5:]: x for path, x in arrays.items() if path.startswith("data/")} | boundaries
+    pictures = [name for name, x in arrays.items() if Leaf(x.dtype.name, x.shape[1:]).is_picture]
+    others = [name for name in arrays if name not in pictures]
+    pictures = cameras.wanted(pictures, others, reading)
+    names = _observed_names({name: arrays[name] for name in others}, pictures, Place(store.name), reading)
+    columns = {names.get(name, name): arrays[name] for name in others + pictures}
+    roles = column_names.roles(columns, reading.options.columns)
+    for name, array in columns.items():
+        if roles[name] in column_names.VECTORS:
+            _check_chunks_are_there(array, store, reading)
+    readers = {name: flat.Column(x.shape, x.dtype, _Cursor(x, reading.limits)) for name, x in columns.items()}
+    yield from flat.read(readers, store.name, reading)
+
+
+def _observed_names(others: dict[str, Any], pictures: list[str], place: Place, reading: Reading) -> dict[str, str]:
+    """Where no array is called a state or an observation, all that has no other use is observed."""
+    roles = column_names.roles([*others, *pictures], reading.options.columns)
+    if "obs" in roles.values():
+        return cameras.observed_names(pictures, others, reading)
+    states = [
+        name
+        for name, array in others.items()
+        if roles[name] not in column_names.ALIASES and array.dtype.kind == "f" and name not in _NOT_OBSERVED
+    ]
+    if len(states) > 1:
+        message = (
+            f"it does not say which arrays the policy may observe, so it gets {', '.join(states + pictures)}. "
+            "If that is too many, choose with --map obs=A,B"
+        )
+        reading.doubt(place, "observed", message)
+    return cameras.under_obs(states + pictures)
+
+
+def _arrays(store: Store, reading: Reading) -> Iterator[tuple[str, Any]]:
+    zarr = optional("zarr", "zarr")
+    contents = _contents(store.files, reading.limits)
+    for key in sorted(store.files, key=column_names.natural_order):
+        path, name = posixpath.split(key)
+        if name not in (".zarray", "zarr.json"):
+            continue
+        description = json.loads(store.files[key].read(reading.limits))
+        if description.get("node_type") == "group":
+            continue
+        codecs = set(_codecs(description))
+        if unknown := sorted(codecs - _CODECS - _IMAGE_CODECS):
+            message = f"{path} is packed with {', '.join(unknown)}, which is not for numbers or could run code"
+            if description.get("dtype") != "|O" and not codecs & {"vlen-utf8", "vlen-bytes"}:
+                raise DataError(f"{message}. Save it with Blosc or Zstandard")
+            reading.doubt(Place(store.name), f"left out {path}", f"{message}, and is left out")
+            continue
+        if codecs & _IMAGE_CODECS:
+            optional("imagecodecs.numcodecs", "zarr").register_codecs(verbose=False)
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # advice for those who write stores
+            version = 2 if name == ".zarray" else 3
+            array = zarr.open_array(contents, path=path, mode="r", zarr_format=version)
+        yield path, array
+
+
+def _codecs(description: Any) -> Iterator[str]:
+    """Every codec that an array's description names, those inside other codecs too."""
+    for key in ("compressor", "filters", "codecs", "index_codecs"):
+        listed = description.get(key) or []
+        for codec in listed if isinstance(listed, list) else [listed]:
+            if isinstance(codec, str):
+                yield codec
+                continue
+            settings = codec.get("configuration") or {}
+            names = (codec.get("id"), codec.get("name"), settings.get("id"))
+            yield from (name.removeprefix("numcodecs.") for name in names if name is not None)
+            yield from _codecs(settings)
+
+
+def _contents(files: dict[str, Source], limits: Limits) -> Any:
+    """The files as the library takes them, wherever they lie."""
+    zarr = optional("zarr", "zarr")
+
+    class Contents(zarr.storage.MemoryStore):  # type: ignore[name-defined]
+        async def get(self, key: str, prototype: Any = None, byte_range: Any = None) -> Any:
+            if key not in files:
+                return None
+            if byte_range is None:
+                data = files[key].read(limits)
+            else:  # a part of a shard
+                with files[key].open_seekable(limits) as file:
+                    if hasattr(byte_range, "suffix"):
+                        file.seek(-byte_range.suffix, 2)
+                        data = file.read()
+                    else:
+                        limits.check("unpacked_bytes", byte_range.end - byte_range.start, "the size of a chunk")
+                        file.seek(byte_range.start)
+                        data = file.read(byte_range.end - byte_range.start)
+            return (prototype or zarr.core.buffer.default_buffer_prototype()).buffer.from_bytes(data)
+
+    return Contents(read_only=True)
+
+
+def _check_chunks_are_there(array: Any, store: Store, reading: Reading) -> None:
+    expected = math.prod(-(-size // chunk) for size, chunk in zip(array.shape, array.shards or array.chunks))
+    found = sum(key.startswith(f"{array.path}/") and key[-1].isdigit() for key in store.files)
+    if found < expected:
+        message = (
+            f"{expected - found:,} of the {expected:,} chunks of {array.path} are missing, and are read as "
+            f"{array.fill_value or 0}. Unless they really hold nothing else, copy the store again"
+        )
+        reading.doubt(Place(store.name), f"missing chunks of {array.path}", message)
+
+
+class _Cursor:
+    """Gives an array's rows in order, and unpacks each chunk once."""
+
+    def __init__(self, array: Any, limits: Limits) -> None:
+        self.array, self.position, self.ready = array, 0, np.empty((0, *array.shape[1:]), array.dtype)
+        self.may_be_bytes = array.dtype.kind == "f" and Leaf(array.dtype.name, array.shape[1:]).is_picture
+        self.is_bytes = False
+        rows = math.prod(array.chunks[:1])
+        size = max(math.prod(array.chunks), rows * math.prod(array.shape[1:])) * array.dtype.itemsize
+        limits.check("unpacked_bytes", size, f"the size of a chunk of {array.path}")
+
+    def __call__(self, rows: int) -> np.ndarray:
+        if (lacking := rows - len(self.ready)) > 0:
+            start, chunk = self.position, self.array.chunks[0]
+            self.position += -(-lacking // chunk) * chunk
+            more = self._narrowed(self.array[start : self.position])
+            self.ready = np.concatenate([self.ready, more]) if len(self.ready) else more
+        part, self.ready = self.ready[:rows], self.ready[rows:]
+        return part
+
+    def _narrowed(self, values: np.ndarray) -> np.ndarray:
+        """Pictures of whole numbers up to 255 are bytes, though PushT's are stored as floats."""
+        if self.may_be_bytes:
+            with np.errstate(invalid="ignore"):
+                narrow = values.astype(np.uint8)
+            self.is_bytes = self.may_be_bytes = (self.is_bytes or narrow.max() > 1) and np.array_equal(narrow, values)
+            if self.is_bytes:
+                return narrow
+        return values.astype(values.dtype.newbyteorder("="), copy=False)
