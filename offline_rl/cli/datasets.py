@@ -14,10 +14,13 @@ def _show_summary(result: Result) -> None:
     inferred = " (inferred from the data)" if result["spaces_inferred"] else ""
     spread = f"± {number(result['return_std'])}, from {number(result['return_min'])} to {number(result['return_max'])}"
     ends = ", ".join(f"{result[kind]:,} {kind}" for kind in ("terminated", "truncated", "unfinished") if result[kind])
+    names = result["names"]
     facts = {
         "Environment": result["env_id"] or "not recorded",
         "Observations": " ".join(result["observation_space"].split()) + inferred,
         "Actions": " ".join(result["action_space"].split()) + inferred,
+        **{f"Names of {part}": ", ".join(names[part]) for part in ("obs", "actions") if names[part]},
+        **{f"Labels of {name}": ", ".join(labels) for name, labels in names.get("labels", {}).items()},
         "Steps": result["steps"],
         "Episodes": f"{result['episodes']:,} ({ends})",
         "Length": f"{number(result['length_mean'])}, from {result['length_min']:,} to {result['length_max']:,}",

@@ -3,7 +3,8 @@
 import fnmatch
 import functools
 import re
-from collections.abc import Callable, Iterable, Mapping
+import unicodedata
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from offline_rl.core.errors import DataError, suggestion
@@ -28,13 +29,28 @@ ALIASES = {
 }
 VECTORS = ("obs", "new_obs", "actions")
 
+ColumnMap = Mapping[str, str | Sequence[str]]
 Recipe = Any
 """How to make a column: a name in the file, a list of names to set side by side, or a dict of recipes."""
 
 
+@functools.lru_cache(maxsize=2**16)
 def simplified(name: str) -> str:
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", name.strip())
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", unicodedata.normalize("NFC", name.strip()))
     return re.sub(r"[\s\-]+", "_", spaced.lower()).replace("/", ".")
+
+
+def titled(name: str) -> str | None:
+    """The name of the entry in a title such as `obs:TI-101`, which is how our CSV keeps names."""
+    part, _, entry = name.partition(":")
+    return entry if entry and part.lower() in VECTORS else None
+
+
+def find(name: str, names: Sequence[str], flag: str) -> str:
+    """The file's spelling of a column that the user names."""
+    if found := _exact(name, names) or _exact(simplified(name), names):
+        return found
+    raise DataError(f"{flag}: there is no column '{name}'.{suggestion(name, names)} It has {', '.join(names)}")
 
 
 def natural_order(text: str) -> list[Any]:
@@ -42,30 +58,34 @@ def natural_order(text: str) -> list[Any]:
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]{1,30})", text))]
 
 
-def recipes(names: Iterable[str], mapping: Mapping[str, str]) -> dict[str, Recipe]:
+def recipes(names: Iterable[str], mapping: ColumnMap) -> dict[str, Recipe]:
     """By our name, the recipe of every column. A column that is not recognised keeps its own name."""
-    return _recipes(tuple(names), tuple(mapping.items()))
+    return _recipes(tuple(names), tuple((k, x if isinstance(x, str) else tuple(x)) for k, x in mapping.items()))
 
 
 @functools.lru_cache(maxsize=64)
-def _recipes(names: tuple[str, ...], mapping: tuple[tuple[str, str], ...]) -> dict[str, Recipe]:
+def _recipes(names: tuple[str, ...], mapping: tuple[tuple[str, str | tuple[str, ...]], ...]) -> dict[str, Recipe]:
     found = {ours: _mapped(ours, theirs, names) for ours, theirs in mapping}
-    free = [name for name in names if name not in sources(found)]
+    free = _without(names, found)
     for ours, aliases in ALIASES.items():
         if ours not in found:
             finders = [_exact, _spread] if ours in VECTORS else [_exact]
-            if recipe := next(filter(None, (find(alias, free) for alias in aliases for find in finders)), None):
-                found[ours] = recipe
-                free = [name for name in free if name not in sources(recipe)]
+            if recipe := next(filter(None, (finder(alias, free) for alias in aliases for finder in finders)), None):
+                found[ours], free = recipe, _without(free, recipe)
     return found | {f"source_{name}" if name in found else name: name for name in free}
 
 
-def roles(names: Iterable[str], mapping: Mapping[str, str]) -> dict[str, str]:
+def _without(names: Sequence[str], recipe: Recipe) -> list[str]:
+    used = set(sources(recipe))
+    return [name for name in names if name not in used]
+
+
+def roles(names: Iterable[str], mapping: ColumnMap) -> dict[str, str]:
     """By its name in the file, the column of ours that each goes into."""
     return {name: ours for ours, recipe in recipes(names, mapping).items() for name in sources(recipe)}
 
 
-def known(names: Iterable[str], mapping: Mapping[str, str]) -> set[str]:
+def known(names: Iterable[str], mapping: ColumnMap) -> set[str]:
     """Which of our columns these names give."""
     try:
         return recipes(names, mapping).keys() & ALIASES
@@ -90,12 +110,14 @@ def build(recipe: Recipe, column: Callable[[str], Any], side_by_side: Callable[[
     return side_by_side([column(name) for name in recipe]) if isinstance(recipe, list) else column(recipe)
 
 
-def _exact(alias: str, names: list[str] | tuple[str, ...]) -> str | None:
+def _exact(alias: str, names: Sequence[str]) -> str | None:
     return alias if alias in names else next((name for name in names if simplified(name) == alias), None)
 
 
-def _spread(stem: str, names: list[str] | tuple[str, ...]) -> Recipe:
+def _spread(stem: str, names: Sequence[str]) -> Recipe:
     """A value spread over columns: `obs_0`, `obs_1`, ... make a vector, and `obs.a`, `obs.b` a Dict."""
+    if entries := [name for name in names if titled(name) and name.lower().startswith(f"{stem}:")]:
+        return entries if len(entries) > 1 else entries[0]
     numbered = re.compile(re.escape(stem) + r"[_.\[]?([0-9]{1,9})\]?")
     if matches := [(int(m[1]), name) for name in names if (m := numbered.fullmatch(simplified(name)))]:
         numbers = sorted(number for number, _ in matches)
@@ -131,17 +153,30 @@ def _nest(members: dict[str, str]) -> dict[str, Recipe]:
     return nested
 
 
-def _mapped(ours: str, theirs: str, names: tuple[str, ...]) -> Recipe:
+def _mapped(ours: str, theirs: str | tuple[str, ...], names: tuple[str, ...]) -> Recipe:
+    parts = _parts(theirs, names) if isinstance(theirs, str) else theirs
+    flag = f"--map {ours}={theirs if isinstance(theirs, str) else ','.join(theirs)}"
     if near := next((name for name, aliases in ALIASES.items() if ours != name and ours in aliases), None):
-        raise DataError(f"--map {ours}={theirs}: our name for that column is '{near}'. Write --map {near}={theirs}")
-    if whole := _exact(theirs, names) or _exact(simplified(theirs), names):
-        return whole
+        raise DataError(f"{flag}: our name for that column is '{near}'. Write {flag.replace(ours, near, 1)}")
     found: list[Recipe] = []
-    for part in (part.strip() for part in theirs.split(",")):
-        matching = sorted((name for name in names if fnmatch.fnmatchcase(name, part)), key=natural_order)
-        recipe = _exact(part, names) or _exact(simplified(part), names) or matching or _spread(simplified(part), names)
-        if not recipe:
-            hint = suggestion(part, names)
-            raise DataError(f"--map {ours}={theirs}: there is no column '{part}'.{hint} It has {', '.join(names)}")
-        found.append(recipe)
+    spellings = {simplified(name): name for name in reversed(names)} | {name: name for name in names}
+    for part in parts:
+        found.append(
+            spellings.get(part)
+            or spellings.get(simplified(part))
+            or sorted(fnmatch.filter(names, part), key=natural_order)
+            or _spread(simplified(part), names)
+            or find(part, names, flag)
+        )
     return found[0] if len(found) == 1 else [name for recipe in found for name in sources(recipe)]
+
+
+def _parts(listed: str, names: Sequence[str]) -> list[str]:
+    """Split at the commas that are not part of a column's name."""
+    known, pieces, parts = set(map(simplified, names)), listed.split(","), []
+    longest = 1 + max((name.count(",") for name in names), default=0)
+    while pieces:
+        size = next((n for n in range(longest, 1, -1) if simplified(",".join(pieces[:n])) in known), 1)
+        parts.append(",".join(pieces[:size]).strip())
+        del pieces[:size]
+    return parts

@@ -14,7 +14,7 @@ from offline_rl.core.batch import leaves, named_leaves
 from offline_rl.core.errors import DataError, warn
 from offline_rl.data import layout
 from offline_rl.data.dataset import Dataset
-from offline_rl.data.episode_set import DistinctIds
+from offline_rl.data.episode_set import DistinctIds, in_one_order
 from offline_rl.data.loading import Sources, Stream, datasets_of, listed, source_names
 from offline_rl.data.read_options import Limits
 from offline_rl.data.reading.chunks import joined
@@ -82,9 +82,8 @@ def _agreeing_on_rewards(sets: list[Iterator[Dataset]]) -> Iterator[Dataset]:
     mixed = len({"rewards" in first for first in firsts}) > 1
     if mixed:
         warn("Only some of the demonstrations have rewards, so no rewards are used.")
-    for chunks in sets:
-        for chunk in itertools.chain([firsts.pop(0)], chunks):
-            yield Dataset(chunk.batch.without("rewards"), chunk.offsets, chunk.header) if mixed else chunk
+    for chunk in in_one_order([itertools.chain([firsts.pop(0)], chunks) for chunks in sets]):
+        yield Dataset(chunk.batch.without("rewards"), chunk.offsets, chunk.header) if mixed else chunk
 
 
 def check_legal(demos: Demos, mask_key: str) -> None:

@@ -1,7 +1,9 @@
 """Episodes in memory: what reading gives and writing takes. `Dataset` adds the ways to both."""
 
+import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -10,7 +12,8 @@ from gymnasium.spaces import Space
 from offline_rl.core import spaces
 from offline_rl.core.batch import Batch, Tree, as_column, leaves, object_column, take
 from offline_rl.core.errors import DataError
-from offline_rl.data import header, layout
+from offline_rl.core.names import Names
+from offline_rl.data import alignment, header, layout
 from offline_rl.data.header import Header
 
 
@@ -44,6 +47,7 @@ class EpisodeSet:
     @functools.cached_property
     def action_space(self) -> Space:
         declared = self.header.action_space
+        declared = alignment.labelled_space(self.names) if declared is None else declared
         return spaces.infer(self.batch["actions"], actions=True) if declared is None else declared
 
     @property
@@ -53,6 +57,10 @@ class EpisodeSet:
     @property
     def metadata(self) -> dict[str, Any]:
         return self.header.metadata
+
+    @property
+    def names(self) -> Names:
+        return self.header.names
 
     @property
     def lengths(self) -> np.ndarray:
@@ -116,20 +124,23 @@ class EpisodeSet:
         batch = Batch(self.batch, **as_column(columns))
         if any(len(leaf) != self.steps for leaf in leaves(batch)):
             raise DataError(f"Every column needs {self.steps} rows, one per step.")
-        return type(self)(batch, self.offsets, self.header)
+        return type(self)(batch, self.offsets, alignment.still_fitting(self.header, batch))
 
     def with_spaces(self, observation_space: Space, action_space: Space) -> Self:
         """The same steps in the shapes and dtypes of these spaces."""
         batch = Batch(self.batch)
         for name, space in (("obs", observation_space), ("new_obs", observation_space), ("actions", action_space)):
             batch[name] = spaces.conform(space, batch[name], name)
-        return type(self)(batch, self.offsets, Header(observation_space, action_space, self.env_id, self.metadata))
+        known = dataclasses.replace(self.header, observation_space=observation_space, action_space=action_space)
+        return type(self)(batch, self.offsets, alignment.still_fitting(known, batch))
 
     @classmethod
     def concatenate(cls, datasets: Sequence[Self]) -> Self:
         """All their episodes. One whose id is already taken gets a new id."""
         if len(datasets) == 1:
             return datasets[0]
+        names = common_names(datasets)
+        datasets = [aligned(dataset, names) for dataset in datasets]
         lengths = np.concatenate([dataset.lengths for dataset in datasets])
         batch = layout.join([dataset.batch for dataset in datasets])
         merged = functools.reduce(Header.merged, [dataset.header for dataset in datasets])
@@ -138,6 +149,29 @@ class EpisodeSet:
 
 
 AnySet = TypeVar("AnySet", bound=EpisodeSet)
+
+
+def common_names(datasets: Iterable[EpisodeSet]) -> Names:
+    """In the order of the first that has any, with the labels of all. Other names are refused."""
+    return functools.reduce(alignment.united, (dataset.names for dataset in datasets), Names())
+
+
+def aligned(episodes: AnySet, names: Names) -> AnySet:
+    """With columns in the order of `names`, and labels under its codes. Other names and labels are refused."""
+    batch, known = alignment.align(episodes.batch, episodes.header, names)
+    return episodes if known is episodes.header else type(episodes)(batch, episodes.offsets, known)
+
+
+def in_one_order(sets: Sequence[Iterable[AnySet]]) -> Iterator[AnySet]:
+    """The chunks of several sources, aligned. The first chunk of each knows all of its labels."""
+    remaining = [iter(chunks) for chunks in sets]
+    firsts = [next(chunks) for chunks in remaining]
+    try:
+        names = common_names(firsts)
+    except DataError as error:
+        raise DataError(f"The datasets do not fit together: {error}.") from None
+    for chunks in remaining:
+        yield from (aligned(chunk, names) for chunk in itertools.chain([firsts.pop(0)], chunks))
 
 
 def choose_episodes(count: int, fraction: float, seed: int) -> np.ndarray:

@@ -7,6 +7,7 @@ from gymnasium.spaces import Space
 
 from offline_rl.core import spaces
 from offline_rl.core.errors import DataError
+from offline_rl.core.names import Names
 from offline_rl.data import layout, objects
 
 FORMAT_VERSION = 1
@@ -23,6 +24,7 @@ class Header:
     action_space: Space | None = None
     env_id: str | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
+    names: Names = field(default_factory=Names)
 
     def merged(self, other: "Header") -> "Header":
         """The header of two sets of episodes together. What they disagree on is dropped, unless it is a space."""
@@ -34,13 +36,14 @@ class Header:
             if ours is not None and theirs is not None and ours != theirs:
                 raise DataError(f"the {name} changes from {ours} to {theirs}. Name the one to use with --env")
             both.append(theirs if ours is None else ours)
+        names = max(self.names, other.names, key=lambda own: len(own.obs) + len(own.actions))  # they are aligned
         ids = {self.env_id, other.env_id} - {None}
         agreed = {
             key: value
             for key, value in (other.metadata | self.metadata).items()
             if objects.encode(other.metadata.get(key, value)) == objects.encode(value)
         }
-        return Header(both[0], both[1], ids.pop() if len(ids) == 1 else None, agreed)
+        return Header(both[0], both[1], ids.pop() if len(ids) == 1 else None, agreed, names)
 
 
 def describe(header: Header, inferred: tuple[Space, Space], columns: layout.Layout) -> dict[str, Any]:
@@ -55,6 +58,7 @@ def describe(header: Header, inferred: tuple[Space, Space], columns: layout.Layo
         "spaces_inferred": header.observation_space is None or header.action_space is None,
         "columns": layout.to_json(columns)["dict"],
         "metadata": objects.encode(header.metadata),
+        **({"names": header.names.to_json()} if header.names else {}),
     }
 
 
@@ -67,7 +71,8 @@ def parse(description: Any) -> tuple[Header, layout.Layout]:
         if not description["spaces_inferred"]:
             both = [spaces.from_json(description[name]) for name in ("observation_space", "action_space")]
         env_id, metadata = description["env_id"], dict(objects.decode(description["metadata"]))
-        return Header(both[0], both[1], None if env_id is None else str(env_id), metadata), columns
+        names = Names.from_json(description.get("names", {}))
+        return Header(both[0], both[1], None if env_id is None else str(env_id), metadata, names), columns
     except DataError:
         raise
     except Exception as error:

@@ -1,6 +1,5 @@
 """Reading datasets, whole or a chunk at a time."""
 
-import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, Unpack
@@ -8,7 +7,7 @@ from typing import Any, TypeAlias, Unpack
 from offline_rl.core.addresses import without_credentials
 from offline_rl.core.errors import DataError
 from offline_rl.data.dataset import Dataset
-from offline_rl.data.episode_set import DistinctIds
+from offline_rl.data.episode_set import DistinctIds, in_one_order
 from offline_rl.data.read_options import Reading, ReadKeywords, ReadOptions
 from offline_rl.data.reading.chunks import joined, read_chunks, sound_datasets
 
@@ -72,7 +71,7 @@ def datasets_of(sources: Sources, options: Mapping[str, Any]) -> Iterator[Datase
         raise DataError(
             f"Options for reading ({', '.join(options)}) apply to paths. Give them to load or stream instead."
         )
-    groups = (
+    groups = [
         [part] if isinstance(part, Dataset) else part if isinstance(part, Stream) else Stream(part) for part in parts
-    )
-    return map(DistinctIds(), itertools.chain.from_iterable(groups))
+    ]
+    return map(DistinctIds(), in_one_order(groups))

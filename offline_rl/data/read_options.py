@@ -1,12 +1,13 @@
 """How to read a dataset, and what a reader does when it meets damage."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypedDict
 
 from offline_rl.core.environments import EnvLike
 from offline_rl.core.errors import DataError, suggestion, warn
+from offline_rl.core.names import Names
 
 MIB = 2**20
 
@@ -38,7 +39,7 @@ class ReadKeywords(TypedDict, total=False):
 
     env: EnvLike | None
     env_args: Mapping[str, Any] | None
-    columns: Mapping[str, str]
+    columns: Mapping[str, str | Sequence[str]]
     policy: str | None
     action_units: Literal["env", "normalized"] | None
     horizon: int | None
@@ -53,8 +54,8 @@ class ReadOptions:
     """Take the spaces from this environment, and fit the data to them."""
     env_args: Mapping[str, Any] | None = None
     """Keywords for making it."""
-    columns: Mapping[str, str] = field(default_factory=dict)
-    """Our column names to the file's. Several names with commas, or a pattern such as `joint_*`, make a vector."""
+    columns: Mapping[str, str | Sequence[str]] = field(default_factory=dict)
+    """Our column names to the file's. A list, names with commas, or a pattern such as `joint_*`, make a vector."""
     policy: str | None = None
     """Which policy's steps to take from a multi-agent RLlib file."""
     action_units: Literal["env", "normalized"] | None = None
@@ -74,7 +75,9 @@ class ReadOptions:
             _check_names(limits, Limits, "limit")
             limits = Limits(**limits)
         _check_names(options, cls, "option")
-        result = cls(**{**options, "limits": limits})
+        given = options.get("columns") or {}
+        columns = {ours: x if isinstance(x, str) else [str(name) for name in x] for ours, x in given.items()}
+        result = cls(**{**options, "columns": columns, "limits": limits})
         if result.action_units not in (None, "env", "normalized"):
             raise DataError(f"action_units is 'env' or 'normalized', not {result.action_units!r}.")
         if result.env_args and result.env is None:
@@ -123,6 +126,10 @@ class Reading:
         self.part_bytes = max(self.limits.memory_bytes // 4, 1)
         """How much of a file a reader should take at a time."""
         self.policies_seen: set[str] = set()
+        self.names = Names()
+        """To which all that is read is aligned."""
+        self.survey: Callable[[], Names] | None = None
+        """Finds every label in a pass of its own, since the first chunk already needs their codes."""
 
     def damage(self, place: Place, message: str, kind: str = "damaged") -> None:
         problem = Problem(place, kind, message)

@@ -51,8 +51,8 @@ class Spool:
         assert tally.header
         self._pieces, self._returns = np.concatenate(pieces), tally.returns
         self.observation_space, self.action_space = tally.spaces
-        self.env_id = tally.header.env_id
-        self.header = Header(self.observation_space, self.action_space, self.env_id, tally.header.metadata)
+        self.env_id, self.names = tally.header.env_id, tally.header.names
+        self.header = Header(self.observation_space, self.action_space, self.env_id, tally.header.metadata, self.names)
         self.columns = list(tally.layout)
 
     @property

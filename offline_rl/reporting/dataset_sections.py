@@ -36,8 +36,8 @@ class _Sample:
 class _Leaf:
     """One array of the observations or the actions: a few frames of an image, or else its first numbers."""
 
-    def __init__(self, name: str, column: np.ndarray) -> None:
-        self.name, self.shape = name, column.shape[1:]
+    def __init__(self, name: str, column: np.ndarray, entries: tuple[str, ...]) -> None:
+        self.name, self.shape, self.entries = name, column.shape[1:], entries
         self.is_image = spaces.is_image(Box(0, 1, self.shape, column.dtype.type))
         self.sample = _Sample(FRAMES if self.is_image else SAMPLE_STEPS)
         self.size = FRAMES if self.is_image else math.prod(self.shape)
@@ -50,8 +50,9 @@ class _Leaf:
         if self.is_image:
             yield from (Picture(f"{self.name}, at a random step", charts.image(frame)) for frame in rows)
         else:
-            for index, values in zip(np.ndindex(self.shape), rows.T):
-                yield Picture(f"{self.name}{list(index) or ''}", charts.histogram(values, "Steps", (2.4, 1.6)))
+            titles = self.entries or (f"{self.name}{list(index) or ''}" for index in np.ndindex(self.shape))
+            for title, values in zip(titles, rows.T):
+                yield Picture(title, charts.histogram(values, "Steps", (2.4, 1.6)))
 
 
 def dataset_section(source: Source, options: Mapping[str, Any]) -> Section:
@@ -72,6 +73,7 @@ def dataset_section(source: Source, options: Mapping[str, Any]) -> Section:
     totals = tally.totals()
     counts = [totals["episodes"], totals["steps"], totals["return_mean"], tally.terminated, tally.truncated]
     facts = {"Environment": tally.header.env_id, "Observations": tally.spaces[0], "Actions": tally.spaces[1]}
+    facts |= {f"Labels of {name}": ", ".join(labels) for name, labels in tally.header.names.labels.items()}
     facts |= {"Columns": ", ".join(tally.layout)} | {f"Metadata: {k}": x for k, x in tally.header.metadata.items()}
     return Section(
         ", ".join(source_names(source)),
@@ -85,7 +87,7 @@ def _take_samples(dataset: Dataset, found: dict[str, dict[str, _Leaf]]) -> None:
     for column, known in found.items():
         for name, rows in named_leaves(dataset[column], column):
             if name not in known:
-                known[name] = _Leaf(name, rows)
+                known[name] = _Leaf(name, rows, getattr(dataset.names, column))
             known[name].add(rows)
 
 

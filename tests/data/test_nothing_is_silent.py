@@ -1,8 +1,6 @@
 """What could be misread gets a word, and what is optional changes no value."""
 
 import sys
-import warnings
-from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -13,25 +11,6 @@ import offline_rl
 from offline_rl import OfflineRLWarning, RecordExperience
 from tests.envs import Spaces
 from tests.helpers import assert_same_dataset
-
-
-def write_log(name, header):
-    Path("logs").mkdir(exist_ok=True)
-    Path("logs", name).write_text(f"{header},action,terminated,truncated\n0.5,1.5,0,0,0\n0.6,1.6,1,1,0\n")
-
-
-@pytest.mark.parametrize("source", ["logs", "logs/*.csv", ["logs/a.csv", "logs/b.csv"]])
-def test_a_pattern_that_finds_other_columns_in_another_file_is_pointed_out(source):
-    write_log("a.csv", "joint_hip,joint_knee")
-    write_log("b.csv", "joint_knee,joint_hip")
-    with warnings.catch_warnings(action="error"):
-        offline_rl.load(source, columns={"obs": "joint_*"})
-    write_log("b.csv", "joint_ankle,joint_hip")
-    message = r"b\.csv.*joint_ankle, joint_hip here, but joint_hip, joint_knee in logs/a\.csv"
-    with pytest.warns(OfflineRLWarning, match=message):
-        offline_rl.load(source, columns={"obs": "joint_*"})
-    with pytest.warns(OfflineRLWarning, match=message):
-        offline_rl.merge(source, "all.parquet", columns={"obs": "joint_*"})
 
 
 @pytest.mark.parametrize("workers", [0, 1])

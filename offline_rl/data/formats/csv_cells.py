@@ -70,6 +70,8 @@ class CellParser:
             return column_of([_id(cell.strip()) for cell in cells])
         if role in ("terminateds", "truncateds", "dones", "episode_starts"):
             return object_column([re.sub(r"[.,]0+$|[\[\]]", "", cell.strip()) for cell in cells])
+        if role in column_names.VECTORS and values.categories(words := object_column([_text(x) for x in cells])):
+            return words
         if role in _NUMERIC:
             for row in np.flatnonzero(matches(column, r"(?s)\[.*\.\.\."))[:1]:
                 raise BadRows({row: f"{name} was shortened with '...' and has lost numbers. Save arrays as lists"})

@@ -1,6 +1,7 @@
 """Writing CSV: one row per step, with vectors spread over columns and anything deeper as JSON in a cell."""
 
 import csv
+import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from offline_rl.core.batch import Batch, named_leaves
 from offline_rl.core.errors import warn
+from offline_rl.core.names import Names
 from offline_rl.data import column_names, objects
 from offline_rl.data.episode_set import EpisodeSet
 from offline_rl.data.formats.csv_cells import escaped
@@ -17,6 +19,8 @@ _CELLS_PER_BLOCK = 500_000
 
 
 def write(datasets: Iterable[EpisodeSet], path: Path) -> None:
+    first = next(datasets := iter(datasets))
+    names, datasets = first.names, itertools.chain([first], datasets)
     warn(
         "CSV cannot hold spaces, dtypes or the environment's id, and a Tuple comes back as a Dict. Read it with --env."
     )
@@ -24,14 +28,28 @@ def write(datasets: Iterable[EpisodeSet], path: Path) -> None:
         writer = csv.writer(file)
         for index, batch in enumerate(same_columns(datasets, "CSV")):
             if not index:
-                writer.writerow(escaped(title) for title, _ in _cells(batch.rows(slice(1))))
+                writer.writerow(escaped(title) for title, _ in _cells(batch.rows(slice(1)), names))
             rows = max(_CELLS_PER_BLOCK // max(sum(leaf[:1].size for _, leaf in named_leaves(batch)), 1), 1)
             for start in range(0, batch.count, rows):
-                writer.writerows(zip(*(cells for _, cells in _cells(batch.rows(slice(start, start + rows))))))
+                writer.writerows(zip(*(cells for _, cells in _cells(batch.rows(slice(start, start + rows)), names))))
 
 
-def _cells(batch: Batch) -> Iterator[tuple[str, list[str]]]:
+def _named_cells(part: str, rows: np.ndarray, names: Names) -> Iterator[tuple[str, list[str]]]:
+    """A text column is written as its labels again."""
+    sources = [(name, None) for name in names.actions] if part == "actions" else names.obs_sources
+    for name, entries in itertools.groupby(zip(sources, rows.reshape(len(rows), -1).T), lambda entry: entry[0][0]):
+        numbers = np.array([entry[1] for entry in entries])
+        if labels := [escaped(label) for label in names.labels.get(name, ())]:
+            yield f"{part}:{name}", [labels[int(i)] for i in (numbers[0] if part == "actions" else numbers.argmax(0))]
+        else:
+            yield f"{part}:{name}", _numbers(numbers[0])
+
+
+def _cells(batch: Batch, names: Names) -> Iterator[tuple[str, list[str]]]:
     for column, tree in batch.items():
+        if column in column_names.VECTORS and (names.actions if column == "actions" else names.obs):
+            yield from _named_cells(column, tree, names)
+            continue
         for name, leaf in named_leaves(tree, column):
             if leaf.dtype == object:
                 yield (name, ["" if x is None else escaped(x) if isinstance(x, str) else _json(x) for x in leaf])

@@ -1,6 +1,7 @@
 """Turning a foreign column's values into numbers, flags and ids, or saying which rows cannot be."""
 
 import collections
+import re
 import reprlib
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,29 @@ _WORDS = {
     **dict.fromkeys(("true", "t", "yes", "y", "1", "1.0", "wahr", "vrai", "verdadero"), True),
     **dict.fromkeys(("false", "f", "no", "n", "0", "0.0", "falsch", "faux", "falso"), False),
 }
+_NO_LABEL = re.compile(r"|nan|n/a|null|#[A-Z/0]+[!?]?", re.IGNORECASE)  # the last is a spreadsheet's error
+_NO_WORD = re.compile(r"[\[({]|[\w.]+\(.*[0-9]|[-+\u2212]?([0-9]*[.,][0-9]|[0-9]+$|inf$)|(true|false)$", re.IGNORECASE)
+
+Categories = tuple[tuple[str, ...], np.ndarray]
+"""Sorted labels, and each row's position among them, or -1 where it has none."""
+
+
+def categories(column: Tree) -> Categories | None:
+    """Of a column in which every filled cell is a word. One with any number or array in it is not text."""
+    if not isinstance(column, np.ndarray) or column.dtype != object or column.ndim != 1:
+        return None
+    try:
+        words = {cell: cell.strip() if isinstance(cell, str) else cell for cell in set(column)}
+    except TypeError:  # lists or dicts
+        return None
+    filled = {word for word in words.values() if word is not None and not _NO_LABEL.fullmatch(str(word))}
+    if not all(isinstance(word, str) and not _NO_WORD.match(word) for word in filled):
+        return None
+    if not any(word[0].isalpha() for word in filled):
+        return None
+    code_of = {label: code for code, label in enumerate(sorted(filled))}
+    codes = {cell: code_of.get(word, -1) for cell, word in words.items()}
+    return tuple(code_of), np.fromiter(map(codes.__getitem__, column), np.int64, len(column))
 
 
 def each(convert: Callable[[Any], Any], column: Any, name: str, expected: str) -> list[Any]:

@@ -84,7 +84,7 @@ class Assembler:
             core = layout.widen(self.core or core, core)
             header = fragment.header
             if self.reading.options.env is not None:  # its spaces will replace these
-                header = Header(None, None, header.env_id, header.metadata)
+                header = Header(None, None, header.env_id, header.metadata, header.names)
             self.header, self.core = self.header.merged(header) if self.header else header, core
         except DataError as error:
             self.reading.damage(fragment.place, str(error))

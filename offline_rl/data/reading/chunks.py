@@ -1,33 +1,45 @@
 """The whole way from paths to chunks of sound episodes."""
 
+import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from offline_rl.core.addresses import without_credentials
 from offline_rl.core.environments import Environment, env_id, make_env
 from offline_rl.core.errors import DataError, warn
+from offline_rl.core.names import Names
+from offline_rl.data import alignment
 from offline_rl.data.episode_set import AnySet, DistinctIds, EpisodeSet
 from offline_rl.data.formats.fragments import Fragment
-from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.read_options import Place, Reading, ReadOptions
 from offline_rl.data.reading import recognition
 from offline_rl.data.reading.assembly import Assembler, Chunk
 from offline_rl.data.reading.checks import non_finite
-from offline_rl.data.reading.columns import SameColumns
+from offline_rl.data.reading.columns import named
 from offline_rl.data.reading.fitting import fit, has_other_units, with_obs_keys
 
 
-def read_chunks(paths: Iterable[str], reading: Reading, budget: float) -> Iterator[Chunk]:
+def read_chunks(paths: Sequence[str], reading: Reading, budget: float) -> Iterator[Chunk]:
     """Each path counts as a separate recording."""
-    compared = SameColumns(reading)
+    reading.survey = lambda: _all_names(paths, reading.options)
     for path in paths:
         empty, known = True, len(reading.problems)
-        for chunk in assemble(map(compared, recognition.read(path, reading)), reading, budget):
+        for chunk in assemble(recognition.read(path, reading), reading, budget):
             empty = False
             yield chunk
         if empty and len(reading.problems) == known:
             reading.damage(Place(without_credentials(path)), "it is empty: there are no steps in it")
+
+
+def _all_names(paths: Sequence[str], options: ReadOptions) -> Names:
+    """Whatever is wrong with the files is left for the pass that reads them."""
+    names, reading = Names(), Reading(options, tolerates=True, quiet=True)
+    for fragment in (fragment for path in paths for fragment in recognition.read(path, reading)):
+        with contextlib.suppress(DataError):
+            names = alignment.united(names, (named(fragment, reading) or fragment).header.names)
+    return names
 
 
 def joined(datasets: list[AnySet], names: list[str]) -> AnySet:
@@ -45,7 +57,7 @@ def assemble(fragments: Iterable[Fragment], reading: Reading, budget: float) -> 
             raise DataError("--action-units normalized needs the bounds to restore. Name the environment with --env.")
         yield from Assembler(reading, budget)(fragments)
         return
-    named = options.env if isinstance(options.env, Environment) else Environment(options.env)
+    environment = options.env if isinstance(options.env, Environment) else Environment(options.env)
     with make_env(options.env, args=options.env_args) as env:
         both, name = (env.observation_space, env.action_space), env_id(env)
         horizon = getattr(env.spec, "max_episode_steps", None)
@@ -62,10 +74,10 @@ def assemble(fragments: Iterable[Fragment], reading: Reading, budget: float) -> 
     for chunk in Assembler(reading, budget, horizon)(map(questioning_units, fragments)):
         try:
             chunk.dataset = fit(
-                with_obs_keys(chunk.dataset, named.obs_keys), *both, options.action_units == "normalized"
+                with_obs_keys(chunk.dataset, environment.obs_keys), *both, options.action_units == "normalized"
             )
         except DataError as error:
-            message = f"it does not fit {named}: {error}. Check --env"
+            message = f"it does not fit {environment}: {error}. Check --env"
             reading.damage(Place(chunk.place_of(0).file), message, "spaces")
             continue
         chunk.dataset.header = dataclasses.replace(chunk.dataset.header, env_id=name)

@@ -6,10 +6,11 @@ import numpy as np
 
 from offline_rl.core.batch import Batch, Tree, leaves, object_column
 from offline_rl.core.errors import DataError
-from offline_rl.data import column_names, layout
+from offline_rl.data import alignment, column_names, layout
 from offline_rl.data.formats import cameras, values
 from offline_rl.data.formats.fragments import BadRows, Fragment
-from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.read_options import Reading
+from offline_rl.data.reading import labels
 
 LONE_DONE = "$lone_done"
 """Marks the steps that a `done` flag ends without saying why."""
@@ -18,13 +19,19 @@ MAYBE_DISCRETE = "$maybe_discrete"
 
 
 def standardize(fragment: Fragment, reading: Reading) -> Fragment | None:
-    """The fragment in our terms. Rows that cannot be read are reported, and then left out."""
+    """The fragment in our terms, and in the order of the names that were read before it."""
+    found = named(fragment, reading)
+    return found and _aligned(found, reading)
+
+
+def named(fragment: Fragment, reading: Reading) -> Fragment | None:
+    """Under our names. Rows that cannot be read are reported, and then left out."""
     while fragment.batch and fragment.batch.count:
         try:
             if fragment.is_ours and not reading.options.columns:
                 _require_core(fragment.batch, list(fragment.batch))
                 return fragment
-            return dataclasses.replace(fragment, batch=_standard(fragment, reading))
+            return _standard(fragment, reading)
         except BadRows as bad:
             if fragment.numbers is None:
                 row, message = next(iter(bad.messages.items()))
@@ -40,29 +47,16 @@ def standardize(fragment: Fragment, reading: Reading) -> Fragment | None:
     return None
 
 
-class SameColumns:
-    """Passes fragments through, and warns where `--map` finds other columns than it first did."""
-
-    def __init__(self, reading: Reading) -> None:
-        self.reading = reading
-        self.first: dict[str, tuple[str, list[str]]] = {}
-
-    def __call__(self, fragment: Fragment) -> Fragment:
-        mapping = self.reading.options.columns
-        try:
-            recipes = column_names.recipes(list(fragment.batch), mapping) if mapping else {}
-        except DataError:  # `standardize` reports it
-            return fragment
-        for ours in (name for name in mapping if name in recipes):
-            found = column_names.sources(recipes[ours])
-            file, first = self.first.setdefault(ours, (fragment.place.file, found))
-            if list(map(column_names.simplified, found)) != list(map(column_names.simplified, first)):
-                message = (
-                    f"--map {ours}={mapping[ours]} finds the columns {', '.join(found)} here, but {', '.join(first)} "
-                    f"in {file}. They are joined by position; if they mean other things, list the columns by name"
-                )
-                self.reading.doubt(Place(fragment.place.file), f"other columns for {ours}", message)
-        return fragment
+def _aligned(fragment: Fragment, reading: Reading) -> Fragment:
+    own = fragment.header.names
+    if own.labels and reading.survey:
+        reading.names, reading.survey = reading.survey(), None
+    try:
+        reading.names = alignment.united(reading.names, own)
+        batch, header = alignment.align(fragment.batch, fragment.header, reading.names)
+    except DataError as error:  # no damage, and so nothing to salvage
+        raise DataError(f"{fragment.place.file}: {error}.") from None
+    return fragment if header is fragment.header else dataclasses.replace(fragment, batch=batch, header=header)
 
 
 def _require_core(batch: Batch, found: list[str]) -> None:
@@ -73,10 +67,14 @@ def _require_core(batch: Batch, found: list[str]) -> None:
             )
 
 
-def _standard(fragment: Fragment, reading: Reading) -> Batch:
+def _standard(fragment: Fragment, reading: Reading) -> Fragment:
     raw, batch = fragment.batch, Batch()
-    for name, recipe in column_names.recipes(list(raw), reading.options.columns).items():
-        if isinstance(recipe, list) and (apart := cameras.kept_apart({theirs: raw[theirs] for theirs in recipe})):
+    recipes = column_names.recipes(list(raw), reading.options.columns)
+    with_text, names = labels.encoded(fragment, recipes, reading)
+    for name, recipe in recipes.items():
+        if name in with_text:
+            batch[name] = with_text[name]
+        elif isinstance(recipe, list) and (apart := cameras.kept_apart({theirs: raw[theirs] for theirs in recipe})):
             batch[name] = values.numbers(apart, name)
         elif name in column_names.VECTORS or isinstance(recipe, list):
             batch[name] = column_names.build(recipe, lambda theirs: values.numbers(raw[theirs], theirs), _side_by_side)
@@ -97,7 +95,8 @@ def _standard(fragment: Fragment, reading: Reading) -> Batch:
     if "infos" in batch:
         _info_dicts(batch)
     _interpret_dones(batch)
-    return batch
+    header = fragment.header if names == fragment.header.names else dataclasses.replace(fragment.header, names=names)
+    return dataclasses.replace(fragment, batch=batch, header=alignment.still_fitting(header, batch))
 
 
 def _side_by_side(columns: list[Tree]) -> np.ndarray:

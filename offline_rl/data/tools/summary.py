@@ -50,6 +50,7 @@ def inspect(path: Sources, **options: Unpack[ReadKeywords]) -> dict[str, Any]:
         "observation_space": str(observation_space),
         "action_space": str(action_space),
         "spaces_inferred": tally.header.observation_space is None,
+        "names": tally.header.names.to_json(),
         "metadata": objects.encode(tally.header.metadata),
         "columns": list(tally.layout),
         "column_statistics": {
