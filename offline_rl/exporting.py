@@ -16,13 +16,14 @@ from torch import Tensor, nn
 from offline_rl.acting.chunk_actor import ChunkActor
 from offline_rl.core import files, imports, spaces
 from offline_rl.core.batch import Batch, leaves, named_leaves, with_leaves
-from offline_rl.core.errors import OfflineRLError, summary
+from offline_rl.core.errors import OfflineRLError, suggests_keywords, summary
 from offline_rl.models.model import Model
 from offline_rl.models.recurrent import select_state
 from offline_rl.readers.tensors import to_tensors
 from offline_rl.runs.run import Checkpoint, Run
 
 
+@suggests_keywords
 def export(
     run: str | Path | Run, out: str | Path, *, checkpoint: Checkpoint = "best", overwrite: bool = False
 ) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from offline_rl.core import files, imports
 from offline_rl.core.addresses import without_credentials
 from offline_rl.core.batch import leaves, take
 from offline_rl.core.environments import Environment, EnvLike, env_id, make_env
-from offline_rl.core.errors import DataError, OfflineRLError, warn
+from offline_rl.core.errors import DataError, OfflineRLError, suggests_keywords, warn
 from offline_rl.core.seeding import derive_seed, seed_globals
 from offline_rl.data.episode_set import EpisodeSet
 from offline_rl.data.header import Header
@@ -33,6 +33,7 @@ from offline_rl.workers.pool import WorkerPool, worker_count
 PolicyLike = str | os.PathLike[str] | Actor
 
 
+@suggests_keywords
 def record(
     env: EnvLike,
     policy: PolicyLike = "random",

@@ -73,9 +73,14 @@ class Agent:
 
     def __call__(self, obs: Any, reward: float | None = None, action: Any = None) -> Any:
         try:
-            batch = Batch(obs=spaces.stack(self.observation_space, [obs]))
+            column = spaces.stack(self.observation_space, [obs])
         except (ValueError, KeyError, IndexError, TypeError) as error:
             raise OfflineRLError(f"The policy takes one observation of {self.observation_space}: {error}") from None
+        return self.act(column, reward, action)
+
+    def act(self, obs: Tree, reward: float | None = None, action: Any = None) -> Any:
+        """The same for a column of one observation."""
+        batch = Batch(obs=obs)
         if self._state:
             batch.update(self._previous_step(reward, action))
         actions, state, _ = self.policy.compute_actions(batch, self._state, False)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from gymnasium.spaces import Space
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -40,12 +40,17 @@ class RunConfig(Options):
     """Steps between evaluations; 0 turns them off. By default every second row online, every row offline."""
     evaluation_duration: PositiveInt = 20
     """Episodes per evaluation, from the same seeds every time."""
+    select_by: Literal["auto", "fqe"] = "auto"
+    """What chooses the best checkpoint. `fqe` is for the offline learners: a value estimated from the logs."""
+    fqe_updates: PositiveInt = 4000
+    """Training length of that estimate, at each row."""
     num_threads: NonNegativeInt = 0
     """Torch's threads on the CPU; 0 chooses by the size of the model."""
 
     def idle_options(self, task: Task) -> dict[str, str]:
         """Keys, or beginnings of keys, that have no effect here, each with the reason."""
-        return {} if self.evaluation_interval else {"evaluation_duration": "evaluation is off"}
+        idle = {} if self.evaluation_interval else {"evaluation_duration": "evaluation is off"}
+        return idle if self.select_by == "fqe" else idle | {"fqe_updates": "select_by is not fqe"}
 
 
 class AlgorithmConfig(RunConfig):

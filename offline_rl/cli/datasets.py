@@ -7,7 +7,8 @@ import click
 
 import offline_rl
 from offline_rl.cli import flags
-from offline_rl.cli.shell import Result, command, note, number, printable, progress_bar, show_totals, table
+from offline_rl.cli.shell import Result, command, note, number, printable, show_totals, table
+from offline_rl.core.progress import progress_bar
 
 
 def _show_summary(result: Result) -> None:

@@ -8,12 +8,14 @@ import click
 
 import offline_rl
 from offline_rl.cli import flags
-from offline_rl.cli.shell import Result, command, note, number, progress_bar, show_totals, table
+from offline_rl.cli.shell import Result, command, number, show_totals, table
+from offline_rl.core.progress import progress_bar, show_row
 
 _MEASURES = {
     "evaluation/return_mean": "the highest evaluated return",
     "evaluation/success_rate": "the highest rate of success",
     "validation_loss": "the lowest validation loss",
+    "fqe": "the highest value that fqe estimates",
     "steps": "being the last",
 }
 
@@ -65,17 +67,6 @@ def _show_run(result: Result) -> None:
     click.echo(f"Its policy is that of step {best['steps']:,}, chosen for {_MEASURES[measure]}{value}.")
     if result["demos_return_mean"] is not None:
         click.echo(f"The demonstrations' mean return is {number(result['demos_return_mean'])}.")
-
-
-def _note_row(row: Result) -> None:
-    shown = {"episode_reward_mean": "training return", "evaluation/return_mean": "evaluated return"}
-    shown |= {"evaluation/success_rate": "success rate", "validation_loss": "validation loss"}
-    if "episode_reward_mean" not in row:
-        shown = {"policy_loss": "loss", "actor_loss": "actor loss", "critic_loss": "critic loss"} | shown
-    note(
-        f"step {row['steps']:>9,}"
-        + "".join(f"   {label} {number(row[key])}" for key, label in shown.items() if key in row)
-    )
 
 
 @command(_show_run)
@@ -143,7 +134,7 @@ def train(
     with progress_bar("steps", arguments["steps"]) as progress:
         trainer = offline_rl.Trainer(algo, demos=sources, options=options, progress=progress, **arguments)
         for row in trainer:
-            _note_row(row)
+            show_row(row)
     run = trainer.run
     (best, measure), last = run.best(), run.metrics()[-1]
     summary = {"run": arguments["out"], "steps": last["steps"], "seconds": last["seconds"], "best_by": measure}
@@ -188,12 +179,24 @@ def evaluate(run: str, **options: Any) -> Result:
 
 
 def _show_estimates(result: Result) -> None:
-    click.echo(f"Discounted return (gamma {result['gamma']}) with 95% intervals, from {result['episodes']:,} episodes.")
+    runs = result["runs"]
+    is_brief = not all(found["interval"] for run in runs for found in run["estimates"].values())
+    intervals = "" if is_brief else " with 95% intervals"
+    click.echo(f"Discounted return (gamma {result['gamma']}){intervals}, from {result['episodes']:,} episodes.")
     click.echo(f"The logged policy's is {number(result['logged_value'])}.")
-    for rank, run in enumerate(result["runs"], 1):
+    if is_brief:
+        names = list(dict.fromkeys(name for run in runs for name in run["estimates"]))
+        rows = (
+            [rank, run["run"], run["checkpoint"], *(run["estimates"].get(name, {}).get("value") for name in names)]
+            for rank, run in enumerate(runs, 1)
+        )
+        table(rows, ("Rank", "Policy", "Checkpoint", *names))
+        return
+    for rank, run in enumerate(runs, 1):
         place = f", number {rank} by {result['ranked_by']}" * (len(result["runs"]) > 1)
+        step = "" if run["checkpoint"] is None else f" at step {run['checkpoint']:,}"
         size = run["effective_sample_size"]
-        click.echo(f"\n{run['run']}{place}" + ("" if size is None else f" (effective sample size {size:.1f})"))
+        click.echo(f"\n{run['run']}{step}{place}" + ("" if size is None else f" (effective sample size {size:.1f})"))
         table(
             ([name, found["value"], *found["interval"]] for name, found in run["estimates"].items()),
             ("Estimator", "value", "from", "to"),
@@ -201,8 +204,9 @@ def _show_estimates(result: Result) -> None:
 
 
 @command(_show_estimates)
-@click.argument("run", nargs=-1, required=True)
+@click.argument("run", metavar="RUN|module:name...", nargs=-1, required=True)
 @click.option("--demos", metavar="PATH", multiple=True, required=True, help="The logs, in any format. May be repeated.")
+@click.option("--checkpoints", is_flag=True, help="Rank all checkpoints of each run, without intervals for fqe.")
 @click.option(
     "--estimator",
     "estimators",
@@ -220,11 +224,13 @@ def _show_estimates(result: Result) -> None:
 def ope(run: tuple[str, ...], demos: tuple[str, ...], **arguments: Any) -> Result:
     """Estimate how good policies are from logs alone, and rank them.
 
-    The estimators are ordinary and weighted importance sampling, fitted Q evaluation, and doubly robust.
+    A policy is a run, or module:name of a callable, such as the present controller. The estimators are ordinary and
+    weighted importance sampling, fitted Q evaluation, and doubly robust.
 
     \b
-    Example:
+    Examples:
       offline-rl ope run-a run-b --demos held-out.parquet
+      offline-rl ope run my_module:controller --checkpoints --demos held-out.parquet
     """
     reading = flags.given({name: arguments.pop(name) for name in flags.READING})
     return offline_rl.ope(run, [offline_rl.stream(path, **reading) for path in demos], **arguments)

@@ -17,6 +17,7 @@ import click
 
 from offline_rl.core.addresses import without_credentials
 from offline_rl.core.errors import OfflineRLError, OfflineRLWarning
+from offline_rl.core.progress import rounded
 
 Result = dict[str, Any]
 Decorator = Callable[[Callable[..., Any]], Any]
@@ -143,27 +144,11 @@ def note(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
 
 
-@contextlib.contextmanager
-def progress_bar(unit: str, total: int | None = None) -> Iterator[Callable[[int], None] | None]:
-    """A function to call with each advance, or None where there is no terminal to draw on."""
-    if not sys.stderr.isatty():
-        yield None
-        return
-    from rich import progress
-    from rich.console import Console
-
-    count = "{task.completed:,.0f}" + (f" of {total:,}" if total else "") + f" {unit}"
-    clock = progress.TimeRemainingColumn() if total else progress.TimeElapsedColumn()
-    columns = progress.BarColumn(), progress.TextColumn(count), clock
-    with progress.Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4) as bar:
-        yield functools.partial(bar.advance, bar.add_task("", total=total))
-
-
 def number(value: Any) -> str:
     if value is None:
         return "-"
     if isinstance(value, float):
-        return f"{value:,.1f}" if 100 <= abs(value) < 1e9 else f"{value:.4g}"
+        return rounded(value)
     return f"{value:,}" if type(value) is int else printable(str(value))
 
 

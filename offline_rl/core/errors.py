@@ -1,9 +1,15 @@
 """The exceptions and warnings that speak to users."""
 
 import difflib
+import functools
+import inspect
 import traceback
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import ParamSpec, TypeVar
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
 class OfflineRLError(Exception):
@@ -24,8 +30,28 @@ def warn(message: str) -> None:
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """A sentence that proposes the nearest choice, or nothing when none is near."""
-    nearest = difflib.get_close_matches(word, list(choices), n=1)
-    return f" Did you mean '{nearest[0]}'?" if nearest else ""
+    by_spelling = {plainly_spelt(choice): choice for choice in choices}
+    nearest = difflib.get_close_matches(plainly_spelt(word), by_spelling, n=1)
+    return f" Did you mean '{by_spelling[nearest[0]]}'?" if nearest else ""
+
+
+def plainly_spelt(word: str) -> str:
+    return str(word).lower().lstrip("-").replace("-", "_").replace(" ", "_")
+
+
+def suggests_keywords(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Make the TypeError for an unknown keyword propose the one that was meant."""
+    known = [name for name in inspect.signature(function).parameters if name != "self"]
+
+    @functools.wraps(function)
+    def checked(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        for name in (name for name in kwargs if name not in known):
+            hint = suggestion(name, known) or f" It takes {', '.join(known)}."
+            hint += f" An option goes into options={{{name!r}: ...}}." * ("options" in known)
+            raise TypeError(f"{function.__qualname__}() got an unexpected keyword argument '{name}'.{hint}")
+        return function(*args, **kwargs)
+
+    return checked
 
 
 def summary(error: BaseException) -> str:

@@ -1,7 +1,9 @@
 """Typed, frozen option sets, built from dotted keys."""
 
+import difflib
 import io
 import json
+import re
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -9,7 +11,27 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
-from offline_rl.core.errors import OfflineRLError, suggestion
+from offline_rl.core.errors import OfflineRLError, plainly_spelt, suggestion
+
+# What papers and other libraries call our options. A config has some of each row's.
+_OTHER_NAMES = {
+    "learning_rate": ("lr", "actor_lr", "critic_lr"),
+    "lr": ("actor_lr", "critic_lr"),
+    "batch_size": ("train_batch_size", "sgd_minibatch_size"),
+    "minibatch_size": ("sgd_minibatch_size",),
+    "discount": ("gamma",),
+    "discount_factor": ("gamma",),
+    "gae_lambda": ("lambda",),
+    "n_epochs": ("num_sgd_iter",),
+    "num_epochs": ("num_sgd_iter",),
+    "clip_range": ("clip_param",),
+    "ent_coef": ("entropy_coeff",),
+    "max_grad_norm": ("grad_clip",),
+    "buffer_size": ("replay_buffer_config.capacity",),
+    "learning_starts": ("num_steps_sampled_before_learning_starts",),
+    "net_arch": ("model.fcnet_hiddens",),
+    "hidden_sizes": ("model.fcnet_hiddens",),
+}
 
 
 def _check_points(points: list[list[float]]) -> list[list[float]]:
@@ -44,9 +66,9 @@ class Options(BaseModel):
         known = list(cls.dotted_keys())
         for key in keys:
             if not any(key == name or key.startswith(f"{name}.") for name in known):
-                moved = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
-                hint = f" Did you mean '{moved[0]}'?" if moved else suggestion(key, known)
-                raise OfflineRLError(f"Unknown option '{key}'.{hint or ' The options: ' + ', '.join(known)}")
+                meant = " or ".join(map(repr, _meant(plainly_spelt(key), known)))
+                hint = f"Did you mean {meant}?" if meant else f"The options: {', '.join(known)}"
+                raise OfflineRLError(f"Unknown option '{key}'. {hint}")
 
     @classmethod
     def build(cls, *layers: Mapping[str, Any]) -> Self:
@@ -70,10 +92,28 @@ class Options(BaseModel):
             path = ".".join(map(str, problem["loc"]))
             wrong = next((name for name in cls.dotted_keys() if f"{path}.".startswith(f"{name}.")), None)
             where = f"Option '{wrong}' cannot be {problem['input']!r}" if wrong else "These options conflict"
-            raise OfflineRLError(f"{where}: {reason}.") from None
+            choices = re.findall("'(.*?)'", problem["ctx"]["expected"]) if problem["type"] == "literal_error" else []
+            raise OfflineRLError(f"{where}: {reason}.{suggestion(problem['input'], choices)}") from None
 
     def as_dict(self) -> dict[str, Any]:
         return self.model_dump(by_alias=True)
+
+
+def _meant(key: str, known: list[str]) -> list[str]:
+    """The options that an unknown key may stand for: in another table, by another name, or with a slip of the hand."""
+    if key in known:
+        return [key]
+    table, _, word = key.rpartition(".")
+    places: dict[str, list[str]] = {}
+    for name in known:
+        places.setdefault(name.rpartition(".")[2], []).append(name)
+    for other, ours in _OTHER_NAMES.items():
+        if found := [name for name in ours if name in known]:
+            places[other] = [*places.get(other, []), *found] if table else [*found, *places.get(other, [])]
+    if nearest := difflib.get_close_matches(word, places, n=1, cutoff=0.75):
+        found = places[nearest[0]]
+        return [name for name in found if name.rpartition(".")[0] == table] or found
+    return difflib.get_close_matches(key, known, n=1)
 
 
 def dotted(options: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -1,8 +1,10 @@
 """Independent random streams from one seed."""
 
+import contextlib
 import random
 import sys
 import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,20 @@ def seed_globals(seed: int) -> None:
     np.random.seed(seed % 2**32)
     if torch := sys.modules.get("torch"):
         torch.manual_seed(seed)
+
+
+@contextlib.contextmanager
+def borrowed_globals(seed: int) -> Iterator[None]:
+    """Seed those generators for a while, and then put them back as they were. A GPU's is left alone."""
+    torch = sys.modules["torch"]
+    before = global_state(cpu := torch.device("cpu"))
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        set_global_state(before, cpu)
 
 
 def global_state(device: Any) -> dict[str, Any]:

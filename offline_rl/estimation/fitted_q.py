@@ -9,21 +9,20 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from gymnasium.spaces import Space
 
 from offline_rl.acting.evaluation import student_quantile
 from offline_rl.algorithms.base import ParameterGroup
 from offline_rl.core import spaces
-from offline_rl.core.batch import Tree, leaves, tree_map
+from offline_rl.core.batch import tree_map
 from offline_rl.core.errors import DataError
+from offline_rl.core.seeding import borrowed_globals
 from offline_rl.data.dataset import Dataset
 from offline_rl.estimation.bootstrap import Bootstrap, interval
 from offline_rl.estimation.endings import NEGLIGIBLE, Endings, positions
-from offline_rl.estimation.logged import Choices
+from offline_rl.estimation.logged import Choices, vectors
 from offline_rl.estimation.table import Table, has_target
 from offline_rl.learning.optimizers import FlatAdam
 from offline_rl.models.critics import Critics
-from offline_rl.models.preprocessing import Preprocessor
 from offline_rl.readers.tensors import to_tensors
 
 _TABLE_RESAMPLES = 200
@@ -33,7 +32,9 @@ _UPDATES_PER_BACKUP = 10
 
 class Fit(NamedTuple):
     value: float
-    interval: tuple[float, float]
+    unbounded: float
+    """The value before it is held within what the rewards allow."""
+    interval: tuple[float, float] | None
     starts: np.ndarray
     """The policy's value at the start of each episode."""
     errors: np.ndarray
@@ -42,7 +43,14 @@ class Fit(NamedTuple):
 
 
 def fit(
-    logs: Dataset, choices: Choices, endings: Endings, gamma: float, seed: int, updates: int, has_memory: bool
+    logs: Dataset,
+    choices: Choices,
+    endings: Endings,
+    gamma: float,
+    seed: int,
+    updates: int,
+    has_memory: bool,
+    intervals: bool,
 ) -> Fit:
     bootstrap, horizon, notes = Bootstrap(logs, seed), endings.limit, []
     table = None if has_memory else Table.of(logs, choices)
@@ -53,17 +61,18 @@ def fit(
             f"fqe counts {horizon:,} steps, as in the longest logged episode. Lower --gamma to count them all."
         )
     if table:
-        found = _by_table(table, gamma, horizon, bootstrap)
+        found = _by_table(table, gamma, horizon, bootstrap, _TABLE_RESAMPLES * intervals)
     else:
-        counts = np.concatenate(list(bootstrap.blocks(_REFITS)))
-        found = _by_network(logs, choices, gamma, horizon, bool(endings.cut.any()), counts, updates)
+        counts = np.concatenate(list(bootstrap.blocks(_REFITS * intervals)))
+        with borrowed_globals(seed):  # every policy gets the same first weights and the same batches
+            found = _by_network(logs, choices, gamma, horizon, bool(endings.cut.any()), counts, updates)
     return found._replace(notes=notes + found.notes)
 
 
-def _by_table(table: Table, gamma: float, horizon: int | None, bootstrap: Bootstrap) -> Fit:
+def _by_table(table: Table, gamma: float, horizon: int | None, bootstrap: Bootstrap, resamples: int) -> Fit:
     logs, notes = table.logs, []
-    resamples = (counts for block in bootstrap.blocks(_TABLE_RESAMPLES) for counts in block)
-    values = np.array([table.value(counts, gamma, horizon) for counts in resamples])
+    all_counts = (counts for block in bootstrap.blocks(resamples) for counts in block)
+    values = np.array([table.value(counts, gamma, horizon) for counts in all_counts])
     q, v, following = table.at_steps(gamma, horizon)
     ends = _ends(logs, horizon)
     if (unseen := table.unseen(~ends)) > NEGLIGIBLE:
@@ -71,7 +80,8 @@ def _by_table(table: Table, gamma: float, horizon: int | None, bootstrap: Bootst
             f"{unseen:.0%} of the policy's actions never occur in the logs in that state; fqe counts them as 0."
         )
     errors = (logs["rewards"] + gamma * ~ends * following - q) * (has_target(logs) | ends)
-    return Fit(float(values[0]), interval(values), v[logs.offsets[:-1]], errors, notes)
+    value = float(values[0])
+    return Fit(value, value, interval(values) if resamples else None, v[logs.offsets[:-1]], errors, notes)
 
 
 def _by_network(
@@ -79,7 +89,7 @@ def _by_network(
 ) -> Fit:
     """One network for each resample in `counts`, trained side by side."""
     rows, ends = torch.from_numpy(choices.rows), _ends(logs, horizon)
-    features = _vectors(logs.observation_space, choices.obs, choices.obs)
+    features = vectors(logs.observation_space, choices.obs, choices.obs)
     if horizon:
         elapsed = np.concatenate([np.arange(length + 1) for length in logs.lengths]) / horizon
         features = torch.cat([features, to_tensors(2 * elapsed[:, None] - 1)], 1)
@@ -97,9 +107,9 @@ def _by_network(
         )
         network = Critics(len(counts), features.shape[1], [64, 64], "relu", True, probabilities.shape[1])
     else:
-        taken = _vectors(logs.action_space, logs["actions"], logs["actions"])
+        taken = vectors(logs.action_space, logs["actions"], logs["actions"])
         flat = tree_map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), choices.samples)
-        samples = _vectors(logs.action_space, flat, logs["actions"]).unflatten(0, (len(features), -1))
+        samples = vectors(logs.action_space, flat, logs["actions"]).unflatten(0, (len(features), -1))
         network = Critics(len(counts), features.shape[1] + taken.shape[1], [64, 64], "relu", True)
 
     def q(critics: Critics, steps: torch.Tensor) -> torch.Tensor:
@@ -108,7 +118,7 @@ def _by_network(
         return critics(torch.cat([features[rows[steps]], taken[steps]], -1)).squeeze(-1)
 
     @torch.no_grad()
-    def v(critics: Critics, at: torch.Tensor) -> torch.Tensor:
+    def v(critics: Critics, at: torch.Tensor, bounds: tuple[float, float] = bounds) -> torch.Tensor:
         if choices.probabilities is not None:
             return (critics(features[at]) * probabilities[at]).sum(-1).clamp(*bounds)
         repeated = features[at, None].expand(-1, samples.shape[1], -1)
@@ -135,20 +145,22 @@ def _by_network(
         parts = torch.arange(logs.steps).split(4096)
         residuals = [rewards[p] + continuing[p] * v(network, rows[p] + 1)[0] - q(network, p)[0] for p in parts]
         starts = unit * torch.cat([v(network, p) for p in rows[logs.offsets[:-1]].split(4096)], 1).numpy()
-    values = (counts * starts).mean(1)
-    value, margin = float(values[0]), student_quantile(_REFITS - 1) * float(values[1:].std(ddof=1))
+        free = [v(network, p, (-np.inf, np.inf))[0] for p in rows[logs.offsets[:-1]].split(4096)]
+    value, *refits = (counts * starts).mean(1).tolist()
+    margin = student_quantile(len(refits) - 1) * float(np.std(refits, ddof=1)) if refits else None
+    around = None if margin is None else (value - margin, value + margin)
     # Each backup carries rewards one step further, and three times the usual reach leaves out about 5% of them.
     needed = _UPDATES_PER_BACKUP * round(min(horizon or np.inf, 3 / (1 - gamma + gamma / lifetime)))
     notes = [f"fqe has too few updates to reach distant rewards. Set --fqe-updates to {needed} or more."]
     errors_at_steps = unit * torch.cat(residuals).numpy() * known
-    return Fit(value, (value - margin, value + margin), starts[0], errors_at_steps, notes if updates < needed else [])
-
-
-def _vectors(space: Space, column: Tree, reference: Tree) -> torch.Tensor:
-    """Flat, with boxes standardised by the `reference` values."""
-    preprocess = Preprocessor(space)
-    preprocess.update(reference)
-    return torch.cat([leaf.reshape(len(leaf), -1) for leaf in leaves(preprocess(to_tensors(column)))], 1)
+    return Fit(
+        value,
+        unit * float(torch.cat(free).mean()),
+        around,
+        starts[0],
+        errors_at_steps,
+        notes if updates < needed else [],
+    )
 
 
 def _ends(logs: Dataset, horizon: int | None) -> np.ndarray:

@@ -4,14 +4,18 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Discrete, Space
 
+from offline_rl.acting.policy import Actor, Agent
 from offline_rl.core import spaces
 from offline_rl.core.batch import Batch, Tree, concatenate, leaves, take, tree_map
+from offline_rl.core.errors import DataError, OfflineRLError, located
 from offline_rl.data.dataset import Dataset
+from offline_rl.data.writing.recorder import one_row
 from offline_rl.estimation import clipping
 from offline_rl.models.distributions import Categorical
 from offline_rl.models.model import Model
+from offline_rl.models.preprocessing import Preprocessor
 from offline_rl.readers.tensors import to_numpy, to_tensors
 
 _SAMPLES = 4
@@ -35,9 +39,11 @@ class Choices:
 
 
 @torch.no_grad()
-def choices(model: Model, logs: Dataset, deterministic: bool) -> Choices:
-    parts = [_of_episode(model, episode, deterministic) for episode in logs]
-    joined = concatenate(parts)
+def choices(policy: Model | Actor, logs: Dataset, deterministic: bool) -> Choices:
+    if isinstance(policy, Model):
+        joined = concatenate([_of_model(policy, episode, deterministic) for episode in logs])
+    else:
+        joined = concatenate([_of_actor(policy, episode, logs) for episode in logs])
     rows = np.arange(logs.steps) + np.repeat(np.arange(logs.episodes), logs.lengths)
     log_probs = joined["log_probs"][rows] if "log_probs" in joined else None
     return Choices(
@@ -45,18 +51,73 @@ def choices(model: Model, logs: Dataset, deterministic: bool) -> Choices:
     )
 
 
-def _of_episode(model: Model, episode: Batch, deterministic: bool) -> Batch:
+def vectors(space: Space, column: Tree, reference: Tree) -> torch.Tensor:
+    """Flat, with boxes standardised by the `reference` values."""
+    preprocess = Preprocessor(space)
+    preprocess.update(reference)
+    return torch.cat([leaf.reshape(len(leaf), -1) for leaf in leaves(preprocess(to_tensors(column)))], 1)
+
+
+def _observations(episode: Batch) -> Tree:
+    return concatenate([episode["obs"], take(episode["new_obs"], [episode.count - 1])])
+
+
+def _of_actor(actor: Actor, episode: Batch, logs: Dataset) -> Batch:
+    """One call per observation, in their order. One answer is a fair draw even from a callable that explores."""
+    obs, space, answers = _observations(episode), logs.action_space, []
+    given = tree_map(np.copy, obs)  # a callable may change its argument
+    try:
+        if hasattr(actor, "reset"):
+            actor.reset()
+        for row in range(episode.count + 1):
+            if isinstance(actor, Agent):
+                before = (episode["rewards"][row - 1], take(episode["actions"], row - 1)) if row else ()
+                answer = actor.act(take(given, [row]), *before)
+            else:
+                answer = actor(take(given, row))
+            answers.append(_as_action(answer, logs))
+    except OfflineRLError:
+        raise
+    except Exception as error:
+        raise OfflineRLError(f"The policy failed with {located(error)}") from error
+
+    drawn, found = concatenate(answers), Batch(obs=obs)
+    pairs = list(zip(spaces.leaf_spaces(space), leaves(drawn)))
+    for leaf, column in pairs:
+        if (wrong := ~np.isfinite(column) if isinstance(leaf, Box) else spaces.outside(leaf, column)).any():
+            raise OfflineRLError(
+                f"The policy answers {column[wrong][0]}, which is not among the logs' actions, {leaf}."
+            )
+    if not any(isinstance(leaf, Box) for leaf, _ in pairs):
+        logged = take(episode["actions"], np.minimum(np.arange(episode.count + 1), episode.count - 1))
+        same = np.hstack([(a == b).reshape(len(a), -1) for a, b in zip(leaves(drawn), leaves(logged))]).all(1)
+        found["log_probs"] = np.where(same, 0, -np.inf)
+    if isinstance(space, Discrete):
+        return Batch(found, probabilities=(drawn[:, None] == space.start + np.arange(space.n)).astype(np.float32))
+    clipped = np.any([spaces.outside(leaf, column) for leaf, column in pairs], axis=0)
+    return Batch(found, samples=take(spaces.clip(space, drawn), (slice(None), None)), clipped=clipped)
+
+
+def _as_action(answer: object, logs: Dataset) -> Tree:
+    try:
+        return one_row(logs.action_space, answer, "the action")
+    except DataError as error:
+        raise OfflineRLError(f"The policy's answer does not fit the logs: {error}") from None
+
+
+def _of_model(model: Model, episode: Batch, deterministic: bool) -> Batch:
     """One pass over the whole episode, so that a policy with memory has it."""
     last, count = episode.count - 1, episode.count + 1
-    obs = concatenate([episode["obs"], take(episode["new_obs"], [last])])
+    obs = _observations(episode)
     previous, current = np.maximum(np.arange(count) - 1, 0), np.minimum(np.arange(count), last)
     inputs = Batch(obs=obs, actions=take(episode["actions"], current), mask=np.ones(count, np.float32))
     inputs.update(prev_actions=take(episode["actions"], previous), prev_rewards=episode["rewards"][previous])
     if model.config.chunks.length:  # judged as if it planned anew at every step
         past = np.maximum(np.arange(count)[:, None] - np.arange(1, model.config.chunks.history), 0)
-        planned = to_numpy(model.distribution(to_tensors(Batch(obs=obs, past_obs=take(obs, past)))).mode())
+        windows = to_tensors(Batch(obs=obs, past_obs=take(obs, past)), model.device)
+        planned = to_numpy(model.distribution(windows).mode())
         return Batch(obs=obs, samples=spaces.clip(model.action_space, planned)[:, None])
-    inputs = to_tensors(take(Batch(inputs, is_first=np.arange(count) == 0), None))
+    inputs = to_tensors(take(Batch(inputs, is_first=np.arange(count) == 0), None), model.device)
     distribution, space = model.distribution(inputs), model.action_space
 
     found = {}

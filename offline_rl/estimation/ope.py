@@ -2,66 +2,68 @@
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from gymnasium.spaces import Box
 
+from offline_rl.acting.policy import Actor
 from offline_rl.core import spaces
-from offline_rl.core.errors import DataError, OfflineRLError, warn
+from offline_rl.core.errors import DataError, OfflineRLError, suggestion, suggests_keywords, warn
+from offline_rl.core.seeding import borrowed_globals
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.demos import gather, pools
 from offline_rl.data.loading import Sources
-from offline_rl.estimation import clipping, fitted_q, importance
+from offline_rl.estimation import clipping, fitted_q, importance, support
 from offline_rl.estimation.bootstrap import Bootstrap, interval
+from offline_rl.estimation.candidates import Judged, candidates, reading_for
 from offline_rl.estimation.endings import NEGLIGIBLE, discounted_returns, ending_notes, endings_of
 from offline_rl.estimation.logged import Choices, choices
 from offline_rl.models.model import Model
-from offline_rl.runs.run import Run
 
 ESTIMATORS = ("is", "wis", "fqe", "dr")
 _RESAMPLES = 1000
 _FEW_EPISODES = 20
 
 
+@suggests_keywords
 def ope(
-    runs: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+    runs: Judged | Sequence[Judged],
     demos: Sources,
     *,
+    checkpoints: bool = False,
     estimators: Sequence[str] | None = None,
     gamma: float = 0.99,
     deterministic: bool = False,
     fqe_updates: int = 4000,
     seed: int = 0,
 ) -> dict[str, Any]:
-    """Estimate each run's discounted return from logs alone, as `offline-rl ope --json` prints it.
+    """Estimate each policy's discounted return from logs alone, as `offline-rl ope --json` prints it.
 
-    Without `estimators`, all are used that the logs allow. The policy is the run's distribution, or with
-    `deterministic` the actions that `load_policy` takes.
+    Each of `runs` is a run, a callable from one observation to one action, or the `module:name` of one. With
+    `checkpoints`, all of a run's are judged instead of its best, and `fqe` gives no intervals. Without `estimators`,
+    all are used that the logs allow. A run's policy is its distribution, or with `deterministic` the actions that
+    `load_policy` takes.
     """
     if unknown := [name for name in estimators or () if name not in ESTIMATORS]:
-        raise OfflineRLError(f"Unknown estimator '{unknown[0]}'. Choose from {', '.join(ESTIMATORS)}.")
+        hint = suggestion(unknown[0], ESTIMATORS)
+        raise OfflineRLError(f"Unknown estimator '{unknown[0]}'.{hint} Choose from {', '.join(ESTIMATORS)}.")
     if not 0 <= gamma <= 1 or fqe_updates < 1:
         raise OfflineRLError("--gamma must lie within 0 and 1, and --fqe-updates be at least 1.")
-    results = []
-    for path in [runs] if isinstance(runs, str | os.PathLike) else runs:
-        model = Run(Path(path)).load_model()
-        gathered = gather(demos, (model.observation_space, model.action_space), model.config.kept_keys)
-        logs = (
-            gathered
-            if isinstance(gathered, Dataset)
-            else Dataset.concatenate(list(pools(gathered, whole_episodes=True)))
-        )
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)  # torch.manual_seed would reseed every GPU too
-            result = estimate(model, logs, estimators, gamma, deterministic, fqe_updates, seed)
-        for message in result["warnings"]:
-            warn(f"{os.fspath(path)}: {message}")
-        results.append({"run": os.fspath(path), **result})
-    if not results:
+    given = [runs] if isinstance(runs, str | os.PathLike) or callable(runs) else runs
+    groups = [list(candidates(each, checkpoints)) for each in given]
+    if not groups:
         raise OfflineRLError("Give at least one run.")
+    if checkpoints and all(group[0].checkpoint is None for group in groups):
+        raise OfflineRLError("--checkpoints is for runs, and a callable has none.")
+    results = []
+    for group in groups:
+        logs, found = _logs_for(group[0].load(), demos), []
+        for each in group:
+            result = estimate(each.load(), logs, estimators, gamma, deterministic, fqe_updates, seed, not checkpoints)
+            found.append({"run": each.name, "checkpoint": each.checkpoint, **result})
+        _warn(found)
+        results += found
     shared = [name for name in ("fqe", "dr", "wis", "is") if all(name in result["estimates"] for result in results)]
     results.sort(key=lambda result: -result["estimates"][shared[0]]["value"])
     return {
@@ -74,24 +76,35 @@ def ope(
     }
 
 
+def _logs_for(policy: Model | Actor, demos: Sources) -> Dataset:
+    logs = gather(demos, *reading_for(policy))
+    return logs if isinstance(logs, Dataset) else Dataset.concatenate(list(pools(logs, whole_episodes=True)))
+
+
+def _warn(checkpoints: list[dict[str, Any]]) -> None:
+    """What holds for all of a run's checkpoints is said once."""
+    for message in dict.fromkeys(message for each in checkpoints for message in each["warnings"]):
+        steps = [f"{each['checkpoint']}" for each in checkpoints if message in each["warnings"]]
+        which = f" at step {', '.join(steps)}" if len(steps) < len(checkpoints) else ""
+        warn(f"{checkpoints[0]['run']}{which}: {message}")
+
+
 def estimate(
-    model: Model,
+    policy: Model | Actor,
     logs: Dataset,
     wanted: Sequence[str] | None,
     gamma: float,
     deterministic: bool,
     fqe_updates: int,
     seed: int,
+    refits: bool = True,
 ) -> dict[str, Any]:
     if "rewards" not in logs:
-        raise DataError("The logs have no rewards to estimate from. If a column holds them, use --map rewards=COLUMN.")
-    has_boxes = any(isinstance(leaf, Box) for leaf in spaces.leaf_spaces(model.action_space))
-    deterministic = (
-        deterministic
-        or (has_boxes and model.config.action_distribution == "deterministic")
-        or bool(model.config.chunks.length)
-    )
-    chosen, endings, notes = choices(model, logs, deterministic), endings_of(logs), []
+        raise DataError("The logs have no rewards to estimate from. Give them with --map rewards=COLUMN or --reward.")
+    has_memory = isinstance(policy, Model) and policy.is_recurrent
+    with borrowed_globals(seed):
+        chosen = choices(policy, logs, deterministic or _has_no_density(policy))
+    endings, notes = endings_of(logs), []
 
     names = list(wanted or ESTIMATORS)
     if obstacle := _obstacle_to_weighting(logs, chosen):
@@ -100,10 +113,11 @@ def estimate(
         notes += [] if wanted else [f"{obstacle} So is, wis and dr are left out."]
         names = ["fqe"]
 
-    estimates, sample_size = {}, None
+    estimates: dict[str, dict[str, Any]] = {}
+    sample_size = None
     if {"fqe", "dr"} & set(names):
-        fit = fitted_q.fit(logs, chosen, endings, gamma, seed, fqe_updates, model.is_recurrent)
-        estimates["fqe"] = {"value": fit.value, "interval": list(fit.interval)}
+        fit = fitted_q.fit(logs, chosen, endings, gamma, seed, fqe_updates, has_memory, refits)
+        estimates["fqe"] = {"value": fit.value, "interval": fit.interval and list(fit.interval)}
         notes += fit.notes
     if set(names) != {"fqe"}:
         assert chosen.log_probs is not None
@@ -121,6 +135,10 @@ def estimate(
                 f"The effective sample size is {sample_size:.1f} of {logs.episodes:,} episodes. The policy "
                 "strays too far from the logged one to trust is, wis and dr, and fqe has to extrapolate."
             )
+    values = {name: fit.unbounded if name == "fqe" else estimates[name]["value"] for name in names}
+    notes += support.range_notes(logs, endings, gamma, values) + support.distance_notes(logs, chosen)
+    if not isinstance(policy, Model) and chosen.clipped is not None and chosen.clipped.mean() > NEGLIGIBLE:
+        notes.append(f"{chosen.clipped.mean():.0%} of the policy's actions are clipped to {logs.action_space}.")
     notes += ending_notes(logs, endings, gamma, names)
     if logs.episodes < _FEW_EPISODES:
         notes.append(f"With only {logs.episodes} episodes, the intervals are too narrow.")
@@ -129,6 +147,13 @@ def estimate(
         "effective_sample_size": sample_size,
         "warnings": notes,
     }
+
+
+def _has_no_density(policy: Model | Actor) -> bool:
+    if not isinstance(policy, Model):
+        return True
+    has_boxes = any(isinstance(leaf, Box) for leaf in spaces.leaf_spaces(policy.action_space))
+    return (has_boxes and policy.config.action_distribution == "deterministic") or bool(policy.config.chunks.length)
 
 
 def _obstacle_to_weighting(logs: Dataset, chosen: Choices) -> str | None:

@@ -41,7 +41,9 @@ class Table:
         if len(examples) > min(_MOST_STATES, len(states) / 4):
             return None
         states = states.ravel()
-        return cls(logs, states[choices.rows], states[choices.rows + 1], choices.probabilities[examples])
+        policy = np.zeros((len(examples), choices.probabilities.shape[1]))
+        np.add.at(policy, states, choices.probabilities)  # a callable may answer differently each time
+        return cls(logs, states[choices.rows], states[choices.rows + 1], policy)
 
     def value(self, counts: np.ndarray, gamma: float, horizon: int | None) -> float:
         (q,) = deque(self._solutions(counts, gamma, horizon), maxlen=1)

@@ -16,7 +16,7 @@ from offline_rl.acting.policy import Agent
 from offline_rl.acting.video import check_video_path, filming
 from offline_rl.core import files, imports, spaces
 from offline_rl.core.environments import Environment, EnvLike, is_registered, make_env
-from offline_rl.core.errors import OfflineRLError
+from offline_rl.core.errors import OfflineRLError, suggests_keywords
 from offline_rl.core.options import read_toml
 from offline_rl.models.config import ModelConfig
 from offline_rl.models.model import Model, build_model
@@ -77,6 +77,8 @@ class Run:
         rows = self.metrics()
         if not rows:
             raise OfflineRLError(f"{self.path} has no checkpoint yet. Let the run go on for longer.")
+        if self.options.get("select_by") == "fqe" and (judged := [row for row in rows if row.get("fqe") is not None]):
+            return max(judged, key=lambda row: row["fqe"]), "fqe"
         success = "evaluation/success_rate"  # runs of version 1 go by the return alone
         if self.settings["format_version"] > 1 and any(success in row for row in rows):
             evaluated = [row for row in rows if row.get("evaluation/return_mean") is not None]
@@ -92,16 +94,19 @@ class Run:
             int(path.stem[5:]) for path in self.path.glob("checkpoints/step-*.safetensors") if path.stem[5:].isdecimal()
         )
 
-    def weights(self, checkpoint: Checkpoint = "best") -> Any:
+    def steps_of(self, checkpoint: Checkpoint) -> int:
         if not (known := self.checkpoints()):
             raise OfflineRLError(f"{self.path} has no checkpoint. Let the run go on for longer, or copy it again.")
         if checkpoint == "best" and self.metrics() and (best := self.best())[1] != "steps":
-            checkpoint = best[0]["steps"]
-        elif checkpoint in ("best", "last"):
-            checkpoint = max(known + [row["steps"] for row in self.metrics()])
-        elif checkpoint not in known:
+            return best[0]["steps"]
+        if checkpoint in ("best", "last"):
+            return max(known + [row["steps"] for row in self.metrics()])
+        if checkpoint not in known + [row["steps"] for row in self.metrics()]:
             raise OfflineRLError(f"{self.path} has no checkpoint {checkpoint}. Choose best, last or one of {known}.")
-        return tensor_files.load(checkpoint_path(self.path, int(checkpoint)), self.path / FROZEN)
+        return int(checkpoint)
+
+    def weights(self, checkpoint: Checkpoint = "best") -> Any:
+        return tensor_files.load(checkpoint_path(self.path, self.steps_of(checkpoint)), self.path / FROZEN)
 
     # Policies
 
@@ -147,6 +152,7 @@ def is_run(path: Path) -> bool:
     return isinstance(settings, dict) and {"format_version", "algorithm", "steps", "seed"} <= settings.keys()
 
 
+@suggests_keywords
 def load_policy(run: str | Path | Run, checkpoint: Checkpoint = "best") -> Agent:
     """A run's policy: `policy.reset()` starts an episode, and `policy(obs)` gives the deterministic action.
 
@@ -155,6 +161,7 @@ def load_policy(run: str | Path | Run, checkpoint: Checkpoint = "best") -> Agent
     return Run(Path(run)).load_policy(checkpoint)
 
 
+@suggests_keywords
 def evaluate(
     run: str | Path | Run,
     env: EnvLike | None = None,

@@ -133,6 +133,9 @@ def make_plan(request: Request, team: Team = ALONE) -> Plan:
     config = kind.Config.build(defaults, settled)
     if config.evaluation_interval and env is None:
         raise OfflineRLError("evaluation_interval needs an environment. Name one with --env, or set it to 0.")
+    if config.select_by == "fqe" and (kind.source.is_online or data is None or "rewards" not in data):
+        lack = f"{name} learns in an environment, which judges it" if kind.source.is_online else "these have no rewards"
+        raise OfflineRLError(f"select_by=fqe judges an offline learner by its logs, and {lack}. Leave it out.")
     if isinstance(config, AlgorithmConfig):
         _check_model(name, kind, config.model, task)
     if data is not None:

@@ -13,8 +13,9 @@ import gymnasium
 from offline_rl.acting.evaluation import Evaluation, score
 from offline_rl.core import files, imports, seeding
 from offline_rl.core.environments import EnvLike, make_env
-from offline_rl.core.errors import OfflineRLError
+from offline_rl.core.errors import OfflineRLError, suggests_keywords
 from offline_rl.core.options import dotted
+from offline_rl.core.progress import is_watched, progress_bar, show_row
 from offline_rl.core.schedules import crosses
 from offline_rl.data.loading import Sources
 from offline_rl.learning.team import Team
@@ -49,6 +50,7 @@ class Trainer:
     total, and takes from it whatever is left out. `progress` is called with the number of steps just made.
     """
 
+    @suggests_keywords
     def __init__(
         self,
         algorithm: str | type,
@@ -242,6 +244,7 @@ class Trainer:
             files.refuse_existing(self._out, "It is not a run, so --resume and --overwrite leave it alone. Remove it")
 
 
+@suggests_keywords
 def train(
     algorithm: str | type,
     *,
@@ -262,8 +265,16 @@ def train(
     overwrite: bool = False,
     progress: Callable[[int], None] | None = None,
 ) -> Run:
-    """Train to the end, and give the run. `Trainer` explains the arguments."""
-    trainer = Trainer(**locals())
-    for _ in trainer:
-        pass
+    """Train to the end, and give the run. `Trainer` explains the arguments.
+
+    Without `progress`, it shows how far it has come in a terminal or a notebook.
+    """
+    arguments = dict(locals())
+    shows = progress is None and is_watched() and Team.from_environment().leads
+    with progress_bar("steps", steps) if shows else contextlib.nullcontext(progress) as advance:
+        arguments["progress"] = advance
+        trainer = Trainer(**arguments)
+        for row in trainer:
+            if shows:
+                show_row(row)
     return trainer.run

@@ -6,6 +6,8 @@ import torch
 
 from offline_rl.core.seeding import derive_seed
 from offline_rl.data.demos import Demos
+from offline_rl.estimation.selection import FittedValue
+from offline_rl.readers.demonstrations import sample
 from offline_rl.readers.reader import Reader
 from offline_rl.training.loops.base import LearnerLoop
 from offline_rl.training.plan import Plan
@@ -19,6 +21,10 @@ class OfflineLoop(LearnerLoop):
         self.learner = prepare_learner(plan, prepare_model(plan, demos), demos)
         self.reader = self._reader(demos, self.config.train_batch_size)
         self.validation_reader = None if held_out is None else self._reader(held_out, 2048)
+        self.judge = None
+        if self.config.select_by == "fqe" and plan.team.leads and plan.task.demos is not None:
+            gamma = getattr(self.config, "gamma", 0.99)
+            self.judge = FittedValue(sample(plan.task.demos), gamma, self.config.fqe_updates)
 
     def _reader(self, demos: Demos, batch_size: int) -> Reader:
         algorithm, model = self.learner.algorithm, self.learner.algorithm.model
@@ -47,5 +53,6 @@ class OfflineLoop(LearnerLoop):
 
     @torch.no_grad()
     def report(self) -> dict[str, float]:
-        held_out = self.validation_reader
-        return super().report() | (self.learner.algorithm.validate(held_out.sweep()) if held_out else {})
+        algorithm, held_out = self.learner.algorithm, self.validation_reader
+        metrics = super().report() | (algorithm.validate(held_out.sweep()) if held_out else {})
+        return metrics | ({"fqe": self.judge(algorithm.acting_model)} if self.judge else {})

@@ -1,0 +1,56 @@
+"""The policies that `ope` is asked to judge: runs, their checkpoints, and plain callables."""
+
+import functools
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from gymnasium.spaces import Dict, Space
+
+from offline_rl.acting.policy import Actor, Agent
+from offline_rl.core import files, imports
+from offline_rl.core.errors import OfflineRLError
+from offline_rl.models.model import Model
+from offline_rl.runs.run import Run
+
+Judged = str | os.PathLike[str] | Actor
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    checkpoint: int | None
+    load: Callable[[], Model | Actor]
+
+
+def candidates(given: Judged, checkpoints: bool) -> Iterator[Candidate]:
+    if not isinstance(given, str | os.PathLike):
+        name = getattr(given, "__name__", type(given).__name__)
+        yield Candidate(name, None, functools.partial(_actor, name, given))
+        return
+    files.refuse_uri(given)
+    name, path = os.fspath(given), Path(given).expanduser()
+    if isinstance(given, str) and ":" in name and not path.exists() and len(path.parts) == 1:
+        yield Candidate(name, None, functools.partial(_actor, name, imports.resolve(name)))
+        return
+    run = Run(path)
+    load = run.load_policy if run.has_custom_policy else run.load_model
+    for steps in (checkpoints and run.checkpoints()) or [run.steps_of("best")]:
+        yield Candidate(name, steps, functools.partial(load, steps))
+
+
+def _actor(name: str, thing: Actor) -> Actor:
+    actor = thing() if isinstance(thing, type) else thing
+    if not callable(actor):
+        raise OfflineRLError(f"{name} is neither a run nor a callable from one observation to one action.")
+    return actor
+
+
+def reading_for(policy: Model | Actor) -> tuple[tuple[Space, Space] | None, list[str]]:
+    """The spaces and the entries that the logs are fitted to. A plain callable takes the logs as they are."""
+    if not isinstance(policy, Model | Agent):
+        return None, []
+    seen = policy.observation_space
+    keys = policy.config.kept_keys if isinstance(policy, Model) else list(seen) if isinstance(seen, Dict) else []
+    return (seen, policy.action_space), keys
