@@ -100,6 +100,26 @@ reading = stacked(
         "--episode-per-file", is_flag=True, help="Take each file as one episode, where nothing marks the ends."
     ),
     click.option(
+        "--time", metavar="COLUMN", help="Order rows by this time, drop exact repeats, and truncate at outages."
+    ),
+    click.option(
+        "--dates",
+        type=click.Choice(["day-first", "month-first", "year-first"]),
+        help="How to read dates such as 01/02/2026.",
+    ),
+    click.option("--every", metavar="DURATION", help="With --time: resample to an interval such as 5min."),
+    click.option(
+        "--missing",
+        type=click.Choice(["refuse", "cut", "hold"]),
+        help="For a cell that is not a number: drop its row and truncate, or repeat the last value.  [default: refuse]",
+    ),
+    click.option("--reward", metavar="FORMULA", help="Rewards from the row's columns, as in '-abs(`Temp in` - 70)'."),
+    click.option(
+        "--actions",
+        type=click.Choice(["continuous", "discrete"]),
+        help="The kind of the actions, where the values leave it open.",
+    ),
+    click.option(
         "--limit",
         "limits",
         metavar="NAME=SIZE",
@@ -109,7 +129,8 @@ reading = stacked(
     ),
 )
 
-READING = ("columns", "policy", "action_units", "horizon", "episode_per_file", "limits")
+READING: tuple[str, ...] = ("columns", "policy", "action_units", "horizon", "episode_per_file", "limits")
+READING += ("time", "dates", "every", "missing", "reward", "actions")
 
 writing = stacked(
     click.option(

@@ -4,7 +4,7 @@ import fnmatch
 import functools
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from offline_rl.core.errors import DataError, suggestion
@@ -50,7 +50,22 @@ def find(name: str, names: Sequence[str], flag: str) -> str:
     """The file's spelling of a column that the user names."""
     if found := _exact(name, names) or _exact(simplified(name), names):
         return found
-    raise DataError(f"{flag}: there is no column '{name}'.{suggestion(name, names)} It has {', '.join(names)}")
+    hint = suggestion(name, names)
+    if flag == "--reward" and (longer := [other for other in names if other.startswith(name)]):
+        hint = f" Write a name such as `{longer[0]}` in backticks, and the formula in single quotes."
+    raise DataError(f"{flag}: there is no column '{name}'.{hint} It has {', '.join(names)}")
+
+
+def find_all(listed: str, names: Sequence[str], flag: str) -> list[str]:
+    return [find(part, names, flag) for part in _parts(listed, names)]
+
+
+def require_steps(found: Container[str], names: Iterable[str]) -> None:
+    for part in ("obs", "actions"):
+        if part not in found:
+            raise DataError(
+                f"no column holds {part}. Name it with --map {part}=COLUMN. The columns: {', '.join(names)}"
+            )
 
 
 def natural_order(text: str) -> list[Any]:

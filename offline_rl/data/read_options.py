@@ -1,15 +1,26 @@
 """How to read a dataset, and what a reader does when it meets damage."""
 
+import collections
 import dataclasses
+import datetime
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypedDict
+from typing import Any, Literal, NamedTuple, SupportsInt, TypedDict
 
 from offline_rl.core.environments import EnvLike
 from offline_rl.core.errors import DataError, suggestion, warn
 from offline_rl.core.names import Names
+from offline_rl.data.formula import Formula
 
 MIB = 2**20
+CHOICES = {
+    "action_units": ("env", "normalized"),
+    "dates": ("day-first", "month-first", "year-first"),
+    "missing": ("refuse", "cut", "hold"),
+    "actions": ("continuous", "discrete"),
+}
+_SECONDS = {"ms": 1e-3, "|s|sec(ond)?s?": 1, "m|min(ute)?s?": 60, "h|hrs?|hours?": 3600, "d|days?": 86_400}
 
 
 @dataclass(frozen=True)
@@ -44,6 +55,12 @@ class ReadKeywords(TypedDict, total=False):
     action_units: Literal["env", "normalized"] | None
     horizon: int | None
     episode_per_file: bool
+    time: str | None
+    dates: Literal["day-first", "month-first", "year-first"] | None
+    every: str | float | None
+    missing: Literal["refuse", "cut", "hold"]
+    reward: str | None
+    actions: Literal["continuous", "discrete"] | None
     salvage: bool
     limits: Limits | Mapping[str, int]
 
@@ -64,6 +81,18 @@ class ReadOptions:
     """The time limit: an episode of this length is truncated, not terminated, where the file does not say."""
     episode_per_file: bool = False
     """Take each file as one episode, where nothing else marks the ends."""
+    time: str | None = None
+    """Order rows by this column, drop exact repeats, and truncate wherever the usual interval is missed."""
+    dates: Literal["day-first", "month-first", "year-first"] | None = None
+    """How to read 01/02/03, where the column does not show it."""
+    every: str | float | None = None
+    """Resample to this interval, such as `5min`."""
+    missing: Literal["refuse", "cut", "hold"] = "refuse"
+    """For a cell that is not a number: fail, drop its row and truncate there, or repeat the last value."""
+    reward: str | None = None
+    """A formula over the row's columns."""
+    actions: Literal["continuous", "discrete"] | None = None
+    """Their kind, where the values leave it open."""
     salvage: bool = False
     """Leave out damaged episodes with a warning, instead of failing."""
     limits: Limits = Limits()
@@ -77,14 +106,45 @@ class ReadOptions:
         _check_names(options, cls, "option")
         given = options.get("columns") or {}
         columns = {ours: x if isinstance(x, str) else [str(name) for name in x] for ours, x in given.items()}
-        result = cls(**{**options, "columns": columns, "limits": limits})
-        if result.action_units not in (None, "env", "normalized"):
-            raise DataError(f"action_units is 'env' or 'normalized', not {result.action_units!r}.")
+        settled = {"columns": columns, "limits": limits, "missing": options.get("missing") or "refuse"}
+        if isinstance(every := options.get("every"), datetime.timedelta):
+            settled["every"] = f"{every.total_seconds():f}s"
+        result = cls(**{**options, **settled})
+        for name, choices in CHOICES.items():
+            if (value := getattr(result, name)) not in (None, *choices):
+                raise DataError(f"{name} is {' or '.join(map(repr, choices))}, not {value!r}.")
+        if not result.time and (result.every is not None or result.dates):
+            raise DataError("--every and --dates need the column of times. Name it with --time.")
+        if result.every is not None and not result.interval[0]:
+            raise DataError(f"--every {result.every} is not a duration above 0, such as 500ms, 30s, 5min, 1h or 1d.")
+        if result.every is not None and result.horizon:
+            raise DataError("--horizon counts the file's rows, which --every merges. Convert with one, then the other.")
+        if result.reward is not None and Formula(result.reward) and "rewards" in columns:
+            raise DataError("--reward and --map rewards= both give the rewards. Choose one.")
         if result.env_args and result.env is None:
             raise DataError("--env-arg is for an environment. Name one with --env.")
         if result.horizon is not None and result.horizon < 1:
             raise DataError("--horizon must be at least 1.")
         return result
+
+    @property
+    def takes_whole_files(self) -> bool:
+        return bool(self.time) or self.missing != "refuse"
+
+    @property
+    def interval(self) -> tuple[float | None, bool]:
+        """`every` as a number, and whether it had a unit and so is in seconds."""
+        found = re.fullmatch(r"([0-9]+\.?[0-9]*)?\s*([a-z]*)", str(self.every).strip().lower())
+        unit = found and next((size for word, size in _SECONDS.items() if re.fullmatch(word, found[2])), None)
+        return (float(found[1] or bool(found[2])) * unit, bool(found[2])) if found and unit else (None, False)
+
+    @property
+    def formula(self) -> Formula:
+        return Formula(self.reward or "0")
+
+    @property
+    def reward_names(self) -> list[str]:
+        return self.formula.names
 
 
 def _check_names(given: Mapping[str, Any], kind: type, noun: str) -> None:
@@ -113,6 +173,24 @@ class Problem(NamedTuple):
         return f"{self.place}: {self.message.rstrip('.')}."
 
 
+class Changes:
+    """Counts what was done to rows, to tell it in one line."""
+
+    def __init__(self) -> None:
+        self._counts: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+
+    def add(self, change: str, count: SupportsInt, column: str = "") -> None:
+        if int(count):
+            self._counts[change][column] += int(count)
+
+    def __str__(self) -> str:
+        told = []
+        for change, counts in self._counts.items():
+            columns = ", ".join(f"{count:,} in {column}" for column, count in counts.most_common(6) if column)
+            told.append(f"{change}: {counts.total():,}" + (f" ({columns})" if columns else ""))
+        return "; ".join(told)
+
+
 class Reading:
     """One pass over a dataset. Unless it `tolerates` damage and notes it, the first ends the pass."""
 
@@ -126,6 +204,8 @@ class Reading:
         self.part_bytes = max(self.limits.memory_bytes // 4, 1)
         """How much of a file a reader should take at a time."""
         self.policies_seen: set[str] = set()
+        self.changes = Changes()
+        """To the rows of the path that is being read."""
         self.names = Names()
         """To which all that is read is aligned."""
         self.survey: Callable[[], Names] | None = None
@@ -135,6 +215,8 @@ class Reading:
         problem = Problem(place, kind, message)
         if not self.tolerates:
             hint = " To keep the sound episodes, use `convert --salvage`." if place.unit and "--" not in message else ""
+            if self.options.missing == "refuse" and re.search("is not (a number|a time|finite)", message):
+                hint = f" To drop such rows or fill them in, use --missing cut or --missing hold.{hint}"
             raise DataError(f"{problem}{hint}") from None
         self.problems.append(problem)
 

@@ -34,13 +34,13 @@ def _to_array(column: Tree, expected: Tree, count: int) -> pa.Array:
         return pa.array([objects.dumps(value) for value in column], pa.large_string())
     if 0 in expected.shape:
         return pa.nulls(count)
-    array = _wrap(np.ascontiguousarray(column, expected.dtype).reshape(-1))
+    array = wrap(np.ascontiguousarray(column, expected.dtype).reshape(-1))
     for size in reversed(expected.shape):
         array = pa.FixedSizeListArray.from_arrays(array, size)
     return array
 
 
-def _wrap(values: np.ndarray) -> pa.Array:
+def wrap(values: np.ndarray) -> pa.Array:
     """Without a copy, and without `pa.array`, which imports pandas."""
     data = np.packbits(values, bitorder="little") if values.dtype == bool else values
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, pa.py_buffer(data)])

@@ -10,27 +10,24 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from offline_rl.core.batch import Batch, Tree, object_column
+from offline_rl.core.batch import Batch, Tree
 from offline_rl.core.errors import DataError
 from offline_rl.data import column_names, objects
-from offline_rl.data.formats import arrow, values
+from offline_rl.data.formats import numerals, values
 from offline_rl.data.formats.fragments import BadRows, Fragment
+from offline_rl.data.formats.numerals import is_filled, matches
 from offline_rl.data.formats.records import column_of
+from offline_rl.data.formats.tables import clock_columns
 from offline_rl.data.read_options import Place, Reading
 
 _NUMERIC = ("obs", "new_obs", "actions", "rewards", "t", "action_logp")
 _CODE = r"^(0[0-9]+|[0-9]{19,})$"  # as a number, 007 or a very long code would lose digits
-_SPACED = r"[-+]?[0-9]{1,3}([ \u00a0\u202f'\u2019][0-9]{3})+([.,][0-9]+)?"
-_GROUPED = {".": r"[-+]?[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]*)?", ",": r"[-+]?[1-9][0-9]{0,2}(\.[0-9]{3})+,[0-9]*"}
+_DATA = re.compile(r"[^a-df-z%°]*[0-9][^a-df-z%°]*|.*[0-9][:.][0-9].*", re.IGNORECASE)  # m3/h is no such cell
+_ROWS_OF_UNITS = 3
 _NEEDS_APOSTROPHE = re.compile(r"[-=+@'\s\[({0-9.]|[A-Za-z_][\w.]*\(|(true|false|nan|inf|infinity)\s*$", re.IGNORECASE)
 _WRAPPERS = r"array|tensor|u?int\d+|float\d+"
 _WORDS = {"true": True, "false": False, "null": None, "nan": math.nan, "inf": math.inf, "infinity": math.inf}
-
-
-def matches(cells: pa.ChunkedArray, pattern: str) -> np.ndarray:
-    return arrow.from_array(pc.match_substring_regex(cells, pattern))
 
 
 class CellParser:
@@ -39,78 +36,93 @@ class CellParser:
         if repeated := [title for title, count in collections.Counter(self.titles).items() if title and count > 1]:
             raise DataError(f"{place.unit} {place.number} names the column '{repeated[0]}' twice. Rename one")
         self.roles = column_names.roles(filter(None, self.titles), reading.options.columns)
-        self.place, self.reading, self.decimal_mark = place, reading, ""
+        if reading.options.reward:  # of a formula's columns, only those that the file has
+            wanted = set(map(column_names.simplified, reading.options.reward_names))
+            for title in self.roles:
+                if column_names.simplified(title) in wanted and self.roles[title] not in column_names.ALIASES:
+                    self.roles[title] = "obs"
+        self.roles |= dict.fromkeys(clock_columns(list(self.roles), reading), "time")
+        self.place, self.reading, self.decimal_mark, self.is_at_top = place, reading, "", True
 
     def fragments(self, table: pa.Table, lines: np.ndarray) -> Iterator[Fragment]:
         """The rows that can be read, if any. The others are reported."""
+        if self.is_at_top:
+            units, self.is_at_top = _rows_of_units(table), False
+            table, lines = table.slice(units), lines[units:]
+            self.reading.changes.add("rows of units or remarks skipped under the header", units)
+        if not len(lines):
+            return
+        # An unnamed first column is pandas' index.
         columns = {title or f"column_{i}": table[i] for i, title in enumerate(self.titles) if title or i}
-        self.decimal_mark = self.decimal_mark or _decimal_mark(
-            [cells for name, cells in columns.items() if self.roles.get(name) in _NUMERIC]
-        )
-        try:  # an unnamed first column is pandas' index
-            kept = (name for name, cells in columns.items() if name in self.roles or matches(cells, "(?s).").any())
-            if len(lines):
-                batch = Batch({name: self._column(columns[name], name) for name in kept})
-                yield Fragment(batch, self.place._replace(number=int(lines[0])), lines)
+        columns = {name: cells for name, cells in columns.items() if name in self.roles or is_filled(cells).any()}
+        numeric = (cells for name, cells in columns.items() if self.roles.get(name) in _NUMERIC)
+        self.decimal_mark = self.decimal_mark or numerals.decimal_mark(numeric)
+        try:
+            batch = Batch({name: self._column(cells, name) for name, cells in columns.items()})
         except BadRows as bad:
             for row, message in bad.messages.items():
                 self.reading.damage(self.place._replace(number=int(lines[row])), message)
-            sound = np.delete(np.arange(len(lines)), list(bad.messages))
-            yield from self.fragments(table.take(sound), lines[sound])
+            sound = ~np.isin(np.arange(len(lines)), list(bad.messages))
+            yield from self.fragments(numerals.chosen(table, sound), lines[sound])
+        else:
+            yield Fragment(batch, self.place._replace(number=int(lines[0])), lines)
 
-    def _column(self, column: pa.ChunkedArray, name: str) -> Tree:
+    def _column(self, cells: pa.ChunkedArray, name: str) -> Tree:
         role = self.roles.get(name)
-        if (role in _NUMERIC or not matches(column, _CODE).any()) and not matches(column, "^0[xX]").any():
-            for kind in (pa.int64(), pa.float64()) if role != "eps_id" else (pa.int64(),):
-                with contextlib.suppress(pa.ArrowInvalid):
-                    swapped = pc.replace_substring(pc.replace_substring(column, ".", "?"), ",", ".")
-                    return arrow.from_array((swapped if self.decimal_mark == "," else column).cast(kind))
-        cells = column.to_pylist()
+        if role == "time":
+            return cells
+        is_plain, plain = numerals.plain_numbers(cells, self.decimal_mark)
+        is_code = role not in _NUMERIC and is_plain.any() and matches(cells, _CODE).any()
+        if is_plain.all() and not is_code and (role != "eps_id" or plain.dtype.kind == "i"):
+            return plain
         if role == "eps_id":
-            return column_of([_id(cell.strip()) for cell in cells])
+            return column_of(numerals.converted(cells, _id).tolist())
         if role in ("terminateds", "truncateds", "dones", "episode_starts"):
-            return object_column([re.sub(r"[.,]0+$|[\[\]]", "", cell.strip()) for cell in cells])
-        if role in column_names.VECTORS and values.categories(words := object_column([_text(x) for x in cells])):
-            return words
+            return numerals.converted(cells, lambda cell: re.sub(r"[.,]0+$|[\[\]]", "", cell.strip()))
         if role in _NUMERIC:
-            for row in np.flatnonzero(matches(column, r"(?s)\[.*\.\.\."))[:1]:
-                raise BadRows({row: f"{name} was shortened with '...' and has lost numbers. Save arrays as lists"})
-            doubt = "a number, or is one whose comma could mark either decimals or thousands"
-            expected = f"a number (this file's decimal mark is '{self.decimal_mark}')" if self.decimal_mark else doubt
-            return column_of(values.each(self._value, cells, name, expected))
-        if any(cells) and not matches(column, _CODE).any():  # an extra is text, unless every filled cell is more
+            return self._numeric(cells, name, may_be_text=role in column_names.VECTORS and not is_plain.any())
+        if self.reading.options.missing != "refuse" and is_plain.mean() > 0.5 and not is_code:
+            return numerals.numbers_or_nan(cells, self.decimal_mark)
+        if is_filled(cells).any() and not is_code:  # an extra is text, unless every filled cell is more
             with contextlib.suppress(ValueError, TypeError, LookupError):
-                return column_of([objects.decode(self._value(cell)) if cell.strip() else None for cell in cells])
-        return object_column([_text(cell) for cell in cells])
+                every = (cell.as_py().strip() for cell in cells)
+                return column_of([objects.decode(self._value(cell)) if cell else None for cell in every])
+        return numerals.converted(cells, _text)
+
+    def _numeric(self, cells: pa.ChunkedArray, name: str, may_be_text: bool) -> Tree:
+        if may_be_text and values.categories(words := numerals.converted(cells, _text)):
+            return words
+        if self.reading.options.missing != "refuse":
+            if not np.isnan(numbers := numerals.numbers_or_nan(cells, self.decimal_mark)).all():
+                return numbers
+            return column_of([self._value_or_none(cell) for cell in cells.to_pylist()])
+        for row in np.flatnonzero(matches(cells, r"(?s)\[.*\.\.\."))[:1]:
+            raise BadRows({row: f"{name} was shortened with '...' and has lost numbers. Save arrays as lists"})
+        doubt = "a number, or is one whose comma could mark either decimals or thousands"
+        expected = f"a number (this file's decimal mark is '{self.decimal_mark}')" if self.decimal_mark else doubt
+        return column_of(values.each(self._value, cells.to_pylist(), name, expected))
 
     def _value(self, cell: str) -> Any:
-        cell, mark = cell.strip(), self.decimal_mark
-        cell = re.sub(rf"^\(([0-9]+([.{mark}][0-9]+)?)\)$", r"-\1", cell)  # an accountant's negative
-        if re.match(r"[\[({]|[A-Za-z_][\w.]*\(", cell):
-            return parse_printed(cell, self.reading.limits.depth)
-        if cell.lower() in ("true", "false"):
-            return cell.lower() == "true"
-        cell = cell.removeprefix("'").replace("\u2212", "-")
-        if re.fullmatch(_SPACED, cell):
-            cell = re.sub(r"[^-0-9.,]", "", cell)
-        elif mark and re.fullmatch(_GROUPED[mark], cell):
-            cell = re.sub(f"[^-0-9{mark}]", "", cell)
-        if "_" in cell or not cell.isascii() or (mark == "," and "." in cell):
-            raise ValueError
-        return int(cell) if re.fullmatch(r"[-+]?[0-9]{1,18}", cell) else float(cell.replace(mark or ".", "."))
+        try:
+            return numerals.number(cell, self.decimal_mark)
+        except ValueError:
+            if not re.match(r"\s*([\[({]|[A-Za-z_][\w.]*\()", cell):
+                raise
+        return parse_printed(cell.strip(), self.reading.limits.depth)
+
+    def _value_or_none(self, cell: str) -> Any:
+        with contextlib.suppress(ValueError, TypeError):
+            return self._value(cell)
 
 
-def _decimal_mark(columns: list[pa.ChunkedArray]) -> str:
-    """As the first number shows it that can be read in one way only."""
-    for cells in columns:
-        decimal = matches(cells, "^\\s*[-+\u2212]?([0-9,]*\\.|[0-9.]*,)[0-9]+([eE][-+]?[0-9]+)?\\s*$")
-        grouped = matches(cells, r"^\s*[-+]?[1-9][0-9]{0,2}((,[0-9]{3})+|(\.[0-9]{3})+)\s*$")
-        for row in np.flatnonzero(decimal & ~grouped)[:1]:
-            return max(".,", key=cells[row].as_py().rfind)
-    return ""
+def _rows_of_units(table: pa.Table) -> int:
+    """How many rows at the top hold no number and no time, above one that does."""
+    top = zip(*(cells[: _ROWS_OF_UNITS + 1].to_pylist() for cells in table.columns))
+    return next((row for row, cells in enumerate(top) if any(map(_DATA.fullmatch, cells))), 0)
 
 
 def _id(cell: str) -> Any:
+    cell = cell.strip()
     if re.fullmatch(r"[0-9]([.,][0-9]+)?E\+[0-9]+", cell):
         return math.nan  # a spreadsheet has rounded it, and different episodes may now share it
     whole = re.sub(r"[.,]0+$", "", cell)

@@ -13,23 +13,28 @@ import pyarrow.csv
 
 from offline_rl.core.errors import DataError
 from offline_rl.data import column_names
-from offline_rl.data.formats import arrow, text
-from offline_rl.data.formats.csv_cells import CellParser, matches
+from offline_rl.data.formats import arrow, numerals, text
+from offline_rl.data.formats.csv_cells import CellParser
 from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.formats.source import Source
 from offline_rl.data.read_options import Place, Reading
 
 _LINES_ABOVE_HEADER = 100
+_LINE_END = r"\r\n?|\n"
 
 
 class _Header(NamedTuple):
     names_steps: bool
     is_delimited: bool
     known_names: int
-    width: int
+    filled: int
     delimiter: str
     line: int
     titles: list[str]
+
+    @property
+    def width(self) -> int:
+        return len(self.titles)
 
 
 def has_header(beginning: str, reading: Reading) -> bool:
@@ -37,17 +42,17 @@ def has_header(beginning: str, reading: Reading) -> bool:
     return found is not None and found.names_steps and found.is_delimited
 
 
-def read(source: Source, reading: Reading) -> Iterator[Fragment]:
+def read(source: Source, reading: Reading, unit: str = "line") -> Iterator[Fragment]:
     blocks = text.blocks(source, reading.limits)
     header = _find_header((first := next(blocks)).decode(), reading)
     if header is None:
         raise DataError("its format is not recognised. A CSV file needs a row of column names")
-    parser, line = CellParser(header.titles, Place(source.name, "line", header.line), reading), header.line + 1
+    parser, line = CellParser(header.titles, Place(source.name, unit, header.line), reading), header.line + 1
     for block in itertools.chain([b"".join(first.splitlines(keepends=True)[header.line :])], blocks):
         if block.count(b'"') % 2:  # it may end inside a cell
             block += next(blocks, b"")
         if block.strip():
-            yield from parser.fragments(*_rows(block, header, Place(source.name, "line", line), reading))
+            yield from parser.fragments(*_rows(block, header, Place(source.name, unit, line), reading))
         line += text.count_lines(block)
 
 
@@ -71,9 +76,10 @@ def _rows(block: bytes, header: _Header, start: Place, reading: Reading) -> tupl
     )
     spans = np.ones(table.num_rows + len(odd), int)
     rows = np.delete(np.arange(len(spans)), list(odd))
-    if b'"' in block:
-        spans[rows] += sum(arrow.from_array(pc.count_substring(cells, "\n")) for cells in table.columns)
-        spans[list(odd)] = [1 + row.count("\n") for row in odd.values()]
+    if b'"' in block and len(spans) < text.count_lines(block) + (not block.endswith((b"\n", b"\r"))):
+        spans[rows] += sum(arrow.from_array(pc.count_substring_regex(cells, _LINE_END)) for cells in table.columns)
+        spans[list(odd)] = [len(re.split(_LINE_END, row)) for row in odd.values()]
+        _check_quotes(block, spans, delimiter, start)
     lines, padded = start.number + spans.cumsum() - spans, {}
     for row, cells in zip(odd, (_split(row, delimiter) for row in odd.values())):
         if any(header.titles[len(cells) :]) or any(cells[header.width :]):
@@ -86,17 +92,27 @@ def _rows(block: bytes, header: _Header, start: Place, reading: Reading) -> tupl
         rows = np.append(rows, list(padded))
         table = pa.concat_tables([table, pa.Table.from_pylist(list(padded.values()))]).take(rows.argsort())
     # Files that were joined end to end repeat their header.
-    suspects = np.flatnonzero(matches(table[0], rf"^\W*({re.escape(header.titles[0])})?\s*$")).tolist()
-    found = (_cleaned(list(row.values())) for row in (table.take(suspects).to_pylist() if suspects else ()))
-    kept = np.delete(
-        np.arange(len(rows)), [i for i, row in zip(suspects, found) if row == header.titles or not any(row)]
-    )
-    return table if len(kept) == len(rows) else table.take(kept), lines[np.sort(rows)[kept]]
+    suspects = numerals.matches(table[0], rf"^\W*({re.escape(header.titles[0])})?\s*$") if len(rows) else rows > 0
+    found = (_cleaned(list(row.values())) for row in numerals.chosen(table, suspects).to_pylist())
+    kept = ~suspects
+    kept[suspects] = [row != header.titles and any(row) for row in found]
+    return numerals.chosen(table, kept), lines[np.sort(rows)[kept]]
 
 
-def _split(line: str, delimiter: str) -> list[str]:
+def _check_quotes(block: bytes, spans: np.ndarray, delimiter: str, start: Place) -> None:
+    """A quote that opens a cell and never closes it would take the rows below for the cell's text."""
+    lines, firsts = block.splitlines(keepends=True), spans.cumsum() - spans
+    for first, span in zip(firsts[spans > 1], spans[spans > 1]):
+        try:
+            _split(b"".join(lines[first : first + span]).decode(), delimiter, strict=True)
+        except csv.Error:
+            where = f"{start.unit} {start.number + first}"
+            raise DataError(f"a quote on {where} is never closed. Close it, or write it twice inside quotes") from None
+
+
+def _split(line: str, delimiter: str, strict: bool = False) -> list[str]:
     csv.field_size_limit(max(csv.field_size_limit(), len(line)))
-    return next(csv.reader([line.strip("\r\n ")], delimiter=delimiter, skipinitialspace=True))
+    return next(csv.reader([line.strip("\r\n ")], delimiter=delimiter, skipinitialspace=True, strict=strict))
 
 
 def _cleaned(cells: list[str]) -> list[str]:
@@ -104,14 +120,20 @@ def _cleaned(cells: list[str]) -> list[str]:
     return [first.removeprefix("#").strip() or first, *others]  # numpy.savetxt makes its header a comment
 
 
+def _is_data(cells: list[str]) -> bool:
+    """Columns may be numbered, but no header holds a number twice, or a flag."""
+    numbers = [int(cell) for cell in cells if re.fullmatch(r"-?[0-9]{1,18}", cell)]
+    return len(set(numbers)) < len(numbers) or any(cell.lower() in ("true", "false") for cell in cells)
+
+
 def _find_header(beginning: str, reading: Reading) -> _Header | None:
     """The first of the lines and delimiters that name the most of our columns; failing that, the widest."""
-    possible, lines = [], re.split(r"\r\n?|\n", beginning, maxsplit=_LINES_ABOVE_HEADER)[:_LINES_ABOVE_HEADER]
+    possible, lines = [], re.split(_LINE_END, beginning, maxsplit=_LINES_ABOVE_HEADER)[:_LINES_ABOVE_HEADER]
     for (number, line), delimiter in itertools.product(enumerate(lines, 1), ",;\t| "):
         if delimiter in line and re.search(r"[^\W\d]{2}|^\W*[^\W\d]", line[:10_000]) and len(line) < 2**22:
             titles = _cleaned(_split(line.removeprefix("# "), delimiter))
-            if not any(re.fullmatch(r"-?\d*[.,]\d+|\[.*", title) for title in titles):
+            if not any(re.fullmatch(r"-?\d*[.,]\d+|\[.*", title) for title in titles) and not _is_data(titles):
                 known = column_names.known(titles, reading.options.columns)
-                rank = ({"obs", "actions"} <= known, delimiter != " ", len(known), len(titles))
+                rank = ({"obs", "actions"} <= known, delimiter != " ", len(known), sum(map(bool, titles)))
                 possible.append(_Header(*rank, delimiter, number, titles))
     return max((header for header in possible if any(header[:2])), key=lambda header: header[:4], default=None)

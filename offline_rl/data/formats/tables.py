@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from offline_rl.core.batch import Batch, Tree, take
 from offline_rl.core.errors import DataError
-from offline_rl.data import header, layout, objects
+from offline_rl.data import column_names, header, layout, objects
 from offline_rl.data.formats import arrow, packed, pictures, records, rllib_episodes
 from offline_rl.data.formats.fragments import NO_HEADER, Fragment
 from offline_rl.data.read_options import Place, Reading
@@ -38,14 +38,21 @@ def table_fragments(
                 except DataError as error:
                     reading.damage(place._replace(number=start + row), str(error))
         else:
-            batch = restore(arrow.from_table(table, layouts))
+            clock = [] if description else clock_columns(table.schema.names, reading)
+            batch = restore(arrow.from_table(table.drop_columns(clock), layouts))
             is_ours = bool(description) and _as_described(batch, layouts)
             if not description:
                 batch = Batch({key: _unpacked(batch[key], key, reading) for key in batch if not key.startswith(_INDEX)})
+            batch.update({name: table[name] for name in clock})
             numbers = np.arange(start, start + table.num_rows)
             from_rllib = not description and bool(batch.keys() & {"module_id", "unroll_id"})
             yield Fragment(batch, place, numbers, header=known, is_ours=is_ours, from_rllib=from_rllib)
         start += table.num_rows
+
+
+def clock_columns(titles: list[str], reading: Reading) -> list[str]:
+    """Those of `--time`. They stay in Arrow, which spares a Python object for every time."""
+    return column_names.find_all(reading.options.time, titles, "--time") if reading.options.time else []
 
 
 def _as_described(batch: Batch, layouts: layout.Layout) -> bool:

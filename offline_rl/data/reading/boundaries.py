@@ -39,7 +39,8 @@ class Segmenter:
         if not markers and not options.horizon and not options.episode_per_file:
             raise DataError(
                 f"{self.file}: nothing says where episodes end. Name an id with --map eps_id=COLUMN or a flag with "
-                "--map terminateds=COLUMN, give their length with --horizon N, or use --episode-per-file."
+                "--map terminateds=COLUMN, give their length with --horizon N, or use --episode-per-file. "
+                "For a continuous log, name its column of times with --time COLUMN."
             )
         unmarked_limits = (
             "truncateds" not in batch and LONE_DONE not in batch and not markers.select("t", "episode_starts")

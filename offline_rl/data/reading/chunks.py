@@ -14,10 +14,10 @@ from offline_rl.data import alignment
 from offline_rl.data.episode_set import AnySet, DistinctIds, EpisodeSet
 from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.read_options import Place, Reading, ReadOptions
-from offline_rl.data.reading import recognition
+from offline_rl.data.reading import logs, recognition
 from offline_rl.data.reading.assembly import Assembler, Chunk
 from offline_rl.data.reading.checks import non_finite
-from offline_rl.data.reading.columns import named
+from offline_rl.data.reading.columns import check_actions, named
 from offline_rl.data.reading.fitting import fit, has_other_units, with_obs_keys
 
 
@@ -26,17 +26,21 @@ def read_chunks(paths: Sequence[str], reading: Reading, budget: float) -> Iterat
     reading.survey = lambda: _all_names(paths, reading.options)
     for path in paths:
         empty, known = True, len(reading.problems)
-        for chunk in assemble(recognition.read(path, reading), reading, budget):
+        for chunk in assemble(_fragments(path, reading), reading, budget):
             empty = False
             yield chunk
         if empty and len(reading.problems) == known:
             reading.damage(Place(without_credentials(path)), "it is empty: there are no steps in it")
 
 
+def _fragments(path: str, reading: Reading) -> Iterator[Fragment]:
+    return logs.prepared(recognition.read(path, reading), reading, without_credentials(path))
+
+
 def _all_names(paths: Sequence[str], options: ReadOptions) -> Names:
     """Whatever is wrong with the files is left for the pass that reads them."""
     names, reading = Names(), Reading(options, tolerates=True, quiet=True)
-    for fragment in (fragment for path in paths for fragment in recognition.read(path, reading)):
+    for fragment in (fragment for path in paths for fragment in _fragments(path, reading)):
         with contextlib.suppress(DataError):
             names = alignment.united(names, (named(fragment, reading) or fragment).header.names)
     return names
@@ -60,6 +64,7 @@ def assemble(fragments: Iterable[Fragment], reading: Reading, budget: float) -> 
     environment = options.env if isinstance(options.env, Environment) else Environment(options.env)
     with make_env(options.env, args=options.env_args) as env:
         both, name = (env.observation_space, env.action_space), env_id(env)
+        check_actions(options.actions, env.action_space)
         horizon = getattr(env.spec, "max_episode_steps", None)
 
     def questioning_units(fragment: Fragment) -> Fragment:

@@ -3,9 +3,12 @@
 import dataclasses
 
 import numpy as np
+from gymnasium.spaces import Box, Space
 
-from offline_rl.core.batch import Batch, Tree, leaves, object_column
+from offline_rl.core import spaces
+from offline_rl.core.batch import Batch, Tree, leaves, object_column, tree_map
 from offline_rl.core.errors import DataError
+from offline_rl.core.names import Names
 from offline_rl.data import alignment, column_names, layout
 from offline_rl.data.formats import cameras, values
 from offline_rl.data.formats.fragments import BadRows, Fragment
@@ -28,7 +31,7 @@ def named(fragment: Fragment, reading: Reading) -> Fragment | None:
     """Under our names. Rows that cannot be read are reported, and then left out."""
     while fragment.batch and fragment.batch.count:
         try:
-            if fragment.is_ours and not reading.options.columns:
+            if fragment.is_ours and not reading.options.columns and not reading.options.actions:
                 _require_core(fragment.batch, list(fragment.batch))
                 return fragment
             return _standard(fragment, reading)
@@ -60,11 +63,7 @@ def _aligned(fragment: Fragment, reading: Reading) -> Fragment:
 
 
 def _require_core(batch: Batch, found: list[str]) -> None:
-    for name in ("obs", "actions"):
-        if name not in batch or not leaves(batch[name]):
-            raise DataError(
-                f"no column holds {name}. Name it with --map {name}=COLUMN. The columns: {', '.join(found)}"
-            )
+    column_names.require_steps([name for name in batch.select("obs", "actions") if leaves(batch[name])], found)
 
 
 def _standard(fragment: Fragment, reading: Reading) -> Fragment:
@@ -83,6 +82,8 @@ def _standard(fragment: Fragment, reading: Reading) -> Fragment:
     _require_core(batch, list(raw))
     if not fragment.is_ours:
         _usual_ranks(batch)
+    if kind := reading.options.actions:
+        _actions_as(kind, batch, fragment.header.action_space, names)
     if "rewards" in batch:
         rewards = values.scalars(values.numbers(batch["rewards"], "rewards"), "rewards")
         batch["rewards"] = rewards if rewards.dtype.kind == "f" else rewards.astype(np.float64)
@@ -112,6 +113,30 @@ def _usual_ranks(batch: Batch) -> None:
                 batch[MAYBE_DISCRETE] = np.ones(len(column), bool)
             if name == "actions" or column.dtype.kind == "f":
                 batch[name] = column.reshape(-1, 1)
+
+
+def _actions_as(kind: str, batch: Batch, declared: Space | None, names: Names) -> None:
+    if declared is not None:
+        return check_actions(kind, declared)
+    if kind == "continuous" and alignment.labelled_space(names):
+        raise DataError("its actions are text, so they cannot be continuous. Leave out --actions")
+
+    def converted(column: np.ndarray) -> np.ndarray:
+        column = column.reshape(-1, 1) if column.ndim == 1 else column
+        if kind == "continuous":
+            return column if column.dtype.kind == "f" else column.astype(np.float64)
+        if (odd := column[(column != np.rint(column)) | (np.abs(column) >= 10_000)]).size:
+            raise DataError(f"--actions discrete needs whole numbers below 10,000 or text, but an action is {odd[0]}")
+        return column.astype(np.int64)
+
+    batch["actions"] = tree_map(converted, batch["actions"])
+    batch[MAYBE_DISCRETE] = np.full(batch.count, kind == "discrete" and alignment.width(batch["actions"]) == 1)
+    return None
+
+
+def check_actions(kind: str | None, space: Space) -> None:
+    if kind and any(isinstance(leaf, Box) != (kind == "continuous") for leaf in spaces.leaf_spaces(space)):
+        raise DataError(f"--actions {kind} contradicts the action space {space}. Leave it out")
 
 
 def _step_numbers(batch: Batch) -> None:

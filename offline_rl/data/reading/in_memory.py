@@ -7,13 +7,15 @@ import numpy as np
 import pyarrow as pa
 
 from offline_rl.core.batch import Batch, Tree, as_column, leaves, object_column, tree_map
+from offline_rl.core.errors import DataError
 from offline_rl.data import header, layout
 from offline_rl.data.episode_set import EpisodeSet
 from offline_rl.data.formats import values
 from offline_rl.data.formats.fragments import Fragment, check_lengths
-from offline_rl.data.formats.tables import table_fragments
+from offline_rl.data.formats.tables import clock_columns, table_fragments
 from offline_rl.data.header import Header
 from offline_rl.data.read_options import Place, Reading, ReadOptions
+from offline_rl.data.reading import logs
 from offline_rl.data.reading.chunks import assemble, joined, sound_datasets
 
 if TYPE_CHECKING:
@@ -48,9 +50,21 @@ def from_arrow(table: pa.Table, options: Mapping[str, Any]) -> EpisodeSet:
 def from_pandas(frame: "pd.DataFrame", options: Mapping[str, Any]) -> EpisodeSet:
     is_ours = header.KEY in frame.attrs
     known, layouts = header.parse(frame.attrs[header.KEY]) if is_ours else (Header(), {})
+    by_time = bool(options.get("time")) and frame.index.dtype.kind in "mM" and options["time"] not in frame
+    frame = frame.rename_axis(frame.index.name or options["time"]) if by_time else frame
     frame = frame.reset_index(drop=not any(frame.index.names))
-    batch = Batch({str(name): _column(frame[name].to_numpy(), layouts.get(name), str(name)) for name in frame.columns})
-    return _dataset([_fragment(batch, "the frame", known, is_ours)], Reading(ReadOptions.of(options)), "the frame")
+    frame, reading = frame.rename(columns=str), Reading(ReadOptions.of(options))
+    if frame.columns.has_duplicates:
+        raise DataError(
+            f"The frame has two columns named '{frame.columns[frame.columns.duplicated()][0]}'. Rename one."
+        )
+    clock = [name for name in clock_columns(list(frame), reading) if frame[name].dtype.kind in "mM"]
+    batch = Batch(
+        {name: _column(frame[name].to_numpy(), layouts.get(name), name) for name in frame if name not in clock}
+    )
+    fragment = _fragment(batch, "the frame", known, is_ours)
+    fragment.batch.update({name: pa.array(frame[name]) for name in clock})
+    return _dataset([fragment], reading, "the frame")
 
 
 def _column(cells: np.ndarray, expected: Tree, name: str) -> Tree:
@@ -74,4 +88,7 @@ def _fragment(batch: Batch, name: str, known: Header, is_ours: bool) -> Fragment
 
 
 def _dataset(fragments: Iterable[Fragment], reading: Reading, name: str) -> EpisodeSet:
-    return joined(list(sound_datasets(assemble(fragments, reading, float("inf")), reading, name)), [name])
+    return joined(
+        list(sound_datasets(assemble(logs.prepared(fragments, reading, name), reading, float("inf")), reading, name)),
+        [name],
+    )

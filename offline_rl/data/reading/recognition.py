@@ -16,6 +16,7 @@ from offline_rl.data.formats import (
     npz,
     parquet,
     text,
+    workbooks,
     zarr_stores,
 )
 from offline_rl.data.formats.fragments import Fragment
@@ -37,7 +38,6 @@ _BY_FIRST_BYTES: dict[bytes, Reader] = {
 _REFUSED = {
     b"version https://git-lfs": "it is a Git LFS pointer, not the data. Fetch that with `git lfs pull`",
     b"\x93NUMPY": "it is a single array. Save observations, actions and the rest together, with numpy.savez",
-    b"\xd0\xcf\x11\xe0": "it is an Excel workbook. Save the sheet as CSV",
     **{
         bytes([0x80, protocol]): "it is a pickle, which could run code. Save it as NPZ or Parquet"
         for protocol in (2, 3, 4, 5)
@@ -46,7 +46,7 @@ _REFUSED = {
 # Formats that are a folder: each is known by one file in it.
 _BY_MARKER = (minari, lerobot)
 _DATA_SUFFIXES = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow", ".h5", ".hdf5", ".npz"}
-_DATA_SUFFIXES |= {".gz", ".zst"}
+_DATA_SUFFIXES |= {".gz", ".zst", *workbooks.SUFFIXES}
 _MALFORMED = (TypeError, LookupError, ArithmeticError, MemoryError)
 _NOTE_SUFFIXES = {".md", ".rst", ".py", ".ipynb", ".yaml", ".yml", ".toml", ".html"}
 
@@ -104,6 +104,10 @@ def _recognize(source: Source, reading: Reading) -> Reader | None:
             if must_read:
                 raise DataError(reason)
             return None
+    if head.startswith(b"\xd0\xcf\x11\xe0"):  # Office's older container
+        return workbooks.read if must_read else None
+    if head.startswith(b"PK") and workbooks.is_zipped_workbook(source, reading.limits):
+        return workbooks.read
     for first_bytes, reader in _BY_FIRST_BYTES.items():
         if head.startswith(first_bytes):
             return reader if must_read or reader is not npz.read or suffix not in (".xlsx", ".docx") else None

@@ -24,7 +24,11 @@ def check_output(sources: Sources, out: PathLike, file_format: str | None, optio
     parts = listed(sources)
     named = [part for part in parts if isinstance(part, str | os.PathLike) and is_same_file(os.fspath(part), out)]
     lossless = named and saving.format_of(Path(source_names(out)[0].partition("?")[0]), file_format) in saving.LOSSLESS
-    if not lossless or options.get("salvage") or options.get("policy"):
+    if (
+        not lossless
+        or any(map(options.get, ("salvage", "policy", "time")))
+        or options.get("missing") in ("cut", "hold")
+    ):
         refuse_overlap(sources, out, file_format)
     elif others := [part for index, part in enumerate(parts) if index != parts.index(named[0])]:
         refuse_overlap(others, out, file_format)

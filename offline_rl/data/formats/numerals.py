@@ -1,0 +1,103 @@
+"""Numbers as people and their systems write them, read a column at a time."""
+
+import contextlib
+import math
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from offline_rl.core.batch import object_column
+from offline_rl.data.formats import arrow
+
+Cells: TypeAlias = pa.Array | pa.ChunkedArray
+"""Text."""
+
+_DIGITS = "0123456789"
+_SPACED = r"[-+]?[0-9]{1,3}([ \u00a0\u202f'\u2019][0-9]{3})+([.,][0-9]+)?"
+_GROUPED = {".": r"[-+]?[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]*)?", ",": r"[-+]?[1-9][0-9]{0,2}(\.[0-9]{3})+,[0-9]*"}
+
+
+def matches(cells: Cells, pattern: str) -> np.ndarray:
+    return arrow.from_array(pc.match_substring_regex(cells, pattern))
+
+
+def is_filled(cells: Cells) -> np.ndarray:
+    return arrow.from_array(pc.binary_length(cells)) > 0
+
+
+def chosen(rows: Any, mask: np.ndarray) -> Any:
+    """Of an Arrow array or table."""
+    return rows if mask.all() else rows.filter(arrow.wrap(mask))
+
+
+def distinct(cells: Cells) -> tuple[pa.Array, np.ndarray]:
+    """The different cells, and each row's position among them."""
+    coded = (cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells).dictionary_encode()
+    return coded.dictionary, arrow.from_array(coded.indices)
+
+
+def converted(cells: Cells, convert: Callable[[str], Any]) -> np.ndarray:
+    """As objects. Each different cell is converted once."""
+    texts, rows = distinct(cells)
+    return object_column([convert(text) for text in texts.to_pylist()])[rows]
+
+
+def decimal_mark(columns: Iterable[Cells]) -> str:
+    """As the first number shows it that can be read in one way only."""
+    for cells in columns:
+        decimal = matches(cells, "^\\s*[-+\u2212]?([0-9,]*\\.|[0-9.]*,)[0-9]+([eE][-+]?[0-9]+)?\\s*$")
+        grouped = matches(cells, r"^\s*[-+]?[1-9][0-9]{0,2}((,[0-9]{3})+|(\.[0-9]{3})+)\s*$")
+        for row in np.flatnonzero(decimal & ~grouped)[:1]:
+            return max(".,", key=cells[row].as_py().rfind)
+    return ""
+
+
+def number(cell: str, mark: str) -> int | float:
+    """`mark` is the decimal mark, or empty where it is not known. Then a comma is refused."""
+    cell = re.sub(rf"^\(([0-9]+([.{mark}][0-9]+)?)\)$", r"-\1", cell.strip())  # an accountant's negative
+    if cell.lower() in ("true", "false"):
+        return cell.lower() == "true"
+    cell = cell.removeprefix("'").replace("\u2212", "-")
+    if re.fullmatch(_SPACED, cell):
+        cell = re.sub(r"[^-0-9.,]", "", cell)
+    elif mark and re.fullmatch(_GROUPED[mark], cell):
+        cell = re.sub(f"[^-0-9{mark}]", "", cell)
+    if "_" in cell or not cell.isascii() or (mark == "," and "." in cell):
+        raise ValueError
+    return int(cell) if re.fullmatch(r"[-+]?[0-9]{1,18}", cell) else float(cell.replace(mark or ".", "."))
+
+
+def plain_numbers(cells: Cells, mark: str) -> tuple[np.ndarray, np.ndarray]:
+    """Which cells are numbers that Arrow reads as they stand, and those numbers."""
+    is_plain = is_filled(cells) & ~is_filled(pc.ascii_trim(cells, f"{_DIGITS}-+eE{mark or '.'}"))
+    try:
+        return is_plain, _cast(chosen(cells, is_plain), mark)
+    except pa.ArrowInvalid:  # a dash or a date has the same characters
+        is_plain &= matches(cells, r"^-?[0-9]+([.,][0-9]+)?$")
+        return is_plain, _cast(chosen(cells, is_plain), mark)
+
+
+def _cast(cells: Cells, mark: str) -> np.ndarray:
+    if not is_filled(pc.ascii_trim(cells, f"{_DIGITS}-")).any():
+        with contextlib.suppress(pa.ArrowInvalid):
+            return arrow.from_array(cells.cast(pa.int64()))
+    return arrow.from_array((pc.replace_substring(cells, ",", ".") if mark == "," else cells).cast(pa.float64()))
+
+
+def numbers_or_nan(cells: Cells, mark: str) -> np.ndarray:
+    def attempt(cell: str) -> float:
+        try:
+            return number(cell, mark)
+        except ValueError:
+            return math.nan
+
+    is_plain, plain = plain_numbers(cells, mark)
+    if is_plain.all():
+        return plain
+    numbers = np.empty(len(cells))
+    numbers[is_plain], numbers[~is_plain] = plain, converted(chosen(cells, ~is_plain), attempt)
+    return numbers

@@ -1,0 +1,196 @@
+"""A file's rows in one table, with the columns that learning uses as numbers or labels, and their gaps known."""
+
+import functools
+import reprlib
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from offline_rl.core.batch import Batch, Tree, leaves, object_column
+from offline_rl.core.errors import DataError
+from offline_rl.data import column_names, layout
+from offline_rl.data.formats import numerals, times, values
+from offline_rl.data.formats.fragments import BadRows, Fragment
+from offline_rl.data.read_options import Place, Reading
+
+_MEASURED = ("obs", "actions", "new_obs", "rewards")
+_FLAGS = ("terminateds", "truncateds", "dones", "episode_starts")
+
+
+class LogTable:
+    """Its columns keep the file's names."""
+
+    def __init__(self, parts: list[Fragment], reading: Reading) -> None:
+        self.fragment, self.options, self._parts = parts[0], reading.options, parts
+        titles = list(dict.fromkeys(title for part in parts for title in part.batch))
+        self.recipes = column_names.recipes(titles, self.options.columns)
+        column_names.require_steps(self.recipes, titles)
+        self.named = {role: name for role, name in self.recipes.items() if isinstance(name, str)}
+        """By our name, the file's."""
+        self._entries = self._named_entries()
+        self._inputs = {
+            name: column_names.find(name, [*titles, *self._entries], "--reward") for name in self.options.reward_names
+        }
+        measured = [self.recipes[role] for role in _MEASURED if role in self.recipes and role != self._replaced]
+        used = [*(name for recipe in measured for name in column_names.sources(recipe)), *self._inputs.values()]
+        self._clock = column_names.find_all(self.options.time, titles, "--time") if self.options.time else []
+        used = [name for name in dict.fromkeys(used) if name in titles and name not in self._clock]
+        rest = (
+            layout.join([part.batch.without(*used, *self._clock) for part in parts])
+            if {*titles} - {*used, *self._clock}
+            else Batch()
+        )
+        self.batch = Batch(rest | {name: _joined(self._pieces(name)) for name in used})
+        self.numbers = np.concatenate(
+            [np.full(p.batch.count, p.place.number) if p.numbers is None else p.numbers for p in parts]
+        )
+        self.missing = {name: _lacking(self.batch[name]) for name in used}
+        self.unplaced: dict[str, np.ndarray] = {}
+        """Like `missing`, for the time and the id, without which a row belongs nowhere."""
+        self.flags = [self.named[role] for role in _FLAGS if role in self.named]
+        self.times = self._times() if self._clock else None
+        for name in self.flags:
+            self.batch[name], self.missing[name] = _tolerating(values.flags, self.batch[name], name)
+        self.ids, self.steps = np.zeros(len(self.numbers), np.int64), None
+        if name := self.named.get("eps_id", ""):
+            ids, self.unplaced[name] = _tolerating(values.ids, self.batch[name], name)
+            self.ids = _codes(ids)
+        if (name := self.named.get("t", "")) and name not in self._clock:
+            self.steps = _joined([self.batch[name]]).reshape(-1)
+
+    @property
+    def _replaced(self) -> str | None:
+        return "rewards" if self.options.reward else None
+
+    @property
+    def marks_episodes(self) -> bool:
+        stated = self.fragment.is_episode or self.options.horizon or self.options.episode_per_file
+        return bool(stated or self.flags or {"eps_id", "t"} & self.named.keys())
+
+    def flagged(self, *roles: str) -> np.ndarray:
+        flags = (self.batch[self.named[role]] for role in roles if role in self.named)
+        return functools.reduce(np.logical_or, flags, np.zeros(len(self.numbers), bool))
+
+    def place_of(self, row: int) -> Place:
+        return self.fragment.place._replace(number=int(self.numbers[row]))
+
+    def complaint(self, name: str, row: int) -> str:
+        for piece in self._pieces(name):
+            if row < (count := len(piece if hasattr(piece, "type") else leaves(piece)[0])):
+                break
+            row -= count
+        cell = piece[row].as_py() if hasattr(piece, "type") else layout.as_objects(piece)[row]
+        shown = "nothing" if cell is None or (isinstance(cell, str) and not cell) else reprlib.repr(cell)
+        wanted = "a time" if name in self._clock else "an id" if name in self.unplaced else "a number"
+        return f"{name} holds {shown}, which is not {'true or false' if name in self.flags else wanted}"
+
+    def content(self, rows: np.ndarray) -> np.ndarray:
+        """The values that learning uses, as numbers."""
+        columns = leaves(self.batch.select(*self.missing).rows(rows))
+        return np.column_stack([_codes(x) if x.dtype == object else x.reshape(len(x), -1) for x in columns])
+
+    def with_rewards(self, batch: Batch) -> Batch:
+        if not self.options.reward:
+            return batch
+        inputs = {name: self._input(batch, found) for name, found in self._inputs.items()}
+        logged = {"source_rewards": batch["rewards"]} if "rewards" in batch else {}
+        return Batch(batch | logged | {"rewards": self.options.formula(inputs, batch.count)})
+
+    def _input(self, batch: Batch, name: str) -> np.ndarray:
+        if name in batch:
+            column = values.scalars(batch[name], name)
+            return object_column([cell.strip() for cell in column]) if values.categories(column) else column
+        part, positions = self._entries[name]
+        entries, labels = (
+            batch[part].reshape(batch.count, -1)[:, positions],
+            self.fragment.header.names.labels.get(name),
+        )
+        codes = entries[:, 0] if part == "actions" else entries.argmax(axis=1)
+        return object_column(labels)[codes] if labels else entries[:, 0]
+
+    def _named_entries(self) -> dict[str, tuple[str, list[int]]]:
+        """In our own files, a formula finds the columns of which observations and actions were made."""
+        names = self.fragment.header.names
+        entries = {name: ("actions", [i]) for i, name in enumerate(names.actions)}
+        for i, (name, _) in enumerate(names.obs_sources):
+            entries[name] = ("obs", [*entries[name][1], i] if entries.get(name, " ")[0] == "obs" else [i])
+        return entries
+
+    def _pieces(self, name: str) -> list[Any]:
+        return [p.batch[name] if name in p.batch else np.full(p.batch.count, None) for p in self._parts]
+
+    def _times(self) -> times.Times:
+        columns = [pa.chunked_array(_as_arrow(self._pieces(name))) for name in self._clock]
+        if len(columns) > 1:  # a date and a time of day
+            date, *others = (column.cast(pa.string()) for column in columns)
+            date = pc.replace_substring_regex(date, r" 00:00:00(\.0+)?$", "")
+            columns = [pc.binary_join_element_wise(date, *others, " ")]
+        found = times.parse(columns[0], self.options.dates)
+        self.unplaced[self._clock[0]] = ~np.isfinite(found.values)
+        if self.unplaced[self._clock[0]].mean() > 0.5:
+            row = int(self.unplaced[self._clock[0]].argmax())
+            raise DataError(f"{self.place_of(row)}: {self.complaint(self._clock[0], row)}. Check --time and --dates.")
+        self.batch[self._clock[0]] = found.values
+        return found
+
+
+def _as_arrow(pieces: list[Any]) -> list[pa.Array]:
+    if all(isinstance(piece, pa.ChunkedArray | pa.Array) for piece in pieces):
+        return [chunk for piece in pieces for chunk in getattr(piece, "chunks", [piece])]
+    column = np.concatenate(pieces).reshape(-1)
+    return [pa.array([str(cell) for cell in column], pa.string()) if column.dtype == object else pa.array(column)]
+
+
+def _joined(pieces: list[Tree]) -> Tree:
+    """One column. If any cell is a number, those that are not become NaN."""
+    if not all(isinstance(piece, np.ndarray) for piece in pieces):
+        return layout.join([Batch(column=piece) for piece in pieces])["column"]
+    if all(piece.dtype != object for piece in pieces):
+        return np.concatenate(pieces)
+    if all(piece.dtype == object or piece.ndim > 1 for piece in pieces):
+        cells = np.concatenate([layout.as_objects(piece) for piece in pieces])
+        if values.categories(cells) or any(isinstance(cell, list | tuple | dict | np.ndarray) for cell in cells):
+            return cells
+    return np.concatenate([_scalars(piece) if piece.dtype == object else piece for piece in pieces])
+
+
+def _scalars(cells: np.ndarray) -> np.ndarray:
+    is_text = np.array([isinstance(cell, str) for cell in cells])
+    text, numbers = pa.array(cells[is_text].tolist(), pa.string()), np.full(len(cells), np.nan)
+    if is_text.any():
+        numbers[is_text] = numerals.numbers_or_nan(text, numerals.decimal_mark([text]))
+    numbers[~is_text] = [cell if hasattr(cell, "__float__") else np.nan for cell in cells[~is_text]]
+    return numbers
+
+
+def _lacking(column: Tree) -> np.ndarray:
+    def of_leaf(leaf: np.ndarray) -> np.ndarray:
+        if leaf.dtype != object:
+            return ~np.isfinite(leaf).reshape(len(leaf), -1).all(axis=1)
+        if found := values.categories(leaf):
+            return found[1] < 0
+        arrays = (np.zeros(0) if isinstance(cell, dict) else values.numeric_array(cell) for cell in leaf)
+        return np.array([array is None or not np.isfinite(array).all() for array in arrays])
+
+    return functools.reduce(np.logical_or, map(of_leaf, leaves(column)))
+
+
+def _tolerating(convert: Any, column: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """A converted column, and the rows that could not be."""
+    failed = np.zeros(len(column), bool)
+    try:
+        return convert(column, name), failed
+    except BadRows as bad:
+        failed[list(bad.messages)] = True
+        return convert(object_column([0 if gap else cell for cell, gap in zip(column.tolist(), failed)]), name), failed
+
+
+def _codes(column: np.ndarray) -> np.ndarray:
+    """Equal values get equal numbers, in order of first appearance."""
+    numbers: dict[str, int] = {}
+    if column.dtype != object:
+        _, firsts, inverse = np.unique(column, return_index=True, return_inverse=True)
+        return firsts.argsort().argsort()[inverse]
+    return np.array([numbers.setdefault(repr(cell), len(numbers)) for cell in column], np.int64)

@@ -1,0 +1,246 @@
+"""Tables as systems export them: what `--time`, `--every`, `--missing` and `--reward` do to a file's rows."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from offline_rl.core.batch import Batch, take
+from offline_rl.core.errors import DataError
+from offline_rl.data import column_names
+from offline_rl.data.formats.fragments import Fragment
+from offline_rl.data.read_options import Changes, Place, Reading
+from offline_rl.data.reading import timeline
+from offline_rl.data.reading.log_table import LogTable
+
+_ENDS = ("terminateds", "truncateds", "dones")
+
+
+def prepared(fragments: Iterable[Fragment], reading: Reading, name: str) -> Iterator[Fragment]:
+    """Passes fragments on, changed as the options ask. One line then tells of all that was dropped or cut."""
+    options, rows, stretches = reading.options, 0, 0
+    if not (options.takes_whole_files or options.reward):
+        yield from fragments
+    else:
+        for parts in _groups(fragments, options.takes_whole_files):
+            try:
+                log = _Log(LogTable(parts, reading), reading)
+                fragment = log.finished(stretches)
+            except DataError as error:
+                if str(error).startswith(parts[0].place.file):
+                    raise
+                reading.damage(Place(parts[0].place.file), str(error))
+                continue
+            rows, stretches = rows + len(log.starts), stretches + int(log.starts.sum())
+            yield from [fragment] if len(log.starts) else []
+    if changes := str(reading.changes):
+        kept = f"kept {rows:,} rows in {stretches:,} stretches. " if options.takes_whole_files else ""
+        reading.doubt(Place(name), f"changes to {name}", kept + changes[0].upper() + changes[1:])
+    reading.changes = Changes()
+
+
+def _groups(fragments: Iterable[Fragment], whole_files: bool) -> Iterator[list[Fragment]]:
+    filled = (fragment for fragment in fragments if fragment.batch and fragment.batch.count)
+    for _, group in itertools.groupby(filled, lambda part: part.place.file):
+        first = next(group)
+        parts = itertools.chain([first], group)  # noqa: B031
+        yield from [list(parts)] if whole_files and not first.is_episode else ([part] for part in parts)
+
+
+class _Log:
+    """The rows of a table that are kept so far, in their order. `starts` marks the first row of each stretch."""
+
+    def __init__(self, table: LogTable, reading: Reading) -> None:
+        self.table, self.reading, self.options = table, reading, reading.options
+        self.rows = np.arange(table.batch.count)
+        self.starts = np.zeros(len(self.rows), bool)
+        self.truncated = np.zeros(len(self.rows), bool)
+        """By row of the table."""
+        self.steady = np.zeros(0) if table.times is None else table.times.values
+        """By row of the table: its time on a clock that is never put back."""
+        self.usual, self.is_cut = np.inf, False
+
+    def finished(self, first_id: int) -> Fragment:
+        table, options = self.table, self.options
+        self._drop(self._tolerated(table.unplaced, "rows dropped for lack of a time or an id"))
+        if options.time and len(self.rows):
+            self._order_by_time()
+        elif options.takes_whole_files:
+            self._order_by_id()
+        if len(self.rows):
+            self._find_starts()
+            if options.missing == "hold":
+                self._hold()
+            self._drop_missing()
+        if len(self.rows) and options.every is not None:
+            self._resample()
+        if not len(self.rows) and not self.reading.problems and not table.fragment.is_episode:
+            empty = [name for name, missing in table.missing.items() if missing.all()]
+            raise DataError(f"no row is left. {f'{empty[0]} holds no number. ' if empty else ''}Check --map and --time")
+        batch = table.batch if np.array_equal(self.rows, np.arange(table.batch.count)) else table.batch.rows(self.rows)
+        batch, is_episode = table.with_rewards(batch), table.fragment.is_episode
+        if len(self.rows) and (options.time or (self.is_cut and table.marks_episodes)):
+            batch, is_episode = self._as_episodes(batch, first_id), False
+        return dataclasses.replace(table.fragment, batch=batch, numbers=table.numbers[self.rows], is_episode=is_episode)
+
+    def _drop(self, dropped: np.ndarray) -> None:
+        self.rows, self.starts = self.rows[~dropped], self.starts[~dropped]
+
+    def _tolerated(self, missing: dict[str, np.ndarray], change: str) -> np.ndarray:
+        """Which of the kept rows lack a value. Unless `--missing` allows for that, each is damage."""
+        lacking = np.zeros(len(self.rows), bool)
+        for name, mask in missing.items():
+            new = mask[self.rows] & ~lacking
+            lacking |= new
+            if self.options.missing != "refuse":
+                self.reading.changes.add(change, new.sum(), name)
+            for row in self.rows[new] if self.options.missing == "refuse" else ():
+                self.reading.damage(self.table.place_of(row), self.table.complaint(name, row))
+        return lacking
+
+    def _order_by_id(self) -> None:
+        ids, steps = self.table.ids[self.rows], self.table.steps
+        order = np.argsort(ids, kind="stable")
+        if steps is not None and "eps_id" in self.table.named:
+            by_step = timeline.order_of(ids, steps[self.rows])
+            order = order if timeline.same_time(ids[by_step], steps[self.rows][by_step]).any() else by_step
+        self.rows = self.rows[order]
+
+    def _order_by_time(self) -> None:
+        table, changes = self.table, self.reading.changes
+        assert table.times
+        twins = self._sort()
+        if twins.any():
+            repeated = timeline.repeats(twins, lambda positions: table.content(self.rows[positions]))
+            changes.add("exact repeats dropped", repeated.sum())
+            self._drop(repeated)
+            twins = self._sort()
+        if twins.any() and table.times.is_local:
+            self.steady = self.steady.copy()
+            self.steady[self.rows], count = timeline.without_clock_changes(*self._ids_and_times(), self.rows)
+            changes.add("times that the clock was put back", count)
+            twins = self._sort()
+        if twins.any():
+            clashing = twins | np.append(twins[1:], False)
+            if self.options.missing == "refuse" or clashing.mean() > 0.5:
+                first, second = (table.place_of(self.rows[twins.argmax() - back]) for back in (1, 0))
+                raise DataError(
+                    f"{second}: it has the same time as {first.unit} {first.number}, but other values. If the rows "
+                    "are of several units, name their column with --map eps_id=COLUMN. If the date and the time have "
+                    "a column each, give --time DATE,TIME. If the clock was put back, export the times in UTC. "
+                    "A few such rows can be dropped with --missing cut."
+                )
+            changes.add("rows dropped for sharing their time with a different row", clashing.sum())
+            self._drop(clashing)
+        self.usual = timeline.usual_interval(*self._ids_and_times())
+
+    def _ids_and_times(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.table.ids[self.rows], self.steady[self.rows]
+
+    def _sort(self) -> np.ndarray:
+        self.rows = self.rows[timeline.order_of(*self._ids_and_times())]
+        return timeline.same_time(*self._ids_and_times())
+
+    def _find_starts(self) -> None:
+        table, rows, options = self.table, self.rows, self.options
+        starts = np.append(True, (np.diff(table.ids[rows]) != 0) | table.flagged(*_ENDS)[rows[:-1]])
+        starts |= table.flagged("episode_starts")[rows]
+        if table.steps is not None and not options.time:
+            starts[1:] |= np.diff(table.steps[rows]) <= 0
+        if options.time and self.usual < np.inf:
+            gaps = timeline.misses(self.steady[rows], self.usual, self._every()) & ~starts
+            advice = " (--every makes it regular)" if gaps.mean() > 0.25 and not options.every else ""
+            unit = "" if table.times and table.times.is_count else " s"
+            self.reading.changes.add(f"cuts at a gap in the usual {self.usual:.5g}{unit}{advice}", gaps.sum())
+            starts |= gaps
+        if options.horizon and "truncateds" not in table.named and options.every is None:
+            index = np.arange(len(rows))
+            position = index - np.maximum.accumulate(np.where(starts, index, 0))
+            self.truncated[rows] = (position % options.horizon == options.horizon - 1) & ~table.flagged("terminateds")[
+                rows
+            ]
+            starts |= (position % options.horizon == 0) & ("eps_id" not in table.named)
+        self.starts = starts
+
+    def _every(self) -> float | None:
+        assert self.table.times
+        every, has_unit = self.options.interval
+        if every and not has_unit and not self.table.times.is_count:
+            raise DataError(f"--every {self.options.every} needs a unit, as in 30s or 5min")
+        if every and has_unit and self.table.times.is_count and self.steady[self.rows].max() > 1e11:
+            raise DataError(
+                "its times are numbers that are too large for seconds. Give --every as a number of their unit"
+            )
+        if every and every < 0.9 * self.usual < np.inf:
+            raise DataError(
+                f"--every {self.options.every} is shorter than the usual interval of its rows, {self.usual:g}"
+            )
+        return every
+
+    def _hold(self) -> None:
+        """Within a stretch only. What it lacks at its start stays missing."""
+        index, table = np.arange(len(self.rows)), self.table
+        first = np.maximum.accumulate(np.where(self.starts, index, 0))
+        for name, missing in table.missing.items():
+            latest = np.maximum.accumulate(np.where(missing[self.rows], -1, index))
+            held = missing[self.rows] & (latest >= first)
+            if held.any() and name not in table.flags:
+                source = np.arange(len(missing))
+                source[self.rows[held]] = self.rows[latest[held]]
+                table.batch[name], table.missing[name] = take(table.batch[name], source), missing[source]
+                self.reading.changes.add("missing values held", held.sum(), name)
+
+    def _drop_missing(self) -> None:
+        dropped = self._tolerated(self.table.missing, "rows dropped for lack of a value")
+        if self.options.every is None and (self.options.missing != "refuse" or self.options.time):
+            self.truncated[self.rows[:-1][dropped[1:] & ~self.starts[1:]]] = True
+            self.starts[1:] |= dropped[:-1]
+            self.is_cut = bool(dropped.any())
+        stretches = self.starts.cumsum()[~dropped]
+        self.rows, self.starts = self.rows[~dropped], np.diff(stretches, prepend=0) != 0
+
+    def _resample(self) -> None:
+        """Each interval is its first row, with the sum of the logged rewards and the end flags of all."""
+        table, every, times = self.table, self._every(), self.steady[self.rows]
+        assert every
+        slots = timeline.slots(times, self.usual, every)
+        gaps = ((np.diff(slots, prepend=slots[0]) > 1) | timeline.misses(times, self.usual, every)) & ~self.starts
+        self.reading.changes.add("cuts at an interval without a whole row", gaps.sum())
+        starts = self.starts | gaps
+        firsts = np.flatnonzero(starts | (np.diff(slots, prepend=slots[0]) != 0))
+        for role in table.named.keys() & {"rewards", *_ENDS}:
+            column = table.batch[name := table.named[role]]
+            merged = (np.add if role == "rewards" else np.logical_or).reduceat(column[self.rows], firsts)
+            table.batch[name] = column.astype(merged.dtype)
+            table.batch[name][self.rows[firsts]] = merged
+        table.batch = table.batch.without(*column_names.sources(table.recipes.get("new_obs", [])), "has_new_obs")
+        self.reading.changes.add(f"rows merged into steps of {self.options.every}", len(self.rows) - len(firsts))
+        self.rows, self.starts = self.rows[firsts], starts[firsts]
+
+    def _as_episodes(self, batch: Batch, first_id: int) -> Batch:
+        """Each stretch gets an id, and is truncated where it is cut."""
+        table, named, batch = self.table, self.table.named, Batch(batch)
+        truncated = self.truncated[self.rows] | table.flagged("truncateds")[self.rows]
+        if self.options.time:
+            truncated |= np.append(self.starts[1:], True) & ~table.flagged(*_ENDS)[self.rows]
+            if "t" in named and named["t"] not in self.options.columns.values():
+                batch[f"source_{named['t']}"] = batch.pop(named["t"])
+            elif "t" in named:
+                batch[named["t"]] = np.arange(len(self.rows))
+        unmarked = "dones" in named or (
+            "terminateds" in named and not {"eps_id", "t"} & {*named} and not self.options.time
+        )
+        if (
+            unmarked
+            and not {"terminateds", "dones"} <= {*named}
+            and "truncateds" not in named
+            and not self.options.horizon
+        ):
+            message = "no column marks time limits, so flagged ends are terminations. Give a limit with --horizon N"
+            self.reading.doubt(Place(table.fragment.place.file), "doubtful end", message)
+        if "eps_id" in named:
+            batch[f"source_{named['eps_id']}"] = batch[named["eps_id"]]
+        batch[named.get("eps_id", "eps_id")] = first_id + self.starts.cumsum() - 1
+        batch[named.get("truncateds", "truncateds")] = truncated
+        return batch
