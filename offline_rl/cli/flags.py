@@ -120,6 +120,14 @@ reading = stacked(
         help="The kind of the actions, where the values leave it open.",
     ),
     click.option(
+        "--assume",
+        metavar="LAYOUT",
+        multiple=True,
+        callback=lambda _, __, words: words or None,
+        help="Settle a doubt: time-first, time-second, padded, autoreset, previous-action, terminal, "
+        "gymnasium-order or as-is.",
+    ),
+    click.option(
         "--limit",
         "limits",
         metavar="NAME=SIZE",
@@ -130,7 +138,7 @@ reading = stacked(
 )
 
 READING: tuple[str, ...] = ("columns", "policy", "action_units", "horizon", "episode_per_file", "limits")
-READING += ("time", "dates", "every", "missing", "reward", "actions")
+READING += ("time", "dates", "every", "missing", "reward", "actions", "assume")
 
 writing = stacked(
     click.option(

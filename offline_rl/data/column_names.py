@@ -17,17 +17,30 @@ ALIASES = {
         *("obs_next", "new_state", "new_observation"),
     ),
     "actions": ("actions", "action", "acts", "act"),
-    "rewards": ("rewards", "reward", "rews", "rew", "next.reward"),
-    "terminateds": ("terminateds", "terminated", "terminal", "terminals", "terminations", "termination", "is_terminal"),
-    "truncateds": ("truncateds", "truncated", "timeout", "timeouts", "truncations", "truncation"),
-    "dones": ("dones", "done", "next.done"),
-    "episode_starts": ("episode_starts", "episode_start"),
-    "eps_id": ("eps_id", "episode_id", "episode_index", "episode", "episode_number", "traj_id", "trajectory_id"),
+    "rewards": ("rewards", "next.reward", "reward", "rews", "rew"),
+    "terminateds": (
+        *("terminateds", "next.terminated", "terminated", "terminal", "terminals", "terminations", "termination"),
+        "is_terminal",
+    ),
+    "truncateds": ("truncateds", "next.truncated", "truncated", "timeout", "timeouts", "truncations", "truncation"),
+    "dones": ("dones", "next.done", "done", "is_last"),
+    "episode_starts": ("episode_starts", "episode_start", "is_first"),
+    "eps_id": (
+        *("eps_id", "episode_id", "episode_index", "episode", "episode_number", "traj_id", "trajectory_id"),
+        *("traj_ids", "collector.traj_ids"),
+    ),
     "t": ("t", "frame_index", "step", "timestep", "time_step", "step_index"),
     "infos": ("infos", "info"),
     "action_logp": ("action_logp",),
 }
 VECTORS = ("obs", "new_obs", "actions")
+MASKS: dict[str, bool | None] = {
+    **dict.fromkeys(("is_step", "collector.mask", "attention_mask"), True),
+    **dict.fromkeys(("is_pad", "is_padding"), False),
+    **dict.fromkeys(("mask", "masks", "valid", "valids", "is_valid", "valid_mask", "step_mask", "loss_mask"), None),
+    **dict.fromkeys(("filled", "padded", "padding", "pad_mask", "padding_mask"), None),
+}
+"""Columns that may mark padding, with the value that they have on real steps where the name settles it."""
 
 ColumnMap = Mapping[str, str | Sequence[str]]
 Recipe = Any
@@ -106,6 +119,10 @@ def known(names: Iterable[str], mapping: ColumnMap) -> set[str]:
         return recipes(names, mapping).keys() & ALIASES
     except DataError:
         return set()
+
+
+def is_mask(name: str) -> bool:
+    return simplified(name) in MASKS
 
 
 def names_steps(names: Iterable[str]) -> bool:

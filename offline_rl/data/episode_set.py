@@ -209,6 +209,12 @@ class DistinctIds:
         return dataset.with_columns(eps_id=np.repeat(numbers, dataset.lengths))
 
 
+def only_rows(dataset: EpisodeSet, kept: np.ndarray) -> EpisodeSet:
+    """The rows where this mask is true. An episode that loses all its rows is gone."""
+    offsets = np.unique(np.append(0, kept.cumsum())[dataset.offsets])
+    return EpisodeSet(dataset.batch.rows(kept), offsets, dataset.header)
+
+
 def ends(batch: Batch) -> np.ndarray:
     return batch["terminateds"] | batch["truncateds"]
 

@@ -21,6 +21,9 @@ CHOICES = {
     "actions": ("continuous", "discrete"),
 }
 _SECONDS = {"ms": 1e-3, "|s|sec(ond)?s?": 1, "m|min(ute)?s?": 60, "h|hrs?|hours?": 3600, "d|days?": 86_400}
+_AXES = ("time-first", "time-second")
+ASSUMPTIONS = (*_AXES, "padded", "autoreset", "previous-action", "terminal", "gymnasium-order", "as-is")
+"""What a user may state about a file's layout. `docs/layouts.md` explains each."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,7 @@ class ReadKeywords(TypedDict, total=False):
     actions: Literal["continuous", "discrete"] | None
     salvage: bool
     limits: Limits | Mapping[str, int]
+    assume: str | Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -96,6 +100,8 @@ class ReadOptions:
     salvage: bool = False
     """Leave out damaged episodes with a warning, instead of failing."""
     limits: Limits = Limits()
+    assume: tuple[str, ...] = ()
+    """What the file leaves open about its layout, from `ASSUMPTIONS`."""
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> "ReadOptions":
@@ -109,7 +115,7 @@ class ReadOptions:
         settled = {"columns": columns, "limits": limits, "missing": options.get("missing") or "refuse"}
         if isinstance(every := options.get("every"), datetime.timedelta):
             settled["every"] = f"{every.total_seconds():f}s"
-        result = cls(**{**options, **settled})
+        result = cls(**{**options, **settled, "assume": _assumptions(options)})
         for name, choices in CHOICES.items():
             if (value := getattr(result, name)) not in (None, *choices):
                 raise DataError(f"{name} is {' or '.join(map(repr, choices))}, not {value!r}.")
@@ -145,6 +151,17 @@ class ReadOptions:
     @property
     def reward_names(self) -> list[str]:
         return self.formula.names
+
+
+def _assumptions(options: Mapping[str, Any]) -> tuple[str, ...]:
+    given = options.get("assume") or ()
+    words = set((given if isinstance(given, str) else ",".join(given)).replace(",", " ").split())
+    for word in words.difference(ASSUMPTIONS):
+        hint = f"{suggestion(word, ASSUMPTIONS)} Choose from {', '.join(ASSUMPTIONS)}."
+        raise DataError(f"Unknown --assume '{word}'.{hint}")
+    if words.issuperset(_AXES):
+        raise DataError("--assume time-first and --assume time-second contradict each other. Choose one.")
+    return tuple(sorted(words))
 
 
 def _check_names(given: Mapping[str, Any], kind: type, noun: str) -> None:
@@ -206,10 +223,16 @@ class Reading:
         self.policies_seen: set[str] = set()
         self.changes = Changes()
         """To the rows of the path that is being read."""
+        self.assumptions_asked: set[str] = set()
         self.names = Names()
         """To which all that is read is aligned."""
         self.survey: Callable[[], Names] | None = None
         """Finds every label in a pass of its own, since the first chunk already needs their codes."""
+
+    def assumes(self, *words: str) -> bool:
+        """Whether the user has stated any of these."""
+        self.assumptions_asked.update(words)
+        return any(word in self.options.assume for word in words)
 
     def damage(self, place: Place, message: str, kind: str = "damaged") -> None:
         problem = Problem(place, kind, message)

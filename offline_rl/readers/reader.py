@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from offline_rl.core.batch import Batch, object_column
-from offline_rl.core.errors import DataError
+from offline_rl.core.errors import DataError, warn
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.demos import gather
 from offline_rl.data.loading import Sources
@@ -106,4 +106,20 @@ class Reader:
             batch = batch.select(*self.columns, "has_new_obs")
         steps = episodic_steps(batch, dataset.offsets[:-1], self.device)
         starts = sequence_starts(dataset.offsets[:-1], dataset.steps, self.shape.seq_len)
+        if self.shape.n_step and not self.pools_held:
+            _warn_of_lost_rewards(steps)
         return steps, starts[steps.has_target[starts]] if self.shape.n_step else starts
+
+
+def _warn_of_lost_rewards(steps: Steps) -> None:
+    """Steps without a target are left out of value learning, which matters if they are the ones that pay."""
+    if steps.has_target.all():
+        return
+    unusual = np.abs(steps.rewards - np.median(steps.rewards))
+    share = unusual[~steps.has_target].sum() / (unusual.sum() or 1)
+    if share > min(max(0.05, 2 * (1 - steps.has_target.mean())), 0.99):
+        warn(
+            f"{share:.0%} of what sets rewards apart lies on last steps that neither terminate nor have a next "
+            "observation, so values cannot be learned from it. If the task ends there, use --assume terminal. "
+            "Otherwise record the final observations."
+        )

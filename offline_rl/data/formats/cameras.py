@@ -38,7 +38,7 @@ def under_obs(names: list[str]) -> dict[str, str]:
 
 def kept_apart(columns: dict[str, Tree]) -> dict[str, Tree] | None:
     """Columns that `--map` lists, as a Dict if any holds pictures, which side by side would be flattened."""
-    if not any(leaf_of(leaf).is_picture for leaf in leaves(columns)):
+    if not any(leaf.ndim > 2 and leaf_of(leaf).is_picture for leaf in leaves(columns)):
         return None
     return dict(nested({_within_observation(name).replace(".", "/"): column for name, column in columns.items()}))
 

@@ -1,43 +1,62 @@
-"""Named arrays with a row per step, as in D4RL's HDF5 files and in NPZ files."""
+"""Named arrays with a row per step, as in D4RL's HDF5 files, NPZ files and Zarr stores."""
 
-import math
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
 
-import numpy as np
-
-from offline_rl.core.batch import Batch, as_column, take
+from offline_rl.core.batch import Batch, as_column
 from offline_rl.core.errors import DataError
 from offline_rl.data import column_names
-from offline_rl.data.formats import offsets, records
+from offline_rl.data.formats import buffers, offsets, records
+from offline_rl.data.formats.array_columns import Column, parts
 from offline_rl.data.formats.fragments import Fragment
+from offline_rl.data.formats.grids import Grid
 from offline_rl.data.formats.limited import nested
 from offline_rl.data.read_options import Place, Reading
 
-
-class Column(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    read: Callable[[int], np.ndarray]
-    """Gives the next so many rows."""
-
-    @property
-    def row_bytes(self) -> int:
-        return math.prod(self.shape[1:]) * self.dtype.itemsize
-
-
-def _episode_columns(columns: dict[str, Column], role: dict[str, str], steps: int) -> dict[str, Column]:
-    name = next((name for name in offsets.NAMES if name in columns and columns[name].shape[0] != steps), None)
-    if name is None or "eps_id" in role.values():
-        return {}
-    lengths = offsets.lengths(name, columns[name].read(columns[name].shape[0]), steps)
-    role["eps_id"] = "eps_id"
-    ids = iter(np.repeat(np.arange(len(lengths)), lengths))
-    return {"eps_id": Column((steps,), np.dtype(np.int64), lambda rows: np.fromiter(ids, np.int64, rows))}
+_OPENED_GROUPS = {"next/": "next.", "collector/": "collector.", "meta/episode_": "episode_", "steps/": ""}
 
 
 def read(columns: dict[str, Column], file: str, reading: Reading) -> Iterator[Fragment]:
-    columns = {name: column for name, column in columns.items() if column.shape and not name.startswith("metadata/")}
+    counters = buffers.counters(columns)
+    columns = {
+        _opened(name): column
+        for name, column in columns.items()
+        if column.shape and name not in counters and not name.startswith("metadata/")
+    }
+    role = _roles(columns, reading)
+    steps, observations = (
+        next(columns[name].shape[0] for name in columns if role[name] == ours) for ours in ("actions", "obs")
+    )
+    bounds = next((name for name in columns if name in offsets.NAMES and columns[name].shape[0] != steps), None)
+    if bounds and "eps_id" not in role.values():
+        lengths = offsets.lengths(bounds, columns.pop(bounds).whole(), steps)
+        if observations == steps + len(lengths):
+            yield from _with_final_observations(columns, lengths.tolist(), file, reading)
+            return
+        columns["eps_id"], role["eps_id"] = Column.of(offsets.episode_numbers(lengths)), "eps_id"
+
+    columns = _per_step(columns, role, (steps, steps + (observations == steps + 1)), Place(file), reading)
+    if counters and observations == steps:
+        core = [name for name in columns if role[name] in ("obs", "actions")]
+        columns = buffers.filled(columns, core, counters, Place(file), reading)
+    if (grid := Grid(columns, role, file, reading)).exists():
+        if {"pos", "full"} <= counters.keys() and columns[grid.actions].dtype.kind == "f":
+            _question_action_units(Place(file), reading)
+        yield from grid.fragments(is_ring="full" in counters)
+    elif observations == steps + 1:  # one recording, with its final observation
+        whole = nested({name: column.whole() for name, column in columns.items()})
+        yield records.episode_fragment(whole, Place(file), reading, alone=True)
+    else:
+        for numbers, part in parts(columns, reading):
+            yield Fragment(Batch(as_column(nested(part))), Place(file, "row", int(numbers[0])), numbers)
+
+
+def _opened(name: str) -> str:
+    """The members of some groups are columns in their own right."""
+    group = next((group for group in _OPENED_GROUPS if name.startswith(group)), "")
+    return _OPENED_GROUPS.get(group, "") + name.removeprefix(group)
+
+
+def _roles(columns: dict[str, Column], reading: Reading) -> dict[str, str]:
     roles = column_names.roles(list(nested(columns)), reading.options.columns)
     role = {name: roles[name.partition("/")[0]] for name in columns}
     for needed in ("obs", "actions"):
@@ -45,32 +64,39 @@ def read(columns: dict[str, Column], file: str, reading: Reading) -> Iterator[Fr
             raise DataError(
                 f"no array holds {needed}. Name it with --map {needed}=NAME. The arrays: {', '.join(columns)}"
             )
-    steps, observations = (
-        next(columns[name].shape[0] for name in columns if role[name] == ours) for ours in ("actions", "obs")
-    )
-    if observations == steps + 1:  # one episode, with its final observation
-        whole = nested({name: column.read(column.shape[0]) for name, column in columns.items()})
-        yield records.episode_fragment(whole, Place(file), reading, alone=True)
-        return
-    columns |= _episode_columns(columns, role, steps)
-    for name in [name for name, column in columns.items() if column.shape[0] != steps]:
-        if name in offsets.NAMES:
-            del columns[name]
+    return role
+
+
+def _per_step(
+    columns: dict[str, Column], role: dict[str, str], rows: tuple[int, int], place: Place, reading: Reading
+) -> dict[str, Column]:
+    for name in (name for name, column in columns.items() if column.shape[0] not in rows):
+        if name in offsets.NAMES or name == "episode_returns":
             continue
         if role[name] in column_names.ALIASES and role[name] != "infos":
-            raise DataError(f"the arrays are ragged: {name} has {columns[name].shape[0]} rows, and the actions {steps}")
-        if name != "episode_returns":
-            reading.doubt(Place(file), f"left out {name}", f"{name} does not have a row per step, and is left out")
-        del columns[name]
-    row_bytes = max(sum(column.row_bytes for column in columns.values()), 1)
-    reading.limits.check("unpacked_bytes", row_bytes, "the size of a row")
-    by_episode = any(role[name] == "rewards" and len(x.shape) > 1 and x.shape[1] > 1 for name, x in columns.items())
-    size = min(max(reading.part_bytes // row_bytes, 1), 50_000)
-    for start in range(0, steps, size):
-        count = min(size, steps - start)
-        batch = nested({name: column.read(count) for name, column in columns.items()})
-        if by_episode:  # [episodes, T, ...]
-            for row in range(count):
-                yield records.episode_fragment(take(batch, row), Place(file, "episode", start + row), reading)
-        else:
-            yield Fragment(Batch(as_column(batch)), Place(file, "row", start), np.arange(start, start + count))
+            found = columns[name].shape[0]
+            raise DataError(f"the arrays are ragged: {name} has {found} rows, and the actions {rows[0]}")
+        reading.doubt(place, f"left out {name}", f"{name} does not have a row per step, and is left out")
+    return {name: column for name, column in columns.items() if column.shape[0] in rows}
+
+
+def _with_final_observations(
+    columns: dict[str, Column], lengths: list[int], file: str, reading: Reading
+) -> Iterator[Fragment]:
+    """Each episode has one more observation than steps."""
+    more = {sum(lengths): 0, sum(lengths) + len(lengths): 1}
+    for name in (name for name, column in columns.items() if column.shape[0] not in more):
+        reading.doubt(Place(file), f"left out {name}", f"{name} does not have a row per step, and is left out")
+    for number, length in enumerate(lengths):
+        record = {name: x.read(length + more[x.shape[0]]) for name, x in columns.items() if x.shape[0] in more}
+        if length:
+            yield records.episode_fragment(nested(record), Place(file, "episode", number), reading)
+
+
+def _question_action_units(place: Place, reading: Reading) -> None:
+    if reading.options.action_units is None:
+        message = (
+            "Stable-Baselines3's replay buffers hold actions scaled to [-1, 1], but these are read as the "
+            "environment's. Say which they are with --action-units env, or with --action-units normalized and --env"
+        )
+        reading.doubt(place, "action units", message)

@@ -25,6 +25,8 @@ class Fragment:
     is_ours: bool = False
     """Written by this package, so that names and dtypes stand as they are."""
     from_rllib: bool = False
+    starts_anew: bool = False
+    """Whether its rows are another environment's than those before it in the file."""
 
     def place_of(self, row: int) -> Place:
         return self.place if self.numbers is None else self.place._replace(number=int(self.numbers[row]))

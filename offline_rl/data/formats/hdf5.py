@@ -11,16 +11,19 @@ from typing import Any
 
 import numpy as np
 
-from offline_rl.core.batch import Batch, Tree, as_column, leaves, tree_map
+from offline_rl.core.batch import Batch, Tree, as_column, leaves, object_column, tree_map
 from offline_rl.core.errors import DataError
 from offline_rl.core.imports import optional
 from offline_rl.data import column_names
 from offline_rl.data.episode_set import EpisodeSet
-from offline_rl.data.formats import flat, limited, records, values
+from offline_rl.data.formats import buffers, flat, limited, records, values
+from offline_rl.data.formats.array_columns import Column
 from offline_rl.data.formats.fragments import Fragment, check_lengths
 from offline_rl.data.formats.source import Source
 from offline_rl.data.header import Header
 from offline_rl.data.read_options import Limits, Place, Reading
+
+_HOLDERS = ("episodes", "trajectories", "demos", "demonstrations", "rollouts")
 
 
 @contextlib.contextmanager
@@ -100,35 +103,51 @@ def read(source: Source, reading: Reading) -> Iterator[Fragment]:
         top = children(root)
         if "num_episodes" in top and "columns" in top:
             yield from _d3rlpy(top, source.name, reading)
-        elif "data" in top and is_group(top["data"]) and all(map(is_group, (demos := children(top["data"])).values())):
+        elif is_group(top.get("data")) and (demos := _episodes(children(top["data"]), source.name, reading)):
             yield from _robomimic(demos, top, source.name, reading)
-        elif top and all(map(is_group, top.values())) and not column_names.names_steps(top):
-            for number, group in enumerate(top.values()):
+        elif episodes := _episodes(top, source.name, reading):
+            for number, group in enumerate(episodes.values()):
                 place = Place(source.name, "episode", number)
                 yield records.episode_fragment(load(group, reading.limits), place, reading)
         else:
-            columns = dict(_columns(top, "", reading.limits))
+            if is_group(top.get("data")) and top.keys() <= {"data", "meta"}:  # Diffusion Policy's layout
+                top = children(top.pop("data")) | top
+            stated = {name: np.asarray(root.attrs[name]) for name in buffers.NAMES if name in root.attrs}
+            columns = dict(_columns(stated | top, "", reading.limits))
             if "episode_terminals" in columns:  # d3rlpy's first layout: ends of either kind
                 columns["dones"] = columns.pop("episode_terminals")
             yield from flat.read(columns, source.name, reading)
 
 
-def _columns(members: dict[str, Any], prefix: str, limits: Limits) -> Iterator[tuple[str, flat.Column]]:
+def _episodes(members: dict[str, Any], file: str, reading: Reading) -> dict[str, Any]:
+    """The groups that are episodes, among these members or in one that holds them all."""
+    groups = {name: group for name, group in members.items() if is_group(group)}
+    if column_names.names_steps(members) or groups.keys() & {"data", "steps", "next"}:
+        return {}
+    episodes = {
+        name: group
+        for name, group in groups.items()
+        if column_names.known(group, reading.options.columns) & {"obs", "actions"} or "steps" in group
+    }
+    if not episodes and (holder := next((name for name in _HOLDERS if name in groups), None)):
+        episodes = _episodes(children(groups[holder]), file, reading)
+        members = {name: node for name, node in members.items() if name != holder}
+    if not episodes:  # so that what they lack is told
+        return groups if len(groups) == len(members) else {}
+    if others := [name for name in members if name not in episodes and name != "metadata"]:
+        reading.doubt(Place(file), "left out", f"these lie beside the episodes, and are left out: {', '.join(others)}")
+    return episodes
+
+
+def _columns(members: dict[str, Any], prefix: str, limits: Limits) -> Iterator[tuple[str, Column]]:
     limits.check("depth", prefix.count("/"), "the depth of nesting")
     for name, node in members.items():
         if is_group(node):
             yield from _columns(children(node), f"{prefix}{name}/", limits)
         elif getattr(node, "shape", None):
-            yield prefix + name, flat.Column(node.shape, node.dtype, _Cursor(_readable(node)))
-
-
-class _Cursor:
-    def __init__(self, node: Any) -> None:
-        self.node, self.position = node, 0
-
-    def __call__(self, rows: int) -> np.ndarray:
-        self.position += rows
-        return self.node[self.position - rows : self.position]
+            yield prefix + name, Column.of(node, _readable(node))
+        elif name in buffers.NAMES:
+            yield prefix + name, Column.of(np.reshape(node[()], 1))
 
 
 def _d3rlpy(top: dict[str, Any], file: str, reading: Reading) -> Iterator[Fragment]:
@@ -149,7 +168,9 @@ def _robomimic(demos: dict[str, Any], top: dict[str, Any], file: str, reading: R
     with contextlib.suppress(KeyError, ValueError, TypeError):
         metadata["env_name"] = json.loads(top["data"].attrs["env_args"])["env_name"]
     header = Header(metadata=metadata)
-    for number, group in enumerate(demos.values()):
+    listed = load(top["mask"], reading.limits) if is_group(top.get("mask")) else {}
+    splits = {split: set(names) for split, names in listed.items()}
+    for number, (demo, group) in enumerate(demos.items()):
         place, batch = Place(file, "episode", number), Batch(as_column(load(group, reading.limits)))
         if "obs" not in batch and "states" in batch and "obs" not in reading.options.columns:
             raise DataError(
@@ -157,6 +178,8 @@ def _robomimic(demos: dict[str, Any], top: dict[str, Any], file: str, reading: R
             )
         batch = Batch({name: column for name, column in batch.items() if leaves(column)})
         check_lengths(batch)
+        if splits:
+            batch["split"] = object_column([",".join(name for name in splits if demo in splits[name])] * batch.count)
         if "dones" in batch:  # they can mark every successful step, so only the last one is an end
             batch["source_dones"] = dones = values.flags(batch["dones"], "dones")
             batch["dones"] = dones & (np.arange(len(dones)) == len(dones) - 1)

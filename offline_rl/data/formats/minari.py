@@ -1,8 +1,10 @@
 """Minari's folders: `data/metadata.json` beside one HDF5 file, or beside a folder of Arrow or Parquet per episode."""
 
 import contextlib
+import dataclasses
 import io
 import json
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -45,8 +47,9 @@ def read(source: Source, parts: list[Source], reading: Reading) -> Iterator[Frag
     observation_space, action_space = (
         _space(json.loads(metadata[name])) for name in ("observation_space", "action_space")
     )
-    env_spec = metadata.get("env_spec")
-    header = Header(observation_space, action_space, json.loads(env_spec)["id"] if env_spec else None)
+    spec = json.loads(metadata.get("env_spec") or "{}")
+    env_args = _env_args(spec, Place(source.name), reading) if spec else {}
+    header = Header(observation_space, action_space, spec.get("id"), {"env_args": env_args} if env_args else {})
     count = 0
     for file, episode in _episodes(parts, reading):
         steps = len(episode["rewards"])
@@ -69,6 +72,22 @@ def read(source: Source, parts: list[Source], reading: Reading) -> Iterator[Frag
         raise DataError(
             f"it lists {metadata['total_episodes']} episodes, but {count} are there. Copy the dataset again"
         )
+
+
+def _env_args(spec: dict[str, Any], place: Place, reading: Reading) -> dict[str, Any]:
+    """The keywords with which the environment was made, where they differ from those that its id implies."""
+    settings, usual = (spec.get("kwargs") or {}) | {"max_episode_steps": spec.get("max_episode_steps")}, {}
+    if is_registered(spec["id"]):
+        registered = gymnasium.spec(spec["id"])
+        usual = json.loads(json.dumps(registered.kwargs, default=str))
+        usual["max_episode_steps"] = registered.max_episode_steps
+    if wrappers := [wrapper["name"] for wrapper in spec.get("additional_wrappers") or ()]:
+        message = (
+            f"its env_spec has the wrappers {', '.join(wrappers)}, which a file cannot apply. "
+            "To act in the same environment, name a function that makes it with --env"
+        )
+        reading.doubt(place, "wrappers", message)
+    return {key: x for key, x in settings.items() if key != "render_mode" and x is not None and x != usual.get(key)}
 
 
 def _episodes(parts: list[Source], reading: Reading) -> Iterator[tuple[str, dict[str, Tree]]]:
@@ -155,7 +174,7 @@ def write(datasets: Iterable[EpisodeSet], path: Path) -> None:
         warn(f"Minari cannot mark a final observation as unknown. In {shortened:,} episodes it repeats the one before.")
     assert tally.header
     metadata = {
-        "dataset_id": files.final_name(path),
+        "dataset_id": _dataset_id(files.final_name(path)),
         "total_episodes": count,
         "total_steps": int(tally.lengths.sum()),
         "data_format": "hdf5",
@@ -166,8 +185,18 @@ def write(datasets: Iterable[EpisodeSet], path: Path) -> None:
     }
     if (env_id := tally.header.env_id) and is_registered(env_id):
         with contextlib.suppress(ValueError, TypeError):  # a spec that holds a function has no JSON form
-            metadata["env_spec"] = gymnasium.spec(env_id).to_json()
+            spec, given = gymnasium.spec(env_id), dict(tally.header.metadata.get("env_args", {}))
+            limit = given.pop("max_episode_steps", spec.max_episode_steps)
+            spec = dataclasses.replace(spec, max_episode_steps=limit, kwargs=spec.kwargs | given)
+            metadata["env_spec"] = spec.to_json()
     (path / "data/metadata.json").write_text(json.dumps(metadata), encoding="utf-8")
+
+
+def _dataset_id(folder: str) -> str:
+    if re.search(r"-v\d+$", folder):
+        return folder
+    warn(f"Minari's ids end in a version, so this one is {folder}-v0. For minari.load_dataset, name the folder so too.")
+    return f"{folder}-v0"
 
 
 def written_files(folder: Path) -> list[Path]:

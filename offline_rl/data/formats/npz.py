@@ -1,18 +1,22 @@
-"""NPZ: flat arrays under any of the usual names, and the layouts of Stable Baselines 2 and imitation."""
+"""NPZ files and folders of `.npy` files: flat arrays, and the layouts of Stable Baselines 2 and imitation."""
 
+import collections
 import contextlib
 import shutil
 import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
 from offline_rl.core.batch import Batch, as_column
 from offline_rl.core.errors import DataError
+from offline_rl.data import column_names
 from offline_rl.data.episode_set import EpisodeSet
 from offline_rl.data.formats import flat, limited
+from offline_rl.data.formats.array_columns import Column
 from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.formats.npy import NpyReader
 from offline_rl.data.formats.source import Source, guarded
@@ -23,22 +27,38 @@ def read(source: Source, reading: Reading) -> Iterator[Fragment]:
     with source.open_seekable(reading.limits) as file, zipfile.ZipFile(file) as archive:
         if "[Content_Types].xml" in archive.namelist():
             raise DataError("it is a workbook or another office document. Save the sheet as CSV")
-        arrays, skipped = {}, []
-        for info in archive.infolist():
-            member = guarded(archive.open(info), info.compress_size, reading.limits)
-            reader, name = NpyReader(member, reading.limits), info.filename.removesuffix(".npy")
-            if reader.is_plain:
-                arrays[name] = reader
-            else:
-                skipped.append(name)
-        if skipped:
-            message = f"{', '.join(skipped)} holds pickled objects, which could run code, and is left out"
-            reading.doubt(Place(source.name), "left out", message)
-        if {"obs", "acts", "indices"} <= arrays.keys():
-            yield from _imitation(arrays, source.name)
-        else:
-            columns = {name: flat.Column(x.shape, x.dtype, x.read) for name, x in arrays.items()}
-            yield from flat.read(columns, source.name, reading)
+        members = [info for info in archive.infolist() if not info.is_dir()]
+        files = {info.filename: guarded(archive.open(info), info.compress_size, reading.limits) for info in members}
+        yield from _read_arrays(files, source.name, reading)
+
+
+def folders(found: list[Source], reading: Reading) -> dict[str, list[Source]]:
+    """The folders in which observations, actions and the rest are `.npy` files, as in an unpacked NPZ file."""
+    by_folder = collections.defaultdict(list)
+    for source in (source for source in found if source.name.endswith(".npy")):
+        by_folder[source.name[: -len(source.path.name) - 1] or "."].append(source)
+    return {
+        folder: sources
+        for folder, sources in by_folder.items()
+        if column_names.known([source.path.stem for source in sources], reading.options.columns) >= {"obs", "actions"}
+    }
+
+
+def read_folder(folder: str, sources: list[Source], reading: Reading) -> Iterator[Fragment]:
+    with contextlib.ExitStack() as stack:
+        yield from _read_arrays({x.path.name: stack.enter_context(x.open()) for x in sources}, folder, reading)
+
+
+def _read_arrays(files: dict[str, IO[bytes]], name: str, reading: Reading) -> Iterator[Fragment]:
+    readers = {key.removesuffix(".npy"): NpyReader(file, reading.limits) for key, file in files.items()}
+    arrays = {key: reader for key, reader in readers.items() if reader.is_plain}
+    if skipped := [key for key in readers if key not in arrays]:
+        message = f"{', '.join(skipped)} holds pickled objects, which could run code, and is left out"
+        reading.doubt(Place(name), "left out", message)
+    if {"obs", "acts", "indices"} <= arrays.keys():
+        yield from _imitation(arrays, name)
+    else:
+        yield from flat.read({key: Column(x.shape, x.dtype, x.read) for key, x in arrays.items()}, name, reading)
 
 
 def _imitation(arrays: dict[str, NpyReader], name: str) -> Iterator[Fragment]:

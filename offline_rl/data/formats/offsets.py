@@ -37,3 +37,8 @@ def lengths(name: str, entries: np.ndarray, steps: int) -> np.ndarray:
     if found.sum() != steps:
         raise DataError(f"{name} accounts for {found.sum():,} rows, but there are {steps:,}. Correct it or the arrays")
     return found
+
+
+def episode_numbers(lengths: np.ndarray) -> np.ndarray:
+    """Of each row."""
+    return np.repeat(np.arange(len(lengths)), lengths)

@@ -7,7 +7,7 @@ import numpy as np
 
 from offline_rl.core.batch import Batch, Tree, as_column, leaves, object_column, tree_map
 from offline_rl.data import column_names
-from offline_rl.data.formats import values
+from offline_rl.data.formats import offsets, values
 from offline_rl.data.formats.fragments import Fragment, check_lengths
 from offline_rl.data.read_options import Place, Reading
 
@@ -47,8 +47,20 @@ def _length(value: Any) -> int | None:
     return len(value) if isinstance(value, list) or np.ndim(value) else None
 
 
+def _opened(record: Mapping[str, Any]) -> Mapping[str, Any]:
+    """RLDS keeps an episode's rows under `steps`, as columns or one by one."""
+    steps = record.get("steps")
+    if isinstance(steps, _SEQUENCES) and len(steps) and isinstance(steps[0], dict):
+        steps = {key: [step.get(key) for step in steps] for key in steps[0]}
+    if not isinstance(steps, dict) or column_names.names_steps(record):
+        return record
+    return {key: value for key, value in record.items() if key != "steps"} | steps
+
+
 def holds_episode(record: Mapping[str, Any], reading: Reading) -> bool:
     """Whether a record's values are lists over time, rather than one step's."""
+    if _opened(record) is not record:
+        return True
     found = {ours: record[key] for ours, key in _keys(record, reading).items()}
     obs, actions = found.get("obs"), found.get("actions")
     steps, observations = _length(actions), _length(obs)
@@ -62,12 +74,15 @@ def holds_episode(record: Mapping[str, Any], reading: Reading) -> bool:
 
 def episode_fragment(record: Mapping[str, Any], place: Place, reading: Reading, alone: bool = False) -> Fragment:
     """A record of lists over time. It is one episode unless it has a list of ids, or is `alone` and has end flags."""
+    record = _opened(record)
     roles, keys = column_names.roles(record, reading.options.columns), _keys(record, reading)
     steps = _length(record.get(keys.get("actions", ""))) or 0
     batch = Batch()
     for key, value in record.items():
         ours, length = roles[key], _length(value)
-        if length in (steps, steps + 1) or (length is not None and ours in column_names.ALIASES):
+        if alone and key in offsets.NAMES and length not in (None, 0, steps) and "eps_id" not in keys:
+            batch["eps_id"] = offsets.episode_numbers(offsets.lengths(key, np.asarray(value), steps))
+        elif length in (steps, steps + 1) or (length is not None and ours in column_names.ALIASES):
             batch[key] = column_of(value)
         elif ours in ("terminateds", "truncateds", "dones"):  # says how the episode ended
             batch[key] = (np.arange(steps) == steps - 1) & values.flags(object_column([value]), key)
@@ -76,7 +91,7 @@ def episode_fragment(record: Mapping[str, Any], place: Place, reading: Reading, 
     if (obs := keys.get("obs")) and leaves(batch[obs]) and steps:
         batch = _split_final_observation(batch, obs, steps)
     check_lengths(batch)
-    has_ids = _length(record.get(keys.get("eps_id", ""))) is not None
+    has_ids = _length(record[keys["eps_id"]] if "eps_id" in keys else batch.get("eps_id")) is not None
     has_markers = keys.keys() & {"terminateds", "truncateds", "dones", "t", "episode_starts"}
     return Fragment(batch, place, is_episode=not has_ids and not (alone and has_markers))
 

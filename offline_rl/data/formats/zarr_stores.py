@@ -14,6 +14,7 @@ from offline_rl.core.errors import DataError
 from offline_rl.core.imports import optional
 from offline_rl.data import column_names
 from offline_rl.data.formats import cameras, flat
+from offline_rl.data.formats.array_columns import Column
 from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.formats.source import Source
 from offline_rl.data.layout import Leaf
@@ -72,7 +73,10 @@ def read(store: Source, reading: Reading) -> Iterator[Fragment]:
     for name, array in columns.items():
         if roles[name] in column_names.VECTORS:
             _check_chunks_are_there(array, store, reading)
-    readers = {name: flat.Column(x.shape, x.dtype, _Cursor(x, reading.limits)) for name, x in columns.items()}
+    readers = {
+        name: Column(x.shape, x.dtype, _Cursor(x, reading.limits)) if x.shape else Column.of(np.reshape(x[()], 1))
+        for name, x in columns.items()
+    }
     yield from flat.read(readers, store.name, reading)
 
 

@@ -10,15 +10,16 @@ import numpy as np
 from offline_rl.core.batch import Batch, tree_map
 from offline_rl.core.errors import DataError
 from offline_rl.data import layout
-from offline_rl.data.episode_set import EpisodeSet, ends
+from offline_rl.data.episode_set import EpisodeSet, ends, only_rows
 from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.header import Header
 from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.reading import dialects, fillers, pairing
 from offline_rl.data.reading.boundaries import BY_ID, FILE, NUMBER, SERIAL, Segmenter, group
 from offline_rl.data.reading.columns import LONE_DONE, MAYBE_DISCRETE, standardize
 
 _HAS_T = "$has_t"
-_WORKING = (SERIAL, FILE, NUMBER, LONE_DONE, MAYBE_DISCRETE, _HAS_T)
+_WORKING = (SERIAL, FILE, NUMBER, LONE_DONE, MAYBE_DISCRETE, dialects.FINAL, fillers.RESET, _HAS_T)
 
 
 @dataclass
@@ -43,6 +44,8 @@ class Assembler:
         self.reading, self.budget = reading, budget
         self.horizon = reading.options.horizon or env_horizon
         self.segmenter = Segmenter(reading, env_horizon)
+        self.masks, self.resets = fillers.Masks(reading), fillers.Resets(reading)
+        self.dummy_starts = pairing.DummyStarts(reading)
         self.files: list[Place] = []
         self.header: Header | None = None
         self.core: layout.Layout = {}
@@ -50,12 +53,14 @@ class Assembler:
         self.held_over = 0  # rows that the previous round found unfinished
         self.unfinished: dict[Any, tuple[int, int, int]] = {}  # of episodes given out: file, first and last t
         self.time_limits_are_marked, self.actions_are_discrete = False, True
+        self.has_foreign_rows = False
         self.first_lone_done: Place | None = None
 
     def __call__(self, fragments: Iterable[Fragment]) -> Iterator[Chunk]:
         size, threshold = 0, self.budget
         for raw in fragments:
-            if (fragment := standardize(raw, self.reading)) and (batch := self._admit(fragment)):
+            fragment = standardize(dialects.translate(raw, self.reading), self.reading)
+            if fragment and (fragment := self.masks(fragment)) and (batch := self._admit(fragment)):
                 self.held.append(batch)
                 size += layout.size_in_bytes(batch)
             if size > threshold:
@@ -63,12 +68,15 @@ class Assembler:
                 # Scattered rows have to wait. Reading at least half as much again keeps the cost linear.
                 size, threshold = 0, max(self.budget, sum(map(layout.size_in_bytes, self.held)) / 2)
         yield from self._release(final=True)
-        if self.first_lone_done and not self.time_limits_are_marked:
+        if self.first_lone_done and not self.time_limits_are_marked and not self.reading.assumes("terminal"):
             message = (
                 "a lone done flag does not say whether an episode terminated or met a time limit. "
                 "Such ends are taken as terminations; if some are time limits, give the limit with --horizon N"
             )
             self.reading.doubt(self.first_lone_done, "doubtful end", message)
+        if self.files:
+            self.resets.doubt()
+            self.dummy_starts.doubt(Place(self.files[0].file))
 
     def _admit(self, fragment: Fragment) -> Batch | None:
         """The fragment's rows with every core column, if they agree with those before them."""
@@ -90,6 +98,7 @@ class Assembler:
             self.reading.damage(fragment.place, str(error))
             return None
 
+        self.has_foreign_rows |= not fragment.is_ours
         self.time_limits_are_marked |= "truncateds" in batch
         serials = self.segmenter(fragment)
         if not self.files or self.files[-1][:2] != fragment.place[:2]:
@@ -100,8 +109,8 @@ class Assembler:
         defaults["t"] = batch["t"] if "t" in batch else np.zeros(count, np.int64)
         numbers = np.full(count, fragment.place.number) if fragment.numbers is None else fragment.numbers
         origins = {SERIAL: serials, FILE: np.full(count, len(self.files) - 1, np.int32), NUMBER: numbers}
-        origins |= {name: batch.get(name, none) for name in (LONE_DONE, MAYBE_DISCRETE)}
-        origins |= {_HAS_T: ~none if "t" in batch else none}
+        origins |= {name: batch.get(name, none) for name in (LONE_DONE, MAYBE_DISCRETE, dialects.FINAL)}
+        origins |= {_HAS_T: ~none if "t" in batch else none, fillers.RESET: self.resets(fragment)}
         return Batch(defaults | batch.without("episode_starts") | origins)
 
     def _release(self, final: bool) -> Iterator[Chunk]:
@@ -122,7 +131,20 @@ class Assembler:
             found = self._without_damaged(found)
         if found.episodes:
             self._check_not_resumed(found)
-            yield self._completed(found)
+            if (found := self._one_step_per_row(found)).episodes:
+                yield self._completed(found)
+
+    def _one_step_per_row(self, found: EpisodeSet) -> EpisodeSet:
+        if self.reading.assumes("padded"):
+            found = fillers.without_unmarked_padding(found)
+        elif self.has_foreign_rows:
+            fillers.question_blank_ends(found, Place(self.files[found[FILE][-1]].file), self.reading)
+        if self.reading.assumes("autoreset"):
+            found = only_rows(found, ~found[fillers.RESET])
+        if self.reading.assumes("previous-action"):
+            return pairing.with_actions_moved_back(found)
+        self.dummy_starts.add(found)
+        return pairing.without_final_rows(found)
 
     def _waiting(self, found: EpisodeSet, arrival: np.ndarray) -> np.ndarray:
         """Which episodes may yet get more rows: those that got some in this round, and are not evidently whole."""
@@ -182,7 +204,10 @@ class Assembler:
             batch["t"] = np.where(batch[_HAS_T], batch["t"], np.arange(found.steps) - np.repeat(first, found.lengths))
         if not batch["has_new_obs"].all():  # take it from the following step, within the episode only
             rows = np.setdiff1d(np.flatnonzero(~batch["has_new_obs"]), last, assume_unique=True)
-            rows = rows[batch["t"][rows + 1] == batch["t"][rows] + 1]
+            follows = batch["t"][rows + 1] == batch["t"][rows] + 1
+            if follows.sum() < len(rows) / 2:
+                self._question_step_numbers(batch, rows[~follows][0])
+            rows = rows[follows]
             batch["new_obs"], batch["has_new_obs"] = (tree_map(np.copy, batch["new_obs"]), batch["has_new_obs"].copy())
             tree_map(lambda new, obs: new.__setitem__(rows, obs[rows + 1]), batch["new_obs"], batch["obs"])
             batch["has_new_obs"][rows] = True
@@ -197,12 +222,33 @@ class Assembler:
                 batch["truncateds"] = batch["truncateds"] | limited
             else:
                 self.first_lone_done = self.first_lone_done or Place(self.files[batch[FILE][last[lone][0]]].file)
+        if self.reading.assumes("terminal"):
+            is_last = np.isin(np.arange(found.steps), last)
+            batch["terminateds"], batch["truncateds"] = batch["terminateds"] | is_last, batch["truncateds"] & ~is_last
+        elif self.horizon and not self.time_limits_are_marked:
+            self._question_terminations(batch, last[found.lengths == self.horizon])
         if stated := self.reading.options.horizon:
             unmarked = last[~ends(batch)[last] & (found.lengths == stated)]
             batch["truncateds"] = batch["truncateds"] | np.isin(np.arange(found.steps), unmarked)
         columns = batch.without(*_WORKING, *(("has_new_obs",) if batch["has_new_obs"].all() else ()))
         ordered = Batch(columns.select(*layout.CORE) | columns)
         return Chunk(EpisodeSet(ordered, found.offsets, found.header), self.files, batch.select(FILE, NUMBER))
+
+    def _question_step_numbers(self, batch: Batch, row: int) -> None:
+        message = (
+            f"its step number jumps from {batch['t'][row]} to {batch['t'][row + 1]}, and likewise at most rows, so "
+            "they get no next observation. If that column is a clock and the rows follow each other, give it "
+            "another name with --map clock=COLUMN"
+        )
+        self.reading.doubt(Place(self.files[batch[FILE][row]].file), "clock", message)
+
+    def _question_terminations(self, batch: Batch, at_limit: np.ndarray) -> None:
+        if len(rows := at_limit[batch["terminateds"][at_limit]]) and not self.reading.assumes("as-is"):
+            message = (
+                f"episodes terminate exactly at the time limit of {self.horizon:,} steps, and no column marks time "
+                "limits. If its flag is set at those too, use --map dones=COLUMN; if not, --assume as-is"
+            )
+            self.reading.doubt(Place(self.files[batch[FILE][rows[0]]].file), "terminations at the limit", message)
 
 
 def _is_whole(numbers: np.ndarray) -> bool:

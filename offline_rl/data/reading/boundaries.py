@@ -27,7 +27,7 @@ class Segmenter:
     def __call__(self, fragment: Fragment) -> np.ndarray:
         """Each row's episode number. It also flags the time limits that it finds."""
         batch, count = fragment.batch, fragment.batch.count
-        if fragment.place.file != self.file:
+        if fragment.place.file != self.file or fragment.starts_anew:
             self.file, self.last, self.length = fragment.place.file, None, 0
         if fragment.is_episode:
             self.serial, self.last = self.serial + 1, None
@@ -42,6 +42,7 @@ class Segmenter:
                 "--map terminateds=COLUMN, give their length with --horizon N, or use --episode-per-file. "
                 "For a continuous log, name its column of times with --time COLUMN."
             )
+        self._question_interleaving(batch)
         unmarked_limits = (
             "truncateds" not in batch and LONE_DONE not in batch and not markers.select("t", "episode_starts")
         )
@@ -55,6 +56,12 @@ class Segmenter:
         serials = self.serial + starts.cumsum()
         self.serial, self.last = int(serials[-1]), batch.rows(slice(-1, None))
         return serials
+
+    def _question_interleaving(self, batch: Batch) -> None:
+        for name in batch.keys() & {"env", "env_id", "env_index", "env_idx", "env_num", "worker", "worker_id"}:
+            if np.ndim(lane := batch[name]) == 1 and (lane[1:] != lane[:-1]).sum() > max(batch.count / 2, 1):
+                message = f"{name} changes from row to row. If it tells environments apart, use --map eps_id={name}"
+                self.reading.doubt(Place(self.file), "interleaved", message)
 
     def _starts(self, batch: Batch, by_observations: bool) -> np.ndarray:
         columns = ("terminateds", "truncateds", "t", *(("obs", "new_obs") if by_observations else ()))

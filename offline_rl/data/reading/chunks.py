@@ -18,7 +18,8 @@ from offline_rl.data.reading import logs, recognition
 from offline_rl.data.reading.assembly import Assembler, Chunk
 from offline_rl.data.reading.checks import non_finite
 from offline_rl.data.reading.columns import check_actions, named
-from offline_rl.data.reading.fitting import fit, has_other_units, with_obs_keys
+from offline_rl.data.reading.dialects import translate
+from offline_rl.data.reading.fitting import fit, has_other_units, with_keys_sorted, with_obs_keys
 
 
 def read_chunks(paths: Sequence[str], reading: Reading, budget: float) -> Iterator[Chunk]:
@@ -31,6 +32,9 @@ def read_chunks(paths: Sequence[str], reading: Reading, budget: float) -> Iterat
             yield chunk
         if empty and len(reading.problems) == known:
             reading.damage(Place(without_credentials(path)), "it is empty: there are no steps in it")
+    if not reading.problems and (unused := set(reading.options.assume) - reading.assumptions_asked - {"as-is"}):
+        needs = "flat vectors for a Dict of --env" if "gymnasium-order" in unused else "NPZ, HDF5 or Zarr arrays"
+        raise DataError(f"--assume {min(unused)} has no effect here: it is for {needs}.")
 
 
 def _fragments(path: str, reading: Reading) -> Iterator[Fragment]:
@@ -42,7 +46,7 @@ def _all_names(paths: Sequence[str], options: ReadOptions) -> Names:
     names, reading = Names(), Reading(options, tolerates=True, quiet=True)
     for fragment in (fragment for path in paths for fragment in _fragments(path, reading)):
         with contextlib.suppress(DataError):
-            names = alignment.united(names, (named(fragment, reading) or fragment).header.names)
+            names = alignment.united(names, (named(translate(fragment, reading), reading) or fragment).header.names)
     return names
 
 
@@ -78,9 +82,9 @@ def assemble(fragments: Iterable[Fragment], reading: Reading, budget: float) -> 
 
     for chunk in Assembler(reading, budget, horizon)(map(questioning_units, fragments)):
         try:
-            chunk.dataset = fit(
-                with_obs_keys(chunk.dataset, environment.obs_keys), *both, options.action_units == "normalized"
-            )
+            dataset = with_obs_keys(chunk.dataset, environment.obs_keys)
+            dataset = with_keys_sorted(dataset, both, Place(chunk.place_of(0).file), reading)
+            chunk.dataset = fit(dataset, *both, options.action_units == "normalized")
         except DataError as error:
             message = f"it does not fit {environment}: {error}. Check --env"
             reading.damage(Place(chunk.place_of(0).file), message, "spaces")

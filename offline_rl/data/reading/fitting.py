@@ -5,17 +5,18 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from gymnasium.spaces import Box, Space
+from gymnasium.spaces import Box, Dict, Space, Tuple
 
 from offline_rl.core import spaces
-from offline_rl.core.batch import Tree, tree_map
+from offline_rl.core.batch import Tree, leaves, tree_map
 from offline_rl.core.errors import DataError
 from offline_rl.data.episode_set import AnySet
+from offline_rl.data.read_options import Place, Reading
 
 
 def fit(dataset: AnySet, observation_space: Space, action_space: Space, normalized_actions: bool = False) -> AnySet:
-    columns = {name: _unflattened(observation_space, dataset[name], one_hot=True) for name in ("obs", "new_obs")}
-    columns["actions"] = _unflattened(action_space, dataset["actions"], one_hot=False)
+    columns = {name: _unflattened(observation_space, dataset[name]) for name in ("obs", "new_obs")}
+    columns["actions"] = _unflattened(action_space, dataset["actions"])
     fitted = dataset.with_columns(**columns).with_spaces(observation_space, action_space)
     if normalized_actions:
         return fitted.with_columns(actions=tree_map(_to_env_units, spaces.space_tree(action_space), fitted["actions"]))
@@ -34,18 +35,45 @@ def with_obs_keys(dataset: AnySet, keys: Sequence[str]) -> AnySet:
     return narrow
 
 
+def with_keys_sorted(dataset: AnySet, both: tuple[Space, Space], place: Place, reading: Reading) -> AnySet:
+    """RLlib flattens a Dict in the sorted order of its keys, and Gymnasium in the order in which they were declared."""
+    for name, space in (("obs", both[0]), ("new_obs", both[0]), ("actions", both[1])):
+        column = dataset[name]
+        if not isinstance(column, np.ndarray) or not isinstance(space, Dict | Tuple):
+            continue
+        order = np.concatenate(leaves(_positions(space, 0)))
+        if reading.assumes("gymnasium-order") and column.shape[1:] == order.shape:
+            dataset = dataset.with_columns(**{name: column[:, order]})
+        elif (np.diff(order) < 0).any() and "unroll_id" not in dataset and not reading.assumes("as-is"):
+            message = (
+                f"its flat {name} is cut into the Dict's keys in sorted order, as RLlib joins them. If "
+                "gymnasium.spaces.flatten made it, use --assume gymnasium-order; if not, --assume as-is"
+            )
+            reading.doubt(place, "key order", message)
+    return dataset
+
+
+def _positions(space: Space, start: int) -> Tree:
+    """Where each leaf lies in Gymnasium's flat vector."""
+    if not isinstance(space, Dict | Tuple):
+        return start + np.arange(spaces.flat_size(space))
+    members = list(space.spaces.values() if isinstance(space, Dict) else space.spaces)
+    found = map(_positions, members, start + np.cumsum([0, *map(spaces.flat_size, members)]))
+    return dict(zip(space.spaces, found)) if isinstance(space, Dict) else tuple(found)
+
+
 def has_other_units(action_space: Space) -> bool:
     """Whether normalised actions would differ from the environment's by more than clipping."""
     boxes = [leaf for leaf in spaces.leaf_spaces(action_space) if isinstance(leaf, Box) and leaf.is_bounded()]
     return any((box.low != -1).any() or (box.high != 1).any() for box in boxes)
 
 
-def _unflattened(space: Space, column: Tree, one_hot: bool) -> Tree:
+def _unflattened(space: Space, column: Tree) -> Tree:
     """Vectors that can only be flattened values of the space, as those values. Any other column, unchanged."""
     leaves = spaces.leaf_spaces(space)
     if not isinstance(column, np.ndarray) or column.ndim != 2 or column.shape[1:] == space.shape:
         return column
-    if one_hot and column.shape[1] == spaces.flat_size(space):
+    if column.shape[1] == spaces.flat_size(space):
         values = spaces.unflatten(space, column, one_hot=True)
         return values if _is_one_hot(leaves, column) else column
     if column.shape[1] == sum(math.prod(leaf.shape) for leaf in leaves):

@@ -1,6 +1,7 @@
 """Recognising each file by its content, and handing it to its format."""
 
 import contextlib
+import dataclasses
 import re
 from collections.abc import Callable, Iterator
 
@@ -67,6 +68,10 @@ def read_sources(found: list[Source], reading: Reading) -> Iterator[Fragment]:
                 claimed |= {member.name for member in members}
                 with _reporting(source, reading):
                     yield from folder_format.read(source, members, reading)
+    for folder, arrays in npz.folders(found, reading).items():
+        claimed |= {array.name for array in arrays}
+        with _reporting(dataclasses.replace(arrays[0], name=folder), reading):
+            yield from npz.read_folder(folder, arrays, reading)
     for source in found:
         if source.name not in claimed:
             with _reporting(source, reading):

@@ -1,0 +1,75 @@
+"""An array in a file that is read a few rows at a time, in order."""
+
+import math
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from offline_rl.data.read_options import Reading
+
+_MOST_ROWS = 50_000
+
+
+class Column(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    read: Callable[[int], np.ndarray]
+    """Gives the next so many rows."""
+
+    @classmethod
+    def of(cls, array: Any, view: Any = None) -> "Column":
+        """From anything that can be sliced. Its rows may come through a `view` that converts them."""
+        position, view = 0, array if view is None else view
+
+        def read(rows: int) -> np.ndarray:
+            nonlocal position
+            position += rows
+            return np.array(view[position - rows : position], copy=True if isinstance(array, np.memmap) else None)
+
+        return cls(array.shape, array.dtype, read)
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+    def whole(self) -> np.ndarray:
+        return self.read(self.shape[0])
+
+    def peeked(self, rows: int) -> tuple[np.ndarray, "Column"]:
+        """The first rows, and a column that still begins with them."""
+        first = ahead = self.read(rows)
+
+        def read(rows: int) -> np.ndarray:
+            nonlocal ahead
+            part, ahead = ahead[:rows], ahead[rows:]
+            return part if len(part) == rows else np.concatenate([part, self.read(rows - len(part))])
+
+        return first, self._replace(read=read)
+
+    def spooled(self, reading: Reading) -> np.ndarray:
+        """All rows, to be taken in any order. Many are kept in a temporary file."""
+        if self.dtype.kind not in "biuf" or self.shape[0] * self.row_bytes <= reading.part_bytes:
+            return self.whole()
+        with tempfile.TemporaryFile() as file:
+            dtype = self.dtype
+            for _, part in parts({"": self}, reading):
+                dtype = part[""].dtype if not file.tell() else dtype
+                file.write(part[""].astype(dtype, casting="safe", copy=False).tobytes())
+            file.flush()
+            return np.memmap(file, dtype, "r", shape=self.shape)
+
+
+def rows_per_part(columns: Mapping[str, Column], reading: Reading) -> int:
+    row_bytes = max(sum(column.row_bytes for column in columns.values()), 1)
+    reading.limits.check("unpacked_bytes", row_bytes, "the size of a row")
+    return min(max(reading.part_bytes // row_bytes, 1), _MOST_ROWS)
+
+
+def parts(columns: Mapping[str, Column], reading: Reading) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
+    """The numbers of a few rows, and their values."""
+    rows, size = min(column.shape[0] for column in columns.values()), rows_per_part(columns, reading)
+    for start in range(0, rows, size):
+        numbers = np.arange(start, min(start + size, rows))
+        yield numbers, {name: column.read(len(numbers)) for name, column in columns.items()}

@@ -1,0 +1,59 @@
+"""Replay buffers, which are saved whole: with the rows that were never filled, and oldest wherever the ring began."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from offline_rl.data.formats.array_columns import Column, rows_per_part
+from offline_rl.data.read_options import Place, Reading
+
+_POINTERS = ("pos", "ptr", "idx", "position", "pointer", "cursor", "top", "next_idx", "insert_index")
+_COUNTS = ("size", "count", "length", "len", "n", "current_size", "num_steps", "n_steps", "num_transitions")
+NAMES = tuple(f"{mark}{name}" for name in (*_POINTERS, *_COUNTS, "full") for mark in ("", "_"))
+
+
+def counters(columns: Mapping[str, Column]) -> dict[str, int]:
+    """The single numbers in which a buffer says how far it is filled."""
+    return {
+        name: int(column.read(1)[0].item())
+        for name, column in columns.items()
+        if column.shape in ((), (1,)) and column.dtype.kind in "biu" and name in NAMES
+    }
+
+
+def filled(
+    columns: dict[str, Column], core: list[str], counters: dict[str, int], place: Place, reading: Reading
+) -> dict[str, Column]:
+    """The rows in use, oldest first. `core` names the observations and actions."""
+    rows = columns[core[0]].shape[0]
+    counters = {name.lstrip("_"): value for name, value in counters.items()}
+    pointer = next((counters[name] for name in _POINTERS if name in counters), None)
+    count = next((counters[name] for name in _COUNTS if name in counters), None)
+    stated = pointer if count is None else count
+    is_full = counters.get("full", count == rows)
+    if stated is None or (not pointer if is_full else not 0 <= stated < rows):
+        return columns
+    arrays = {name: column.spooled(reading) for name, column in columns.items()}
+    if is_full and pointer:
+        return {name: Column.of(_Rows(x, np.roll(np.arange(rows), -pointer))) for name, x in arrays.items()}
+    # A lone `size` could count anything, so the rows have to bear it out.
+    size = rows_per_part(columns, reading)
+    rest = (arrays[name][start : start + size] for name in core for start in range(stated, rows, size))
+    if "full" not in counters and pointer != count and any(np.nan_to_num(part).any() for part in rest):
+        message = (
+            f"its counters ({', '.join(counters)}) suggest that only {stated:,} of its {rows:,} rows are filled, but "
+            "the others are not zeros, so all are read. If those are unused, save the arrays without them"
+        )
+        reading.doubt(place, "unfilled", message)
+        stated = rows
+    return {name: Column.of(array[:stated]) for name, array in arrays.items()}
+
+
+class _Rows:
+    """An array's rows in another order, without a copy."""
+
+    def __init__(self, array: np.ndarray, order: np.ndarray) -> None:
+        self.array, self.order, self.shape, self.dtype = array, order, array.shape, array.dtype
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        return self.array[self.order[rows]]

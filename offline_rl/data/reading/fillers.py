@@ -1,0 +1,193 @@
+"""Rows that are no steps: padding, a buffer's unfilled rows, and those on which a vector environment only resets."""
+
+import dataclasses
+
+import numpy as np
+
+from offline_rl.core.batch import Batch, Tree, leaves, take
+from offline_rl.core.errors import DataError
+from offline_rl.data import column_names
+from offline_rl.data.episode_set import EpisodeSet, continues, ends, only_rows
+from offline_rl.data.formats import values
+from offline_rl.data.formats.fragments import Fragment
+from offline_rl.data.read_options import Place, Reading
+
+RESET = "$reset"
+"""Marks the rows that look like resets."""
+_NAMED_BY_USERS = ("is_step", "is_pad")
+
+
+class Masks:
+    """A mask may mean other things, such as the opposite of an end flag. Unless its name is plain, the rows decide."""
+
+    def __init__(self, reading: Reading) -> None:
+        self.reading, self.ended_in_padding = reading, False
+
+    def __call__(self, fragment: Fragment) -> Fragment | None:
+        """Without the rows that a column marks as padding."""
+        try:
+            found = (self._steps(fragment, name) for name in fragment.batch if column_names.is_mask(name))
+            real = next((real for real in found if real is not None), None)
+        except DataError as error:
+            self.reading.damage(fragment.place, str(error))
+            return None
+        after_padding, self.ended_in_padding = self.ended_in_padding, real is not None and not real[-1]
+        if real is None and not after_padding:
+            return fragment
+        batch = fragment.batch.without(*_NAMED_BY_USERS)
+        real = np.ones(batch.count, bool) if real is None else real
+        resumes = real & np.append(after_padding, ~real[:-1])
+        if resumes.any():  # padding lies between episodes
+            batch["episode_starts"] = resumes | batch.get("episode_starts", False)
+        numbers = None if fragment.numbers is None else fragment.numbers[real]
+        return dataclasses.replace(fragment, batch=batch.rows(real), numbers=numbers) if real.any() else None
+
+    def _steps(self, fragment: Fragment, name: str) -> np.ndarray | None:
+        """Which rows are real, if this column says so."""
+        batch, meaning = fragment.batch, column_names.MASKS[column_names.simplified(name)]
+        if name not in _NAMED_BY_USERS and (fragment.is_ours or not _holds_flags(batch[name])):
+            return None
+        mask = values.flags(batch[name], name)
+        if meaning is not None:
+            if _splits_an_episode(fragment, mask == meaning):
+                raise DataError(f"{name} leaves out rows inside an episode. Name their numbers with --map t=COLUMN")
+            return mask == meaning
+        readings = (mask, ~mask) if "pad" in name.lower() else (mask,)
+        if any(real.all() for real in readings) or self.reading.assumes("as-is"):
+            return None
+        for real in readings:
+            if _are_filler(batch, ~real) and not _splits_an_episode(fragment, real):
+                return real
+        message = (
+            f"{name} sets apart rows that do not look like padding, so they are kept as steps. If it is true on "
+            f"real steps, use --map is_step={name}; on padding, --map is_pad={name}; if neither, --assume as-is"
+        )
+        self.reading.doubt(Place(fragment.place.file), "mask", message)
+        return None
+
+
+def _holds_flags(column: Tree) -> bool:
+    return isinstance(column, np.ndarray) and column.size == len(column) and bool(((column == 0) | (column == 1)).all())
+
+
+def _splits_an_episode(fragment: Fragment, real: np.ndarray) -> bool:
+    """Whether leaving the other rows out would make neighbours of two steps that are none."""
+    rows, batch = np.flatnonzero(real), fragment.batch
+    gaps = np.flatnonzero(np.diff(rows) > 1)
+    if "t" in batch or "new_obs" in batch:
+        return False
+    if "eps_id" in batch:
+        return bool((batch["eps_id"][rows[gaps]] == batch["eps_id"][rows[gaps + 1]]).any())
+    return fragment.is_episode and len(gaps) > 0
+
+
+def _are_filler(batch: Batch, padding: np.ndarray) -> bool:
+    """Whether each of these rows has an observation of one value throughout, or repeats the row before."""
+    rows = np.flatnonzero(padding)
+    filler = np.zeros(len(rows), bool)
+    for column in batch.select("obs", "new_obs").values():
+        own, before = _side_by_side(take(column, rows)), _side_by_side(take(column, rows - 1))
+        is_uniform = (own == own[:, :1]).all(axis=1) & (own.shape[1] > 1 or own[:, 0] <= 0)
+        filler |= is_uniform | np.isnan(own).all(axis=1) | (own == before).all(axis=1)
+    # The first row of padding may hold the final observation.
+    return bool((filler | (padding[rows - 1] == 0) & np.append(filler[1:], False)).all())
+
+
+def _side_by_side(column: Tree) -> np.ndarray:
+    return np.concatenate([leaf.reshape(len(leaf), -1) for leaf in leaves(column)], axis=1)
+
+
+def are_blank(column: Tree) -> np.ndarray:
+    """Which rows hold only zeros or NaN."""
+    return np.logical_and.reduce([~np.nan_to_num(x).any(axis=tuple(range(1, x.ndim))) for x in leaves(column)])
+
+
+def _are_blank_steps(batch: Batch) -> np.ndarray:
+    into_nothing = batch["has_new_obs"] & are_blank(batch["new_obs"]) & ~ends(batch)
+    return are_blank(batch.select("actions", "rewards")) & (are_blank(batch["obs"]) | into_nothing)
+
+
+def without_unmarked_padding(found: EpisodeSet) -> EpisodeSet:
+    """Without the rows after an end flag, and the blank ones in which an episode ends."""
+    ended = ends(found.batch)
+    ends_before = np.cumsum(ended) - ended
+    after_the_end = ends_before > np.repeat(ends_before[found.offsets[:-1]], found.lengths)
+    real_before = np.append(0, np.cumsum(~_are_blank_steps(found.batch)))
+    trailing = real_before[:-1] == np.repeat(real_before[found.offsets[1:]], found.lengths)
+    return only_rows(found, ~trailing & ~after_the_end)
+
+
+def question_blank_ends(found: EpisodeSet, place: Place, reading: Reading) -> None:
+    """Rows of zeros could be steps, so only the user can have them left out."""
+    obs, last = leaves(found["obs"]), found.offsets[1:] - 1
+    if not any(leaf.ndim > 2 or leaf.dtype.kind == "f" for leaf in obs) or reading.assumes("as-is"):
+        return
+    last = last[are_blank(take(found.batch.select("actions", "rewards"), last))]
+    blank = _are_blank_steps(found.batch.rows(last))
+    if sum(leaf[0].size for leaf in obs) == 1:  # one number is zero by chance too often
+        blank &= _are_blank_steps(found.batch.rows(last - 1))
+    if blank.any():
+        message = (
+            "episodes end in rows of zeros or NaN, which look like padding or a buffer's unfilled rows. "
+            "Leave them out with --assume padded, or say that they are steps with --assume as-is"
+        )
+        reading.doubt(place, "padding", message)
+
+
+class Resets:
+    """Gymnasium's vector environments spend the step after an end on resetting. It ignores its action, and pays 0."""
+
+    def __init__(self, reading: Reading) -> None:
+        self.reading = reading
+        self.file, self.last_row = "", Batch()
+        self.steps = self.unpaid = self.after_ends = self.like_resets = 0
+        self.saw_terminal_start = False
+
+    def __call__(self, fragment: Fragment) -> np.ndarray:
+        """Which rows look like such a step."""
+        batch = fragment.batch
+        markers = batch.select("terminateds", "truncateds")
+        if not markers:
+            return np.zeros(batch.count, bool)
+        ended = np.logical_or.reduce(list(markers.values()))
+        carried = bool(self.last_row) and self.file == fragment.place.file and not fragment.starts_anew
+        unpaid = batch["rewards"] == 0 if "rewards" in batch else np.ones(batch.count, bool)
+        rows = np.flatnonzero(ended[:-1]) + 1
+        like_resets = self._like_resets(batch.select(*markers, "new_obs").rows(rows - 1), batch, rows)
+        if carried:
+            like_resets = np.append(self._like_resets(self.last_row, batch, np.array([0])), like_resets)
+            rows = np.append(0, rows)
+        self.file = fragment.place.file
+        self.last_row = batch.select(*markers, "new_obs").rows([-1]) if ended[-1] else Batch()
+        self.steps, self.unpaid = self.steps + batch.count, self.unpaid + int(unpaid.sum())
+        self.after_ends, self.like_resets = self.after_ends + len(rows), self.like_resets + int(like_resets.sum())
+        resets = np.zeros(batch.count, bool)
+        resets[rows[like_resets]] = True
+        return resets
+
+    def _like_resets(self, before: Batch, batch: Batch, rows: np.ndarray) -> np.ndarray:
+        alike = batch["rewards"][rows] == 0 if "rewards" in batch else np.ones(len(rows), bool)
+        if alike.any() and "new_obs" in before:
+            pairs = Batch(new_obs=before["new_obs"], obs=take(batch["obs"], rows))
+            alike &= continues(pairs, np.arange(len(rows)), np.arange(len(rows)))
+            has_reals = any(leaf.dtype.kind == "f" or leaf.ndim > 2 for leaf in leaves(pairs))
+            if has_reals and "new_obs" in batch:  # no step starts from a terminal state and leads away from it
+                moves = ~continues(batch, rows, rows)
+                self.saw_terminal_start |= bool((alike & moves & before.get("terminateds", False)).any())
+        return alike
+
+    def doubt(self) -> None:
+        """Once all rows are seen. Sparse rewards are mostly 0, so that alone shows nothing."""
+        if (
+            self.reading.assumes("autoreset", "previous-action", "as-is")
+            or not self.after_ends
+            or self.like_resets < self.after_ends
+        ):
+            return
+        chance = ((self.unpaid - self.after_ends + 1) / (self.steps - self.after_ends + 1)) ** self.after_ends
+        if chance < 0.01 or self.saw_terminal_start:
+            message = (
+                "every row after an end looks like one on which a vector environment only resets, which is no step. "
+                "Leave those out with --assume autoreset, or say that they are steps with --assume as-is"
+            )
+            self.reading.doubt(Place(self.file), "autoreset", message)

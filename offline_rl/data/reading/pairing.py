@@ -1,0 +1,64 @@
+"""Pairing each observation with its action and its outcome, where a file's rows do not."""
+
+import numpy as np
+
+from offline_rl.core.batch import Batch, leaves, take, tree_map
+from offline_rl.data.episode_set import EpisodeSet, only_rows
+from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.reading.dialects import FINAL
+from offline_rl.data.reading.fillers import are_blank
+
+
+def without_final_rows(found: EpisodeSet) -> EpisodeSet:
+    """A row that holds only the final observation gives that, and the kind of end, to the step before it."""
+    if not (final := found[FINAL]).any():
+        return found
+    rows = np.setdiff1d(np.flatnonzero(final), found.offsets[:-1])
+    taken = {"new_obs": "obs", "terminateds": "terminateds", "truncateds": "truncateds", "has_new_obs": FINAL}
+    columns = {name: tree_map(np.copy, found[name]) for name in taken}
+    for name, source in taken.items():
+        tree_map(lambda column, other: column.__setitem__(rows - 1, other[rows]), columns[name], found[source])
+    return only_rows(found.with_columns(**columns), ~final)
+
+
+def with_actions_moved_back(found: EpisodeSet) -> EpisodeSet:
+    """For rows that hold the action and the reward which led to their observation, as DrQ's and Dreamer's do."""
+    is_first = np.isin(np.arange(found.steps), found.offsets[:-1])
+    moved = only_rows(found, ~is_first)
+    columns = {"obs": take(found["obs"], np.flatnonzero(~is_first) - 1), "new_obs": moved["obs"], "t": moved["t"] - 1}
+    if np.size(discount := moved.batch.get("discount", ())) == moved.steps:  # 0 where the episode terminated
+        is_last = np.isin(np.arange(moved.steps), moved.offsets[1:] - 1)
+        columns["terminateds"] = moved["terminateds"] | (is_last & (np.ravel(discount) == 0))
+        columns["truncateds"] = is_last & ~columns["terminateds"]
+    return moved.with_columns(**columns, has_new_obs=np.ones(moved.steps, bool))
+
+
+class DummyStarts:
+    """Notices when every episode begins with an action and a reward of zero, more often than chance explains."""
+
+    def __init__(self, reading: Reading) -> None:
+        self.reading, self.possible = reading, not reading.assumes("previous-action", "as-is")
+        self.episodes = self.others = self.blank_others = self.blank_seconds = 0
+
+    def add(self, found: EpisodeSet) -> None:
+        first = found.offsets[:-1]
+        outcomes = found.batch.select("actions", "rewards")
+        self.possible = (
+            self.possible and not found["has_new_obs"].any() and bool(are_blank(take(outcomes, first)).all())
+        )
+        if self.possible:
+            # A policy may well begin with its action number 0 every time.
+            is_real = any(leaf.dtype.kind == "f" for leaf in leaves(found["actions"]))
+            blank = are_blank(outcomes if is_real else Batch(rewards=outcomes.get("rewards", np.zeros(found.steps))))
+            self.episodes, self.others = self.episodes + found.episodes, self.others + found.steps - found.episodes
+            self.blank_others += int(blank.sum()) - found.episodes
+            self.blank_seconds += int(blank[first[found.lengths > 1] + 1].sum())  # as when a person starts at rest
+
+    def doubt(self, place: Place) -> None:
+        rate = max((self.blank_others + 1) / (self.others + 1), self.blank_seconds / max(self.episodes, 1))
+        if self.possible and rate**self.episodes < 0.01:
+            message = (
+                "the first action of every episode is zero, like a dummy. If a row holds the action and the reward "
+                "that led to its observation, as in DrQ's files, use --assume previous-action; if not, --assume as-is"
+            )
+            self.reading.doubt(place, "dummy actions", message)
