@@ -57,6 +57,9 @@ class Masks:
             return None
         for real in readings:
             if _are_filler(batch, ~real) and not _splits_an_episode(fragment, real):
+                if fragment.numbers is not None:  # in a table of steps, padding is unusual enough to mention
+                    message = f"the rows that {name} marks as padding are left out. To keep them, use --assume as-is"
+                    self.reading.doubt(Place(fragment.place.file), "padding left out", message)
                 return real
         message = (
             f"{name} sets apart rows that do not look like padding, so they are kept as steps. If it is true on "

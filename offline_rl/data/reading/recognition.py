@@ -16,6 +16,7 @@ from offline_rl.data.formats import (
     minari,
     npz,
     parquet,
+    tensordicts,
     text,
     workbooks,
     zarr_stores,
@@ -45,7 +46,7 @@ _REFUSED = {
     },
 }
 # Formats that are a folder: each is known by one file in it.
-_BY_MARKER = (minari, lerobot)
+_BY_MARKER = (minari, lerobot, tensordicts)
 _DATA_SUFFIXES = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow", ".h5", ".hdf5", ".npz"}
 _DATA_SUFFIXES |= {".gz", ".zst", *workbooks.SUFFIXES}
 _MALFORMED = (TypeError, LookupError, ArithmeticError, MemoryError)

@@ -115,7 +115,8 @@ def test_padding_that_is_marked_is_left_out(fill, marks):
 def test_padding_in_other_shapes():
     check(write("h5", padded(WHOLE | {"valid": np.ones(16)}, left=True)))
     flattened = {name: x.reshape(24, *x.shape[2:]) for name, x in (padded(STEPS) | {"mask": MASK}).items()}
-    check(write("npz", flattened | {"truncated": np.zeros(24, bool)}), whole=False)
+    with pytest.warns(OfflineRLWarning, match="marks as padding are left out"):
+        check(write("npz", flattened | {"truncated": np.zeros(24, bool)}), whole=False)
     rows = {name: x.tolist() for name, x in (padded(WHOLE) | {"mask": MASK}).items()}
     pd.DataFrame(rows).to_parquet("a.parquet")
     check("a.parquet")
@@ -208,6 +209,21 @@ for flag, after in {"done": LAST, "terminated": LAST & ~TIMEOUT, "truncated": TI
 def test_torchrl(kind):
     dataset = check(write(kind, TORCHRL))
     assert not {"done", "terminated", "truncated"} & set(dataset.columns)
+
+
+def test_a_replay_buffer_that_torchrl_dumped():
+    described = {}
+    for name, values in unfilled(TORCHRL).items():
+        (path := Path("buffer/storage", f"{name}.memmap")).parent.mkdir(parents=True, exist_ok=True)
+        values.tofile(path)
+        described.setdefault(path.parent, {})[path.stem] = {"shape": values.shape, "dtype": f"torch.{values.dtype}"}
+    for folder, entries in described.items():
+        (folder / "meta.json").write_text(json.dumps(entries | {"_type": "<class 'tensordict._td.TensorDict'>"}))
+    Path("buffer/storage/storage_metadata.json").write_text('{"len": 16}')
+    Path("buffer/buffer_metadata.json").write_text('{"batch_size": null}')
+    check("buffer")
+    Path("buffer/storage/action.memmap").write_bytes(bytes(8))
+    assert "action.memmap is cut off" in refused("inspect", "buffer")
 
 
 def test_torchrl_batches_and_other_keys():

@@ -1,0 +1,70 @@
+"""TorchRL's folders, from `TensorDict.memmap` or a replay buffer's `dumps`: raw arrays that `meta.json` describes."""
+
+import contextlib
+import json
+import math
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+from typing import IO, Any
+
+import numpy as np
+
+from offline_rl.core.errors import DataError
+from offline_rl.data.formats import flat
+from offline_rl.data.formats.array_columns import Column
+from offline_rl.data.formats.fragments import Fragment
+from offline_rl.data.formats.source import Source
+from offline_rl.data.read_options import Reading
+
+_DTYPES = ("bool", "uint8", "uint16", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
+
+
+def members(source: Source, found: list[Source]) -> list[Source]:
+    """The files of the folder that `source` describes, if it is the description of an outermost TensorDict."""
+    if source.path.name != "meta.json" or b"tensordict." not in source.head(2**20):
+        return []
+    folder, paths = source.path.parent, {other.path: other for other in found}
+    outer = paths.get(folder.parent / "meta.json", source)
+    if outer is not source and b"tensordict." in outer.head(2**20):
+        return []
+    root = folder.parent if folder.parent / "buffer_metadata.json" in paths else folder
+    return [other for path, other in paths.items() if path.is_relative_to(root)]
+
+
+def read(source: Source, parts: list[Source], reading: Reading) -> Iterator[Fragment]:
+    folder, files = source.path.parent, {part.path: part for part in parts}
+
+    def description(path: PurePosixPath) -> dict[str, Any]:
+        return json.loads(files[path].read(reading.limits)) if path in files else {}
+
+    with contextlib.ExitStack() as stack:
+        columns = {}
+        for path in (path for path in files if path.name == "meta.json" and path.is_relative_to(folder)):
+            for key, entry in description(path).items():
+                if isinstance(entry, dict) and "dtype" in entry:
+                    name = (path.parent / key).relative_to(folder).as_posix()
+                    if (file := files.get(folder / f"{name}.memmap")) is None:
+                        raise DataError(f"{name}.memmap is missing. Copy the folder again")
+                    columns[name] = _column(name, entry, stack.enter_context(file.open()))
+        count = description(folder / "storage_metadata.json").get("len")
+        cursor = description(folder.parent / "writer/metadata.json").get("cursor")
+        if count and count != cursor and (shape := description(source.path).get("shape", ()))[1:]:
+            # A storage with several axes counts the steps of all environments, and its cursor only rows.
+            count = min(count, shape[0]) if count in (shape[0], math.prod(shape)) else count // math.prod(shape[1:])
+        counters = {"len": count, "cursor": cursor}
+        columns |= {name: Column.of(np.array([value])) for name, value in counters.items() if value is not None}
+        yield from flat.read(columns, source.name, reading)
+
+
+def _column(name: str, entry: dict[str, Any], file: IO[bytes]) -> Column:
+    if (kind := entry["dtype"].removeprefix("torch.")) not in _DTYPES or entry.get("is_nested"):
+        raise DataError(f"{name} is a nested tensor or holds {kind}, which cannot be read. Save it as float32")
+    shape, dtype = tuple(entry["shape"]), np.dtype(kind)
+
+    def read(rows: int) -> np.ndarray:
+        size = rows * math.prod(shape[1:]) * dtype.itemsize
+        if len(data := file.read(size)) != size:
+            raise DataError(f"{name}.memmap is cut off. Copy the folder again")
+        return np.frombuffer(data, dtype).reshape(rows, *shape[1:])
+
+    return Column(shape, dtype, read)
