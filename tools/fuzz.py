@@ -25,7 +25,7 @@ with atheris.instrument_imports(include=["offline_rl"]):
     from offline_rl.data.formats import journal, jsonl, packed, rllib_episodes
     from offline_rl.data.formats.source import Source
     from offline_rl.data.read_options import Limits, Place, Reading, ReadOptions
-    from offline_rl.data.reading import recognition
+    from offline_rl.data.reading import logs, recognition
     from offline_rl.data.reading.chunks import assemble, sound_datasets
 
 LIMITS = Limits(line_bytes=2**20, unpacked_bytes=2**22, memory_bytes=2**10)
@@ -39,13 +39,14 @@ STEPS = {
 }
 
 
-def read_file(data):
+def read_file(data, **options):
     """Strictly, and then salvaging. What is read must also be writable."""
     source = Source("input", lambda: io.BytesIO(data), len(data))
     for salvage in (False, True):
-        reading = Reading(ReadOptions(limits=LIMITS, salvage=salvage))
+        reading = Reading(ReadOptions(limits=LIMITS, salvage=salvage, **options))
         try:
-            chunks = assemble(recognition.read_sources([source], reading), reading, LIMITS.memory_bytes)
+            fragments = logs.prepared(recognition.read_sources([source], reading), reading, "input")
+            chunks = assemble(fragments, reading, LIMITS.memory_bytes)
             for dataset in sound_datasets(chunks, reading, "input"):
                 list(jsonl.encode(dataset))
             return
@@ -73,6 +74,21 @@ def csv_seeds():
     cells = pd.DataFrame({name: list(column) for name, column in STEPS.items()}).assign(info=[{"a": (1, None)}] * 3)
     wide = "Title\n\nobs_0;obs.a[1];action;reward;done;note\n0,5;1.000,5;1;2;TRUE;'=x\n1,5;2;0;3;0;array([1., 2.])\n"
     return [cells.to_csv().encode(), wide.encode(), wide.replace("obs.a[1]", "obs_1").encode("utf-16")]
+
+
+def export_seeds():
+    rows = ["Title", "Time;a;m;v;done", ";°C;;%;"]
+    rows += [f"{{}};{a};{m};{v};0" for a, m, v in zip(["1,5", "Bad", "2", "2", "3"], "xyyy#", [1, 2, 3, 3, ""])]
+    spellings = ["25.10.2026 02:{}0", "10/13/2026 1:{}0:00 PM", "2026-03-02T10:{}0:00.5+01:00", "2 Mar 26 10:{}0", "{}"]
+    texts = ["\n".join(rows).format(*(spelling.format(i) for i in (0, 1, 2, 2, 5))) for spelling in spellings]
+    return [bytes([choice]) + text.encode() for text in texts for choice in range(6)]
+
+
+def read_export(data):
+    """The first byte chooses the options."""
+    choice = data[0] if data else 0
+    options = {"missing": ("refuse", "cut", "hold")[choice % 3], "every": (None, "20min")[choice % 2]}
+    read_file(data[1:], columns={"obs": "a,m", "actions": "v"}, time="Time", reward="-abs(a) + (m == 'x')", **options)
 
 
 def packed_seeds():
@@ -109,6 +125,7 @@ def binary_seeds():
 TARGETS = {
     "json": (read_file, json_seeds),
     "csv": (read_file, csv_seeds),
+    "export": (read_export, export_seeds),
     "packed": (read_packed, packed_seeds),
     "episodes": (read_episode, episode_seeds),
     "binary": (read_file, binary_seeds),

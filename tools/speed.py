@@ -12,6 +12,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from peers import ROOT, peer_python
 from speed_jobs import OFFLINE_UPDATES, TD3_STEPS
 
@@ -30,6 +31,7 @@ ROWS = {
     "Write JSON Lines": ("ours write data.jsonl", "rllib write data.jsonl", 0),
     "Read Parquet": ("ours read data.parquet", "pyarrow read data.parquet", 0),
     "Write Parquet": ("ours write data.parquet", "pyarrow write data.parquet", 0),
+    "Convert a plant's export, against reading a tidy copy": ("ours convert export.csv", "pandas read tidy.csv", 0),
     "Draw batches of 256": ("ours draw", "rllib draw", 0),
     "PPO collection, 2 workers, 1 ms a step": ("ours collect 2", "ours collect 0", 0),
 }
@@ -56,9 +58,26 @@ def make_data(folder, episodes=400, length=256):
             dataset.save(folder / name)
 
 
+def make_export(folder, rows=1_000_000):
+    """Minutes as a historian writes them: a title, units, decimal commas, outages, repeats, and words for faults."""
+    rng, names = np.random.default_rng(0), ["TI-1", "TI-2", "TI-3", "TI-4", "FV-1", "FV-2"]
+    minutes = np.arange(rows) + 100 * (np.arange(rows) // 3900)
+    tidy = pd.DataFrame(rng.normal(50, 10, (rows, len(names))).round(2), columns=names)
+    tidy.insert(0, "Time", pd.Timestamp("2026-03-02") + pd.to_timedelta(minutes, "min"))
+    tidy["Mode"] = rng.choice(["AUTO", "MAN"], rows)
+    tidy.to_csv(folder / "tidy.csv", index=False)
+    for name in names:
+        tidy.loc[rng.random(rows) < 1 / 6000, name] = np.nan
+    untidy = tidy.loc[np.sort(np.append(tidy.index, tidy.index[::2500]))]
+    text = untidy.to_csv(sep=";", decimal=",", na_rep="Bad", date_format="%d.%m.%Y %H:%M:%S", index=False)
+    header, _, body = text.partition("\n")
+    text = f"Historian export;Unit 3\n\n{header}\n;°C;°C;°C;°C;%;%;\n{body}"
+    (folder / "export.csv").write_text(text, encoding="utf-8-sig", newline="\r\n")
+
+
 def run(job, seed, folder):
     library, name, *arguments = job.split()
-    python = sys.executable if library in ("ours", "pyarrow") else peer_python(library)
+    python = sys.executable if library in ("ours", "pyarrow", "pandas") else peer_python(library)
     threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
     command = [python, ROOT / "tools/speed_jobs.py", library, name, str(seed), *arguments]
     done = subprocess.run(command, cwd=folder, env=os.environ | threads, capture_output=True, text=True)
@@ -80,6 +99,8 @@ def main(only, repeats, gpu):
         for work, (our_job, their_job, products) in (GPU_ROWS if gpu else ROWS).items():
             if not re.search(only, work):
                 continue
+            if "export.csv" in our_job:
+                make_export(folder)
             ours, theirs = zip(*((run(our_job, seed, folder), run(their_job, seed, folder)) for seed in range(repeats)))
             ratios = [b["seconds"] / a["seconds"] for a, b in zip(ours, theirs)]
             seconds = [statistics.median(result["seconds"] for result in results) for results in (ours, theirs)]

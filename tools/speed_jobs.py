@@ -124,6 +124,17 @@ class Ours:
         dataset = load("data.parquet")
         return repeated(lambda number: dataset.save(self.scratch / f"{number}-{name}"))
 
+    def convert(self, name):
+        from offline_rl import convert
+
+        options = {
+            "time": "Time",
+            "missing": "cut",
+            "reward": "-abs(`TI-1` - 70) / 2 - abs(`TI-2` - 50) - `FV-2` / 500",
+        }
+        options |= {"columns": {"obs": "TI-*", "actions": "FV-*"}}
+        return repeated(lambda number: convert(name, self.scratch / f"{number}.parquet", **options))
+
     def draw(self):
         from offline_rl import Reader
 
@@ -234,8 +245,18 @@ class PyArrow:
         return repeated(lambda number: self.parquet.write_table(table, self.scratch / f"{number}-{name}"))
 
 
+class Pandas:
+    def __init__(self, seed, scratch):
+        import pandas
+
+        self.pandas = pandas
+
+    def read(self, name):
+        return repeated(lambda _: self.pandas.read_csv(name))
+
+
 if __name__ == "__main__":
     library, job, seed, *arguments = sys.argv[1:]
-    kind = {"ours": Ours, "sb3": SB3, "d3rlpy": D3rlpy, "rllib": RLlib, "pyarrow": PyArrow}[library]
+    kind = {"ours": Ours, "sb3": SB3, "d3rlpy": D3rlpy, "rllib": RLlib, "pyarrow": PyArrow, "pandas": Pandas}[library]
     with tempfile.TemporaryDirectory(dir=".") as folder:
         print(json.dumps(getattr(kind(int(seed), Path(folder).resolve()), job)(*arguments)))

@@ -48,11 +48,26 @@ def with_leaves(structure: Tree, values: Iterator[Any]) -> Tree:
 
 def take(tree: Tree, index: Any) -> Tree:
     """The rows `index` of every leaf."""
+    if isinstance(index, np.ndarray) and index.dtype.kind == "i":  # NumPy's `take` copies short rows far faster
+        return tree_map(lambda leaf: leaf.take(index, 0) if _is_dense(leaf) else leaf[index], tree)
     return tree_map(lambda leaf: leaf[index], tree)
+
+
+def _is_dense(leaf: Any) -> bool:
+    return type(leaf) is np.ndarray and leaf.flags.c_contiguous
 
 
 def concatenate(trees: Sequence[Tree]) -> Tree:
     return trees[0] if len(trees) == 1 else tree_map(lambda *parts: np.concatenate(parts), *trees)
+
+
+def extremes(column: np.ndarray) -> np.ndarray:
+    """The least and the greatest of each entry, as two rows. NumPy is slow over narrow rows, so they are folded."""
+    whole = len(column) - len(column) % 256
+    if whole and column.ndim == 2 and column.size:
+        wide = column[:whole].reshape(-1, 256, column.shape[1])
+        column = np.concatenate([wide.min(axis=0), wide.max(axis=0), column[whole:]])
+    return np.stack([column.min(axis=0), column.max(axis=0)])
 
 
 def object_column(values: Sequence[Any]) -> np.ndarray:

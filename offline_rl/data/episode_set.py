@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium.spaces import Space
 
 from offline_rl.core import spaces
-from offline_rl.core.batch import Batch, Tree, as_column, leaves, object_column, take
+from offline_rl.core.batch import Batch, Tree, as_column, leaves, object_column, take, tree_map
 from offline_rl.core.errors import DataError
 from offline_rl.core.names import Names
 from offline_rl.data import alignment, header, layout
@@ -41,7 +41,11 @@ class EpisodeSet:
     def observation_space(self) -> Space:
         if self.header.observation_space is not None:
             return self.header.observation_space
-        seen = layout.join([Batch(obs=self.batch["obs"]), Batch(obs=self.batch["new_obs"])])
+
+        def deciding(leaf: np.ndarray) -> np.ndarray:
+            return leaf[:1] if leaf.dtype.kind == "f" else leaf  # real numbers get no bounds
+
+        seen = layout.join([Batch(obs=tree_map(deciding, self.batch[name])) for name in ("obs", "new_obs")])
         return spaces.infer(seen["obs"], actions=False)
 
     @functools.cached_property

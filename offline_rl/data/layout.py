@@ -34,7 +34,7 @@ Layout = dict[str, Tree]
 def leaf_of(column: np.ndarray) -> Leaf:
     if column.dtype != object:
         return _numeric_leaf(column.dtype, column.shape[1:])
-    return Leaf(TEXT if all(value is None or isinstance(value, str) for value in column) else OBJECT)
+    return Leaf(TEXT if all(issubclass(kind, str | None) for kind in set(map(type, column.tolist()))) else OBJECT)
 
 
 @functools.lru_cache(256)  # it is asked for every column of every line, and a dtype's name is slow to make

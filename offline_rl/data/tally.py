@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Space
 
-from offline_rl.core.batch import Batch, tree_map
+from offline_rl.core.batch import Batch, extremes, tree_map
 from offline_rl.core.errors import DataError
 from offline_rl.data import layout
 from offline_rl.data.episode_set import AnySet, EpisodeSet
@@ -38,7 +38,7 @@ class Tally:
             self._returns.append(dataset.returns)
         if self.header.observation_space is None or self.header.action_space is None:
             columns = dataset.batch.select("obs", "new_obs", "actions")
-            self._extremes.append(tree_map(lambda x: np.stack([x.min(axis=0), x.max(axis=0)]), columns))
+            self._extremes.append(tree_map(extremes, columns))
 
     def counting(self, datasets: Iterable[AnySet]) -> Iterator[AnySet]:
         for dataset in datasets:
@@ -55,8 +55,8 @@ class Tally:
 
     @property
     def spaces(self) -> tuple[Space, Space]:
-        extremes = EpisodeSet(layout.join(self._extremes) if self._extremes else Batch(), np.zeros(1), self.header)
-        return extremes.observation_space, extremes.action_space
+        spanned = EpisodeSet(layout.join(self._extremes) if self._extremes else Batch(), np.zeros(1), self.header)
+        return spanned.observation_space, spanned.action_space
 
     def totals(self) -> dict[str, Any]:
         lengths, returns = self.lengths, self.returns

@@ -79,10 +79,11 @@ class CellParser:
             return column_of(numerals.converted(cells, _id).tolist())
         if role in ("terminateds", "truncateds", "dones", "episode_starts"):
             return numerals.converted(cells, lambda cell: re.sub(r"[.,]0+$|[\[\]]", "", cell.strip()))
+        tolerant = self.reading.options.missing != "refuse"
+        if tolerant and not is_code and is_plain.mean() > (0 if role in _NUMERIC else 0.5):
+            return numerals.numbers_or_nan(cells, self.decimal_mark, (is_plain, plain))
         if role in _NUMERIC:
             return self._numeric(cells, name, may_be_text=role in column_names.VECTORS and not is_plain.any())
-        if self.reading.options.missing != "refuse" and is_plain.mean() > 0.5 and not is_code:
-            return numerals.numbers_or_nan(cells, self.decimal_mark)
         if is_filled(cells).any() and not is_code:  # an extra is text, unless every filled cell is more
             with contextlib.suppress(ValueError, TypeError, LookupError):
                 every = (cell.as_py().strip() for cell in cells)
@@ -93,8 +94,6 @@ class CellParser:
         if may_be_text and values.categories(words := numerals.converted(cells, _text)):
             return words
         if self.reading.options.missing != "refuse":
-            if not np.isnan(numbers := numerals.numbers_or_nan(cells, self.decimal_mark)).all():
-                return numbers
             return column_of([self._value_or_none(cell) for cell in cells.to_pylist()])
         for row in np.flatnonzero(matches(cells, r"(?s)\[.*\.\.\."))[:1]:
             raise BadRows({row: f"{name} was shortened with '...' and has lost numbers. Save arrays as lists"})

@@ -51,7 +51,7 @@ def read(source: Source, reading: Reading, unit: str = "line") -> Iterator[Fragm
     for block in itertools.chain([b"".join(first.splitlines(keepends=True)[header.line :])], blocks):
         if block.count(b'"') % 2:  # it may end inside a cell
             block += next(blocks, b"")
-        if block.strip():
+        if block and not block.isspace():
             yield from parser.fragments(*_rows(block, header, Place(source.name, unit, line), reading))
         line += text.count_lines(block)
 

@@ -16,7 +16,11 @@ from offline_rl.data.formats import arrow
 Cells: TypeAlias = pa.Array | pa.ChunkedArray
 """Text."""
 
-_DIGITS = "0123456789"
+_AS_PLAIN = {
+    mark: bytes(ord(".") if chr(byte) == mark else byte * (chr(byte) in "0123456789-+eE") for byte in range(256))
+    for mark in ".,"
+}
+"""By decimal mark: it becomes a point, and whatever no number holds becomes 0."""
 _SPACED = r"[-+]?[0-9]{1,3}([ \u00a0\u202f'\u2019][0-9]{3})+([.,][0-9]+)?"
 _GROUPED = {".": r"[-+]?[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]*)?", ",": r"[-+]?[1-9][0-9]{0,2}(\.[0-9]{3})+,[0-9]*"}
 
@@ -72,32 +76,48 @@ def number(cell: str, mark: str) -> int | float:
 
 
 def plain_numbers(cells: Cells, mark: str) -> tuple[np.ndarray, np.ndarray]:
-    """Which cells are numbers that Arrow reads as they stand, and those numbers."""
-    is_plain = is_filled(cells) & ~is_filled(pc.ascii_trim(cells, f"{_DIGITS}-+eE{mark or '.'}"))
+    """Which cells Arrow can read as numbers, and those numbers, with anything in the other rows.
+
+    It looks at the bytes of the whole column at once, which takes a fifth of the time that Arrow's text functions do.
+    """
+    cells = cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells
+    _, offsets, data = cells.buffers()
+    bounds = np.frombuffer(offsets, np.int32)[cells.offset : cells.offset + len(cells) + 1]
+    text = bytes(data or b"").translate(_AS_PLAIN[mark or "."])
+    others = bounds[0] + np.flatnonzero(np.frombuffer(text, np.uint8)[bounds[0] : bounds[-1]] == 0)
+    is_plain = np.diff(bounds) > 0
+    is_plain[np.searchsorted(bounds, others, "right") - 1] = False
     try:
-        return is_plain, _cast(chosen(cells, is_plain), mark)
+        return is_plain, _cast(text, bounds, is_plain)
     except pa.ArrowInvalid:  # a dash or a date has the same characters
         is_plain &= matches(cells, r"^-?[0-9]+([.,][0-9]+)?$")
-        return is_plain, _cast(chosen(cells, is_plain), mark)
+        return is_plain, _cast(text, bounds, is_plain)
 
 
-def _cast(cells: Cells, mark: str) -> np.ndarray:
-    if not is_filled(pc.ascii_trim(cells, f"{_DIGITS}-")).any():
+def _cast(text: bytes, bounds: np.ndarray, is_plain: np.ndarray) -> np.ndarray:
+    def cast(kind: pa.DataType) -> np.ndarray:
+        buffers = [np.packbits(is_plain, bitorder="little"), bounds, text]
+        numbers = pa.Array.from_buffers(pa.string(), len(is_plain), list(map(pa.py_buffer, buffers))).cast(kind)
+        return np.frombuffer(numbers.buffers()[1], kind.to_pandas_dtype(), len(is_plain))
+
+    if is_plain.all() and not any(sign in text[bounds[0] : bounds[-1]] for sign in (b".", b"e", b"E")):
         with contextlib.suppress(pa.ArrowInvalid):
-            return arrow.from_array(cells.cast(pa.int64()))
-    return arrow.from_array((pc.replace_substring(cells, ",", ".") if mark == "," else cells).cast(pa.float64()))
+            return cast(pa.int64())
+    return cast(pa.float64())
 
 
-def numbers_or_nan(cells: Cells, mark: str) -> np.ndarray:
+def numbers_or_nan(cells: Cells, mark: str, found: tuple[np.ndarray, np.ndarray] | None = None) -> np.ndarray:
+    """`found` is `plain_numbers` of the cells, if that is at hand."""
+
     def attempt(cell: str) -> float:
         try:
             return number(cell, mark)
         except ValueError:
             return math.nan
 
-    is_plain, plain = plain_numbers(cells, mark)
+    is_plain, plain = found or plain_numbers(cells, mark)
     if is_plain.all():
         return plain
-    numbers = np.empty(len(cells))
-    numbers[is_plain], numbers[~is_plain] = plain, converted(chosen(cells, ~is_plain), attempt)
+    numbers = plain.copy()
+    numbers[~is_plain] = converted(chosen(cells, ~is_plain), attempt)
     return numbers

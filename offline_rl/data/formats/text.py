@@ -6,6 +6,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from offline_rl.data.formats.source import Source
 from offline_rl.data.read_options import Limits
 
@@ -46,4 +48,7 @@ def lines(source: Source, limits: Limits) -> Iterator[tuple[int, bytes]]:
 
 
 def count_lines(block: bytes) -> int:
-    return block.count(b"\n") + (block.count(b"\r") - block.count(b"\r\n") if b"\r" in block else 0)
+    codes = np.frombuffer(block, np.uint8)
+    feeds = codes == ord("\n")
+    lone_returns = (codes == ord("\r")) & ~np.append(feeds[1:], False) if b"\r" in block else False
+    return int(np.count_nonzero(feeds | lone_returns))

@@ -14,7 +14,9 @@ def usual_interval(ids: np.ndarray, times: np.ndarray) -> float:
 
 
 def order_of(ids: np.ndarray, times: np.ndarray) -> np.ndarray:
-    return np.lexsort((times, ids))
+    steps = np.diff(ids)
+    in_order = ((steps > 0) | ((steps == 0) & (np.diff(times) >= 0))).all()
+    return np.arange(len(ids)) if in_order else np.lexsort((times, ids))
 
 
 def same_time(ids: np.ndarray, times: np.ndarray) -> np.ndarray:
@@ -26,7 +28,8 @@ def repeats(twins: np.ndarray, content: Callable[[np.ndarray], np.ndarray]) -> n
     """Which rows equal an earlier one of their time. `twins` is `same_time`, and `content` gives rows as numbers."""
     rows = np.flatnonzero(twins | np.append(twins[1:], False))
     keys = np.column_stack([(~twins).cumsum()[rows], content(rows)])
-    repeated = np.isin(np.arange(len(twins)), rows)
+    repeated = np.zeros(len(twins), bool)
+    repeated[rows] = True
     repeated[rows[np.unique(np.nan_to_num(keys, nan=np.inf), axis=0, return_index=True)[1]]] = False
     return repeated
 
