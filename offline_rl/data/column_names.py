@@ -1,5 +1,6 @@
 """Finding our columns under the names that other tools and people give them."""
 
+import contextlib
 import fnmatch
 import functools
 import re
@@ -106,6 +107,26 @@ def _recipes(names: tuple[str, ...], mapping: tuple[tuple[str, str | tuple[str, 
 def _without(names: Sequence[str], recipe: Recipe) -> list[str]:
     used = set(sources(recipe))
     return [name for name in names if name not in used]
+
+
+def reached(record: Mapping[str, Any], mapping: ColumnMap) -> Mapping[str, Any]:
+    """With a column for each path into nested data that `--map` names, such as `robot/pose` or `robot.pose`."""
+    listed = (
+        part for theirs in mapping.values() for part in (theirs.split(",") if isinstance(theirs, str) else theirs)
+    )
+    found = {}
+    for path in (path.strip() for path in listed if re.search("[./]", path)):
+        if not _exact(simplified(path), list(record)):
+            with contextlib.suppress(LookupError, TypeError):
+                found[path] = functools.reduce(_member, re.split("[./]", path), record)
+    return {**record, **found} if found else record
+
+
+def _member(value: Any, key: str) -> Any:
+    """Of a record, or of each in a list or a column of them."""
+    if isinstance(value, Mapping):
+        return value[key]
+    return [row[key] for row in value]
 
 
 def roles(names: Iterable[str], mapping: ColumnMap) -> dict[str, str]:

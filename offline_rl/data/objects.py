@@ -8,6 +8,7 @@ import datetime
 import decimal
 import json
 import math
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -22,7 +23,7 @@ _FROM_TEXT: dict[str, Callable[[Any], Any]] = {
     "float": float,
     "int": int,
     "bytes": base64.b64decode,
-    "datetime": datetime.datetime.fromisoformat,
+    "datetime": lambda text: _moment(text),
     "date": datetime.date.fromisoformat,
     "time": datetime.time.fromisoformat,
     "timedelta": lambda seconds: datetime.timedelta(seconds=seconds),
@@ -62,6 +63,15 @@ def parse_json(text: str | bytes) -> Any:
         return orjson.loads(text)
     except orjson.JSONDecodeError:
         return json.loads(text)
+
+
+def _moment(text: str) -> datetime.datetime:
+    """Python's own type ends at microseconds."""
+    if re.search(r"\.[0-9]{7}", text):
+        import pandas as pd
+
+        return pd.Timestamp(text)
+    return datetime.datetime.fromisoformat(text)
 
 
 def _split(value: Any) -> tuple[Any, Any]:

@@ -24,6 +24,7 @@ LOG = pd.DataFrame(
         "Valve": [10.5, 20.5, 30.5],
         "Steam": [1.5, 2.5, 3.5],
         "episode": 0,
+        "reward": 1.0,
     }
 )
 TEMP = "Temp, in [°C]"
@@ -46,8 +47,8 @@ def test_text_is_one_hot_in_observations_and_discrete_in_actions():
         dataset(actions="Pump,Valve")
 
 
-@pytest.mark.filterwarnings("ignore:.*cannot hold")
-@pytest.mark.parametrize("suffix", ["parquet", "jsonl", "jsonl.gz", "csv"])
+@pytest.mark.filterwarnings("ignore::offline_rl.OfflineRLWarning")
+@pytest.mark.parametrize("suffix", ["parquet", "jsonl", "jsonl.gz", "csv", "npz", "hdf5", "minari"])
 def test_names_come_through_a_file(suffix):
     dataset().save(f"a.{suffix}")
     again = offline_rl.load(f"a.{suffix}")

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from offline_rl.core.batch import Batch, Tree
 from offline_rl.core.errors import DataError
@@ -55,6 +56,7 @@ class CellParser:
         # An unnamed first column is pandas' index.
         columns = {title or f"column_{i}": table[i] for i, title in enumerate(self.titles) if title or i}
         columns = {name: cells for name, cells in columns.items() if name in self.roles or is_filled(cells).any()}
+        columns = self._with_nan_where_no_action(columns)
         numeric = (cells for name, cells in columns.items() if self.roles.get(name) in _NUMERIC)
         self.decimal_mark = self.decimal_mark or numerals.decimal_mark(numeric)
         try:
@@ -66,6 +68,16 @@ class CellParser:
             yield from self.fragments(numerals.chosen(table, sound), lines[sound])
         else:
             yield Fragment(batch, self.place._replace(number=int(lines[0])), lines)
+
+    def _with_nan_where_no_action(self, columns: dict[str, pa.ChunkedArray]) -> dict[str, pa.ChunkedArray]:
+        """Such a row may hold an episode's first or final observation, which only its neighbours can show."""
+        filled = [is_filled(cells) for name, cells in columns.items() if self.roles.get(name) == "actions"]
+        if not filled or (has_action := np.any(filled, axis=0)).all() or self.reading.options.takes_whole_files:
+            return columns
+        outcomes = (name for name in columns if self.roles.get(name) in ("actions", "rewards"))
+        return columns | {
+            name: pc.if_else(has_action | is_filled(columns[name]), columns[name], "nan") for name in outcomes
+        }
 
     def _column(self, cells: pa.ChunkedArray, name: str) -> Tree:
         role = self.roles.get(name)

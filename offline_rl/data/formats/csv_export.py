@@ -13,14 +13,13 @@ from offline_rl.core.names import Names
 from offline_rl.data import column_names, objects
 from offline_rl.data.episode_set import EpisodeSet
 from offline_rl.data.formats.csv_cells import escaped
-from offline_rl.data.formats.limited import same_columns
+from offline_rl.data.formats.limited import names_of, same_columns
 
 _CELLS_PER_BLOCK = 500_000
 
 
 def write(datasets: Iterable[EpisodeSet], path: Path) -> None:
-    first = next(datasets := iter(datasets))
-    names, datasets = first.names, itertools.chain([first], datasets)
+    names, datasets = names_of(datasets)
     warn(
         "CSV cannot hold spaces, dtypes or the environment's id, and a Tuple comes back as a Dict. Read it with --env."
     )

@@ -57,8 +57,9 @@ def _opened(name: str) -> str:
 
 
 def _roles(columns: dict[str, Column], reading: Reading) -> dict[str, str]:
-    roles = column_names.roles(list(nested(columns)), reading.options.columns)
-    role = {name: roles[name.partition("/")[0]] for name in columns}
+    roles = column_names.roles(column_names.reached(nested(columns), reading.options.columns), reading.options.columns)
+    paths = {f"{path}/".replace(".", "/"): ours for path, ours in roles.items()}
+    role = {name: paths[max(filter(f"{name}/".replace(".", "/").startswith, paths), key=len)] for name in columns}
     for needed in ("obs", "actions"):
         if needed not in role.values():
             raise DataError(

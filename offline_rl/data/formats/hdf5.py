@@ -116,7 +116,7 @@ def read(source: Source, reading: Reading) -> Iterator[Fragment]:
             columns = dict(_columns(stated | top, "", reading.limits))
             if "episode_terminals" in columns:  # d3rlpy's first layout: ends of either kind
                 columns["dones"] = columns.pop("episode_terminals")
-            yield from flat.read(columns, source.name, reading)
+            yield from limited.with_names(flat.read(columns, source.name, reading), root.attrs.get(limited.NAMES_KEY))
 
 
 def _episodes(members: dict[str, Any], file: str, reading: Reading) -> dict[str, Any]:
@@ -188,7 +188,10 @@ def _robomimic(demos: dict[str, Any], top: dict[str, Any], file: str, reading: R
 
 def write(datasets: Iterable[EpisodeSet], path: Path) -> None:
     """D4RL's layout."""
+    names, datasets = limited.names_of(datasets)
     with created(path) as root:
+        if names:
+            root.attrs[limited.NAMES_KEY] = json.dumps(names.to_json())
         for arrays in limited.flat_arrays(datasets, "D4RL's HDF5"):
             for name, array in arrays.items():
                 if name not in root:

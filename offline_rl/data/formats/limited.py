@@ -1,14 +1,20 @@
 """For targets that hold less than a dataset does: leaving columns out, and saying so."""
 
+import dataclasses
+import itertools
+import json
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from offline_rl.core.batch import Batch, Tree, object_column
 from offline_rl.core.errors import DataError, warn
+from offline_rl.core.names import Names
 from offline_rl.data import layout
 from offline_rl.data.episode_set import EpisodeSet
 from offline_rl.data.formats import values
+from offline_rl.data.formats.fragments import Fragment
+from offline_rl.data.header import Header
 
 D4RL_NAMES = {
     "obs": "observations",
@@ -16,6 +22,19 @@ D4RL_NAMES = {
     "terminateds": "terminals",
     "truncateds": "timeouts",
 }
+NAMES_KEY = "offline_rl_names"
+"""Under which a format of arrays holds names, as JSON."""
+
+
+def names_of(datasets: Iterable[EpisodeSet]) -> tuple[Names, Iterator[EpisodeSet]]:
+    """Their names, and the datasets again."""
+    first = next(remaining := iter(datasets))
+    return first.names, itertools.chain([first], remaining)
+
+
+def with_names(fragments: Iterable[Fragment], stored: str | None) -> Iterator[Fragment]:
+    header = stored and Header(names=Names.from_json(json.loads(stored)))
+    return (dataclasses.replace(fragment, header=header) if header else fragment for fragment in fragments)
 
 
 class Omissions:

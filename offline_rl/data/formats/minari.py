@@ -18,6 +18,7 @@ from offline_rl.core import files, spaces
 from offline_rl.core.batch import Batch, Tree, as_column, leaves, take, tree_map
 from offline_rl.core.environments import is_registered
 from offline_rl.core.errors import DataError, warn
+from offline_rl.core.names import Names
 from offline_rl.data import layout
 from offline_rl.data.episode_set import EpisodeSet, continues
 from offline_rl.data.formats import arrow, hdf5, limited, parquet
@@ -50,6 +51,7 @@ def read(source: Source, parts: list[Source], reading: Reading) -> Iterator[Frag
     spec = json.loads(metadata.get("env_spec") or "{}")
     env_args = _env_args(spec, Place(source.name), reading) if spec else {}
     header = Header(observation_space, action_space, spec.get("id"), {"env_args": env_args} if env_args else {})
+    header = dataclasses.replace(header, names=Names.from_json(metadata.get(limited.NAMES_KEY, {})))
     count = 0
     for file, episode in _episodes(parts, reading):
         steps = len(episode["rewards"])
@@ -182,6 +184,7 @@ def write(datasets: Iterable[EpisodeSet], path: Path) -> None:
         "observation_space": json.dumps(_describe(tally.spaces[0])),
         "action_space": json.dumps(_describe(tally.spaces[1])),
         "minari_version": _WRITTEN_AS_VERSION,
+        **({limited.NAMES_KEY: tally.header.names.to_json()} if tally.header.names else {}),
     }
     if (env_id := tally.header.env_id) and is_registered(env_id):
         with contextlib.suppress(ValueError, TypeError):  # a spec that holds a function has no JSON form
@@ -203,7 +206,10 @@ def written_files(folder: Path) -> list[Path]:
     """What `write` made there. Minari's own writer adds keys, such as the dataset's size, and so do its users."""
     try:
         metadata = json.loads((folder / "data/metadata.json").read_bytes())
-        is_ours = metadata.keys() - {"env_spec"} == _WRITTEN_KEYS and metadata["minari_version"] == _WRITTEN_AS_VERSION
+        is_ours = (
+            metadata.keys() - {"env_spec", limited.NAMES_KEY} == _WRITTEN_KEYS
+            and metadata["minari_version"] == _WRITTEN_AS_VERSION
+        )
     except (OSError, ValueError, AttributeError):
         return []
     return [folder / name for name in ("data", "data/metadata.json", "data/main_data.hdf5")] if is_ours else []

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import json
 import shutil
 import tempfile
 import zipfile
@@ -52,13 +53,15 @@ def read_folder(folder: str, sources: list[Source], reading: Reading) -> Iterato
 def _read_arrays(files: dict[str, IO[bytes]], name: str, reading: Reading) -> Iterator[Fragment]:
     readers = {key.removesuffix(".npy"): NpyReader(file, reading.limits) for key, file in files.items()}
     arrays = {key: reader for key, reader in readers.items() if reader.is_plain}
+    names = readers.pop(limited.NAMES_KEY) if arrays.pop(limited.NAMES_KEY, None) else None
     if skipped := [key for key in readers if key not in arrays]:
         message = f"{', '.join(skipped)} holds pickled objects, which could run code, and is left out"
         reading.doubt(Place(name), "left out", message)
     if {"obs", "acts", "indices"} <= arrays.keys():
         yield from _imitation(arrays, name)
     else:
-        yield from flat.read({key: Column(x.shape, x.dtype, x.read) for key, x in arrays.items()}, name, reading)
+        fragments = flat.read({key: Column(x.shape, x.dtype, x.read) for key, x in arrays.items()}, name, reading)
+        yield from limited.with_names(fragments, str(names.read_all()[0]) if names else None)
 
 
 def _imitation(arrays: dict[str, NpyReader], name: str) -> Iterator[Fragment]:
@@ -78,6 +81,7 @@ def _imitation(arrays: dict[str, NpyReader], name: str) -> Iterator[Fragment]:
 
 def write(datasets: Iterable[EpisodeSet], path: Path) -> None:
     """An array's header states its length, so each is gathered in a temporary file first."""
+    names, datasets = limited.names_of(datasets)
     with contextlib.ExitStack() as stack:
         spools, empties, steps = {}, {}, 0
         for arrays in limited.flat_arrays(datasets, "NPZ"):
@@ -94,3 +98,6 @@ def write(datasets: Iterable[EpisodeSet], path: Path) -> None:
                     np.lib.format.write_array_header_1_0(member, header | {"shape": (steps, *empties[name].shape[1:])})
                     spool.seek(0)
                     shutil.copyfileobj(spool, member)
+            if names:
+                with archive.open(f"{limited.NAMES_KEY}.npy", "w") as member:
+                    np.save(member, [json.dumps(names.to_json())])

@@ -61,6 +61,7 @@ def holds_episode(record: Mapping[str, Any], reading: Reading) -> bool:
     """Whether a record's values are lists over time, rather than one step's."""
     if _opened(record) is not record:
         return True
+    record = column_names.reached(record, reading.options.columns)
     found = {ours: record[key] for ours, key in _keys(record, reading).items()}
     obs, actions = found.get("obs"), found.get("actions")
     steps, observations = _length(actions), _length(obs)
@@ -74,7 +75,7 @@ def holds_episode(record: Mapping[str, Any], reading: Reading) -> bool:
 
 def episode_fragment(record: Mapping[str, Any], place: Place, reading: Reading, alone: bool = False) -> Fragment:
     """A record of lists over time. It is one episode unless it has a list of ids, or is `alone` and has end flags."""
-    record = _opened(record)
+    record = column_names.reached(_opened(record), reading.options.columns)
     roles, keys = column_names.roles(record, reading.options.columns), _keys(record, reading)
     steps = _length(record.get(keys.get("actions", ""))) or 0
     batch = Batch()

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from offline_rl.core.batch import Tree, object_column
+from offline_rl.core.batch import Tree, leaves, object_column
 from offline_rl.data.formats.fragments import BadRows
 
 _WORDS = {
@@ -112,6 +112,12 @@ def _numbers_of(row: Any) -> np.ndarray:
         return np.array(row, np.int64) if np.array(row).dtype.kind == "U" else np.array(row, np.float64)
     except ValueError:
         return np.array(row, np.float64)
+
+
+def are_nan(column: Tree) -> np.ndarray:
+    """Which rows hold nothing but NaN."""
+    blank = [(leaf != leaf).all(axis=tuple(range(1, leaf.ndim))) & bool(leaf.size) for leaf in leaves(column)]
+    return np.all(blank, axis=0)
 
 
 def scalars(column: Tree, name: str) -> np.ndarray:

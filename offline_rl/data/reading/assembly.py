@@ -144,7 +144,7 @@ class Assembler:
         if self.reading.assumes("previous-action"):
             return pairing.with_actions_moved_back(found)
         self.dummy_starts.add(found)
-        return pairing.without_final_rows(found)
+        return pairing.without_final_rows(pairing.with_blank_rows_as_final(found))
 
     def _waiting(self, found: EpisodeSet, arrival: np.ndarray) -> np.ndarray:
         """Which episodes may yet get more rows: those that got some in this round, and are not evidently whole."""

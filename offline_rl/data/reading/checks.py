@@ -33,6 +33,8 @@ def non_finite(chunk: Chunk) -> Findings:
             for episode, row, step in _first_in_each_episode(chunk, faulty):
                 value = "NaN, or a missing value," if np.isnan(column[row]).any() else "an infinite value"
                 message = f"{name} is not finite: it holds {value} at {step}"
+                if name == "actions" and row == chunk.dataset.offsets[episode]:
+                    message += ". If a first row holds only the observation of a reset, use --assume previous-action"
                 yield episode, Problem(chunk.place_of(row), "not finite", message)
 
 

@@ -12,7 +12,7 @@ from offline_rl.core.names import Names
 from offline_rl.data import alignment, column_names, layout
 from offline_rl.data.formats import cameras, values
 from offline_rl.data.formats.fragments import BadRows, Fragment
-from offline_rl.data.read_options import Reading
+from offline_rl.data.read_options import Place, Reading
 from offline_rl.data.reading import labels
 
 LONE_DONE = "$lone_done"
@@ -84,11 +84,13 @@ def _standard(fragment: Fragment, reading: Reading) -> Fragment:
         _usual_ranks(batch)
     if kind := reading.options.actions:
         _actions_as(kind, batch, fragment.header.action_space, names)
+    elif MAYBE_DISCRETE in batch and not alignment.labelled_space(names):
+        _question_discrete(batch["actions"], fragment, reading)
     if "rewards" in batch:
         rewards = values.scalars(values.numbers(batch["rewards"], "rewards"), "rewards")
         batch["rewards"] = rewards if rewards.dtype.kind == "f" else rewards.astype(np.float64)
     for name in batch.keys() & {"terminateds", "truncateds", "dones", "episode_starts", "has_new_obs"}:
-        batch[name] = values.flags(batch[name], name)
+        batch[name] = values.flags(_unset_where_no_action(batch[name], batch["actions"]), name)
     if "eps_id" in batch:
         batch["eps_id"] = values.ids(batch["eps_id"], "eps_id")
     if "t" in batch:
@@ -98,6 +100,24 @@ def _standard(fragment: Fragment, reading: Reading) -> Fragment:
     _interpret_dones(batch)
     header = fragment.header if names == fragment.header.names else dataclasses.replace(fragment.header, names=names)
     return dataclasses.replace(fragment, batch=batch, header=alignment.still_fitting(header, batch))
+
+
+def _unset_where_no_action(flags: Tree, actions: Tree) -> Tree:
+    """A row that holds only an observation leaves its flags blank."""
+    if not isinstance(flags, np.ndarray) or flags.ndim > 1 or flags.dtype.kind not in "fO":
+        return flags
+    blank = [row for row in np.flatnonzero(values.are_nan(actions)) if str(flags[row]) in ("", "nan", "None")]
+    return np.where(np.isin(np.arange(len(flags)), blank), 0, flags)
+
+
+def _question_discrete(actions: np.ndarray, fragment: Fragment, reading: Reading) -> None:
+    is_settled = reading.options.env or fragment.header.action_space is not None or fragment.from_rllib
+    if not is_settled and 50 <= (most := actions.max()) < 10_000 and (actions == np.rint(actions)).all():
+        message = (
+            f"its actions are whole numbers up to {most:g}, and are taken for that many choices. If they are set "
+            "points, use --actions continuous; if not, --actions discrete"
+        )
+        reading.doubt(Place(fragment.place.file), "whole actions", message)
 
 
 def _side_by_side(columns: list[Tree]) -> np.ndarray:

@@ -22,6 +22,8 @@ def translate(fragment: Fragment, reading: Reading) -> Fragment:
     for group in ("next", "collector"):
         if group not in mapping.values() and (members := _members(batch.get(group))):
             batch = Batch(batch.without(group) | {f"{group}.{name}": column for name, column in members.items()})
+    reached = column_names.reached(batch, mapping)
+    batch.update({path: records.column_of(column) for path, column in reached.items() if path not in batch})
     named = {column_names.simplified(name): name for name in batch}
     if any(name.startswith("next.") for name in named):
         _torchrl(batch, named, reading)

@@ -14,6 +14,7 @@ from offline_rl.data import column_names, layout
 from offline_rl.data.formats import numerals, times, values
 from offline_rl.data.formats.fragments import BadRows, Fragment
 from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.reading.dialects import FINAL
 
 _MEASURED = ("obs", "actions", "new_obs", "rewards")
 _FLAGS = ("terminateds", "truncateds", "dones", "episode_starts")
@@ -47,6 +48,9 @@ class LogTable:
             [np.full(p.batch.count, p.place.number) if p.numbers is None else p.numbers for p in parts]
         )
         self.missing = {name: _lacking(self.batch[name]) for name in used}
+        if FINAL in self.batch:  # such a row has only an observation
+            for name in self.missing.keys() - column_names.sources(self.recipes["obs"]):
+                self.missing[name] &= ~self.batch[FINAL]
         self.unplaced: dict[str, np.ndarray] = {}
         """Like `missing`, for the time and the id, without which a row belongs nowhere."""
         self.flags = [self.named[role] for role in _FLAGS if role in self.named]

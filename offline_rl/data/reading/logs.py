@@ -1,7 +1,6 @@
 """Tables as systems export them: what `--time`, `--every`, `--missing` and `--reward` do to a file's rows."""
 
 import dataclasses
-import itertools
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -11,7 +10,7 @@ from offline_rl.core.errors import DataError
 from offline_rl.data import column_names
 from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.read_options import Changes, Place, Reading
-from offline_rl.data.reading import timeline
+from offline_rl.data.reading import dialects, timeline
 from offline_rl.data.reading.log_table import LogTable
 
 _ENDS = ("terminateds", "truncateds", "dones")
@@ -23,7 +22,7 @@ def prepared(fragments: Iterable[Fragment], reading: Reading, name: str) -> Iter
     if not (options.takes_whole_files or options.reward):
         yield from fragments
     else:
-        for parts in _groups(fragments, options.takes_whole_files):
+        for parts in _groups((dialects.translate(part, reading) for part in fragments), options.takes_whole_files):
             try:
                 log = _Log(LogTable(parts, reading), reading)
                 fragment = log.finished(stretches)
@@ -42,10 +41,15 @@ def prepared(fragments: Iterable[Fragment], reading: Reading, name: str) -> Iter
 
 def _groups(fragments: Iterable[Fragment], whole_files: bool) -> Iterator[list[Fragment]]:
     filled = (fragment for fragment in fragments if fragment.batch and fragment.batch.count)
-    for _, group in itertools.groupby(filled, lambda part: part.place.file):
-        first = next(group)
-        parts = itertools.chain([first], group)  # noqa: B031
-        yield from [list(parts)] if whole_files and not first.is_episode else ([part] for part in parts)
+    held: list[Fragment] = []
+    for part in filled:
+        follows = held and part.place.file == held[0].place.file and not part.starts_anew
+        if held and not (whole_files and follows and not part.is_episode and not held[0].is_episode):
+            yield held
+            held = []
+        held.append(part)
+    if held:
+        yield held
 
 
 class _Log:

@@ -4,6 +4,7 @@ import numpy as np
 
 from offline_rl.core.batch import Batch, leaves, take, tree_map
 from offline_rl.data.episode_set import EpisodeSet, only_rows
+from offline_rl.data.formats import values
 from offline_rl.data.read_options import Place, Reading
 from offline_rl.data.reading.dialects import FINAL
 from offline_rl.data.reading.fillers import are_blank
@@ -19,6 +20,19 @@ def without_final_rows(found: EpisodeSet) -> EpisodeSet:
     for name, source in taken.items():
         tree_map(lambda column, other: column.__setitem__(rows - 1, other[rows]), columns[name], found[source])
     return only_rows(found.with_columns(**columns), ~final)
+
+
+def with_blank_rows_as_final(found: EpisodeSet) -> EpisodeSet:
+    """In a table, an episode's last row may have an observation and no action. Its end may be flagged on either row."""
+    last = found.offsets[1:][found.lengths > 1] - 1
+    is_blank = values.are_nan(take(found.batch.select("actions", "rewards"), last))
+    if not (rows := last[is_blank & ~found["has_new_obs"][last] & ~found[FINAL][last]]).size:
+        return found
+    columns = {name: found[name].copy() for name in ("terminateds", "truncateds", FINAL)}
+    for column in columns.values():
+        column[rows] |= column[rows - 1]
+    columns[FINAL][rows] = True
+    return found.with_columns(**columns)
 
 
 def with_actions_moved_back(found: EpisodeSet) -> EpisodeSet:

@@ -247,3 +247,46 @@ def test_one_far_cell_does_not_make_a_workbook_fill_the_memory():
         book.writestr("xl/workbook.xml", "<workbook/>")
         book.writestr("xl/worksheets/sheet1.xml", '<row r="1048576"><c r="XFD1048576"><v>1</v></c></row>')
     assert "--limit unpacked_bytes" in refused("inspect", "a.xlsx")
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_a_row_without_an_action_holds_the_final_observation_or_the_first(suffix):
+    def saved(**columns):
+        frame = pd.DataFrame({"episode": [0, 0, 0, 1, 1], "obs": [0.5, 1.5, 2.5, 3.5, 4.5]} | columns)
+        getattr(frame, f"to_{suffix}")("a", index=False)
+        return "a"
+
+    last = saved(action=[1, 0, None, 1, None], reward=[1, 2, None, 3, None], terminated=[0, 1, None, 0, 1])
+    data = offline_rl.load(last)
+    first = saved(action=[None, 1, 0, None, 1], reward=[None, 1, 2, None, 3], terminated=[None, 0, 1, None, 1])
+    assert "--assume previous-action" in refused("inspect", first)
+    for found in (data, offline_rl.load(first, assume=["previous-action"])):
+        assert (found["actions"].tolist(), found["new_obs"].ravel().tolist()) == ([1, 0, 1], [1.5, 2.5, 4.5])
+        assert found["terminateds"].tolist() == [0, 1, 1]
+    assert "not finite" in refused("inspect", saved(action=[1, None, 0, 1, 1]))
+
+
+@pytest.mark.parametrize("mark", "./")
+def test_map_reaches_into_nested_data(mark):
+    rows = pd.DataFrame([{"episode": 0, "robot": {"pose": [i + 0.5, 1.5], "command": [i + 0.25]}} for i in range(2)])
+    rows.to_json("a.jsonl", orient="records", lines=True)
+    rows.to_parquet("a.parquet")
+    np.savez(
+        "a.npz", episode=[0, 0], **{f"robot/{key}": [row[key] for row in rows["robot"]] for key in ("pose", "command")}
+    )
+    for path in ("a.jsonl", "a.parquet", "a.npz"):
+        data = offline_rl.load(path, columns={"obs": f"robot{mark}pose", "actions": f"robot{mark}command"})
+        assert (data["obs"].tolist(), data["actions"].tolist()) == ([[0.5, 1.5], [1.5, 1.5]], [[0.25], [1.25]])
+
+
+def test_large_whole_actions_are_questioned():
+    with pytest.warns(OfflineRLWarning, match="--actions continuous"):
+        load(log(range(3), Valve=[200.0, 215.0, 230.0]))
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "jsonl"])
+def test_nanoseconds_come_through(suffix):
+    stamps = pd.to_datetime(1_700_000_000_123_456_789 + np.arange(6), utc=True)
+    log(episode=0).assign(Time=stamps).to_parquet("a.parquet")
+    offline_rl.convert("a.parquet", f"b.{suffix}", columns=COLUMNS)
+    assert [stamp.value for stamp in offline_rl.load(f"b.{suffix}")["Time"]] == [stamp.value for stamp in stamps]
