@@ -54,7 +54,8 @@ def export(
             "Your own model must not branch on values or leave torch in its forward pass."
         ) from error
     files.write_whole(path, content)
-    return {"path": str(out), "inputs": _described(inputs), "outputs": _described(outputs)}
+    result = {"path": str(out), "inputs": _described(inputs), "outputs": _described(outputs)}
+    return result | ({"names": run.names.to_json()} if run.names else {})
 
 
 class _Policy(nn.Module):
@@ -175,13 +176,15 @@ def _traced(policy: _Policy, inputs: dict[str, Tensor]) -> torch.export.Exported
     )
 
 
-def _spaces_text(model: Model) -> str:
-    return json.dumps({name: spaces.to_json(getattr(model, name)) for name in ("observation_space", "action_space")})
+def _descriptions(model: Model) -> dict[str, str]:
+    both = {name: spaces.to_json(getattr(model, name)) for name in ("observation_space", "action_space")}
+    names = {"names.json": json.dumps(model.data_names.to_json())} if model.data_names else {}
+    return {"spaces.json": json.dumps(both), **names}
 
 
 def _as_pt2(policy: _Policy, inputs: dict[str, Tensor]) -> bytes:
     buffer = io.BytesIO()
-    torch.export.save(_traced(policy, inputs), buffer, extra_files={"spaces.json": _spaces_text(policy.model)})
+    torch.export.save(_traced(policy, inputs), buffer, extra_files=_descriptions(policy.model))
     return buffer.getvalue()
 
 
@@ -200,7 +203,8 @@ def _as_onnx(policy: _Policy, inputs: dict[str, Tensor]) -> bytes:
         del node.metadata_props[:]  # stack traces, with the paths of whoever exported
     for value in (*proto.graph.input, *proto.graph.output):
         value.type.tensor_type.shape.dim[0].dim_param = "batch"
-    proto.metadata_props.add(key="spaces.json", value=_spaces_text(policy.model))
+    for name, text in _descriptions(policy.model).items():
+        proto.metadata_props.add(key=name, value=text)
     return proto.SerializeToString()
 
 

@@ -1,4 +1,7 @@
-"""Does fitted Q evaluation rank five CartPole policies of different quality as the simulator does?"""
+"""Does fitted Q evaluation rank policies of different quality as the simulator does?
+
+They are five for CartPole, or with `--plant FOLDER` twelve for the plant that `plant.py` describes.
+"""
 
 import argparse
 import tempfile
@@ -6,10 +9,13 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+from plant import converted, plant_in, simulated
+from scipy.stats import spearmanr
 
 import offline_rl
 from offline_rl.acting.collector import Collector
 from offline_rl.acting.model_policy import ModelPolicy
+from offline_rl.estimation.ope import estimate
 
 ENV, GAMMA = "CartPole-v1", 0.99
 
@@ -21,8 +27,41 @@ def true_value(run):
     return np.mean((1 - GAMMA**lengths) / (1 - GAMMA))
 
 
-def main(seed):
-    warnings.simplefilter("ignore", offline_rl.OfflineRLWarning)
+def retuned(plant, usual, gain, offset):
+    """The plant's controller, with its moves away from the `usual` action scaled, and then shifted."""
+
+    def controller(obs):
+        return np.clip(usual + gain * (plant.controller(obs) - usual) + offset, 0, 100)
+
+    controller.__name__ = f"gain {gain}, offset {offset}"
+    return controller
+
+
+def rank_on_plant(plant, seed):
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        logs = offline_rl.load(converted(plant, folder))
+        tunings = [(gain, (0, 0)) for gain in (-0.5, 0, 0.5, 1, 2, 4)] + [(1, (0, -8)), (1, (10, 0))]
+        judged = [retuned(plant, logs["actions"].mean(0), *tuning) for tuning in tunings]
+        truths = {each.__name__: simulated(each, 30) for each in judged}
+        for learner, steps in (("bc", 300), ("iql", 500), ("td3bc", 100), ("td3bc", 1000)):
+            judged.append(
+                offline_rl.train(learner, demos=logs, steps=steps, seed=seed, out=folder / f"{learner}-{steps}")
+            )
+            truths[str(judged[-1].path)] = simulated(judged[-1].load_policy(), 30)
+        # As in `ope --checkpoints --deterministic`, without the refits for intervals.
+        values = {}
+        for each in judged:
+            name = str(each.path) if isinstance(each, offline_rl.Run) else each.__name__
+            policy = each.load_model() if isinstance(each, offline_rl.Run) else each
+            found = estimate(policy, logs, ["fqe"], GAMMA, True, 4000, seed, refits=False)
+            values[name] = found["estimates"]["fqe"]["value"]
+            is_far = any("lie far" in warning for warning in found["warnings"])
+            print(f"{Path(name).name}: return {truths[name]:.0f}; fqe {values[name]:.0f}{'; far' * is_far}", flush=True)
+    print(f"Spearman correlation: {spearmanr(list(truths.values()), list(values.values())).statistic:.2f}")
+
+
+def rank_on_cartpole(seed):
     with tempfile.TemporaryDirectory() as name:
         folder, truths = Path(name), {}
         for noise in (1.0, 0.85, 0.7, 0.55, 0.1):  # a clone of a noisy teacher is as noisy
@@ -32,7 +71,7 @@ def main(seed):
         offline_rl.record(ENV, "expert", noise=0.7, episodes=200, seed=seed + 1, out=folder / "logs.parquet")
         ranked = offline_rl.ope(list(truths), folder / "logs.parquet", gamma=GAMMA, seed=seed)["runs"]
     for run in ranked:
-        found = ", ".join(f"{key} {estimate['value']:.1f}" for key, estimate in run["estimates"].items())
+        found = ", ".join(f"{key} {each['value']:.1f}" for key, each in run["estimates"].items())
         print(f"{Path(run['run']).name}: truth {truths[run['run']]:.1f}; {found}")
     true_ranks = np.argsort(np.argsort([-truths[run["run"]] for run in ranked]))
     print(f"Spearman correlation: {np.corrcoef(true_ranks, np.arange(5))[0, 1]:.2f}")
@@ -41,4 +80,10 @@ def main(seed):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
-    main(parser.parse_args().seed)
+    parser.add_argument("--plant", metavar="FOLDER", type=Path)
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore", offline_rl.OfflineRLWarning)
+    if arguments.plant:
+        rank_on_plant(plant_in(arguments.plant), arguments.seed)
+    else:
+        rank_on_cartpole(arguments.seed)

@@ -31,7 +31,7 @@ def play(env: gymnasium.Env, actor: Actor, seed: int, alter: Callable[[Any, Any]
     action, reward, steps, done = None, None, 0, False
     while not done:
         try:
-            action = actor(obs, reward, action) if isinstance(actor, Agent) else actor(obs)
+            action = actor.act(obs, reward, action) if isinstance(actor, Agent) else actor(obs)
         except OfflineRLError:
             raise
         except Exception as error:

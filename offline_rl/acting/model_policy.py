@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from offline_rl.acting.chunk_actor import ChunkActor
+from offline_rl.acting.inputs import Inputs, Ranges
 from offline_rl.acting.numpy_actor import NumpyActor
 from offline_rl.acting.policy import Agent
 from offline_rl.core.batch import Batch, Tree
@@ -48,6 +49,7 @@ class ModelPolicy:
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         self.model.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
 
-    def agent(self) -> Agent:
+    def agent(self, ranges: Ranges | None = None) -> Agent:
         model = self.model
-        return Agent(self, model.observation_space, model.action_space, model.config.lstm_use_prev_reward)
+        inputs = Inputs(model.observation_space, model.data_names, ranges)
+        return Agent(self, model.observation_space, model.action_space, model.config.lstm_use_prev_reward, inputs)

@@ -38,6 +38,9 @@ def _show_export(result: Result) -> None:
         for side in ("inputs", "outputs")
         for each in result[side]
     )
+    names = result.get("names", {})
+    table([f"{part}, in order", ", ".join(names[part])] for part in ("obs", "actions") if names.get(part))
+    table([f"{name}, from 0", ", ".join(x)] for name, x in names.get("labels", {}).items() if name in names["actions"])
 
 
 @command(_show_export)

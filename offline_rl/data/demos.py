@@ -12,9 +12,10 @@ from gymnasium.spaces import Box, Space
 from offline_rl.core import spaces
 from offline_rl.core.batch import leaves, named_leaves
 from offline_rl.core.errors import DataError, warn
+from offline_rl.core.names import Names
 from offline_rl.data import layout
 from offline_rl.data.dataset import Dataset
-from offline_rl.data.episode_set import DistinctIds, in_one_order
+from offline_rl.data.episode_set import DistinctIds, aligned, in_one_order
 from offline_rl.data.loading import Sources, Stream, datasets_of, listed, source_names
 from offline_rl.data.read_options import Limits
 from offline_rl.data.reading.chunks import joined
@@ -24,8 +25,13 @@ from offline_rl.data.spool import Spool
 Demos: TypeAlias = Dataset | Spool
 
 
-def gather(sources: Sources | Spool, both: tuple[Space, Space] | None = None, obs_keys: Sequence[str] = ()) -> Demos:
-    """`both` is an observation space and an action space. Datasets that are already in memory stay there."""
+def gather(
+    sources: Sources | Spool,
+    both: tuple[Space, Space] | None = None,
+    obs_keys: Sequence[str] = (),
+    names: Names | None = None,
+) -> Demos:
+    """`both` is an observation space and an action space, and `names` are a run's. Datasets in memory stay there."""
     if isinstance(sources, Spool):
         return sources
     parts = listed(sources)
@@ -33,7 +39,10 @@ def gather(sources: Sources | Spool, both: tuple[Space, Space] | None = None, ob
         raise DataError("Give at least one set of demonstrations.")
     budgets = [part.options.limits.memory_bytes for part in parts if isinstance(part, Stream)]
     budget, in_memory = max(budgets, default=Limits().memory_bytes), all(isinstance(part, Dataset) for part in parts)
-    chunks, held, size = _agreeing_on_rewards([_fitted(part, both, obs_keys) for part in parts]), [], 0
+    # Spaces go by position, so the columns have to be in order before they are fitted to them.
+    sets = _in_one_order([_aligned(part, names or Names()) for part in parts])
+    fitted = [_fitted(chunks, part, both, obs_keys) for chunks, part in zip(sets, parts)]
+    chunks, held, size = _agreeing_on_rewards(fitted), [], 0
     for chunk in chunks:
         held.append(chunk)
         if (size := size + layout.size_in_bytes(chunk.batch)) > budget and not in_memory:
@@ -57,9 +66,25 @@ def digest(demos: Demos) -> str:
     return hashlib.sha256(b"".join(hashes[name].digest() for name in sorted(hashes))).hexdigest()[:32]
 
 
-def _fitted(source: Sources, both: tuple[Space, Space] | None, obs_keys: Sequence[str]) -> Iterator[Dataset]:
-    name, clipped = ", ".join(source_names(source)), 0
+def _aligned(source: Sources, names: Names) -> Iterator[Dataset]:
     for chunk in datasets_of(source, {}):
+        try:
+            yield aligned(chunk, names)
+        except DataError as error:
+            raise DataError(f"The data in {', '.join(source_names(source))} does not fit the run: {error}.") from None
+
+
+def _in_one_order(sets: list[Iterator[Dataset]]) -> list[Iterator[Dataset]]:
+    firsts = [next(chunks) for chunks in sets]
+    names = next(in_one_order([[first] for first in firsts])).names
+    return [(aligned(chunk, names) for chunk in itertools.chain([firsts.pop(0)], chunks)) for chunks in sets]
+
+
+def _fitted(
+    chunks: Iterator[Dataset], source: Sources, both: tuple[Space, Space] | None, obs_keys: Sequence[str]
+) -> Iterator[Dataset]:
+    name, clipped = ", ".join(source_names(source)), 0
+    for chunk in chunks:
         chunk = with_obs_keys(chunk, obs_keys)
         try:
             chunk = fit(chunk, *both) if both else chunk
@@ -82,8 +107,9 @@ def _agreeing_on_rewards(sets: list[Iterator[Dataset]]) -> Iterator[Dataset]:
     mixed = len({"rewards" in first for first in firsts}) > 1
     if mixed:
         warn("Only some of the demonstrations have rewards, so no rewards are used.")
-    for chunk in in_one_order([itertools.chain([firsts.pop(0)], chunks) for chunks in sets]):
-        yield Dataset(chunk.batch.without("rewards"), chunk.offsets, chunk.header) if mixed else chunk
+    for chunks in sets:
+        for chunk in itertools.chain([firsts.pop(0)], chunks):
+            yield Dataset(chunk.batch.without("rewards"), chunk.offsets, chunk.header) if mixed else chunk
 
 
 def check_legal(demos: Demos, mask_key: str) -> None:

@@ -6,11 +6,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from gymnasium.spaces import Dict, Space
+from gymnasium.spaces import Dict
 
 from offline_rl.acting.policy import Actor, Agent
 from offline_rl.core import files, imports
 from offline_rl.core.errors import OfflineRLError
+from offline_rl.data.dataset import Dataset
+from offline_rl.data.demos import gather, pools
+from offline_rl.data.loading import Sources
 from offline_rl.models.model import Model
 from offline_rl.runs.run import Run
 
@@ -47,10 +50,15 @@ def _actor(name: str, thing: Actor) -> Actor:
     return actor
 
 
-def reading_for(policy: Model | Actor) -> tuple[tuple[Space, Space] | None, list[str]]:
-    """The spaces and the entries that the logs are fitted to. A plain callable takes the logs as they are."""
-    if not isinstance(policy, Model | Agent):
-        return None, []
-    seen = policy.observation_space
-    keys = policy.config.kept_keys if isinstance(policy, Model) else list(seen) if isinstance(seen, Dict) else []
-    return (seen, policy.action_space), keys
+def logs_for(policy: Model | Actor, demos: Sources) -> Dataset:
+    """Under the policy's names and in its spaces. A plain callable takes the logs as they are."""
+    if isinstance(policy, Model):
+        logs = gather(
+            demos, (policy.observation_space, policy.action_space), policy.config.kept_keys, policy.data_names
+        )
+    elif isinstance(policy, Agent):
+        seen = policy.observation_space
+        logs = gather(demos, (seen, policy.action_space), list(seen) if isinstance(seen, Dict) else (), policy.names)
+    else:
+        logs = gather(demos)
+    return logs if isinstance(logs, Dataset) else Dataset.concatenate(list(pools(logs, whole_episodes=True)))

@@ -1,11 +1,15 @@
 """What the evaluated policy would have done at each logged step."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any, Self
 
 import numpy as np
 import torch
 from gymnasium.spaces import Box, Discrete, Space
 
+from offline_rl.acting.answers import Answers
 from offline_rl.acting.policy import Actor, Agent
 from offline_rl.core import spaces
 from offline_rl.core.batch import Batch, Tree, concatenate, leaves, take, tree_map
@@ -62,19 +66,36 @@ def _observations(episode: Batch) -> Tree:
     return concatenate([episode["obs"], take(episode["new_obs"], [episode.count - 1])])
 
 
+class _NamedVector(np.ndarray):
+    """An observation that a controller may index by position, or by the name of a column."""
+
+    by_name: Mapping[str, Any] = MappingProxyType({})
+
+    @classmethod
+    def of(cls, vector: np.ndarray, sources: list[tuple[str, str | None]]) -> Self:
+        named = vector.view(cls)
+        named.by_name = {column: label or x for (column, label), x in zip(sources, vector) if x or not label}
+        return named
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.by_name[key] if isinstance(key, str) else self.view(np.ndarray)[key]
+
+
 def _of_actor(actor: Actor, episode: Batch, logs: Dataset) -> Batch:
     """One call per observation, in their order. One answer is a fair draw even from a callable that explores."""
     obs, space, answers = _observations(episode), logs.action_space, []
     given = tree_map(np.copy, obs)  # a callable may change its argument
+    words, sources = Answers(space, logs.names), logs.names.obs_sources
     try:
         if hasattr(actor, "reset"):
             actor.reset()
         for row in range(episode.count + 1):
             if isinstance(actor, Agent):
                 before = (episode["rewards"][row - 1], take(episode["actions"], row - 1)) if row else ()
-                answer = actor.act(take(given, [row]), *before)
+                answer = actor.act(take(given, row), *before)
             else:
-                answer = actor(take(given, row))
+                seen = take(given, row)
+                answer = words.coded(actor(_NamedVector.of(seen, sources) if sources and seen.ndim else seen))
             answers.append(_as_action(answer, logs))
     except OfflineRLError:
         raise

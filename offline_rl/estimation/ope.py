@@ -12,11 +12,10 @@ from offline_rl.core import spaces
 from offline_rl.core.errors import DataError, OfflineRLError, suggestion, suggests_keywords, warn
 from offline_rl.core.seeding import borrowed_globals
 from offline_rl.data.dataset import Dataset
-from offline_rl.data.demos import gather, pools
 from offline_rl.data.loading import Sources
 from offline_rl.estimation import clipping, fitted_q, importance, support
 from offline_rl.estimation.bootstrap import Bootstrap, interval
-from offline_rl.estimation.candidates import Judged, candidates, reading_for
+from offline_rl.estimation.candidates import Judged, candidates, logs_for
 from offline_rl.estimation.endings import NEGLIGIBLE, discounted_returns, ending_notes, endings_of
 from offline_rl.estimation.logged import Choices, choices
 from offline_rl.models.model import Model
@@ -58,7 +57,7 @@ def ope(
         raise OfflineRLError("--checkpoints is for runs, and a callable has none.")
     results = []
     for group in groups:
-        logs, found = _logs_for(group[0].load(), demos), []
+        logs, found = logs_for(group[0].load(), demos), []
         for each in group:
             result = estimate(each.load(), logs, estimators, gamma, deterministic, fqe_updates, seed, not checkpoints)
             found.append({"run": each.name, "checkpoint": each.checkpoint, **result})
@@ -74,11 +73,6 @@ def ope(
         "ranked_by": shared[0],
         "runs": results,
     }
-
-
-def _logs_for(policy: Model | Actor, demos: Sources) -> Dataset:
-    logs = gather(demos, *reading_for(policy))
-    return logs if isinstance(logs, Dataset) else Dataset.concatenate(list(pools(logs, whole_episodes=True)))
 
 
 def _warn(checkpoints: list[dict[str, Any]]) -> None:

@@ -1,6 +1,7 @@
 """The model that every algorithm trains."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from offline_rl.core import imports, spaces
 from offline_rl.core.batch import Batch, Tree, take
 from offline_rl.core.errors import OfflineRLError, summary
+from offline_rl.core.names import Names
 from offline_rl.data.demos import Demos, gather
 from offline_rl.data.loading import Sources
 from offline_rl.models.chunks import ChunkHead
@@ -26,6 +28,8 @@ from offline_rl.readers.steps import BatchShape
 from offline_rl.readers.tensors import to_tensors
 
 Losses = dict[str, Tensor]
+# A subclass's constructor takes no names, and may already call make_reader.
+_names_of_new_model: ContextVar[Names] = ContextVar("names")
 
 
 class ModelOutput(NamedTuple):
@@ -50,6 +54,7 @@ class Model(nn.Module):
         super().__init__()
         self.config = config = config or ModelConfig()
         self.observation_space, self.action_space = spaces.narrowed(observation_space, config.kept_keys), action_space
+        self.data_names = _names_of_new_model.get(Names())
         self.preprocess = Preprocessor(self.observation_space, config)
         self.actor = self.build_tower(config.fcnet_hiddens, config.post_fcnet_hiddens)
         self.head: Any = (
@@ -241,17 +246,22 @@ class Model(nn.Module):
 
     def make_reader(self, input_files: Sources | Demos, batch_size: int = 256, seed: int | None = None) -> Reader:
         """A reader whose batches this model takes: fitted to its spaces, on its device, in sequences if need be."""
-        demos = gather(input_files, (self.observation_space, self.action_space), self.config.kept_keys)
+        demos = gather(input_files, (self.observation_space, self.action_space), self.config.kept_keys, self.data_names)
         needed = ("obs", "actions", "rewards") if self.is_recurrent else ("obs", "actions")
         columns = None if self.reads_whole_batch else needed
         return Reader(demos, batch_size, seed=seed, device=self.device, shape=self.batch_shape(), columns=columns)
 
 
-def build_model(observation_space: Space, action_space: Space, config: ModelConfig) -> Model:
-    custom = _custom_class(config)
-    if custom and issubclass(custom, Model):
-        return _construct(custom, config, observation_space, action_space, config).eval()
-    return Model(observation_space, action_space, config).eval()
+def build_model(
+    observation_space: Space, action_space: Space, config: ModelConfig, names: Names | None = None
+) -> Model:
+    custom, token = _custom_class(config), _names_of_new_model.set(names or Names())
+    try:
+        if custom and issubclass(custom, Model):
+            return _construct(custom, config, observation_space, action_space, config).eval()
+        return Model(observation_space, action_space, config).eval()
+    finally:
+        _names_of_new_model.reset(token)
 
 
 def overrides_forward(config: ModelConfig) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium.spaces import Space
 
 from offline_rl.core.environments import Environment
+from offline_rl.core.names import Names
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.demos import Demos, digest, gather
 from offline_rl.data.loading import Sources
@@ -25,9 +26,14 @@ class Demonstrations:
 
     @classmethod
     def read(
-        cls, sources: Sources, env: Environment | None, both: tuple[Space, Space] | None, obs_keys: list[str]
+        cls,
+        sources: Sources,
+        env: Environment | None,
+        both: tuple[Space, Space] | None,
+        obs_keys: list[str],
+        names: Names,
     ) -> Self:
-        data = gather(read_for(sources, env), both, obs_keys)
+        data = gather(read_for(sources, env), both, obs_keys, names)
         return cls(data, tuple(describe(sources)), digest(data))
 
 

@@ -1,19 +1,24 @@
 """Charts as data URIs."""
 
 import base64
+import contextlib
 import io
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator
+from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 from PIL import Image
 
 # Okabe and Ito's palette, which the colour-blind can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8c6d31")
 _STYLE: Any = {"svg.hashsalt": "", "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
+# Labels are users' text: no formulas, and drawn by the browser, which has every script's letters.
+_WITH_LABELS: Any = _STYLE | {"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none"}
 
 
 class Curve(NamedTuple):
@@ -68,6 +73,69 @@ def histogram(values: np.ndarray, unit: str, size: tuple[float, float] = (4.2, 2
         axes.yaxis.set_major_locator(MaxNLocator(3, integer=True))
         axes.yaxis.set_major_formatter(EngFormatter(sep=""))
         return _svg(figure)
+
+
+def against(logged: np.ndarray, own: np.ndarray) -> str:
+    with _axes(xlabel="Logged", ylabel="Policy") as (axes, figure):
+        span = [min(logged.min(), own.min()), max(logged.max(), own.max())]
+        axes.plot(span, span, color="#59616b", linewidth=1)
+        axes.scatter(logged, own, s=6, color=COLOURS[0], alpha=0.4, linewidths=0, rasterized=True)
+        return _svg(figure)
+
+
+def response(at: np.ndarray | list[str], actions: np.ndarray, span: tuple[float, float]) -> str:
+    """The mean of `actions[setting, state]` at each setting of an input, and their 10th to 90th percentile."""
+    (low, high), mean = np.percentile(actions, [10, 90], axis=1), actions.mean(1)
+    with _axes() as (axes, figure):
+        places = _places(axes, at)
+        if isinstance(at, list) or len(at) < 3:
+            axes.vlines(places, low, high, color=COLOURS[0], alpha=0.18, linewidth=14)
+            axes.plot(places, mean, "o", color=COLOURS[0])
+        else:
+            axes.fill_between(places, low, high, color=COLOURS[0], alpha=0.18, linewidth=0)
+            axes.plot(places, mean, color=COLOURS[0])
+        axes.update_datalim([(places[0], bound) for bound in span])  # one scale, so that a weak response looks weak
+        axes.autoscale_view()
+        axes.grid(alpha=0.25)
+        return _svg(figure)
+
+
+def shares(at: np.ndarray | list[str], choices: Sequence[tuple[str, np.ndarray]]) -> str:
+    """Each choice's share at each setting, stacked."""
+    with _axes(ylim=(0, 1)) as (axes, figure):
+        places, below = _places(axes, at), np.zeros(len(at))
+        width = 0.9 * (np.diff(places).min() if len(places) > 1 else 1)
+        for colour, (label, share) in zip(COLOURS, choices):
+            # A legend leaves out a label that starts with an underscore.
+            axes.bar(places, share, width, below, color=colour, label=f" {_short(label)}")
+            below = below + share
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        figure.legend(loc="outside right upper", frameon=False, handlelength=1, handletextpad=0.2)
+        return _svg(figure)
+
+
+@contextlib.contextmanager
+def _axes(**settings: Any) -> Iterator[tuple[Axes, Figure]]:
+    with matplotlib.rc_context(_WITH_LABELS), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure = Figure((4.2, 2.6), dpi=150, layout="constrained")
+        axes = figure.add_subplot(**settings)
+        axes.locator_params(nbins=5)
+        yield axes, figure
+
+
+def _places(axes: Axes, at: np.ndarray | list[str]) -> np.ndarray:
+    if not isinstance(at, list):
+        return at
+    slanted: Any = {"rotation": 30, "ha": "right"} if sum(map(len, at)) > 24 else {}
+    axes.set_xticks(range(len(at)), list(map(_short, at)), **slanted)
+    axes.set_xlim(-0.6, len(at) - 0.4)
+    return np.arange(len(at))
+
+
+def _short(label: str) -> str:
+    label = "".join(letter if letter.isprintable() else " " for letter in label)
+    return label if len(label) <= 16 else f"{label[:15]}\N{HORIZONTAL ELLIPSIS}"
 
 
 def image(pixels: np.ndarray) -> str:

@@ -11,15 +11,18 @@ import numpy as np
 from offline_rl.core.errors import OfflineRLError
 from offline_rl.core.options import dotted
 from offline_rl.reporting import charts
+from offline_rl.reporting.policy_sections import policy_section
 from offline_rl.reporting.sections import Gallery, Picture, Section, Table, shown
 from offline_rl.runs.run import Run
 
 _LEARNING = {
     "evaluation/return_mean": "Evaluated return",
     "evaluation/success_rate": "Success rate",
+    "fqe": "Value estimated from the logs",
     "episode_reward_mean": "Return while training",
     "imitation_weight": "Imitation weight",
 }
+_MOST_POLICIES = 4
 _RETURNS = ("evaluation/return_mean", "episode_reward_mean")
 
 
@@ -43,10 +46,12 @@ def run_sections(paths: Sequence[Path]) -> list[Section]:
         env = run.settings.get("env") or run.settings.get("demos_env_id") or "Runs without an environment"
         recipe = _choices(run) | {"demos": run.settings.get("demos_digest")}  # the same data may lie anywhere
         by_env.setdefault(env, {}).setdefault(json.dumps(recipe, sort_keys=True, default=str), []).append(run)
-    return [
+    sections = [
         _section(env, list(map(_Group, groups.values(), itertools.cycle(charts.COLOURS))))
         for env, groups in by_env.items()
     ]
+    firsts = (runs[0] for groups in by_env.values() for runs in groups.values())
+    return sections + list(itertools.islice(filter(None, map(policy_section, firsts)), _MOST_POLICIES))
 
 
 def _choices(run: Run) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What a page is made of. Users' text goes only here, where the template escapes it, and never into a picture."""
+"""What a page is made of. Users' text goes here, where the template escapes it. Pictures take only their labels."""
 
 from dataclasses import dataclass, field
 from typing import Any

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -11,12 +12,14 @@ import torch
 from gymnasium.spaces import Space
 
 from offline_rl.acting.evaluation import Evaluation, score
+from offline_rl.acting.inputs import Inputs
 from offline_rl.acting.model_policy import ModelPolicy
 from offline_rl.acting.policy import Agent
 from offline_rl.acting.video import check_video_path, filming
 from offline_rl.core import files, imports, spaces
 from offline_rl.core.environments import Environment, EnvLike, is_registered, make_env
 from offline_rl.core.errors import OfflineRLError, suggests_keywords
+from offline_rl.core.names import Names
 from offline_rl.core.options import read_toml
 from offline_rl.models.config import ModelConfig
 from offline_rl.models.model import Model, build_model
@@ -24,6 +27,8 @@ from offline_rl.runs import tensor_files
 
 FORMAT_VERSION = 2
 FROZEN = "frozen.safetensors"
+NAMES = "names.json"
+SAMPLE = "sample.safetensors"
 Checkpoint = Literal["best", "last"] | int
 Row = dict[str, Any]
 
@@ -57,6 +62,23 @@ class Run:
             return spaces.from_json(described["observation_space"]), spaces.from_json(described["action_space"])
         except (OSError, ValueError, KeyError) as error:
             raise OfflineRLError(f"{self.path / 'spaces.json'} is missing or damaged ({error}).") from None
+
+    @functools.cached_property
+    def names(self) -> Names:
+        """Of the inputs and the actions, as `obs` and `actions`, and the `labels` of those that are text."""
+        path = self.path / NAMES
+        try:
+            names = Names.from_json(json.loads(path.read_bytes())) if path.exists() else Names()
+        except (ValueError, TypeError, AttributeError) as error:
+            raise OfflineRLError(f"{path} is damaged ({error}). Copy the run again.") from None
+        for own, space in zip((names.obs, names.actions), self.spaces):
+            if own and (space.shape is None or len(own) != math.prod(space.shape)):
+                raise OfflineRLError(f"{path} has {len(own)} names for {space}. Copy the run again.")
+        return names
+
+    def sample(self) -> dict[str, Any]:
+        """What `runs.sample` kept of the logs, if anything."""
+        return tensor_files.load(self.path / SAMPLE) if (self.path / SAMPLE).exists() else {}
 
     @property
     def has_custom_policy(self) -> bool:
@@ -115,7 +137,7 @@ class Run:
         if self.has_custom_policy:
             raise OfflineRLError(f"{self.path} holds a user-written policy, not a model. Use load_policy.")
         with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random numbers alone
-            model = build_model(*self.spaces, ModelConfig.build(self.options["model"]))
+            model = build_model(*self.spaces, ModelConfig.build(self.options["model"]), self.names)
         try:
             model.load_state_dict(self.weights(checkpoint)["model"])
         except RuntimeError as error:
@@ -136,10 +158,10 @@ class Run:
 
     def load_policy(self, checkpoint: Checkpoint = "best") -> Agent:
         if not self.has_custom_policy:
-            return ModelPolicy(self.load_model(checkpoint)).agent()
+            return ModelPolicy(self.load_model(checkpoint)).agent(self.sample().get("ranges"))
         policy = imports.resolve(self.settings["algorithm"])(*self.spaces, **self.options["policy_config"])
         policy.set_weights(self.weights(checkpoint)["policy"])
-        return Agent(policy, *self.spaces)
+        return Agent(policy, *self.spaces, inputs=Inputs(self.spaces[0], self.names, allows_nan=True))
 
 
 def checkpoint_path(run: Path, steps: int) -> Path:
@@ -156,7 +178,7 @@ def is_run(path: Path) -> bool:
 def load_policy(run: str | Path | Run, checkpoint: Checkpoint = "best") -> Agent:
     """A run's policy: `policy.reset()` starts an episode, and `policy(obs)` gives the deterministic action.
 
-    `checkpoint` is "best", "last" or a step count.
+    `policy.predict(table)` answers many unrelated observations. `checkpoint` is "best", "last" or a step count.
     """
     return Run(Path(run)).load_policy(checkpoint)
 

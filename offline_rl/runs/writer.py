@@ -15,8 +15,9 @@ from torch import Tensor
 
 from offline_rl.core import files, imports, spaces
 from offline_rl.core.errors import OfflineRLError
+from offline_rl.core.names import Names
 from offline_rl.runs import tensor_files
-from offline_rl.runs.run import FROZEN, Row, Run, checkpoint_path, is_run
+from offline_rl.runs.run import FROZEN, NAMES, SAMPLE, Row, Run, checkpoint_path, is_run
 
 STATE = "state.safetensors"
 _INCOMING = ".incoming"
@@ -37,10 +38,18 @@ class RunWriter:
     """The state file is the point of commitment. It holds the latest row, so that row can be written again."""
 
     def __init__(
-        self, path: Path, config: str, both: tuple[Space, Space], state: dict[str, Any] | None, tensorboard: bool
+        self,
+        path: Path,
+        config: str,
+        both: tuple[Space, Space],
+        names: Names,
+        sample: dict[str, Any] | None,
+        state: dict[str, Any] | None,
+        tensorboard: bool,
     ) -> None:
         """Carries on from the `state` that the folder holds. Without one, the first save replaces what is there."""
         self.path, self._is_new = path, state is None
+        self._names, self._sample = names, sample
         self._board: Any = None
         self._has_board = tensorboard or (state is not None and (path / "tensorboard").exists())
         rows = [] if state is None else [*Run(path).metrics()[: state["rows"]], *filter(None, [state["row"]])]
@@ -65,6 +74,10 @@ class RunWriter:
             self.path.mkdir(parents=True, exist_ok=True)
             with files.replacing(self.path / _INCOMING) as staged:
                 self._describe(staged, [])
+                if self._names:
+                    files.write_whole(staged / NAMES, json.dumps(self._names.to_json()).encode())
+                if self._sample:
+                    tensor_files.save(staged / SAMPLE, self._sample)
                 if frozen:
                     tensor_files.save(staged / FROZEN, {tensor_files.fingerprint(x): x for x in frozen})
                 self._commit(staged, steps, weights, state, row)
@@ -122,7 +135,8 @@ def move_in(path: Path) -> None:
     """Replace the files of the old run, and no others, by those of an incoming one. After a kill, call it again."""
     incoming = path / _INCOMING
     if (incoming / "config.toml").exists():  # it moves first, so until then all that is here is old
-        for old in (path / STATE, path / FROZEN, *_checkpoint_files(path), path / "metrics.jsonl", *path.glob(_EVENTS)):
+        named = (path / name for name in (STATE, FROZEN, NAMES, SAMPLE))
+        for old in (*named, *_checkpoint_files(path), path / "metrics.jsonl", *path.glob(_EVENTS)):
             old.unlink(missing_ok=True)
         with contextlib.suppress(OSError):
             (path / "tensorboard").rmdir()

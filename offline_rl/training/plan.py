@@ -16,6 +16,7 @@ from offline_rl.core import spaces
 from offline_rl.core.batch import named_leaves
 from offline_rl.core.environments import Environment, env_spaces
 from offline_rl.core.errors import OfflineRLError, warn
+from offline_rl.core.names import Names
 from offline_rl.core.options import dotted
 from offline_rl.core.seeding import derive_seed
 from offline_rl.data.demos import Demos, check_legal
@@ -50,6 +51,8 @@ class Request:
     compile: bool
     spaces: tuple[Space, Space] | None = None
     """Those to take where there is no environment, if not the data's."""
+    names: Names | None = None
+    """Those to align the data to, if not the ones of `init`."""
     reads_for_env: bool = True
     """Whether files are read for the environment, whose spaces and time limit settle what they leave open."""
 
@@ -72,6 +75,7 @@ class Plan:
     team: Team = ALONE
     resumed_at: int | None = None
     """The step from which a stopped run goes on."""
+    names: Names = dataclasses.field(default_factory=Names)
 
     @property
     def acting_seed(self) -> int:
@@ -116,10 +120,11 @@ def make_plan(request: Request, team: Team = ALONE) -> Plan:
         _check_support(name, kind, both[1])
     if init and both:
         spaces.check_fit(f"The run {init.path}", init.spaces, both)
+    names = request.names or (init.names if init else Names())
     demos = (
         None
         if request.demos is None
-        else Demonstrations.read(request.demos, env if request.reads_for_env else None, both, seeing.kept_keys)
+        else Demonstrations.read(request.demos, env if request.reads_for_env else None, both, seeing.kept_keys, names)
     )
     data = demos.data if demos else None
     if both is None:
@@ -142,9 +147,10 @@ def make_plan(request: Request, team: Team = ALONE) -> Plan:
         _check_demos(request, kind, config, data)
     _warn_of_idle_options(config, task, given, dotted(kind.Config().as_dict()) | defaults)
     device = hardware.choose_device(request.device, config, task, team)
-    return Plan(
+    plan = Plan(
         name, kind, env, task, demos, config, request.seed or 0, device, init, request.compile, request.ray, team
     )
+    return dataclasses.replace(plan, names=names if data is None else data.names)
 
 
 def _check_request(request: Request, source: Source, team: Team) -> None:

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def prepare_model(plan: Plan, demos: Demos | None) -> Model:
-    model = build_model(*plan.spaces, plan.config.model)
+    model = build_model(*plan.spaces, plan.config.model, plan.names)
     if plan.init:
         carry_policy(model, plan.init)
     if demos is not None:

@@ -72,6 +72,7 @@ def plan_the_rest(run: Run, steps_done: int | None, request: Request, team: Team
         workers=workers_before if request.workers is None else request.workers,
         options=options | dict(request.options),
         spaces=run.spaces if steps_done is not None else None,
+        names=run.names if steps_done is not None else None,
     )
     plan, settings = _plan_with_same_demos(run, complete, team)
 

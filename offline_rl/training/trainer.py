@@ -20,6 +20,7 @@ from offline_rl.core.schedules import crosses
 from offline_rl.data.loading import Sources
 from offline_rl.learning.team import Team
 from offline_rl.runs.run import Row, Run, is_run
+from offline_rl.runs.sample import sample_of
 from offline_rl.runs.writer import (
     STATE,
     RunWriter,
@@ -231,7 +232,13 @@ class Trainer:
         self._resume, self._overwrite = True, False  # for a further loop
 
     def _open_writer(self) -> RunWriter:
-        self._writer = RunWriter(self._out, self._config_text, self._plan.spaces, self._state, self._tensorboard)
+        plan, sample = self._plan, None
+        if self._state is None and plan.demos and not plan.kind.source.is_online:  # others go where no logs do
+            earlier = plan.init.sample().get("ranges", {}) if plan.init else {}
+            sample = sample_of(plan.demos.data, bool(plan.names), earlier)
+        self._writer = RunWriter(
+            self._out, self._config_text, plan.spaces, plan.names, sample, self._state, self._tensorboard
+        )
         self._stack.callback(self._writer.close)
         return self._writer
 

@@ -36,7 +36,7 @@ class GradientWorker:
     def __init__(self, plan: Plan, number: int, learner: Learner | None = None) -> None:
         if learner is None:
             seed_globals(derive_seed(plan.acting_seed, "worker", number))
-            algorithm = build_algorithm(plan, build_model(*plan.spaces, plan.config.model))
+            algorithm = build_algorithm(plan, build_model(*plan.spaces, plan.config.model, plan.names))
             learner = Learner(
                 algorithm,
                 plan.task.steps,
