@@ -18,7 +18,7 @@ _OPENED_GROUPS = {"next/": "next.", "collector/": "collector.", "meta/episode_":
 def read(columns: dict[str, Column], file: str, reading: Reading) -> Iterator[Fragment]:
     counters = buffers.counters(columns)
     columns = {
-        _opened(name): column
+        _opened(name, reading): column
         for name, column in columns.items()
         if column.shape and name not in counters and not name.startswith("metadata/")
     }
@@ -50,8 +50,14 @@ def read(columns: dict[str, Column], file: str, reading: Reading) -> Iterator[Fr
             yield Fragment(Batch(as_column(nested(part))), Place(file, "row", int(numbers[0])), numbers)
 
 
-def _opened(name: str) -> str:
-    """The members of some groups are columns in their own right."""
+def _opened(name: str, reading: Reading) -> str:
+    """The members of some groups are columns in their own right, as are those of a group that `--map` reaches into."""
+    mapped = (
+        x for theirs in reading.options.columns.values() for x in ([theirs] if isinstance(theirs, str) else theirs)
+    )
+    paths = [column_names.simplified(path) for listed in mapped for path in listed.split(",")]
+    if any(path.startswith(column_names.simplified(name.partition("/")[0]) + ".") for path in paths):
+        return name.replace("/", ".")
     group = next((group for group in _OPENED_GROUPS if name.startswith(group)), "")
     return _OPENED_GROUPS.get(group, "") + name.removeprefix(group)
 

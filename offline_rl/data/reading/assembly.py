@@ -110,7 +110,9 @@ class Assembler:
         numbers = np.full(count, fragment.place.number) if fragment.numbers is None else fragment.numbers
         origins = {SERIAL: serials, FILE: np.full(count, len(self.files) - 1, np.int32), NUMBER: numbers}
         origins |= {name: batch.get(name, none) for name in (LONE_DONE, MAYBE_DISCRETE, dialects.FINAL)}
-        origins |= {_HAS_T: ~none if "t" in batch else none, fillers.RESET: self.resets(fragment)}
+        origins |= {_HAS_T: ~none if "t" in batch else none}
+        resets = self.resets(fragment)
+        origins |= {fillers.RESET: resets} if self.reading.assumes("autoreset") else {}
         return Batch(defaults | batch.without("episode_starts") | origins)
 
     def _release(self, final: bool) -> Iterator[Chunk]:

@@ -150,7 +150,8 @@ class Resets:
         """Which rows look like such a step."""
         batch = fragment.batch
         markers = batch.select("terminateds", "truncateds")
-        if not markers:
+        is_recorded = fragment.is_ours or fragment.from_rllib  # by collectors that know of resets
+        if not markers or (is_recorded and not self.reading.assumes("autoreset")):
             return np.zeros(batch.count, bool)
         ended = np.logical_or.reduce(list(markers.values()))
         carried = bool(self.last_row) and self.file == fragment.place.file and not fragment.starts_anew

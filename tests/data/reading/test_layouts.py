@@ -320,6 +320,16 @@ def test_notes_beside_a_group_per_episode(prefix):
         check(write("h5", groups(prefix) | {f"{side}returns": [1, 2, 3], f"{side}config/seed": 1}))
 
 
+@pytest.mark.parametrize("kind", ["h5", "npz", "zarr"])
+def test_map_reaches_into_groups_of_arrays(kind):
+    frames = RNG.integers(256, size=(16, 8, 8, 3), dtype=np.uint8)
+    arrays = {"robot/arm/pose": OBS, "robot/command": ACTIONS, "robot/top": frames, "reward": REWARDS}
+    path = write(kind, arrays | {"episode_ends": ENDS})
+    check(path, whole=False, columns={"obs": "robot/arm/pose", "actions": "robot.command"})
+    both = offline_rl.load(path, columns={"obs": "robot/arm/pose,robot/top", "actions": "robot/command"})
+    assert_same(both["obs"], {"robot": {"arm": {"pose": OBS}, "top": frames}})
+
+
 def test_robomimic_splits():
     splits = {"mask/train": [b"demo_0", b"demo_2"], "mask/valid": [b"demo_1"], "mask/fast": [b"demo_0"]}
     assert check(write("h5", groups("data/demo") | splits))["split"][ENDS - 1].tolist() == [
