@@ -144,7 +144,7 @@ class Resets:
         self.reading = reading
         self.file, self.last_row = "", Batch()
         self.steps = self.unpaid = self.after_ends = self.like_resets = 0
-        self.saw_terminal_start = False
+        self.saw_terminal_start = self.first_step_pays = False
 
     def __call__(self, fragment: Fragment) -> np.ndarray:
         """Which rows look like such a step."""
@@ -161,6 +161,8 @@ class Resets:
         if carried:
             like_resets = np.append(self._like_resets(self.last_row, batch, np.array([0])), like_resets)
             rows = np.append(0, rows)
+        if self.file != fragment.place.file or fragment.starts_anew:
+            self.first_step_pays |= not unpaid[0]
         self.file = fragment.place.file
         self.last_row = batch.select(*markers, "new_obs").rows([-1]) if ended[-1] else Batch()
         self.steps, self.unpaid = self.steps + batch.count, self.unpaid + int(unpaid.sum())
@@ -181,7 +183,7 @@ class Resets:
         return alike
 
     def doubt(self) -> None:
-        """Once all rows are seen. Sparse rewards are mostly 0, so that alone shows nothing."""
+        """Once all rows are seen. A reward of 0 shows nothing where rewards are sparse, or every episode begins so."""
         if (
             self.reading.assumes("autoreset", "previous-action", "as-is")
             or not self.after_ends
@@ -189,7 +191,7 @@ class Resets:
         ):
             return
         chance = ((self.unpaid - self.after_ends + 1) / (self.steps - self.after_ends + 1)) ** self.after_ends
-        if chance < 0.01 or self.saw_terminal_start:
+        if (chance < 0.01 and self.first_step_pays) or self.saw_terminal_start:
             message = (
                 "every row after an end looks like one on which a vector environment only resets, which is no step. "
                 "Leave those out with --assume autoreset, or say that they are steps with --assume as-is"

@@ -292,6 +292,14 @@ def test_rows_on_which_an_environment_only_resets(kind):
     check(path, assume="autoreset")
 
 
+def test_resets_show_in_the_rewards_unless_every_episode_begins_unpaid():
+    arrays = {name: np.tile(x.T, 3).T for name, x in WHOLE.items() if name != "next_obs"}
+    starts = np.roll(np.tile(LAST, 3), 1)
+    assert offline_rl.load(write("npz", arrays | {"rewards": 1.0 - starts})).episodes == 9
+    starts[0] = False
+    doubted(write("npz", arrays | {"rewards": 1.0 - starts}), "--assume autoreset")
+
+
 def test_terminations_at_the_time_limit():
     episodes = [{"obs": np.ones((201, 3)).tolist(), "acts": [[0.5]] * 200, "rews": [-1] * 200, "terminal": True}]
     pd.DataFrame(episodes).to_parquet("a.parquet")
