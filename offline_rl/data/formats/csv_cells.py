@@ -1,6 +1,5 @@
 """From columns of text to numbers, flags and structures. No cell is ever evaluated as code."""
 
-import ast
 import collections
 import contextlib
 import math
@@ -18,6 +17,7 @@ from offline_rl.data import column_names, objects
 from offline_rl.data.formats import numerals, values
 from offline_rl.data.formats.fragments import BadRows, Fragment
 from offline_rl.data.formats.numerals import is_filled, matches
+from offline_rl.data.formats.printed import parse_printed
 from offline_rl.data.formats.records import column_of
 from offline_rl.data.formats.tables import clock_columns
 from offline_rl.data.read_options import Place, Reading
@@ -27,8 +27,6 @@ _CODE = r"^(0[0-9]+|[0-9]{19,})$"  # as a number, 007 or a very long code would 
 _DATA = re.compile(r"[^a-df-z%°]*[0-9][^a-df-z%°]*|.*[0-9][:.][0-9].*", re.IGNORECASE)  # m3/h is no such cell
 _ROWS_OF_UNITS = 3
 _NEEDS_APOSTROPHE = re.compile(r"[-=+@'\s\[({0-9.]|[A-Za-z_][\w.]*\(|(true|false|nan|inf|infinity)\s*$", re.IGNORECASE)
-_WRAPPERS = r"array|tensor|u?int\d+|float\d+"
-_WORDS = {"true": True, "false": False, "null": None, "nan": math.nan, "inf": math.inf, "infinity": math.inf}
 
 
 class CellParser:
@@ -91,8 +89,10 @@ class CellParser:
             return column_of(numerals.converted(cells, _id).tolist())
         if role in ("terminateds", "truncateds", "dones", "episode_starts"):
             return numerals.converted(cells, lambda cell: re.sub(r"[.,]0+$|[\[\]]", "", cell.strip()))
-        tolerant = self.reading.options.missing != "refuse"
-        if tolerant and not is_code and is_plain.mean() > (0 if role in _NUMERIC else 0.5):
+        if self.reading.options.missing != "refuse" and role in _NUMERIC:
+            self._refuse_doubtful_marks(cells, ~is_plain, name)
+        tolerant = self.reading.options.missing != "refuse" and not is_code
+        if tolerant and is_plain.mean() > (0 if role in _NUMERIC else 0.5):
             return numerals.numbers_or_nan(cells, self.decimal_mark, (is_plain, plain))
         if role in _NUMERIC:
             return self._numeric(cells, name, may_be_text=role in column_names.VECTORS and not is_plain.any())
@@ -109,9 +109,22 @@ class CellParser:
             return column_of([self._value_or_none(cell) for cell in cells.to_pylist()])
         for row in np.flatnonzero(matches(cells, r"(?s)\[.*\.\.\."))[:1]:
             raise BadRows({row: f"{name} was shortened with '...' and has lost numbers. Save arrays as lists"})
-        doubt = "a number, or is one whose comma could mark either decimals or thousands"
-        expected = f"a number (this file's decimal mark is '{self.decimal_mark}')" if self.decimal_mark else doubt
-        return column_of(values.each(self._value, cells.to_pylist(), name, expected))
+        return column_of(values.each(self._value, cells.to_pylist(), name, self._expected()))
+
+    def _refuse_doubtful_marks(self, cells: pa.ChunkedArray, is_odd: np.ndarray, name: str) -> None:
+        """A number with a point or a comma in the wrong place is not missing, and must not be dropped as if it were."""
+        odd = numerals.chosen(cells, is_odd)
+        doubtful = matches(odd, r"^\s*[-+]?[0-9]+([.,][0-9]+)+\s*$")
+        try:
+            values.each(self._value, numerals.chosen(odd, doubtful).to_pylist(), name, self._expected())
+        except BadRows as bad:
+            rows = np.flatnonzero(is_odd)[doubtful]
+            raise BadRows({int(rows[row]): message for row, message in bad.messages.items()}) from None
+
+    def _expected(self) -> str:
+        if self.decimal_mark:
+            return f"a number (this file's decimal mark is '{self.decimal_mark}')"
+        return "a number, or is one whose comma could mark either decimals or thousands"
 
     def _value(self, cell: str) -> Any:
         try:
@@ -147,33 +160,3 @@ def _text(cell: str) -> str:
 def escaped(text: str) -> str:
     """Text as a cell that no spreadsheet runs as a formula, and that this parser takes for no number or structure."""
     return f"'{text}" if _NEEDS_APOSTROPHE.match(text) else text
-
-
-def parse_printed(cell: str, max_depth: int) -> Any:
-    """JSON, or what Python, NumPy or torch print for lists, tuples, dicts and arrays."""
-    if "[" * (max_depth + 1) in cell:
-        raise ValueError
-    with contextlib.suppress(ValueError, RecursionError):
-        return objects.parse_json(cell)
-    gaps = r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|;|(?<=[\w.\])])\s+(?=[-+\w.\[(])"""  # NumPy prints no commas
-    try:
-        return _literal(ast.parse(re.sub(gaps, lambda found: found[1] or ",", cell), mode="eval").body)
-    except (SyntaxError, RecursionError, MemoryError, LookupError):
-        raise ValueError from None
-
-
-def _literal(node: ast.AST | None) -> Any:
-    match node:
-        case ast.Constant(value=int() | float() | str() | None as value):
-            return value
-        case ast.List(items) | ast.Tuple(items):
-            return [_literal(item) for item in items]
-        case ast.Dict(keys, members):
-            return dict(zip(map(_literal, keys), map(_literal, members)))
-        case ast.UnaryOp(ast.USub() | ast.UAdd() as sign, operand):
-            return -_literal(operand) if isinstance(sign, ast.USub) else +_literal(operand)
-        case ast.Call(ast.Name(name) | ast.Attribute(attr=name), [content]) if re.fullmatch(_WRAPPERS, name):
-            return _literal(content)
-        case ast.Name(word) | ast.Attribute(attr=word):
-            return _WORDS[word.lower().rstrip("_")]
-    raise ValueError

@@ -63,6 +63,7 @@ def decimal_mark(columns: Iterable[Cells]) -> str:
 def number(cell: str, mark: str) -> int | float:
     """`mark` is the decimal mark, or empty where it is not known. Then a comma is refused."""
     cell = re.sub(rf"^\(([0-9]+([.{mark}][0-9]+)?)\)$", r"-\1", cell.strip())  # an accountant's negative
+    cell = re.sub(r"^([0-9][0-9.,]*)-$", r"-\1", cell)  # and SAP's
     if cell.lower() in ("true", "false"):
         return cell.lower() == "true"
     cell = cell.removeprefix("'").replace("\u2212", "-")

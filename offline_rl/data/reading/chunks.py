@@ -14,12 +14,13 @@ from offline_rl.data import alignment
 from offline_rl.data.episode_set import AnySet, DistinctIds, EpisodeSet
 from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.read_options import Place, Reading, ReadOptions
-from offline_rl.data.reading import logs, recognition
+from offline_rl.data.reading import recognition
 from offline_rl.data.reading.assembly import Assembler, Chunk
 from offline_rl.data.reading.checks import non_finite
 from offline_rl.data.reading.columns import check_actions, named
 from offline_rl.data.reading.dialects import translate
 from offline_rl.data.reading.fitting import fit, has_other_units, with_keys_sorted, with_obs_keys
+from offline_rl.data.reading.logs import stretches
 
 
 def read_chunks(paths: Sequence[str], reading: Reading, budget: float) -> Iterator[Chunk]:
@@ -38,7 +39,7 @@ def read_chunks(paths: Sequence[str], reading: Reading, budget: float) -> Iterat
 
 
 def _fragments(path: str, reading: Reading) -> Iterator[Fragment]:
-    return logs.prepared(recognition.read(path, reading), reading, without_credentials(path))
+    return stretches.prepared(recognition.read(path, reading), reading, without_credentials(path))
 
 
 def _all_names(paths: Sequence[str], options: ReadOptions) -> Names:

@@ -15,8 +15,8 @@ from offline_rl.data.formats.fragments import Fragment, check_lengths
 from offline_rl.data.formats.tables import clock_columns, table_fragments
 from offline_rl.data.header import Header
 from offline_rl.data.read_options import Place, Reading, ReadOptions
-from offline_rl.data.reading import logs
 from offline_rl.data.reading.chunks import assemble, joined, sound_datasets
+from offline_rl.data.reading.logs import stretches
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -89,6 +89,8 @@ def _fragment(batch: Batch, name: str, known: Header, is_ours: bool) -> Fragment
 
 def _dataset(fragments: Iterable[Fragment], reading: Reading, name: str) -> EpisodeSet:
     return joined(
-        list(sound_datasets(assemble(logs.prepared(fragments, reading, name), reading, float("inf")), reading, name)),
+        list(
+            sound_datasets(assemble(stretches.prepared(fragments, reading, name), reading, float("inf")), reading, name)
+        ),
         [name],
     )

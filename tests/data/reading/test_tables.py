@@ -290,3 +290,16 @@ def test_nanoseconds_come_through(suffix):
     log(episode=0).assign(Time=stamps).to_parquet("a.parquet")
     offline_rl.convert("a.parquet", f"b.{suffix}", columns=COLUMNS)
     assert [stamp.value for stamp in offline_rl.load(f"b.{suffix}")["Time"]] == [stamp.value for stamp in stamps]
+
+
+def test_a_number_that_could_be_read_two_ways_is_not_taken_for_a_missing_one():
+    with pytest.raises(DataError, match=r"line 3: Valve holds '1,234'.*decimals or thousands"):
+        load(log(range(3), Valve=["Bad", "1,234", "12"]).assign(**{"Temp [°C]": 1}), missing="cut")
+    assert load(log(range(2), Valve=["0.5-", "(1.5)"]), missing="cut")["actions"].tolist() == [[-0.5], [-1.5]]
+
+
+def test_a_spreadsheets_day_numbers_are_not_taken_for_seconds():
+    frame = log().assign(Time=46_000 + np.arange(6) / 1440)
+    with pytest.raises(DataError, match="may not be seconds"):
+        load(frame, every="2min")
+    assert load(frame, every=2 / 1440).steps == 3

@@ -1,4 +1,4 @@
-"""Tables as systems export them: what `--time`, `--every`, `--missing` and `--reward` do to a file's rows."""
+"""From a file's rows to unbroken stretches: what `--time`, `--every`, `--missing` and `--reward` do."""
 
 import dataclasses
 from collections.abc import Iterable, Iterator
@@ -10,8 +10,9 @@ from offline_rl.core.errors import DataError
 from offline_rl.data import column_names
 from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.read_options import Changes, Place, Reading
-from offline_rl.data.reading import dialects, timeline
-from offline_rl.data.reading.log_table import LogTable
+from offline_rl.data.reading import dialects
+from offline_rl.data.reading.logs import timeline
+from offline_rl.data.reading.logs.log_table import LogTable
 
 _ENDS = ("terminateds", "truncateds", "dones")
 
@@ -172,10 +173,10 @@ class _Log:
         every, has_unit = self.options.interval
         if every and not has_unit and not self.table.times.is_count:
             raise DataError(f"--every {self.options.every} needs a unit, as in 30s or 5min")
-        if every and has_unit and self.table.times.is_count and self.steady[self.rows].max() > 1e11:
-            raise DataError(
-                "its times are numbers that are too large for seconds. Give --every as a number of their unit"
-            )
+        latest = self.steady[self.rows].max()
+        may_be_days = 20_000 < latest < 80_000 and self.usual < 1  # as a spreadsheet counts them
+        if every and has_unit and self.table.times.is_count and (latest > 1e11 or may_be_days):
+            raise DataError("its times are numbers that may not be seconds. Give --every as a number of their own unit")
         if every and every < 0.9 * self.usual < np.inf:
             raise DataError(
                 f"--every {self.options.every} is shorter than the usual interval of its rows, {self.usual:g}"

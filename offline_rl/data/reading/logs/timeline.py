@@ -59,5 +59,6 @@ def misses(times: np.ndarray, usual: float, every: float | None) -> np.ndarray:
 
 def slots(times: np.ndarray, usual: float, every: float) -> np.ndarray:
     """The interval that each time falls into. Edges lie between rows, so that jitter moves none across."""
-    usual = min(usual, every)
-    return np.floor((times - times[0] % usual + usual / 2) / every)
+    step = every / max(round(every / usual), 1)
+    phase = (times[0] + step / 2) % step - step / 2
+    return np.floor((times - phase + step / 2) / every)

@@ -1,0 +1,1 @@
+"""Tables as systems export them: times, outages, missing values and reward formulas."""
