@@ -19,6 +19,7 @@ def test_code_blocks_run(page):
     Path("datasets").symlink_to(ROOT / "datasets")
     for language, code in re.findall(r"```(python|sh)\n(.*?)```", page.read_text(), re.DOTALL):
         code = re.sub(r"(steps[= ])[0-9_]{4,}", r"\g<1>200", code)
+        code = re.sub(r"fqe_updates=\d+", "fqe_updates=5", code)
         if language == "python":
             exec(code, {"__name__": page.stem})
             continue

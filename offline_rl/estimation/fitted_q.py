@@ -28,6 +28,7 @@ from offline_rl.readers.tensors import to_tensors
 _TABLE_RESAMPLES = 200
 _REFITS = 8
 _UPDATES_PER_BACKUP = 10
+_OUT_OF_REACH = 1e-3
 
 
 class Fit(NamedTuple):
@@ -63,9 +64,12 @@ def fit(
     if table:
         found = _by_table(table, gamma, horizon, bootstrap, _TABLE_RESAMPLES * intervals)
     else:
+        has_cuts = bool(endings.cut.any())
+        if horizon and gamma**horizon < _OUT_OF_REACH:  # a network would only pick up noise from the time left
+            horizon, has_cuts = None, True
         counts = np.concatenate(list(bootstrap.blocks(_REFITS * intervals)))
         with borrowed_globals(seed):  # every policy gets the same first weights and the same batches
-            found = _by_network(logs, choices, gamma, horizon, bool(endings.cut.any()), counts, updates)
+            found = _by_network(logs, choices, gamma, horizon, has_cuts, counts, updates)
     return found._replace(notes=notes + found.notes)
 
 

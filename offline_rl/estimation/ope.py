@@ -134,7 +134,7 @@ def estimate(
     if not isinstance(policy, Model) and chosen.clipped is not None and chosen.clipped.mean() > NEGLIGIBLE:
         notes.append(f"{chosen.clipped.mean():.0%} of the policy's actions are clipped to {logs.action_space}.")
     notes += ending_notes(logs, endings, gamma, names)
-    if logs.episodes < _FEW_EPISODES:
+    if logs.episodes < _FEW_EPISODES and any(each["interval"] for each in estimates.values()):
         notes.append(f"With only {logs.episodes} episodes, the intervals are too narrow.")
     return {
         "estimates": {name: estimates[name] for name in names},

@@ -47,6 +47,6 @@ def sample_of(demos: Demos, with_steps: bool, earlier: Ranges) -> dict[str, Any]
 def _range(extremes: np.ndarray, rows: np.ndarray) -> dict[str, np.ndarray]:
     """Far is well beyond the extremes, which spares rare flags, and four deviations out, which spares small logs."""
     least, most, mean, std = extremes.min(0, keepdims=True), extremes.max(0, keepdims=True), rows.mean(0), rows.std(0)
-    margin = np.maximum(std, (most - least) / 10) + 1e-6 * np.abs(mean)
+    margin = np.maximum(std / 2, (most - least) / 20) + 1e-6 * np.abs(mean)
     low, high = np.minimum(least - margin, mean - 4 * std), np.maximum(most + margin, mean + 4 * std)
     return {"min": least, "max": most, "low": low, "high": high}

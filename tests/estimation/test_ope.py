@@ -197,6 +197,11 @@ def test_an_endless_return_is_counted_as_far_as_the_logs_go(network):
     assert values(found)["fqe"] == pytest.approx(11, rel=0.05) and "may never end" in found["warnings"][0]
 
 
+def test_a_time_limit_beyond_the_discounts_reach_is_a_cut_like_any_other():
+    found = estimates(coin(), steady([700] * 3, network=True), ["fqe"], gamma=0.99)
+    assert values(found)["fqe"] == pytest.approx(100, rel=0.01)
+
+
 def test_one_cut_episode_does_not_shorten_the_others():
     data = steady([2, 3, 4, 5] * 30 + [1], [True] * 120 + [False])
     found = estimates(coin(), data, ["fqe"], gamma=1.0)
