@@ -6,7 +6,7 @@ import inspect
 import traceback
 import warnings
 from collections.abc import Callable, Iterable
-from typing import ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar, get_args
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -40,15 +40,19 @@ def plainly_spelt(word: str) -> str:
 
 
 def suggests_keywords(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """Make the TypeError for an unknown keyword propose the one that was meant."""
-    known = [name for name in inspect.signature(function).parameters if name != "self"]
+    """Make the error for an unknown keyword propose the one that was meant. Any `**options` must be an `Unpack`."""
+    parameters = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
+    known = [each.name for each in parameters if each.kind is not each.VAR_KEYWORD]
+    reading = [get_args(each.annotation)[0] for each in parameters if each.kind is each.VAR_KEYWORD]
+    known += [name for options in reading for name in options.__annotations__]
+    kind = DataError if reading else TypeError  # as without this check
 
     @functools.wraps(function)
     def checked(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         for name in (name for name in kwargs if name not in known):
             hint = suggestion(name, known) or f" It takes {', '.join(known)}."
             hint += f" An option goes into options={{{name!r}: ...}}." * ("options" in known)
-            raise TypeError(f"{function.__qualname__}() got an unexpected keyword argument '{name}'.{hint}")
+            raise kind(f"{function.__qualname__}() got an unexpected keyword argument '{name}'.{hint}")
         return function(*args, **kwargs)
 
     return checked

@@ -9,7 +9,7 @@ from typing import Any, Unpack
 import jinja2
 
 from offline_rl.core import addresses, files
-from offline_rl.core.errors import OfflineRLError
+from offline_rl.core.errors import OfflineRLError, suggests_keywords
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.loading import Source, Stream, listed
 from offline_rl.data.read_options import ReadKeywords
@@ -18,6 +18,7 @@ from offline_rl.reporting.dataset_sections import dataset_section
 from offline_rl.reporting.sections import shown
 
 
+@suggests_keywords
 def report(
     sources: Source | Sequence[Source], out: str | Path, *, overwrite: bool = False, **options: Unpack[ReadKeywords]
 ) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """Choosing among checkpoints and controllers without a simulator."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import torch
@@ -12,6 +14,7 @@ from offline_rl.estimation.logged import choices
 from tests.estimation.test_ope import GAMMA, TARGET, logs, steady, truth
 from tests.helpers import cli, cli_json, refused
 from tests.learners import tiny
+from tests.pretend_gpu import pretend_gpus
 
 pytestmark = pytest.mark.filterwarnings("ignore::offline_rl.OfflineRLWarning")
 
@@ -124,6 +127,14 @@ def test_a_run_chooses_by_fqe_and_learns_as_it_would_without(name):
     found = {each["checkpoint"]: each["estimates"]["fqe"]["value"] for each in ranked}
     assert {row["steps"]: row["fqe"] for row in run.metrics()} == pytest.approx(found)
     assert result["best_by"] == "fqe" and result["best"]["steps"] == run.steps_of("best") == ranked[0]["checkpoint"]
+
+
+@pytest.mark.parametrize("name", ["iql", "flow"])
+def test_a_run_on_a_gpu_is_judged_too(name):
+    options = tiny(name, evaluation_interval=0, report_interval=2, select_by="fqe", fqe_updates=2)
+    with contextlib.nullcontext() if torch.cuda.is_available() else pretend_gpus():
+        run = offline_rl.train(name, demos=drifting(), steps=2, out="run", device="cuda", options=options)
+    assert run.best()[1] == "fqe"
 
 
 def test_select_by_is_refused_where_it_cannot_act():

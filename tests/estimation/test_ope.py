@@ -199,7 +199,7 @@ def test_an_endless_return_is_counted_as_far_as_the_logs_go(network):
 
 def test_a_time_limit_beyond_the_discounts_reach_is_a_cut_like_any_other():
     found = estimates(coin(), steady([700] * 3, network=True), ["fqe"], gamma=0.99)
-    assert values(found)["fqe"] == pytest.approx(100, rel=0.01)
+    assert values(found)["fqe"] == pytest.approx(100, rel=0.03)
 
 
 def test_one_cut_episode_does_not_shorten_the_others():

@@ -49,6 +49,12 @@ def test_a_mistyped_keyword_suggests_one_too(name, typed, meant):
     assert meant in inspect.signature(function).parameters
 
 
+@pytest.mark.parametrize(("typed", "meant"), [("overwrit", "overwrite"), ("colums", "columns")])
+def test_a_functions_own_keywords_are_suggested_beside_those_for_reading(typed, meant):
+    with pytest.raises(offline_rl.DataError, match=f"Did you mean '{meant}'"):
+        offline_rl.report("logs.csv", "page.html", **{typed: 1})
+
+
 @pytest.mark.parametrize("place", ["terminal", "notebook", "file"])
 def test_train_shows_progress_to_someone_who_watches(place, monkeypatch, capsys):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: place == "terminal")
