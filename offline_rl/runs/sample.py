@@ -21,6 +21,7 @@ def sample_of(demos: Demos, with_steps: bool, earlier: Ranges) -> dict[str, Any]
         for path, leaf in named_leaves(spaces.space_tree(demos.observation_space), "obs")
         if not spaces.is_picture(leaf) and math.prod(leaf.shape) <= _MOST_ENTRIES
     ]
+    with_steps = with_steps and watched == ["obs"] and demos.action_space.shape is not None  # both are plain arrays
     count = min(max(_MOST_NUMBERS // spaces.flat_size(demos.observation_space), 50), _ROWS, demos.steps)
     chosen, start = np.random.default_rng(0).choice(demos.steps, count, replace=False), 0
     extremes: dict[str, list[np.ndarray]] = {path: [] for path in watched}
@@ -40,7 +41,7 @@ def sample_of(demos: Demos, with_steps: bool, earlier: Ranges) -> dict[str, Any]
     for path in ranges.keys() & earlier.keys():
         for name, wider in (("min", np.minimum), ("low", np.minimum), ("max", np.maximum), ("high", np.maximum)):
             ranges[path][name] = wider(ranges[path][name], earlier[path][name])
-    steps = {name: np.concatenate(rows[name]) for name in ("obs", "actions")} if with_steps and watched else {}
+    steps = {name: np.concatenate(rows[name]) for name in ("obs", "actions")} if with_steps else {}
     return {"ranges": ranges, **steps}
 
 

@@ -196,6 +196,14 @@ def test_a_controller_is_judged_by_names_or_by_positions():
     assert by_name["estimates"] == by_position["estimates"]
 
 
+def test_actions_keep_their_names_beside_nested_observations():
+    frame = table().rename(columns={"temp": "obs.temp", "level": "obs.level"})
+    demos = Dataset.from_pandas(frame[["obs.temp", "obs.level", "pump", "episode"]], columns={"actions": "pump"})
+    run = train("run", demos)
+    assert run.load_policy()({"temp": 70, "level": 50}) in (HOT, COLD)
+    assert offline_rl.report(run.path, "report.html")["runs"] == 1
+
+
 def test_an_unnamed_run_replaces_a_named_one_whole():
     train("run", logs())
     assert not train("run", ROOT / "datasets/pendulum-noisy.parquet", overwrite=True).names
