@@ -31,11 +31,19 @@ def beginning(source: Source) -> str:
 
 def blocks(source: Source, limits: Limits) -> Iterator[bytes]:
     """Whole lines, about a megabyte at a time. DOS ends a file in Ctrl-Z."""
-    with opened(source) as file:
+    head = source.head(2**16)
+    as_stored = json.detect_encoding(head) == "utf-8" and b"\r" not in head  # decoding adds 15% to JSON Lines
+    line_ends: Any = [b"\n"] if as_stored else "\r\n"
+    stream: Any = source.open() if as_stored else opened(source)
+    with io.BufferedReader(stream, 2**16) if as_stored else stream as file:
         while start := file.read(min(2**20, limits.line_bytes // 2 + 1)):
             rest = file.readline(limits.line_bytes + 1)
-            limits.check("line_bytes", len(start) - 1 - max(map(start.rfind, "\r\n")) + len(rest), "the size of a line")
-            yield (start + rest).encode().rstrip(b"\x1a")
+            line_start = 1 + max(start.rfind(end) for end in line_ends)
+            limits.check("line_bytes", len(start) - line_start + len(rest), "the size of a line")
+            block = start + rest
+            if as_stored and not block.isascii():
+                block = block.decode(errors="windows-1252")
+            yield (block.encode() if isinstance(block, str) else block).rstrip(b"\x1a")
 
 
 def lines(source: Source, limits: Limits) -> Iterator[tuple[int, bytes]]:
