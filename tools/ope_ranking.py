@@ -8,12 +8,14 @@ import tempfile
 import warnings
 from pathlib import Path
 
+import gymnasium
 import numpy as np
-from plant import converted, plant_in, simulated
+from plant import converted, plant_in
 from scipy.stats import spearmanr
 
 import offline_rl
 from offline_rl.acting.collector import Collector
+from offline_rl.acting.episodes import play
 from offline_rl.acting.model_policy import ModelPolicy
 from offline_rl.estimation.ope import estimate
 
@@ -33,32 +35,35 @@ def retuned(plant, usual, gain, offset):
     def controller(obs):
         return np.clip(usual + gain * (plant.controller(obs) - usual) + offset, 0, 100)
 
-    controller.__name__ = f"gain {gain}, offset {offset}"
     return controller
 
 
+def simulated(policy):
+    """The mean return over 30 episodes, and the mean discounted return, which is what `fqe` estimates."""
+    env = gymnasium.make("Tank-v0")
+    rewards = np.array([[step.reward for step in play(env, policy, seed)] for seed in range(30)]).mean(0)
+    return rewards.sum(), rewards @ GAMMA ** np.arange(len(rewards))
+
+
 def rank_on_plant(plant, seed):
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        logs = offline_rl.load(converted(plant, folder))
-        tunings = [(gain, (0, 0)) for gain in (-0.5, 0, 0.5, 1, 2, 4)] + [(1, (0, -8)), (1, (10, 0))]
-        judged = [retuned(plant, logs["actions"].mean(0), *tuning) for tuning in tunings]
-        truths = {each.__name__: simulated(each, 30) for each in judged}
-        for learner, steps in (("bc", 300), ("iql", 500), ("td3bc", 100), ("td3bc", 1000)):
-            judged.append(
-                offline_rl.train(learner, demos=logs, steps=steps, seed=seed, out=folder / f"{learner}-{steps}")
-            )
-            truths[str(judged[-1].path)] = simulated(judged[-1].load_policy(), 30)
+    def judge(name, policy, acting):
         # As in `ope --checkpoints --deterministic`, without the refits for intervals.
-        values = {}
-        for each in judged:
-            name = str(each.path) if isinstance(each, offline_rl.Run) else each.__name__
-            policy = each.load_model() if isinstance(each, offline_rl.Run) else each
-            found = estimate(policy, logs, ["fqe"], GAMMA, True, 4000, seed, refits=False)
-            values[name] = found["estimates"]["fqe"]["value"]
-            is_far = any("lie far" in warning for warning in found["warnings"])
-            print(f"{Path(name).name}: return {truths[name]:.0f}; fqe {values[name]:.0f}{'; far' * is_far}", flush=True)
-    print(f"Spearman correlation: {spearmanr(list(truths.values()), list(values.values())).statistic:.2f}")
+        found = estimate(policy, logs, ["fqe"], GAMMA, True, 4000, seed, refits=False)
+        figures = (*simulated(acting), found["estimates"]["fqe"]["value"])
+        far = "; far" * any("lie far" in warning for warning in found["warnings"])
+        print("{}: return {:.0f}; discounted {:.0f}; fqe {:.0f}{}".format(name, *figures, far), flush=True)
+        return figures
+
+    with tempfile.TemporaryDirectory() as name:
+        logs, rows = offline_rl.load(converted(plant, Path(name))), []
+        for gain, offset in [(gain, (0, 0)) for gain in (-0.5, 0, 0.5, 1, 2, 4)] + [(1, (0, -8)), (1, (10, 0))]:
+            controller = retuned(plant, logs["actions"].mean(0), gain, offset)
+            rows.append(judge(f"gain {gain}, offset {offset}", controller, controller))
+        for learner, steps in (("bc", 300), ("iql", 500), ("td3bc", 100), ("td3bc", 1000)):
+            run = offline_rl.train(learner, demos=logs, steps=steps, seed=seed, out=Path(name, f"{learner}-{steps}"))
+            rows.append(judge(run.path.name, run.load_model(), run.load_policy()))
+    correlations = spearmanr(rows).statistic[2]
+    print(f"Spearman correlation: {correlations[0]:.2f} with the return, {correlations[1]:.2f} with the discounted one")
 
 
 def rank_on_cartpole(seed):

@@ -37,8 +37,8 @@ def converted(plant, folder):
     return folder / "tank.parquet"
 
 
-def simulated(policy, episodes=EPISODES):
-    return score(gymnasium.make("Tank-v0"), policy, range(episodes)).return_mean
+def simulated(policy):
+    return score(gymnasium.make("Tank-v0"), policy, range(EPISODES)).return_mean
 
 
 def exported(path):
