@@ -1,17 +1,17 @@
-"""Noise for deterministic policies."""
+"""Exploring with deterministic policies."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
-from gymnasium.spaces import Box, Space
+from gymnasium.spaces import Box, Discrete, Space
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from offline_rl.acting.policy import TrainablePolicy, initial_state
 from offline_rl.core.batch import Batch
 from offline_rl.core.options import Fraction, Options
 from offline_rl.core.schedules import value_at
-from offline_rl.core.spaces import Simplex
+from offline_rl.core.spaces import Simplex, action_mask
 
 
 class ExplorationConfig(Options):
@@ -47,24 +47,22 @@ class ExplorationConfig(Options):
         return {f"exploration_config.{key}": reason for key, reason in idle.items()}
 
 
-class NoisyPolicy:
-    """Adds exploration noise. Ornstein-Uhlenbeck noise is part of the state: one per environment, reset per episode.
+class _Explorer:
+    """Strays from a deterministic policy, by an amount that follows the step count."""
 
-    It reports no `action_logp`: after clipping, these actions have no usable density.
-    """
+    def __init__(self, policy: TrainablePolicy, seed: int) -> None:
+        self.policy, self.rng, self.steps = policy, np.random.default_rng(seed), 0
 
-    def __init__(self, policy: TrainablePolicy, space: Box, config: ExplorationConfig, seed: int) -> None:
-        self.policy, self.space, self.config = policy, space, config
-        self.rng = np.random.default_rng(seed)
-        self.steps = 0
-        width = space.high.astype(np.float64) - space.low
-        self.bounded = width < 1e9
-        self.width = np.where(self.bounded, width, 1.0)
-        self.correlated = config.type == "ornstein_uhlenbeck" and not isinstance(space, Simplex)
+    @property
+    def scale(self) -> float:
+        raise NotImplementedError
 
     def initial_state(self) -> Sequence[np.ndarray]:
-        inner = [part[0] for part in initial_state(self.policy, 1)]
-        return [*inner, np.zeros(self.space.shape)] if self.correlated else inner
+        return [part[0] for part in initial_state(self.policy, 1)]
+
+    def advance(self, steps: int) -> dict[str, float]:
+        self.steps = steps
+        return {"exploration_scale": self.scale}
 
     def get_weights(self) -> tuple[Any, int]:
         return self.policy.get_weights(), self.steps
@@ -73,9 +71,28 @@ class NoisyPolicy:
         self.policy.set_weights(weights[0])
         self.steps = weights[1]
 
-    def advance(self, steps: int) -> dict[str, float]:
-        self.steps = steps
-        return {"exploration_scale": self.scale}
+
+class NoisyPolicy(_Explorer):
+    """Adds exploration noise. Ornstein-Uhlenbeck noise is part of the state: one per environment, reset per episode.
+
+    It reports no `action_logp`: after clipping, these actions have no usable density.
+    """
+
+    def __init__(
+        self, policy: TrainablePolicy, space: Box, config: ExplorationConfig, seed: int, spread: Sequence[float] = ()
+    ) -> None:
+        """The noise is shared out among the actions in proportion to `spread`."""
+        super().__init__(policy, seed)
+        self.space, self.config = space, config
+        width = space.high.astype(np.float64) - space.low
+        self.bounded = width < 1e9
+        self.width = np.where(self.bounded, width, 1.0)
+        self.noise_width = self.width * np.divide(spread, np.mean(spread)) if spread else self.width
+        self.correlated = config.type == "ornstein_uhlenbeck" and not isinstance(space, Simplex)
+
+    def initial_state(self) -> Sequence[np.ndarray]:
+        inner = super().initial_state()
+        return [*inner, np.zeros(self.space.shape)] if self.correlated else inner
 
     @property
     def scale(self) -> float:
@@ -98,9 +115,9 @@ class NoisyPolicy:
                 actions = np.where(self.bounded, uniform, normal)
             elif self.correlated:
                 drift = [(1 - config.ou_theta) * drift[0] + config.ou_sigma * normal]
-                actions = actions + self.scale * config.ou_base_scale * self.width * drift[0]
+                actions = actions + self.scale * config.ou_base_scale * self.noise_width * drift[0]
             else:
-                actions = actions + self.scale * config.stddev * self.width / 2 * normal
+                actions = actions + self.scale * config.stddev * self.noise_width / 2 * normal
         actions = np.minimum(np.maximum(actions, self.space.low), self.space.high).astype(np.float32)
         return actions, [*inner_state, *drift], extras
 
@@ -110,3 +127,41 @@ class NoisyPolicy:
         # A share of 1/2 then varies by about `stddev` of half its range, like a Gaussian-noised action.
         concentration = 1 / max(self.scale * self.config.stddev, 1e-4) ** 2
         return np.stack([self.rng.dirichlet(concentration * mean + 0.1) for mean in actions])
+
+
+class EpsilonConfig(Options):
+    initial_epsilon: Fraction = 1.0
+    """Share of random actions at the start."""
+    final_epsilon: Fraction = 0.03
+    """The share from `epsilon_timesteps` on."""
+    epsilon_timesteps: PositiveInt = 10_000
+    """Steps over which it moves between the two."""
+
+    def idle_options(self) -> dict[str, str]:
+        is_level = self.initial_epsilon == self.final_epsilon
+        return {"exploration_config.epsilon_timesteps": "epsilon does not change"} if is_level else {}
+
+
+class EpsilonGreedy(_Explorer):
+    """Now and then takes a uniformly random action among the legal ones."""
+
+    def __init__(
+        self, policy: TrainablePolicy, space: Discrete, mask_key: str, config: EpsilonConfig, seed: int
+    ) -> None:
+        super().__init__(policy, seed)
+        self.space, self.mask_key, self.config = space, mask_key, config
+
+    @property
+    def scale(self) -> float:
+        config = self.config
+        return value_at([[0, config.initial_epsilon], [config.epsilon_timesteps, config.final_epsilon]], self.steps)
+
+    def compute_actions(
+        self, batch: Batch, state: Sequence[np.ndarray], explore: bool
+    ) -> tuple[np.ndarray, Sequence[np.ndarray], Mapping[str, Any]]:
+        actions, state, extras = self.policy.compute_actions(batch, state, False)
+        if explore and (strays := self.rng.random(len(actions)) < self.scale).any():
+            mask = action_mask(batch["obs"], self.mask_key)
+            draws = self.rng.random((len(actions), self.space.n)) + (0 if mask is None else mask > 0)
+            actions = np.where(strays, draws.argmax(1) + self.space.start, actions)
+        return actions, state, extras

@@ -8,7 +8,7 @@ import torch
 from gymnasium.spaces import Box, Discrete
 from torch import nn
 
-from offline_rl.models.heads import BoxHead, CategoricalHead, GaussianHead
+from offline_rl.models.heads import BoxHead, CategoricalHead, GaussianHead, SquashedHead
 from offline_rl.models.model import Model
 
 _ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {"tanh": np.tanh, "relu": lambda x: np.maximum(x, 0)}
@@ -30,11 +30,10 @@ class NumpyActor:
             return False
         obs, action, head = model.observation_space, model.action_space, model.head.parts[0]
         plain_box = (
-            type(head) in (BoxHead, GaussianHead)
+            type(head) in (BoxHead, GaussianHead, SquashedHead)
             and isinstance(action, Box)
             and len(action.shape) == 1
-            and model.config.free_log_std
-            and (not model.config.squash_actions or (action.is_bounded() and model.config.normalize_actions))
+            and (not head.squash or (action.is_bounded() and model.config.normalize_actions))
         )
         return (
             model.is_builtin
@@ -52,11 +51,14 @@ class NumpyActor:
         output = self.head.logits if isinstance(self.head, CategoricalHead) else self.head.mean
         layers: list[Any] = [*(layer for layer in model.actor.modules() if isinstance(layer, nn.Linear)), output]
         *self.hidden, self.output = [(_view(layer.weight).T, _view(layer.bias)) for layer in layers]
+        self.layer_norm = model.config.layer_norm
         self.activation = _ACTIVATIONS[model.config.fcnet_activation]
         if isinstance(self.head, BoxHead):
             self.center, self.radius = _view(self.head.scale.center), _view(self.head.scale.radius)
             self.squashed = _view(self.head.scale.bounded) if self.head.squash else None
             self.log_std = _view(self.head.log_std) if isinstance(self.head, GaussianHead) else None
+            by_state = getattr(self.head, "log_std_by_state", None)
+            self.log_std_by_state = by_state and (_view(by_state.weight).T, _view(by_state.bias))
         self.start = int(model.action_space.start) if isinstance(model.action_space, Discrete) else None
 
     def __call__(self, obs: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
@@ -64,12 +66,22 @@ class NumpyActor:
         x = (obs.astype(np.float32, copy=False) - self.shift) * self.scale
         x = np.minimum(np.maximum(x, -self.limit), self.limit).reshape(len(obs), -1)
         for weight, bias in self.hidden:
-            x = self.activation(x.dot(weight) + bias)
-        x = x.dot(self.output[0]) + self.output[1]
+            x = x.dot(weight) + bias
+            if self.layer_norm:
+                x -= x.mean(1, keepdims=True)
+                x /= np.sqrt((x * x).mean(1, keepdims=True) + 1e-5)
+            x = self.activation(x)
+        outputs = x.dot(self.output[0]) + self.output[1]
         if self.start is not None:
-            return (x + rng.gumbel(size=x.shape) if rng else x).argmax(axis=1) + self.start
-        if self.squashed is not None:
-            x = np.where(self.squashed, np.tanh(x), x)
+            return (outputs + rng.gumbel(size=outputs.shape) if rng else outputs).argmax(axis=1) + self.start
+        noise: Any = 0
         if rng and self.log_std is not None:
-            x = x + np.exp(self.log_std.clip(*GaussianHead.LOG_STD_RANGE)) * rng.standard_normal(x.shape, np.float32)
-        return self.center + self.radius * x
+            log_std = self.log_std + (
+                x.dot(self.log_std_by_state[0]) + self.log_std_by_state[1] if self.log_std_by_state else 0
+            )
+            noise = np.exp(log_std.clip(*GaussianHead.LOG_STD_RANGE)) * rng.standard_normal(outputs.shape, np.float32)
+        if isinstance(self.head, SquashedHead):
+            return self.center + self.radius * np.tanh(outputs + noise)
+        if self.squashed is not None:
+            outputs = np.where(self.squashed, np.tanh(outputs), outputs)
+        return self.center + self.radius * (outputs + noise)

@@ -6,12 +6,14 @@ from offline_rl.algorithms.bc import BC
 from offline_rl.algorithms.config import Task
 from offline_rl.algorithms.cql import CQL
 from offline_rl.algorithms.ddpg import DDPG
+from offline_rl.algorithms.dqn import DQN
 from offline_rl.algorithms.families.off_policy import OffPolicy
 from offline_rl.algorithms.flow import Flow
 from offline_rl.algorithms.iql import IQL
 from offline_rl.algorithms.marwil import MARWIL
 from offline_rl.algorithms.own_policy import OwnPolicy
 from offline_rl.algorithms.ppo import PPO
+from offline_rl.algorithms.sac import SAC
 from offline_rl.algorithms.sources import Source
 from offline_rl.algorithms.td3 import TD3
 from offline_rl.algorithms.td3bc import TD3BC
@@ -25,6 +27,8 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     "a3c": A3C,
     "ddpg": DDPG,
     "td3": TD3,
+    "sac": SAC,
+    "dqn": DQN,
     "bc": BC,
     "flow": Flow,
     "marwil": MARWIL,

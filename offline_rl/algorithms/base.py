@@ -20,6 +20,7 @@ from offline_rl.data.demos import Demos
 from offline_rl.models.config import ModelConfig, replaced_part
 from offline_rl.models.imitation import ImitationTerm
 from offline_rl.models.model import Losses, Model
+from offline_rl.models.targets import Targets
 from offline_rl.readers.steps import BatchShape
 
 Weights = Mapping[str, Mapping[str, Tensor]]
@@ -70,7 +71,8 @@ class Trainable:
         if not options["model.chunks.length"]:
             options = {key: value for key, value in options.items() if not key.startswith("model.chunks.")}
         del options["model.vf_share_layers"], options["model.weight_init"]
-        if options["model.action_distribution"] in ("gaussian", "deterministic"):  # these two share their weights
+        options["model.squash_actions"] |= options["model.action_distribution"] == "squashed"
+        if options["model.action_distribution"] in ("gaussian", "squashed", "deterministic"):  # they share weights
             del options["model.action_distribution"]
         return options
 
@@ -214,7 +216,9 @@ class Algorithm(nn.Module, Trainable):
         """At the end of a run, make the choices that need no training, with an environment if there is one."""
 
     def checkpoint_parts(self) -> dict[str, nn.Module]:
-        return {name: part for name, part in self.named_children() if name != "targets"} | {"model": self.acting_model}
+        return {name: part for name, part in self.named_children() if not isinstance(part, Targets)} | {
+            "model": self.acting_model
+        }
 
     def take_critic(self, weights: Weights, earlier: Mapping[str, Any]) -> bool | None:
         """Load the critic of a run with the options `earlier`, if it is of this kind and size. None without one."""

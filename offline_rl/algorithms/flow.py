@@ -19,7 +19,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 from offline_rl.acting.evaluation import Evaluation
 from offline_rl.algorithms.base import Algorithm, Objective, ParameterGroup
 from offline_rl.algorithms.config import AlgorithmConfig, Task
-from offline_rl.core.batch import Batch
+from offline_rl.core.batch import Batch, tree_map
 from offline_rl.core.spaces import Simplex
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.demos import Demos
@@ -45,6 +45,8 @@ class FlowConfig(AlgorithmConfig):
     """AdamW's."""
     grad_clip: NonNegativeFloat = 0.0
     """Greatest gradient norm, per optimizer; 0 turns clipping off."""
+    observation_noise: NonNegativeFloat = 0.0
+    """Deviation of the noise on standardised observations in training. A window's frames share it."""
     average_decay: float = Field(default=0.999, ge=0, lt=1)
     """How much of the averaged weights each update keeps, at most. Early updates keep less."""
     model: ModelConfig = ModelConfig(chunks=ChunksConfig(length=16))
@@ -84,7 +86,10 @@ class Flow(Algorithm):
             model.preprocess.update(demos["obs"])
         if not model.head.chosen_length:
             episodes = sample(demos)
-            model.head.fit(*_windows(model, episodes))
+            vectors = torch.cat(
+                [torch.zeros(episodes.steps, 0), *model.preprocess.vectors(to_tensors(episodes["obs"]))], 1
+            )
+            model.head.fit(*_windows(model, vectors, episodes), periods_of(vectors, episodes.offsets))
             model.head.chosen_length.fill_(steady_steps(episodes, max(config.model.chunks.length // 2, 1)))
 
     @property
@@ -100,6 +105,15 @@ class Flow(Algorithm):
         return {"policy": self.config.lr * min(rising, falling)}
 
     def losses(self, batch: Batch, wanted: Collection[str] = ()) -> Objective:
+        if self.config.observation_noise:
+            obs = self.model.preprocess.jittered(batch["obs"], self.config.observation_noise)
+            past = tree_map(
+                lambda old, noisy, clean: old + (noisy - clean)[:, None] if noisy is not clean else old,
+                batch["past_obs"],
+                obs,
+                batch["obs"],
+            )
+            batch = type(batch)(batch, obs=obs, past_obs=past)
         loss = batch.mean(self.model.distribution(batch).imitation_loss(batch["actions"]))
         return Objective({"policy": loss}, {"policy_loss": loss})
 
@@ -141,9 +155,18 @@ def steady_steps(episodes: Dataset, most: int) -> int:
     return most
 
 
-def _windows(model: Model, episodes: Dataset) -> tuple[torch.Tensor, torch.Tensor]:
+def periods_of(vectors: torch.Tensor, offsets: np.ndarray) -> torch.Tensor:
+    """The range of each input that covers it smoothly, and now and then jumps across all of it. 0 for the others."""
+    low, span = vectors.amin(0), vectors.amax(0) - vectors.amin(0)
+    places = ((vectors - low) / span.clamp(min=1e-6)).numpy()
+    moves = np.abs(np.delete(np.diff(places, axis=0), offsets[1:-1] - 1, axis=0))
+    wraps, leaps = (moves > 0.9).sum(0), ((moves > 0.25) & (moves <= 0.9)).sum(0)
+    is_covered = np.all([((places > k / 8) & (places <= (k + 1) / 8)).any(0) for k in range(8)], axis=0)
+    return span * torch.from_numpy((wraps >= 3) & (wraps > 4 * leaps) & is_covered)
+
+
+def _windows(model: Model, vectors: torch.Tensor, episodes: Dataset) -> tuple[torch.Tensor, torch.Tensor]:
     """A sample of the vectors that the head sees, and of the chunks that go with them."""
-    vectors = torch.cat([torch.zeros(episodes.steps, 0), *model.preprocess.vectors(to_tensors(episodes["obs"]))], 1)
     steps = episodic_steps(Batch(obs=vectors, actions=episodes["actions"]), episodes.offsets[:-1], torch.device("cpu"))
     batch = steps.batch(np.arange(0, episodes.steps, -(-episodes.steps // _WINDOWS_TO_FIT)), model.batch_shape())
     frames, chunks = (

@@ -40,6 +40,12 @@ def td_loss(td_errors: Tensor, huber_threshold: float | None = None) -> Tensor:
     return functional.huber_loss(td_errors, torch.zeros_like(td_errors), "none", huber_threshold).sum(0)
 
 
+def dueling_values(value: Tensor, advantages: Tensor, legal: Tensor) -> Tensor:
+    """Wang et al. 2016, eq. 9, with the mean taken over the legal actions. One value per step and action."""
+    advantages = advantages * legal
+    return value[..., None] + advantages - advantages.sum(-1, keepdim=True) / legal.sum(-1, keepdim=True).clamp(min=1)
+
+
 def smoothing_noise(normal: Tensor, std: float, limit: float) -> Tensor:
     """Fujimoto et al. 2018, eq. 14."""
     return (std * normal).clamp(-limit, limit)
@@ -61,6 +67,11 @@ def soft_maximum(values: Tensor, temperature: float, axis: int, log_densities: T
 def action_distance(first: Tensor, second: Tensor, half_range: Tensor) -> Tensor:
     """The mean square difference of actions scaled to [-1, 1]."""
     return ((first - second) / half_range).square().mean(-1)
+
+
+def proximal_loss(gains: Tensor, moves: Tensor, radius: Tensor) -> Tensor:
+    """Least where a move is `radius` times the slope of its gain."""
+    return -gains + moves.square().sum(-1) / (2 * radius)
 
 
 def l2_penalty(weights: list[Tensor]) -> Tensor:

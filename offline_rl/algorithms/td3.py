@@ -9,6 +9,7 @@ import functools
 from collections.abc import Collection
 from typing import Any, Self
 
+import numpy as np
 import torch
 from gymnasium.spaces import Box
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
@@ -20,8 +21,8 @@ from offline_rl.acting.model_policy import ModelPolicy
 from offline_rl.algorithms.base import Objective, excluding
 from offline_rl.algorithms.config import Task
 from offline_rl.algorithms.families.off_policy import OffPolicy, OffPolicyConfig
-from offline_rl.algorithms.families.q_learning import QLearning, QLearningConfig, action_correlation, successors
-from offline_rl.algorithms.losses import action_distance, l2_penalty, smoothing_noise, td_loss
+from offline_rl.algorithms.families.q_learning import QLearning, QLearningConfig, successors, value_metrics
+from offline_rl.algorithms.losses import l2_penalty, smoothing_noise, td_loss
 from offline_rl.core import spaces
 from offline_rl.core.batch import Batch, Tree, as_column
 from offline_rl.models.model import Model
@@ -68,6 +69,8 @@ class TD3Config(OffPolicyConfig, SmoothingConfig):
     def idle_options(self, task: Task) -> dict[str, str]:
         idle = super().idle_options(task) | self.exploration_config.idle_options(task.action_space)
         idle["imitation.exploration_std"] = "exploration_config sets the noise here"
+        if self.trust_radius:
+            idle["normalize_q"] = "the trust region sets the scale of the policy loss"
         if not self.use_huber:
             idle["huber_threshold"] = "use_huber is off"
         if not (self.model.fcnet_hiddens or self.model.use_lstm or self.model.custom_model):
@@ -86,25 +89,20 @@ class TD3(OffPolicy):
     def defaults(cls, task: Task) -> dict[str, Any]:
         defaults = super().defaults(task) | _actor_layers(task) | {"policy_delay": 2, "n_step": 3}
         defaults["exploration_config.random_timesteps"] = 0 if task.starts_skilled else cls.warm_up(task)
+        defaults["model.normalize_observations"] = task.demos is not None
         if task.starts_skilled:
-            defaults |= {
-                "n_step": 5,
-                "tau": 0.02,
-                "actor_lr": 3e-4,
-            }  # values have to spread faster than the actor moves
-            defaults["normalize_q"] = True
-            defaults["critic_layer_norm"] = spaces.flat_size(task.action_space) > 1  # exploration covers one dimension
-        if task.demos is not None:
-            defaults["imitation.clone_updates"] = 0 if task.initialized else min(4000, max(task.steps // 2, 1))
-            defaults["imitation.weight"] = [[0, 0.2], [task.steps, 0.05]]
-            if action_correlation(task) < 0.1:  # a lasting weight would hold the actor at the mean of random actions
-                defaults |= {"imitation.weight": [[0, 0.2], [max(task.steps // 4, 1), 0.0]], "n_step": 1}
+            defaults |= cls.skilled_recipe(task)
+            noise = round(0.2 * float(np.mean(defaults["action_spread"])), 3)
+            defaults |= {"exploration_config.stddev": noise, "exploration_config.ou_base_scale": noise}
+            defaults |= {"target_noise": noise, "target_noise_clip": 2.5 * noise, "normalize_q": True}
         return defaults
 
     @classmethod
     def explorer(cls, config: TD3Config, model: Model, seed: int) -> NoisyPolicy:
         assert isinstance(model.action_space, Box)
-        return NoisyPolicy(ModelPolicy(model), model.action_space, config.exploration_config, seed)
+        return NoisyPolicy(
+            ModelPolicy(model), model.action_space, config.exploration_config, seed, config.action_spread
+        )
 
     def losses(self, batch: Batch, wanted: Collection[str] = ("policy", "value")) -> Objective:
         config = self.config
@@ -112,14 +110,18 @@ class TD3(OffPolicy):
         q = self.critic(features, batch["actions"])
         td_errors = batch.masked(q - self._target(batch))
         errors = td_loss(td_errors, config.huber_threshold if config.use_huber else None)
-        losses = {"value": batch.mean(batch["weights"] * errors)}
+        losses, metrics = {"value": batch.mean(batch["weights"] * errors)}, value_metrics(batch, q, td_errors)
         if "policy" in wanted:
             actions = self.model.distribution(batch).mode()
-            losses["policy"] = greedy_loss(self, batch, features, actions, config.normalize_q)
+            if self.anchor is None:
+                losses["policy"] = greedy_loss(self, batch, features, actions, config.normalize_q)
+            else:
+                value = self.critic(features.detach(), self.within_bounds(actions), first_only=True)[0]
+                losses["policy"], metrics["anchor_distance"] = self.anchored_loss(batch, value, actions, actions)
         if config.l2_reg:
             losses = {name: loss + config.l2_reg * l2_penalty(self._weights[name]) for name, loss in losses.items()}
 
-        metrics = {"critic_loss": losses["value"]} | self.value_metrics(batch, q, td_errors)
+        metrics["critic_loss"] = losses["value"]
         if "policy" in losses:
             metrics["actor_loss"] = losses["policy"]
         return Objective(losses, metrics, td_errors[0].detach())
@@ -127,7 +129,12 @@ class TD3(OffPolicy):
     @torch.no_grad()
     def _target(self, batch: Batch) -> Tensor:
         following = successors(batch)
-        return self.bootstrapped(batch, self.target_values(following, target_actions(self, following, self.config)))
+        return self.bootstrapped(
+            batch,
+            self.target_values(
+                following, target_actions(self, following, self.config, self.spread / self.spread.mean())
+            ),
+        )
 
     @functools.cached_property
     def _weights(self) -> dict[str, list[Tensor]]:
@@ -150,11 +157,13 @@ class TD3(OffPolicy):
         return self.td_errors(batch)
 
 
-def target_actions(networks: QLearning, following: Batch, config: SmoothingConfig) -> Tensor:
+def target_actions(
+    networks: QLearning, following: Batch, config: SmoothingConfig, shares: Tensor | float = 1.0
+) -> Tensor:
     actions, scale = networks.target_model.distribution(following).mode(), networks.critic.scale
     if config.smooth_target_policy:
         noise = smoothing_noise(torch.randn_like(actions), config.target_noise, config.target_noise_clip)
-        actions = actions + scale.half_range * noise
+        actions = actions + scale.half_range * shares * noise
     actions = scale.clip(actions)
     is_simplex = isinstance(networks.model.action_space, spaces.Simplex)
     return functional.normalize(actions, p=1, dim=-1) if is_simplex else actions
@@ -162,15 +171,9 @@ def target_actions(networks: QLearning, following: Batch, config: SmoothingConfi
 
 def greedy_loss(networks: QLearning, batch: Batch, features: Tensor, actions: Tensor, normalize: bool) -> Tensor:
     """`-mean(Q_1(s, a))` for the actor's actions; with `normalize`, divided by the mean of |Q|."""
-    scale, penalty = networks.critic.scale, None
-    if not networks.model.config.squash_actions:
-        # An actor from another algorithm is clipped. Its gradient passes the clip, and a penalty keeps it near.
-        clipped = scale.clip(actions).detach()
-        penalty = batch.mean(action_distance(actions, clipped, scale.half_range))
-        actions = actions - (actions - clipped).detach()
-    q = networks.critic(features.detach(), actions, first_only=True)[0]
+    q = networks.critic(features.detach(), networks.within_bounds(actions), first_only=True)[0]
     loss = -batch.mean(q) / batch.mean(q.detach().abs()).clamp(min=1e-6) if normalize else -batch.mean(q)
-    return loss if penalty is None else loss + penalty
+    return loss + networks.overshoot(batch, actions)
 
 
 def _actor_layers(task: Task) -> dict[str, Any]:

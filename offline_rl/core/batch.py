@@ -57,6 +57,11 @@ def _is_dense(leaf: Any) -> bool:
     return type(leaf) is np.ndarray and leaf.flags.c_contiguous
 
 
+def unstacked(tree: Tree) -> Iterator[Tree]:
+    """One tree for each position on the first axis."""
+    return (with_leaves(tree, iter(columns)) for columns in zip(*leaves(tree)))
+
+
 def concatenate(trees: Sequence[Tree]) -> Tree:
     return trees[0] if len(trees) == 1 else tree_map(lambda *parts: np.concatenate(parts), *trees)
 

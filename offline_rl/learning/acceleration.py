@@ -17,7 +17,7 @@ from torch import Tensor
 
 from offline_rl.core.batch import Tree, leaves, with_leaves
 from offline_rl.core.errors import OfflineRLError, summary, warn
-from offline_rl.learning.tracing import Trace, trace
+from offline_rl.learning.tracing import Trace, scripted, trace
 
 Step = Callable[[Tree], Tree]
 Runner = Callable[[Sequence[Tensor]], Sequence[Tensor]]
@@ -90,11 +90,13 @@ def _checked_replay(function: Step, inputs: Tree, make_runner: Callable[[Trace, 
 
 def _interpreted(traced: Trace, example: list[Tensor]) -> Runner:
     forward = traced.graph.forward
-    # TorchScript is twice as fast as stepping through the graph in Python, which serves where it cannot:
-    # it is deprecated, and does not take a convolution's backward pass.
+    # TorchScript is deprecated. Where it fails, stepping through the graph in Python serves, at about half the speed.
     with contextlib.suppress(RuntimeError, AttributeError), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        forward = torch.jit.trace(traced.graph, (*example, *traced.state), check_trace=False).forward
+        if example[0].is_cpu:
+            forward = scripted(traced.graph).forward
+        else:  # which device an operation names is settled by running it
+            forward = torch.jit.trace(traced.graph, (*example, *traced.state), check_trace=False).forward
 
     def run(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         with torch.inference_mode(), torch.jit.optimized_execution(False):

@@ -81,10 +81,10 @@ class Learner:
     def compile_seconds(self) -> float:
         return self.accelerator.seconds if self.accelerator else 0.0
 
-    def advance(self, steps: int) -> dict[str, float]:
-        """Move every schedule to a step count, and give the scheduled values for the log."""
+    def advance(self, steps: int, rates_at: int | None = None) -> dict[str, float]:
+        """Move every schedule to a step count, or the learning rates to another. Gives the values for the log."""
         self.steps = steps
-        rates = self.algorithm.learning_rates(steps, self.total_steps)
+        rates = self.algorithm.learning_rates(steps if rates_at is None else rates_at, self.total_steps)
         for name, adam in self.adams.items():
             adam.lr = rates[name]
         scheduled = {"cur_lr": rates["policy"], **self.algorithm.advance(steps)}

@@ -1,5 +1,6 @@
 """Recording one call of a function, backward pass included, as a flat graph of tensor operations."""
 
+import copy
 import operator
 from collections.abc import Callable
 from typing import NamedTuple
@@ -65,3 +66,10 @@ def _merge_repeats(graph: fx.Graph) -> None:
             first = seen.setdefault(repr((node.target, node.args, node.kwargs)), node)
             if first is not node:
                 node.replace_all_uses_with(first)
+
+
+def scripted(module: fx.GraphModule) -> torch.jit.ScriptModule:
+    graph = copy.deepcopy(module.graph)
+    for node in graph.nodes:
+        node.target = getattr(node.target, "overloadpacket", node.target)  # TorchScript chooses overloads itself
+    return torch.jit.script(fx.GraphModule(torch.nn.Module(), graph))

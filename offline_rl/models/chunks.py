@@ -31,6 +31,8 @@ class ChunkHead(nn.Module):
     """
 
     change_scale: Tensor
+    periods: Tensor
+    """Of the inputs that wrap around, as angles do; 0 for the others."""
     linear: Tensor
     offset: Tensor
     spread: Tensor
@@ -44,12 +46,13 @@ class ChunkHead(nn.Module):
         self.config, self.shape, self.known = config, space.shape, known
         size, width = config.length * math.prod(space.shape), config.width
         self.register_buffer("change_scale", torch.ones(config.history - 1, frame_size))
-        self.register_buffer("linear", torch.zeros(config.history * known, size))
+        self.register_buffer("periods", torch.zeros(frame_size))
+        self.register_buffer("linear", torch.zeros((config.history + 1) * known, size))
         self.register_buffer("offset", torch.zeros(size))
         self.register_buffer("spread", torch.ones(size))
         self.register_buffer("noises", torch.randn(_STORED_NOISES, size))
         self.register_buffer("chosen_length", torch.zeros(()))
-        self.context_layer = nn.Linear(config.history * frame_size, width)
+        self.context_layer = nn.Linear((config.history + 1) * frame_size, width)
         self.chunk_layer = nn.Linear(size + 1, width, bias=False)
         blocks = (ResidualBlock(width) for _ in range(config.blocks))
         self.trunk = nn.Sequential(*blocks, nn.LayerNorm(width), nn.Linear(width, size))
@@ -58,16 +61,23 @@ class ChunkHead(nn.Module):
     def executed(self) -> int:
         return self.config.executed or max(int(self.chosen_length), 1)
 
-    def _context(self, frames: Tensor, change_scale: Tensor) -> Tensor:
-        """The newest frame, and each change. Changes are small beside frames, so they get a scale of their own."""
-        changes = (frames[:, :-1] - frames[:, 1:]) * change_scale
-        return torch.cat([frames[:, :1], changes.clamp(-CLIP, CLIP)], 1)
+    def _changes(self, frames: Tensor) -> Tensor:
+        changes, periods = frames[:, :-1] - frames[:, 1:], self.periods[: frames.shape[-1]]
+        return changes - periods * (changes / periods.clamp(min=1e-3)).round()
+
+    def _context(self, frames: Tensor) -> Tensor:
+        """The newest frame, with angles as sine and cosine, and each change, which gets a scale of its own."""
+        newest, periods = frames[:, :1], self.periods[: frames.shape[-1]]
+        angles, wraps = newest * (2 * math.pi / periods.clamp(min=1e-3)), periods > 0
+        changes = (self._changes(frames) * self.change_scale[:, : frames.shape[-1]]).clamp(-CLIP, CLIP)
+        return torch.cat([torch.where(wraps, 1.4 * angles.sin(), newest), 1.4 * angles.cos() * wraps, changes], 1)
 
     @torch.no_grad()
-    def fit(self, known_frames: Tensor, chunks: Tensor) -> None:
-        deviations = (known_frames[:, :-1] - known_frames[:, 1:]).square().mean(0).sqrt()
+    def fit(self, known_frames: Tensor, chunks: Tensor, periods: Tensor) -> None:
+        self.periods[: self.known] = periods
+        deviations = self._changes(known_frames).square().mean(0).sqrt()
         self.change_scale[:, : self.known] = torch.where(deviations > 1e-4, 1 / deviations, 1.0)
-        inputs = self._context(known_frames, self.change_scale[:, : self.known]).flatten(1).double().numpy()
+        inputs = self._context(known_frames).flatten(1).double().numpy()
         targets = chunks.flatten(1).double().numpy()
         centred, ridge = inputs - inputs.mean(0), 1e-3 * len(inputs) * np.eye(inputs.shape[1])
         linear = np.linalg.solve(centred.T @ centred + ridge, centred.T @ (targets - targets.mean(0)))
@@ -77,7 +87,7 @@ class ChunkHead(nn.Module):
             buffer.copy_(torch.from_numpy(values))
 
     def forward(self, frames: Tensor, future_actions: Tensor | None = None) -> "Chunks":
-        context = self._context(frames, self.change_scale)
+        context = self._context(frames)
         explained = context[..., : self.known].flatten(1) @ self.linear + self.offset
         return Chunks(self, self.context_layer(context.flatten(1)), explained, future_actions)
 

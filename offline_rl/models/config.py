@@ -28,6 +28,8 @@ class ChunksConfig(Options):
     """Of the head's residual blocks."""
     blocks: PositiveInt = 3
     """Their number."""
+    steered: bool = False
+    """Freeze the policy, and learn the noise that its plans start from. `ppo --init` of a `flow` run sets it."""
 
 
 class ModelConfig(Options):
@@ -39,6 +41,8 @@ class ModelConfig(Options):
     """Widths of the encoder's layers."""
     fcnet_activation: Activation = "tanh"
     """Activation after each of them."""
+    layer_norm: bool = False
+    """Normalise each layer before its activation."""
     post_fcnet_hiddens: list[PositiveInt] = Field(default=[])
     """Widths of further layers, after the encoder and the memory."""
     conv_filters: list[list[PositiveInt]] = Field(default=[])
@@ -56,7 +60,7 @@ class ModelConfig(Options):
     vf_share_layers: bool = False
     """Whether the value head reads the policy's network, memory included, instead of its own."""
 
-    action_distribution: Literal["gaussian", "mixture", "beta", "deterministic"] = "gaussian"
+    action_distribution: Literal["gaussian", "squashed", "mixture", "beta", "deterministic"] = "gaussian"
     """For Box actions. Discrete kinds are categorical, and a Simplex is Dirichlet."""
     mixture_components: PositiveInt = 5
     """Gaussians in a `mixture`, which can hold several right answers for one state."""
@@ -120,7 +124,11 @@ class ModelConfig(Options):
         return replaced_part(self.custom_model)
 
     def has_gaussian(self, action_space: Space) -> bool:
-        return self.action_distribution == "gaussian" and not self.chunks.length and bool(_plain_boxes(action_space))
+        return (
+            self.action_distribution in ("gaussian", "squashed")
+            and not self.chunks.length
+            and bool(_plain_boxes(action_space))
+        )
 
     def idle_options(self, observation_space: Space, action_space: Space) -> dict[str, str]:
         """Keys that have no effect on this model, each with the reason."""
@@ -128,7 +136,7 @@ class ModelConfig(Options):
         if self.replaced_part == "encoder":
             idle |= dict.fromkeys(("fcnet_hiddens", *_OF_PICTURES), "model.custom_model is the encoder")
         if not self.post_fcnet_hiddens and (self.replaced_part == "encoder" or not self.fcnet_hiddens):
-            idle["fcnet_activation"] = "there are no built-in layers to follow"
+            idle |= dict.fromkeys(("fcnet_activation", "layer_norm"), "there are no built-in layers")
         if self.chunks.length:
             of_steps = (
                 "action_distribution",
@@ -177,7 +185,9 @@ class ModelConfig(Options):
 
     def _idle_for_actions(self, space: Space) -> dict[str, str]:
         idle, boxes = {}, _plain_boxes(space)
-        if self.action_distribution != "gaussian":
+        if self.action_distribution == "squashed":
+            idle["squash_actions"] = "a squashed distribution always does so"
+        elif self.action_distribution != "gaussian":
             idle["free_log_std"] = "the distribution is not Gaussian"
         if self.action_distribution != "mixture":
             idle["mixture_components"] = "the distribution is not a mixture"

@@ -37,6 +37,9 @@ class Distribution:
     def log_prob(self, actions: Tree) -> Tensor:
         raise NotImplementedError
 
+    def sample_with_log_prob(self) -> tuple[Tree, Tensor]:
+        return (actions := self.sample()), self.log_prob(actions)
+
     def entropy(self) -> Tensor:
         raise NotImplementedError
 
@@ -133,6 +136,41 @@ class Gaussian(Distribution):
 
     def with_fixed_spread(self) -> Self:
         return type(self)(self.mean, self.log_std.detach(), self.rank)
+
+
+class Squashed(Distribution):
+    """A Gaussian passed through tanh and stretched over the bounds (Haarnoja et al. 2018, appendix C).
+
+    Demonstrated actions often lie on a bound, where it has no density, so it is cloned by the error of its mode.
+    """
+
+    def __init__(self, inner: Gaussian, scale: ActionScale) -> None:
+        self.inner, self.scale = inner, scale
+
+    def sample(self) -> Tensor:
+        return self.scale.squash(self.inner.sample())
+
+    def mode(self) -> Tensor:
+        return self.scale.squash(self.inner.mean)
+
+    def sample_with_log_prob(self) -> tuple[Tensor, Tensor]:
+        drawn = self.inner.sample()
+        return self.scale.squash(drawn), self._log_prob_from(drawn)
+
+    def log_prob(self, actions: Tensor) -> Tensor:
+        middle = (self.scale.low + self.scale.high) / 2
+        return self._log_prob_from(((actions - middle) / self.scale.half_range).clamp(_EDGE - 1, 1 - _EDGE).atanh())
+
+    def _log_prob_from(self, drawn: Tensor) -> Tensor:
+        log_slopes = 2 * (math.log(2) - drawn - functional.softplus(-2 * drawn)) + self.scale.half_range.log()
+        return self.inner.log_prob(drawn) - _total(log_slopes, self.inner.rank)
+
+    def entropy(self) -> Tensor:
+        """Estimated from one draw."""
+        return -self.sample_with_log_prob()[1]
+
+    def imitation_loss(self, actions: Tensor) -> Tensor:
+        return Deterministic(self.mode(), self.scale).imitation_loss(actions)
 
 
 class Mixture(Distribution):

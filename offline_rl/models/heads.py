@@ -89,12 +89,28 @@ class GaussianHead(BoxHead):
         with torch.no_grad():
             self.log_std.copy_((buffer(std).to(self.log_std.device) / self.scale.radius).log())
 
-    def forward(self, features: Tensor) -> distributions.Distribution:
+    def spread(self, features: Tensor) -> Tensor:
+        """The log deviation, in the networks' units."""
         log_std: Tensor = self.log_std
         if self.log_std_by_state:
             log_std = log_std + self.shaped(self.log_std_by_state(features))
-        log_std = log_std.clamp(*self.LOG_STD_RANGE) + self.scale.radius.log()
+        return log_std.clamp(*self.LOG_STD_RANGE)
+
+    def forward(self, features: Tensor) -> distributions.Distribution:
+        log_std = self.spread(features) + self.scale.radius.log()
         return distributions.Gaussian(self.action(self.shaped(self.mean(features))), log_std, len(self.shape))
+
+
+class SquashedHead(GaussianHead):
+    def __init__(self, inputs: int, space: Box, config: ModelConfig) -> None:
+        super().__init__(inputs, space, config)
+        if not self.scale.all_bounded:
+            raise OfflineRLError(f"A squashed distribution needs bounds, which {space} lacks. Use 'gaussian'.")
+        self.squash = True
+
+    def forward(self, features: Tensor) -> distributions.Distribution:
+        inner = distributions.Gaussian(self.shaped(self.mean(features)), self.spread(features), len(self.shape))
+        return distributions.Squashed(inner, self.scale)
 
 
 class MixtureHead(nn.Module):
@@ -140,7 +156,13 @@ class DirichletHead(nn.Module):
         return distributions.Dirichlet((7 * (self.log_concentration(features) / 7).tanh()).exp())
 
 
-_BOX_HEADS = {"gaussian": GaussianHead, "mixture": MixtureHead, "beta": BetaHead, "deterministic": BoxHead}
+_BOX_HEADS = {
+    "gaussian": GaussianHead,
+    "squashed": SquashedHead,
+    "mixture": MixtureHead,
+    "beta": BetaHead,
+    "deterministic": BoxHead,
+}
 
 
 class ActionHead(nn.Module):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from torch import Tensor, nn
+from torch.nn import functional
 
 from offline_rl.models.config import ModelConfig
 
@@ -29,9 +30,11 @@ class MLP(nn.Module):
         sizes = [inputs, *widths]
         self.layers = nn.ModuleList(linear(a, b, config.weight_init) for a, b in zip(sizes, widths))
         self.activation = ACTIVATIONS[config.fcnet_activation]()
+        self.layer_norm = config.layer_norm
         self.input_size, self.output_size = inputs, sizes[-1]
 
     def forward(self, x: Tensor) -> Tensor:
         for layer in self.layers:
-            x = self.activation(layer(x))
+            x = layer(x)
+            x = self.activation(functional.layer_norm(x, x.shape[-1:]) if self.layer_norm else x)
         return x

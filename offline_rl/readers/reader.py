@@ -46,12 +46,15 @@ class Reader:
         self.pools_held, self.draws_left = 0, 0.0
 
     def next(self) -> Batch:
+        return self.draw(self.rows_per_batch)
+
+    def draw(self, rows: int) -> Batch:
         if self.draws_left <= 0:
             self._hold_next_pool()
         assert self._held
         steps, starts = self._held
-        self.draws_left -= self.rows_per_batch
-        return steps.batch(starts[self.rng.integers(len(starts), size=self.rows_per_batch)], self.shape)
+        self.draws_left -= rows
+        return steps.batch(starts[self.rng.integers(len(starts), size=rows)], self.shape)
 
     def sweep(self) -> Iterator[Batch]:
         """Every step exactly once, in order."""

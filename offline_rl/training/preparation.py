@@ -2,12 +2,14 @@
 
 import logging
 import time
+from collections.abc import Sequence
 
 from offline_rl.algorithms.base import Algorithm
 from offline_rl.core.seeding import derive_seed
 from offline_rl.data.demos import Demos
 from offline_rl.learning.learner import Learner
 from offline_rl.models.model import Model, build_model
+from offline_rl.readers.reader import Reader
 from offline_rl.training.averages import Averages
 from offline_rl.training.plan import Plan
 from offline_rl.training.transfer import carry_critic, carry_policy
@@ -27,14 +29,32 @@ def prepare_model(plan: Plan, demos: Demos | None) -> Model:
 def pretrain(algorithm: Algorithm, updates: int, demos: Demos, seed: int) -> dict[str, float]:
     """Fit the policy to the demonstrations alone. Gives the loss over the last tenth, and the seconds spent."""
     log.info("Cloning the demonstrations for %s updates.", f"{updates:,}")
-    started, learner, averages = time.perf_counter(), Learner(algorithm, updates, hooks=False), Averages()
-    reader = algorithm.model.make_reader(demos, algorithm.config.train_batch_size, derive_seed(seed, "clone"))
+    started, averages = time.perf_counter(), Averages()
+    learner = Learner(
+        algorithm.to(algorithm.model.device).eval(), updates, demos, derive_seed(seed, "imitation"), hooks=False
+    )
+    reader = reader_for(algorithm, demos, algorithm.config.train_batch_size, derive_seed(seed, "clone"))
     for update in range(updates):
-        learner.advance(update)
+        learner.advance(0, rates_at=update)
         loss = learner.update(reader.next()).metrics.get("policy_loss")
         if loss is not None and update >= 0.9 * (updates - 1):
             averages.add({"clone_loss": loss})
     return averages.take() | {"seconds": time.perf_counter() - started - learner.compile_seconds}
+
+
+def reader_for(algorithm: Algorithm, demos: Demos, batch_size: int, seed: int, further: Sequence[str] = ()) -> Reader:
+    """Of recorded steps as the algorithm's losses take them."""
+    model, prepare = algorithm.model, algorithm.prepare if algorithm.prepares else None
+    columns = (*algorithm.columns, *further, *("rewards",) * model.is_recurrent)
+    return Reader(
+        demos,
+        batch_size,
+        seed=seed,
+        device=model.device,
+        shape=algorithm.batch_shape(),
+        columns=columns,
+        prepare=prepare,
+    )
 
 
 def build_algorithm(plan: Plan, model: Model) -> Algorithm:

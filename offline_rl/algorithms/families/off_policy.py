@@ -1,55 +1,109 @@
-"""Learning action values from replay. A subclass writes `losses`, and usually its `defaults`."""
+"""An actor with critics, learning from replay, and the trust region that keeps a skilled actor skilled.
+
+A critic knows little of actions that it has not seen, and an actor that follows it there collapses. So a skilled
+actor is tied to a frozen copy of itself, the anchor, by a rope that is paid out over the run:
+
+policy loss = -Q(s, a) / rms(|dQ/du|) + |u - u_anchor|^2 / (2 * radius),  u = a / spread of the demonstrated actions
+
+At its minimum the actor is `radius` from the anchor in root mean square, whatever the units of rewards and actions.
+"""
 
 from typing import Any
 
 import numpy as np
+import torch
+from gymnasium.spaces import Box
+from pydantic import Field, NonNegativeFloat, PositiveFloat
+from torch import Tensor
 
 from offline_rl.algorithms.config import Task
-from offline_rl.algorithms.families.online import Online
-from offline_rl.algorithms.families.q_learning import QLearning, QLearningConfig, typical_size
-from offline_rl.algorithms.sources import ReplayConfig, Source
-from offline_rl.core.batch import Batch, leaves
-from offline_rl.core.errors import warn
+from offline_rl.algorithms.families.online import smoothing_for_cloning
+from offline_rl.algorithms.families.q_learning import QLearning, QLearningConfig, action_correlation
+from offline_rl.algorithms.families.replaying import Replaying
+from offline_rl.algorithms.losses import proximal_loss
+from offline_rl.algorithms.sources import ReplayConfig
+from offline_rl.core import spaces
+from offline_rl.core.batch import Batch
+from offline_rl.core.errors import OfflineRLError
+from offline_rl.core.options import Points
+from offline_rl.core.schedules import value_at
+from offline_rl.models.model import Model
+from offline_rl.models.targets import Targets
+
+_UNKNOWN_SPREAD = 0.5  # of a policy from another run
 
 
 class OffPolicyConfig(ReplayConfig, QLearningConfig):
-    pass
+    trust_radius: NonNegativeFloat | Points = 0.0
+    """How far the actor may move from where it started, in `action_spread`: a constant or a schedule. 0 frees it."""
+    action_spread: list[PositiveFloat] = Field(default=[])
+    """The usual deviation of each action, as a fraction of half its range. Noise is shared out in proportion to it."""
+
+    def idle_options(self, task: Task) -> dict[str, str]:
+        return super().idle_options(task) | self.model.idle_without_value()
 
 
-class OffPolicy(QLearning, Online):
+class OffPolicy(QLearning, Replaying):
     """An actor with critics and their targets, which learns from its own earlier steps and from demonstrated ones."""
 
     Config = OffPolicyConfig
-    source = Source.REPLAY
     config: OffPolicyConfig
-    _has_seen_units = False
+    spread: Tensor
+    radius: Tensor
+
+    def __init__(self, config: OffPolicyConfig, model: Model, shared_encoder: bool = False) -> None:
+        super().__init__(config, model, shared_encoder)
+        if len(config.action_spread) not in (0, size := spaces.flat_size(model.action_space)):
+            raise OfflineRLError(f"action_spread needs {size} numbers, one for each action.")
+        self.register_buffer("spread", torch.tensor(config.action_spread or [1.0]), persistent=False)
+        self.register_buffer("radius", torch.ones(()), persistent=False)
+        self.anchor = Targets(model=model) if config.trust_radius else None
 
     @classmethod
     def defaults(cls, task: Task) -> dict[str, Any]:
         warm_up = cls.warm_up(task)
-        defaults = super().defaults(task) | {
-            "model.normalize_observations": task.demos is not None,
-            "rollout_fragment_length": 16 if task.workers else 1,
-            "num_steps_sampled_before_learning_starts": warm_up // 4 if task.starts_skilled else warm_up,
-            "critic_warmup_steps": warm_up + warm_up // 4 if task.starts_skilled else 0,
-        }
-        return defaults | {"demo_fraction": 0.5 if task.demos is not None and "rewards" in task.demos else 0.0}
+        return super().defaults(task) | {"critic_warmup_steps": warm_up + warm_up // 4 if task.starts_skilled else 0}
 
-    @staticmethod
-    def warm_up(task: Task) -> int:
-        """Steps that give the critic something to start from."""
-        return min(1000, task.steps // 10)
+    @classmethod
+    def skilled_recipe(cls, task: Task) -> dict[str, Any]:
+        """Clone, then improve within the trust region. `docs/demonstrations.md` gives the reasons."""
+        spread, correlation = action_spread(task), action_correlation(task)
+        recipe = {"action_spread": spread, "trust_radius": [[0, 0.7], [task.steps, 1.5]], "n_step": 5, "tau": 0.02}
+        recipe |= {"actor_lr": 3e-4, "final_lr_fraction": 0.0, "critic_layer_norm": len(spread) > 1}
+        if task.demos is not None:
+            recipe |= {"imitation.clone_updates": 0 if task.initialized else min(4000, max(task.steps // 2, 1))}
+            recipe |= {"imitation.observation_noise": smoothing_for_cloning(task), "n_step": 1 + round(9 * correlation)}
+            if correlation < 0.1:  # random actions are nothing to stay near
+                recipe |= {"trust_radius": 0.0, "n_step": 1}
+        return recipe
 
-    def observe(self, collected: Batch) -> None:
-        """Without demonstrations the units show only now, when it is too late to choose defaults by them."""
-        if self._has_seen_units or not collected["rewards"].any():
-            return
-        self._has_seen_units, size = True, typical_size(collected["rewards"]) * self.config.reward_scale
-        if size > 1e4:
-            warn(f"Rewards of about {size:.0e} are too large to learn well. Set reward_scale to bring them near 1.")
-        floats = [leaf for leaf in leaves(collected["obs"]) if leaf.dtype.kind == "f" and leaf.size]
-        if not self.config.model.normalize_observations and any(np.abs(leaf).max() > 1e3 for leaf in floats):
-            warn("Observations beyond 1,000 are too large to learn well. Set model.normalize_observations=true.")
+    def advance(self, steps: int) -> dict[str, float]:
+        if self.anchor is None:
+            return {}
+        self.radius.fill_(radius := max(value_at(self.config.trust_radius, steps), 1e-3))
+        return {"trust_radius": radius}
 
     def resting_groups(self, steps: int, updates: int) -> set[str]:
         return {"policy"} if steps < self.config.critic_warmup_steps else super().resting_groups(steps, updates)
+
+    def anchored_loss(self, batch: Batch, q: Tensor, actions: Tensor, modes: Tensor) -> tuple[Tensor, Tensor]:
+        """The policy loss of the trust region, for the values `q` of `actions`. Also each step's distance."""
+        assert self.anchor is not None
+        unit = self.spread * self.critic.scale.half_range
+        (slopes,) = torch.autograd.grad(batch.masked(q).sum(), actions, retain_graph=True)
+        steepness = batch.mean((slopes * unit).square().sum(-1)).sqrt().clamp(min=1e-12)
+        with torch.no_grad():
+            start = self.anchor["model"].distribution(batch).mode()  # type: ignore[operator]
+        moves = (modes - start) / unit
+        losses = proximal_loss((slopes * actions).sum(-1) / steepness, moves, self.radius)
+        return batch.mean(losses), batch.mean(moves.detach().square().sum(-1)).sqrt()
+
+
+def action_spread(task: Task) -> list[float]:
+    space = task.action_space
+    assert isinstance(space, Box)
+    if task.demos is None:
+        return [_UNKNOWN_SPREAD] * space.shape[0]
+    width = space.high.astype(float) - space.low
+    spread = task.demos["actions"].std(0, dtype=float) / np.where((width > 0) & (width < 1e9), width / 2, 1)
+    return [float(f"{x:.3g}") for x in np.maximum(spread, 0.1 * spread.mean() or _UNKNOWN_SPREAD)]

@@ -2,7 +2,8 @@
 
 from offline_rl.algorithms.base import Algorithm
 from offline_rl.algorithms.bc import BC, BCConfig
-from offline_rl.algorithms.config import OnlineConfig
+from offline_rl.algorithms.config import OnlineConfig, Task
+from offline_rl.core import spaces
 from offline_rl.data.demos import Demos
 from offline_rl.models.imitation import ImitationTerm
 from offline_rl.models.model import Model
@@ -33,3 +34,9 @@ class Online(Algorithm):
     def imitation(self) -> ImitationTerm:
         config = self.config.imitation
         return ImitationTerm(config.weight, config.batch_size, fixed_spread=config.exploration_std > 0)
+
+
+def smoothing_for_cloning(task: Task) -> float:
+    """Noise that follows the observations' spacing: sparse data needs a smooth clone, and dense data a sharp one."""
+    assert task.demos is not None
+    return round(0.19 * task.demos.steps ** (-1 / spaces.flat_size(task.observation_space)), 2)

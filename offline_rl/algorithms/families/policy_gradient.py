@@ -12,7 +12,7 @@ from torch import Tensor
 from offline_rl.acting.collector import fragment_ends
 from offline_rl.algorithms.base import ParameterGroup, Weights, excluding, same_shapes
 from offline_rl.algorithms.config import OnlineConfig, Task
-from offline_rl.algorithms.families.online import Online
+from offline_rl.algorithms.families.online import Online, smoothing_for_cloning
 from offline_rl.core import spaces
 from offline_rl.core.batch import Batch
 from offline_rl.core.options import Fraction, Points
@@ -55,8 +55,8 @@ class PolicyGradientConfig(OnlineConfig):
     def _check(self) -> Self:
         if self.use_gae and not self.use_critic:
             raise ValueError("use_gae needs a critic, so set use_gae=false along with use_critic=false")
-        if self.model.action_distribution == "deterministic":
-            raise ValueError("a policy gradient needs a model.action_distribution with a likelihood")
+        if self.model.action_distribution in ("deterministic", "squashed"):
+            raise ValueError("a policy gradient needs model.action_distribution to be gaussian, mixture or beta")
         return self
 
     def idle_options(self, task: Task) -> dict[str, str]:
@@ -206,13 +206,12 @@ def _imitation_recipe(task: Task) -> dict[str, Any]:
     """Clone, explore gently, and let go of the teacher. `docs/demonstrations.md` gives the reasons."""
     assert task.demos is not None
     continuous = _continuous_dimensions(task)
-    spacing = task.demos.steps ** (-1 / spaces.flat_size(task.observation_space))  # between neighbouring observations
     fade_steps = max(task.steps // 2, 8000)  # even in a short run, the first updates need the teacher
     return {
         "model.fcnet_hiddens": [128, 128],
         "model.fcnet_activation": "relu",
         "imitation.clone_updates": 0 if task.initialized else min(4000, max(task.steps // 4, 1)),
-        "imitation.observation_noise": round(0.19 * spacing, 2) if continuous else 0.0,
+        "imitation.observation_noise": smoothing_for_cloning(task) if continuous else 0.0,
         "imitation.exploration_std": round(max(0.5 / continuous**0.5, 0.2), 2) if continuous else 0.0,
         # A narrow Gaussian's likelihood is steep, so it needs far less weight than a categorical's.
         "imitation.weight": [[0, 0.005], [task.steps, 0]] if continuous else [[0, 0.35], [fade_steps, 0]],

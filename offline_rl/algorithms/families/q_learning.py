@@ -11,7 +11,7 @@ from torch import Tensor
 
 from offline_rl.algorithms.base import Algorithm, ParameterGroup, Weights, excluding, same_shapes
 from offline_rl.algorithms.config import AlgorithmConfig, Task
-from offline_rl.algorithms.losses import td_target
+from offline_rl.algorithms.losses import action_distance, td_target
 from offline_rl.core.batch import Batch, tree_map
 from offline_rl.core.options import Fraction
 from offline_rl.core.schedules import decayed
@@ -148,13 +148,27 @@ class QLearning(Algorithm):
         rewards = batch["rewards"] if self.config.reward_scale == 1 else batch["rewards"] * self.config.reward_scale
         return td_target(rewards, batch["discounts"], at_successors(batch, next_values))
 
-    def value_metrics(self, batch: Batch, q: Tensor, td_errors: Tensor) -> dict[str, Tensor]:
-        """Of the first critic."""
-        q, td_errors = q[0].detach(), td_errors[0].detach()
-        mean_q = batch.mean(q)
-        real_q = q if "mask" not in batch else torch.where(batch["mask"] > 0, q, mean_q)
-        metrics = {"mean_q": mean_q, "max_q": real_q.max(), "min_q": real_q.min()}
-        return metrics | {"mean_td_error": batch.mean(td_errors), "td_error": batch.mean(td_errors.abs())}
+    def within_bounds(self, actions: Tensor) -> Tensor:
+        """An actor that does not squash, as one from another algorithm, is clipped. Its gradient passes the clip."""
+        if self.model.config.squash_actions and self.model.config.action_distribution != "gaussian":
+            return actions
+        return actions - (actions - self.critic.scale.clip(actions)).detach()
+
+    def overshoot(self, batch: Batch, actions: Tensor) -> Tensor | float:
+        """The penalty that keeps such an actor near the bounds."""
+        if self.model.config.squash_actions:
+            return 0.0
+        scale = self.critic.scale
+        return batch.mean(action_distance(actions, scale.clip(actions).detach(), scale.half_range))
+
+
+def value_metrics(batch: Batch, q: Tensor, td_errors: Tensor) -> dict[str, Tensor]:
+    """Of the first critic."""
+    q, td_errors = q[0].detach(), td_errors[0].detach()
+    mean_q = batch.mean(q)
+    real_q = q if "mask" not in batch else torch.where(batch["mask"] > 0, q, mean_q)
+    metrics = {"mean_q": mean_q, "max_q": real_q.max(), "min_q": real_q.min()}
+    return metrics | {"mean_td_error": batch.mean(td_errors), "td_error": batch.mean(td_errors.abs())}
 
 
 def typical_size(rewards: np.ndarray) -> float:

@@ -5,13 +5,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from offline_rl.core.batch import Batch, tree_map
+from offline_rl.core.batch import Batch, tree_map, unstacked
 from offline_rl.core.errors import OfflineRLError
 from offline_rl.core.seeding import derive_seed
-from offline_rl.readers.reader import Reader
+from offline_rl.core.spaces import has_pictures
 from offline_rl.readers.replay import ReplayBuffer
 from offline_rl.training.loops.base import OnlineLoop
 from offline_rl.training.plan import Plan
+from offline_rl.training.preparation import reader_for
 
 
 class OffPolicyLoop(OnlineLoop):
@@ -34,19 +35,12 @@ class OffPolicyLoop(OnlineLoop):
         self.replay_rows, self.demo_reader = shape.rows_for(config.train_batch_size), None
         if demos is not None and "rewards" in demos and config.demo_fraction:
             steps = max(int(config.demo_fraction * config.train_batch_size), 1)
-            seed = derive_seed(plan.seed, "demo rows")
-            self.demo_reader = Reader(
-                demos,
-                steps,
-                seed=seed,
-                device=plan.device,
-                shape=shape,
-                columns=self.columns,
-                prepare=algorithm.prepare if algorithm.prepares else None,
-            )
+            self.demo_reader = reader_for(algorithm, demos, steps, derive_seed(plan.seed, "demo rows"), self.columns)
             self.replay_rows = max(self.replay_rows - self.demo_reader.rows_per_batch, 1)
         self.start_collecting()
         self.updates_due = 0.0
+        # Drawing costs much the same for several batches as for one. But priorities change with every update.
+        self.batches_per_draw = 1 if self.replay.priorities or has_pictures(plan.spaces[0]) else 16
 
     def iterate(self) -> None:
         algorithm, config = self.learner.algorithm, self.config
@@ -61,12 +55,14 @@ class OffPolicyLoop(OnlineLoop):
 
         learning_steps = min(collected.count, self.steps - config.num_steps_sampled_before_learning_starts)
         self.updates_due += max(learning_steps, 0) * config.updates_per_step
-        while self.updates_due >= 1:
-            self.updates_due -= 1
-            batch, rows = self.sample()
-            _, metrics, td_errors = self.learner.update(batch)
-            self._prioritize(rows, td_errors)
-            self.averages.add(metrics)
+        due, self.updates_due = int(self.updates_due), self.updates_due % 1
+        while due:
+            count = min(due, self.batches_per_draw)
+            for batch, rows in self.sample(count):
+                _, metrics, td_errors = self.learner.update(batch)
+                self._prioritize(rows, td_errors)
+                self.averages.add(metrics)
+            due -= count
 
     def _prioritize(self, rows: np.ndarray, td_errors: torch.Tensor | None) -> None:
         if td_errors is not None:
@@ -74,16 +70,18 @@ class OffPolicyLoop(OnlineLoop):
         elif self.replay.alpha:
             raise OfflineRLError(f"Prioritised replay needs td_errors in the Objective of {self.plan.algorithm}.")
 
-    def sample(self) -> tuple[Batch, np.ndarray]:
-        """Replayed rows, then demonstrated ones, and where the replayed ones lie."""
-        batch, rows = self.replay.sample(self.replay_rows)
+    def sample(self, count: int = 1) -> list[tuple[Batch, np.ndarray]]:
+        """Batches of replayed rows and then demonstrated ones, each with where its replayed ones lie."""
+        drawn, rows = self.replay.sample(count * self.replay_rows)
         if self.demo_reader:
-            demos = self.demo_reader.next()
-            demos["weights"] = batch["weights"].new_ones(demos.count, *batch["weights"].shape[1:])
+            demos = self.demo_reader.draw(count * self.demo_reader.rows_per_batch)
+            demos["weights"] = drawn["weights"].new_ones(demos.count, *drawn["weights"].shape[1:])
             if self.replay.priorities:  # importance weights and padding would otherwise shift the shares
-                _weigh_by_share(batch, demos, self.config.demo_fraction)
-            batch = tree_map(_join, batch, demos)
-        return batch, rows
+                _weigh_by_share(drawn, demos, self.config.demo_fraction)
+            drawn = tree_map(lambda *parts: _join([x.reshape(count, -1, *x.shape[1:]) for x in parts]), drawn, demos)
+        else:
+            drawn = tree_map(lambda x: x.reshape(count, -1, *x.shape[1:]), drawn)
+        return list(zip(unstacked(drawn), rows.reshape(count, -1)))
 
     def state_dict(self) -> dict[str, Any]:
         own = {"replay": self.replay.state_dict(), "updates_due": self.updates_due}
@@ -107,5 +105,5 @@ def _weigh_by_share(own: Batch, demos: Batch, demo_fraction: float) -> None:
         part["weights"] = part["weights"] * (share * steps / part.sum(part["weights"]).clamp(min=1e-30))
 
 
-def _join(first: Any, second: Any) -> Any:
-    return np.concatenate([first, second]) if isinstance(first, np.ndarray) else torch.cat([first, second])
+def _join(parts: list[Any]) -> Any:
+    return np.concatenate(parts, 1) if isinstance(parts[0], np.ndarray) else torch.cat(parts, 1)

@@ -11,7 +11,7 @@ from offline_rl.readers.demonstrations import sample
 from offline_rl.readers.reader import Reader
 from offline_rl.training.loops.base import LearnerLoop
 from offline_rl.training.plan import Plan
-from offline_rl.training.preparation import prepare_learner, prepare_model
+from offline_rl.training.preparation import prepare_learner, prepare_model, reader_for
 
 
 class OfflineLoop(LearnerLoop):
@@ -27,17 +27,9 @@ class OfflineLoop(LearnerLoop):
             self.judge = FittedValue(sample(plan.task.demos), gamma, self.config.fqe_updates)
 
     def _reader(self, demos: Demos, batch_size: int) -> Reader:
-        algorithm, model = self.learner.algorithm, self.learner.algorithm.model
-        further = (*demos.columns, "infos") if model.reads_whole_batch else ("rewards",) * model.is_recurrent
-        return Reader(
-            demos,
-            batch_size,
-            seed=derive_seed(self.plan.seed, "reader"),
-            device=self.plan.device,
-            shape=algorithm.batch_shape(),
-            columns=(*algorithm.columns, *further),
-            prepare=algorithm.prepare if algorithm.prepares else None,
-        )
+        algorithm = self.learner.algorithm
+        further = (*demos.columns, "infos") if algorithm.model.reads_whole_batch else ()
+        return reader_for(algorithm, demos, batch_size, derive_seed(self.plan.seed, "reader"), further)
 
     def iterate(self) -> None:
         self.latest = self.learner.advance(self.steps)

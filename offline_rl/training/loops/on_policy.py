@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from offline_rl.core.batch import Batch, leaves, with_leaves
+from offline_rl.core.batch import Batch, unstacked
 from offline_rl.core.seeding import derive_seed
 from offline_rl.readers.tensors import gather
 from offline_rl.training.loops.base import OnlineLoop
@@ -37,8 +37,7 @@ class OnPolicyLoop(OnlineLoop):
         size = int(np.clip(self.config.sgd_minibatch_size * batch.count // steps, 1, batch.count))
         for _ in range(self.config.num_sgd_iter):
             rows = self.rng.permutation(batch.count)[: batch.count // size * size].reshape(-1, size)
-            for columns in zip(*leaves(gather(batch, rows, self.model.device))):
-                yield with_leaves(batch, iter(columns))
+            yield from unstacked(gather(batch, rows, self.model.device))
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"rng": self.rng.bit_generator.state}

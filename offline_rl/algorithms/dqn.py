@@ -1,0 +1,161 @@
+"""Double, dueling deep Q-learning (van Hasselt et al. 2016; Wang et al. 2016), with DQfD's recipe (Hester et al. 2018).
+
+Q(s, a) = V(s) + A(s, a) - mean_b A(s, b),  A = temperature * the model's logits
+y = r + discount * Q_target(s', argmax_b Q(s', b))
+loss = mean(weight * huber(Q(s, a) - y))
+
+So the policy's likeliest action is the greedy one, and the imitation term is the cross-entropy of Q / temperature:
+a smooth form of DQfD's margin.
+"""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from gymnasium.spaces import Discrete, Space
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from offline_rl.acting.exploration import EpsilonConfig, EpsilonGreedy
+from offline_rl.acting.model_policy import ModelPolicy
+from offline_rl.algorithms.base import Algorithm, Objective, ParameterGroup, Weights, same_shapes
+from offline_rl.algorithms.config import Task
+from offline_rl.algorithms.families.q_learning import at_successors, successors, typical_size, value_metrics
+from offline_rl.algorithms.families.replaying import Replaying
+from offline_rl.algorithms.losses import dueling_values, td_loss, td_target
+from offline_rl.algorithms.sources import ReplayConfig
+from offline_rl.core.batch import Batch
+from offline_rl.core.options import Fraction
+from offline_rl.core.schedules import decayed
+from offline_rl.models.distributions import Categorical
+from offline_rl.models.heads import ILLEGAL
+from offline_rl.models.model import Model
+from offline_rl.models.targets import Targets
+from offline_rl.readers.steps import BatchShape
+
+_OF_VALUES = ("dueling", "temperature", "reward_scale")  # what has to agree for weights to mean the same values
+
+
+class DQNConfig(ReplayConfig):
+    lr: PositiveFloat = 1e-3
+    """Learning rate."""
+    final_lr_fraction: Fraction = 0.05
+    """The rate falls linearly to this fraction of itself."""
+    grad_clip: NonNegativeFloat = 0.0
+    """Greatest gradient norm, per optimizer; 0 turns clipping off."""
+    train_batch_size: PositiveInt = 128
+    """Steps per update."""
+    n_step: PositiveInt = 3
+    """Rewards summed before bootstrapping."""
+    tau: Fraction = 0.01
+    """How far targets move toward the networks each time."""
+    reward_scale: PositiveFloat = 0.1
+    """Factor on the rewards that Q learns from. Demonstrated rewards are brought near 0.1."""
+    double_q: bool = True
+    """Choose the next action by the network, and value it by the target."""
+    dueling: bool = True
+    """Learn a state's value apart from the advantages of its actions."""
+    huber_threshold: PositiveFloat = 1.0
+    """Where the squared error turns linear."""
+    temperature: PositiveFloat = 0.1
+    """The gap in Q that one unit of the logits stands for."""
+    exploration_config: EpsilonConfig = EpsilonConfig()
+
+    def idle_options(self, task: Task) -> dict[str, str]:
+        idle = super().idle_options(task) | self.exploration_config.idle_options()
+        if not self.dueling:
+            idle |= self.model.idle_without_value()
+        return idle | {"critic_warmup_steps": "the policy is the critic"}
+
+
+class DQN(Replaying):
+    Config = DQNConfig
+    config: DQNConfig
+
+    def __init__(self, config: DQNConfig, model: Model) -> None:
+        super().__init__(config, model)
+        self.targets = Targets(model=model)
+        model.lend_critic(self._critic)
+
+    @classmethod
+    def supports(cls, action_space: Space) -> bool:
+        return isinstance(action_space, Discrete)
+
+    @classmethod
+    def defaults(cls, task: Task) -> dict[str, Any]:
+        layers = {"model.fcnet_hiddens": [128, 128], "model.fcnet_activation": "relu", "model.layer_norm": True}
+        defaults = super().defaults(task) | layers | {"model.vf_share_layers": True, "updates_per_step": 0.5}
+        defaults["exploration_config.epsilon_timesteps"] = max(task.steps // 5, 1)
+        if task.starts_skilled:
+            defaults["exploration_config.initial_epsilon"] = 0.03
+        if task.demos is not None:
+            defaults |= {"imitation.weight": [[0, 0.03], [max(task.steps // 2, 1), 0.0]], "imitation.batch_size": 32}
+            defaults["imitation.clone_updates"] = 0 if task.initialized else min(2000, max(task.steps // 2, 1))
+            if "rewards" in task.demos:
+                defaults["reward_scale"] = float(f"{0.1 / typical_size(task.demos['rewards']):.2g}")
+        return defaults
+
+    @classmethod
+    def pretraining(cls, config: Any, model: Model) -> tuple[Algorithm, int] | None:
+        """With demonstrated rewards, values are learned along with the clone, so that they fit from the first step."""
+        if not (config.demo_fraction and config.imitation.clone_updates):
+            return super().pretraining(config, model)
+        return cls(config.model_copy(update={"lr": config.imitation.clone_lr}), model), config.imitation.clone_updates
+
+    @classmethod
+    def explorer(cls, config: DQNConfig, model: Model, seed: int) -> EpsilonGreedy:
+        assert isinstance(model.action_space, Discrete)
+        mask_key = config.model.action_mask_key
+        return EpsilonGreedy(ModelPolicy(model), model.action_space, mask_key, config.exploration_config, seed)
+
+    def batch_shape(self) -> BatchShape:
+        return self.model.batch_shape(self.config.n_step, self.config.gamma)
+
+    def parameter_groups(self) -> dict[str, ParameterGroup]:
+        return {"policy": ParameterGroup(list(self.model.parameters()), self.config.grad_clip)}
+
+    def learning_rates(self, steps: int, total_steps: int) -> dict[str, float]:
+        return {"policy": decayed(self.config.lr, self.config.final_lr_fraction, steps, total_steps)}
+
+    def losses(self, batch: Batch, wanted: Collection[str] = ()) -> Objective:
+        q = self._critic(batch)
+        td_errors = batch.masked(q - self._target(batch))
+        loss = batch.mean(batch.get("weights", 1) * td_loss(td_errors, self.config.huber_threshold))
+        metrics = value_metrics(batch, q, td_errors) | {"policy_loss": loss}
+        return Objective({"policy": loss}, metrics, td_errors[0].detach())
+
+    def after_update(self, updates: int, metrics: Mapping[str, Any]) -> None:
+        self.targets.follow(self.config.tau)
+
+    def _values(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Categorical]:
+        """Q of every action, and the policy that goes with it."""
+        policy, value, _, _ = model(batch)
+        advantages = self.config.temperature * policy.logits
+        if not self.config.dueling:
+            return advantages, policy
+        return dueling_values(value, advantages, policy.logits > ILLEGAL), policy
+
+    def _critic(self, batch: Batch, actions: Tensor | None = None) -> Tensor:
+        """`[1, ...]`, like the critics of other learners."""
+        values, policy = self._values(self.model, batch)
+        return values.gather(-1, policy.index(batch["actions"] if actions is None else actions)).squeeze(-1)[None]
+
+    @torch.no_grad()
+    def _target(self, batch: Batch) -> Tensor:
+        following = successors(batch)
+        values, target_policy = self._values(self.targets["model"], following)
+        best = (self.model.distribution(following) if self.config.double_q else target_policy).mode()
+        next_values = at_successors(batch, values.gather(-1, target_policy.index(best)).squeeze(-1))
+        return td_target(self.config.reward_scale * batch["rewards"], batch["discounts"], next_values)
+
+    def take_critic(self, weights: Weights, earlier: Mapping[str, Any]) -> bool:
+        alike = all(earlier.get(key) == getattr(self.config, key) for key in _OF_VALUES)
+        if fits := alike and same_shapes(weights["model"], self.model.state_dict()):
+            self.model.load_state_dict(weights["model"])
+            self.targets.follow(1.0)
+        return fits
+
+    @classmethod
+    def inherited_options(cls, earlier: Mapping[str, Any]) -> dict[str, Any]:
+        own = {key: earlier[key] for key in _OF_VALUES if "dueling" in earlier}
+        return super().inherited_options(earlier) | own

@@ -1,0 +1,120 @@
+"""Soft actor-critic (Haarnoja et al. 2018, eq. 5, 7 and 18), with a recipe that starts from RLPD (Ball et al. 2023).
+
+y = r + discount * (min_i Q_target_i(s', a') - alpha * log pi(a' | s')),  a' ~ pi(s')
+value loss = mean(weight * sum_i 0.5 * (Q_i(s, a) - y)^2)
+policy loss = mean(alpha * log pi(a | s) - min_i Q_i(s, a)),  a ~ pi(s)
+temperature loss = log(alpha) * (entropy - target_entropy)
+
+Entropies are those of actions scaled to [-1, 1].
+"""
+
+import math
+from collections.abc import Collection
+from typing import Any, Self
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box, Space
+from pydantic import PositiveFloat, model_validator
+from torch import Tensor, nn
+
+from offline_rl.algorithms.base import Objective, ParameterGroup
+from offline_rl.algorithms.config import Task
+from offline_rl.algorithms.families.off_policy import OffPolicy, OffPolicyConfig
+from offline_rl.algorithms.families.q_learning import successors, value_metrics
+from offline_rl.algorithms.losses import td_loss
+from offline_rl.core import spaces
+from offline_rl.core.batch import Batch
+from offline_rl.models.distributions import Distribution
+from offline_rl.models.model import Model
+
+_EXPLORATION = 0.2  # of the demonstrated actions' spread
+
+
+class SACConfig(OffPolicyConfig):
+    initial_alpha: PositiveFloat = 0.2
+    """The entropy's weight at the start."""
+    entropy_lr: PositiveFloat = 3e-3
+    """The learning rate of its logarithm."""
+    target_entropy: float = -1.0
+    """The entropy toward which that weight steers, for actions scaled to [-1, 1]. By default -1 for each."""
+    backup_entropy: bool = True
+    """Count future entropy as reward. Beside sparse rewards it would outweigh them."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.model.action_distribution not in ("squashed", "gaussian"):
+            raise ValueError("sac needs model.action_distribution to be squashed or gaussian")
+        if self.backup_entropy and self.trust_radius:
+            raise ValueError("in a trust region alpha is not in units of reward, so set backup_entropy=false")
+        return self
+
+
+class SAC(OffPolicy):
+    Config = SACConfig
+    config: SACConfig
+
+    def __init__(self, config: SACConfig, model: Model) -> None:
+        super().__init__(config, model)
+        self.log_alpha = nn.Parameter(torch.tensor(math.log(config.initial_alpha)))
+
+    @classmethod
+    def supports(cls, action_space: Space) -> bool:
+        return super().supports(action_space) and not isinstance(action_space, spaces.Simplex)
+
+    @classmethod
+    def defaults(cls, task: Task) -> dict[str, Any]:
+        space = task.action_space
+        assert isinstance(space, Box)
+        has_bounds = bool(((space.high > space.low) & (space.high.astype(float) - space.low < 1e9)).all())
+        squashes = has_bounds and task.given.get("model.squash_actions", True)  # a policy from another run may not
+        defaults = super().defaults(task) | {"model.action_distribution": "squashed" if squashes else "gaussian"}
+        defaults |= {"model.free_log_std": task.starts_skilled, "target_entropy": -float(space.shape[0])}
+        defaults |= {"n_step": 3, "tau": 0.01}
+        if task.starts_skilled:
+            defaults |= cls.skilled_recipe(task) | {"policy_delay": 2}
+            if task.given.get("trust_radius", defaults["trust_radius"]):
+                deviations = _EXPLORATION * np.array(defaults["action_spread"])
+                defaults["target_entropy"] = round(float(np.log(deviations * (2 * np.pi * np.e) ** 0.5).sum()), 2)
+                defaults |= {"backup_entropy": False, "initial_alpha": 0.01, "imitation.exploration_std": _EXPLORATION}
+        return defaults
+
+    def parameter_groups(self) -> dict[str, ParameterGroup]:
+        return super().parameter_groups() | {"temperature": ParameterGroup([self.log_alpha])}
+
+    def learning_rates(self, steps: int, total_steps: int) -> dict[str, float]:
+        return super().learning_rates(steps, total_steps) | {"temperature": self.config.entropy_lr}
+
+    def resting_groups(self, steps: int, updates: int) -> set[str]:
+        return {"policy", "temperature"} if super().resting_groups(steps, updates) else set()
+
+    def losses(self, batch: Batch, wanted: Collection[str] = ("policy", "value")) -> Objective:
+        features, alpha = self.critic.features(batch), self.log_alpha.detach().exp()
+        q = self.critic(features, batch["actions"])
+        td_errors = batch.masked(q - self._target(batch, alpha))
+        losses = {"value": batch.mean(batch["weights"] * td_loss(td_errors))}
+        metrics = value_metrics(batch, q, td_errors) | {"critic_loss": losses["value"]}
+        if "policy" in wanted:
+            distribution = self.model.distribution(batch)
+            actions, log_probs = self._draw(distribution)
+            values = self.critic(features.detach(), self.within_bounds(actions)).amin(0)
+            if self.anchor is None:
+                improving = -batch.mean(values) + self.overshoot(batch, distribution.mode())
+            else:
+                improving, metrics["anchor_distance"] = self.anchored_loss(batch, values, actions, distribution.mode())
+            entropy = -batch.mean(log_probs)
+            losses["policy"] = improving - alpha * entropy
+            losses["temperature"] = self.log_alpha * (entropy.detach() - self.config.target_entropy)
+            metrics |= {"actor_loss": losses["policy"], "entropy": entropy, "alpha_value": alpha}
+        return Objective(losses, metrics, td_errors[0].detach())
+
+    @torch.no_grad()
+    def _target(self, batch: Batch, alpha: Tensor) -> Tensor:
+        following = successors(batch)
+        actions, log_probs = self._draw(self.model.distribution(following))
+        values = self.target_values(following, self.critic.scale.clip(actions))
+        return self.bootstrapped(batch, values - alpha * log_probs if self.config.backup_entropy else values)
+
+    def _draw(self, distribution: Distribution) -> tuple[Tensor, Tensor]:
+        actions, log_probs = distribution.sample_with_log_prob()
+        return actions, log_probs + self.critic.scale.half_range.log().sum()
