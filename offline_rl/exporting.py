@@ -137,7 +137,7 @@ class _ChunkedPolicy(_Policy):
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         obs = with_leaves(self.observations, iter(inputs))
-        actions, state = self.step(obs, tuple(_unpacked(inputs[-1], self.shapes)))
+        actions, state, _ = self.step(obs, tuple(_unpacked(inputs[-1], self.shapes)))
         return *self.accept(actions), _packed(state)
 
 

@@ -1,5 +1,7 @@
 """Executing a chunked policy one action at a time. `load_policy` and exports share this step."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -21,20 +23,20 @@ class ChunkActor:
         history = [(past, *leaf.shape) for leaf in spaces.leaf_spaces(model.observation_space)] if past else []
         return tuple(torch.zeros(shape) for shape in ((), (self.executed, *model.head.shape), *history))
 
-    def __call__(self, obs: Tree, state: State, explore: bool = False) -> tuple[Tensor, State]:
+    def __call__(self, obs: Tree, state: State, explore: bool = False) -> tuple[Tensor, State, Batch]:
+        """The actions, the next state, and what was decided: whether a plan began, and from which past and noise."""
         count, queue, *past = state
         newest = [leaf.float()[:, None] for leaf in leaves(obs)]
         past = list(select_state(count > 0, tuple(past), tuple(x.expand_as(old) for x, old in zip(newest, past))))
-        is_due = count % self.executed == 0
-        if torch.compiler.is_exporting() or is_due.any():  # an export cannot branch, and so plans at every step
-            batch = Batch(obs=obs, past_obs=with_leaves(obs, iter(past))) if past else Batch(obs=obs)
-            (queue,) = select_state(is_due, (self._plan(batch, count, explore),), (queue,))
-        past = [torch.cat([x, old[:, :-1]], 1) for x, old in zip(newest, past)]
-        period = self.executed * len(self.model.head.noises)  # wrapping keeps the count exact in a float
-        return queue[:, 0], (count % period + 1, torch.cat([queue[:, 1:], queue[:, :1]], 1), *past)
-
-    def _plan(self, batch: Batch, count: Tensor, explore: bool) -> Tensor:
-        chunks, noises = self.model.distribution(batch), self.model.head.noises
-        assert isinstance(chunks, Chunks)
+        seen = Batch(past_obs=with_leaves(obs, iter(past))) if past else Batch()
+        is_due, noises = count % self.executed == 0, self.model.head.noises
         noise = noises.index_select(0, count.long() // self.executed % len(noises))
-        return chunks.plan(torch.randn_like(noise) if explore else noise)[:, : self.executed]
+        if torch.compiler.is_exporting() or is_due.any():  # an export cannot branch, and so plans at every step
+            chunks = self.model.distribution(Batch(seen, obs=obs))
+            assert isinstance(chunks, Chunks)
+            noise = chunks.steered(torch.randn_like(noise) if explore else noise)
+            (queue,) = select_state(is_due, (chunks.plan(noise)[:, : self.executed],), (queue,))
+        past = [torch.cat([x, old[:, :-1]], 1) for x, old in zip(newest, past)]
+        period = self.executed * len(noises)  # wrapping keeps the count exact in a float
+        state = (count % period + 1, torch.cat([queue[:, 1:], queue[:, :1]], 1), *past)
+        return queue[:, 0], state, Batch(seen, begins_plan=is_due, noise=noise[:, : math.prod(queue.shape[1:])])

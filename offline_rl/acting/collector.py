@@ -1,7 +1,7 @@
 """Stepping environments to gather training batches."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -37,15 +37,16 @@ RESERVED = frozenset(
 class Collector:
     """Runs `num_envs` environments with one policy. Episodes carry on from one `collect` to the next.
 
-    It resets environments itself, so every row is a real transition and `new_obs` the true final observation.
+    It resets environments itself, so every row is a real transition and `new_obs` the true final observation. A
+    `reward` of that observation replaces the environment's in the batches, though not in `finished`.
     """
 
     def __init__(
-        self, env: EnvLike, policy: Policy, num_envs: int, seed: int, *, first_id: int = 0, keep_infos: bool = True
+        self, env: EnvLike, policy: Policy, num_envs: int, seed: int, *, first_id: int = 0, keep_infos: bool = True, reward: Callable[[Tree], np.ndarray] | None = None
     ) -> None:
         self.envs = [make_env(env) for _ in range(num_envs)]
         self.observation_space, self.action_space = self.envs[0].observation_space, self.envs[0].action_space
-        self.policy, self.keep_infos = policy, keep_infos
+        self.policy, self.keep_infos, self.reward = policy, keep_infos, reward
         self.finished: list[tuple[float, int]] = []  # return and length of each episode
         with environment_failure():
             first = [env.reset(seed=derive_seed(seed, "env", i))[0] for i, env in enumerate(self.envs)]
@@ -69,7 +70,7 @@ class Collector:
             return stacked.swapaxes(0, 1).reshape(-1, *stacked.shape[2:])
 
         batch = tree_map(by_environment, *rounds)
-        batch["rewards"] = batch["rewards"].astype(np.float32)
+        batch["rewards"] = self.reward(batch["new_obs"]) if self.reward else batch["rewards"].astype(np.float32)
         if not all(np.isfinite(leaf).all() for leaf in leaves((batch["new_obs"], batch["rewards"]))):
             raise OfflineRLError("The environment gave a NaN or infinite observation or reward.")
         return batch

@@ -35,8 +35,7 @@ class ModelPolicy:
         with torch.no_grad():
             inputs, state = to_tensors((batch, tuple(state)), self.model.device)
             if self._chunk_actor:
-                actions, state = to_numpy(self._chunk_actor(inputs["obs"], state, explore))
-                return actions, state, {}
+                return to_numpy(self._chunk_actor(inputs["obs"], state, explore))
             if state:
                 distribution, _, state, _ = self.model(inputs, state)
             else:

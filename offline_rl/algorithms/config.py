@@ -75,7 +75,18 @@ class AlgorithmConfig(RunConfig):
         return max([*self.model.fcnet_hiddens, *self.model.post_fcnet_hiddens, *self.critic_widths], default=0)
 
 
-class ImitationConfig(Options):
+class RewardConfig(Options):
+    reward: Literal["environment", "nearest"] = "environment"
+    """`nearest` learns from closeness to demonstrated states. The environment's reward is then only reported."""
+    ending: Literal["good", "bad"] = "bad"
+    """Whether that reward should hasten termination or put it off. By default the run judges, and says how."""
+
+    def idle_for_reward(self) -> dict[str, str]:
+        keys = ("imitation.ending", "imitation.examples") if self.reward == "environment" else ()
+        return dict.fromkeys(keys, "imitation.reward is not nearest")
+
+
+class ImitationConfig(RewardConfig):
     """The options under `imitation.`: how an online learner uses `--demos`."""
 
     weight: NonNegativeFloat | Points = 0.0
@@ -93,7 +104,8 @@ class ImitationConfig(Options):
 
     def idle_options(self, task: Task, model: ModelConfig) -> dict[str, str]:
         if task.demos is None:
-            return {"imitation.": "there are no demonstrations"}
+            of_cloning = (f"imitation.{key}" for key in self.dotted_keys() if key not in RewardConfig.model_fields)
+            return dict.fromkeys(of_cloning, "there are no demonstrations with actions") | self.idle_for_reward()
         idle = {}
         weights = [value for _, value in self.weight] if isinstance(self.weight, list) else [self.weight]
         if not any(weights) and not self.clone_updates:
@@ -104,7 +116,7 @@ class ImitationConfig(Options):
             idle |= dict.fromkeys(("clone_lr", "observation_noise"), "imitation.clone_updates is 0")
         if not model.has_gaussian(task.action_space):
             idle["exploration_std"] = "the policy has no Gaussian"
-        return {f"imitation.{key}": reason for key, reason in idle.items()}
+        return {f"imitation.{key}": reason for key, reason in idle.items()} | self.idle_for_reward()
 
 
 class OnlineConfig(AlgorithmConfig):

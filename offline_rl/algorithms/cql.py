@@ -19,6 +19,7 @@ from offline_rl.algorithms.base import Objective
 from offline_rl.algorithms.config import Task
 from offline_rl.algorithms.families.q_learning import QLearning, QLearningConfig, defaults_for_logs, successors
 from offline_rl.algorithms.losses import soft_maximum
+from offline_rl.algorithms.sources import RewardedLogsConfig
 from offline_rl.core.batch import Batch
 from offline_rl.core.errors import OfflineRLError
 from offline_rl.core.spaces import Simplex
@@ -27,7 +28,7 @@ from offline_rl.models.heads import ILLEGAL
 from offline_rl.models.model import Model
 
 
-class CQLConfig(QLearningConfig):
+class CQLConfig(QLearningConfig, RewardedLogsConfig):
     min_q_weight: NonNegativeFloat = 1.0
     """Weight of the penalty on the values of actions outside the data."""
     temperature: PositiveFloat = 1.0

@@ -45,8 +45,6 @@ class FlowConfig(AlgorithmConfig):
     """AdamW's."""
     grad_clip: NonNegativeFloat = 0.0
     """Greatest gradient norm, per optimizer; 0 turns clipping off."""
-    observation_noise: NonNegativeFloat = 0.0
-    """Deviation of the noise on standardised observations in training. A window's frames share it."""
     average_decay: float = Field(default=0.999, ge=0, lt=1)
     """How much of the averaged weights each update keeps, at most. Early updates keep less."""
     model: ModelConfig = ModelConfig(chunks=ChunksConfig(length=16))
@@ -55,6 +53,8 @@ class FlowConfig(AlgorithmConfig):
     def _check(self) -> Self:
         if not self.model.chunks.length:
             raise ValueError("flow needs a model.chunks.length of 1 or more")
+        if self.model.chunks.steered:
+            raise ValueError("flow cannot train a steered policy. Start from the flow run that it came from")
         return self
 
     def idle_options(self, task: Task) -> dict[str, str]:
@@ -105,15 +105,6 @@ class Flow(Algorithm):
         return {"policy": self.config.lr * min(rising, falling)}
 
     def losses(self, batch: Batch, wanted: Collection[str] = ()) -> Objective:
-        if self.config.observation_noise:
-            obs = self.model.preprocess.jittered(batch["obs"], self.config.observation_noise)
-            past = tree_map(
-                lambda old, noisy, clean: old + (noisy - clean)[:, None] if noisy is not clean else old,
-                batch["past_obs"],
-                obs,
-                batch["obs"],
-            )
-            batch = type(batch)(batch, obs=obs, past_obs=past)
         loss = batch.mean(self.model.distribution(batch).imitation_loss(batch["actions"]))
         return Objective({"policy": loss}, {"policy_loss": loss})
 

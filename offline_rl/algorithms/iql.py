@@ -18,10 +18,11 @@ from offline_rl.algorithms.base import Objective
 from offline_rl.algorithms.config import Task
 from offline_rl.algorithms.families.q_learning import QLearning, QLearningConfig, defaults_for_logs, successors
 from offline_rl.algorithms.losses import advantage_weights, expectile_loss
+from offline_rl.algorithms.sources import RewardedLogsConfig
 from offline_rl.core.batch import Batch
 
 
-class IQLConfig(QLearningConfig):
+class IQLConfig(QLearningConfig, RewardedLogsConfig):
     expectile: float = Field(default=0.7, gt=0, lt=1)
     """Which expectile of the logged actions' values V learns; 0.5 is their mean."""
     beta: NonNegativeFloat = 3.0

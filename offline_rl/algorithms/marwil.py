@@ -20,6 +20,7 @@ from offline_rl.algorithms.bc import Cloning, CloningConfig
 from offline_rl.algorithms.config import Task
 from offline_rl.algorithms.families.policy_gradient import explained_variance
 from offline_rl.algorithms.losses import advantage_weights
+from offline_rl.algorithms.sources import RewardedLogsConfig
 from offline_rl.core.batch import Batch, take
 from offline_rl.core.options import Fraction
 from offline_rl.core.returns import discounted_sums
@@ -29,7 +30,7 @@ from offline_rl.models.model import Model
 from offline_rl.readers.demonstrations import sample
 
 
-class MARWILConfig(CloningConfig):
+class MARWILConfig(CloningConfig, RewardedLogsConfig):
     gamma: Fraction = 0.99
     """Discount."""
     beta: NonNegativeFloat = 1.0

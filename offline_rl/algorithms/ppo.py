@@ -6,15 +6,16 @@ value loss = vf_loss_coeff * mean((V - target)^2)
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
-from pydantic import NonNegativeFloat, PositiveFloat
+from pydantic import NonNegativeFloat, PositiveFloat, model_validator
 from torch import Tensor
 
 from offline_rl.algorithms.base import Objective
 from offline_rl.algorithms.config import Task
 from offline_rl.algorithms.families.policy_gradient import PolicyGradient, PolicyGradientConfig, explained_variance
+from offline_rl.algorithms.families.steering import decisions
 from offline_rl.algorithms.losses import clipped_surrogate, sampled_kl
 from offline_rl.algorithms.sources import RolloutsConfig, Source
 from offline_rl.core.batch import Batch
@@ -33,6 +34,14 @@ class PPOConfig(RolloutsConfig, PolicyGradientConfig):
     kl_target: PositiveFloat = 0.01
     """The KL toward which that weight adapts."""
 
+    @model_validator(mode="after")
+    def _check_chunks(self) -> Self:
+        if self.model.chunks.length and not self.model.chunks.steered:
+            raise ValueError("ppo can only steer a chunked policy. Train one with flow, and give it as --init")
+        if self.model.chunks.steered and (self.imitation.weight or self.imitation.clone_updates):
+            raise ValueError("a steered policy is frozen, so leave imitation.weight and imitation.clone_updates at 0")
+        return self
+
     def idle_options(self, task: Task) -> dict[str, str]:
         idle = super().idle_options(task)
         if not self.kl_coeff:
@@ -47,6 +56,7 @@ class PPOConfig(RolloutsConfig, PolicyGradientConfig):
 class PPO(PolicyGradient):
     Config = PPOConfig
     source = Source.ROLLOUTS
+    learns_chunks = True
     steering_metrics = ("kl",)
     config: PPOConfig
     kl_coeff: Tensor
@@ -57,11 +67,27 @@ class PPO(PolicyGradient):
 
     @classmethod
     def defaults(cls, task: Task) -> dict[str, Any]:
-        return super().defaults(task) | {"standardize_advantages": True}
+        defaults = super().defaults(task) | {"standardize_advantages": True}
+        if executed := task.given.get("model.chunks.executed"):
+            defaults |= {"train_batch_size": 1024 * executed, "sgd_minibatch_size": 128 * executed, "lr": 1e-3}
+            defaults |= {"imitation.weight": 0.0, "imitation.exploration_std": 0.0}
+        return defaults
+
+    @classmethod
+    def inherited_options(cls, earlier: Mapping[str, Any]) -> dict[str, Any]:
+        """A chunked policy has no likelihood to take a gradient of, so it is frozen and steered."""
+        options = super().inherited_options(earlier)
+        steered = {"model.chunks.steered": True, "model.random_shift": 0.0}
+        return options | steered if "model.chunks.length" in options else options
+
+    def postprocess(self, batch: Batch) -> Batch:
+        if not self.config.model.chunks.steered:
+            return super().postprocess(batch)
+        return super().postprocess(decisions(batch)) if batch["begins_plan"].any() else Batch()
 
     def losses(self, batch: Batch, wanted: Collection[str] = ()) -> Objective:
         config = self.config
-        distribution, value, _, _ = self.model(batch)
+        distribution, value, _, _ = self.outputs(batch)
 
         log_ratio = batch.masked(distribution.log_prob(batch["actions"]) - batch["action_logp"])
         ratio = log_ratio.exp()
@@ -91,7 +117,7 @@ class PPO(PolicyGradient):
         return bool(self.config.kl_stop) and float(metrics["kl"]) > self.config.kl_stop
 
     def after_round(self, steps: int, updates: Sequence[Mapping[str, Any]]) -> dict[str, float]:
-        if self.config.kl_coeff and "policy" not in self.resting_groups(steps, 0):
+        if updates and self.config.kl_coeff and "policy" not in self.resting_groups(steps, 0):
             kl = float(torch.stack([metrics["kl"] for metrics in updates]).mean())
             if kl > 2 * self.config.kl_target:
                 self.kl_coeff *= 1.5

@@ -4,7 +4,7 @@ import enum
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from offline_rl.algorithms.config import OnlineConfig, Task
+from offline_rl.algorithms.config import AlgorithmConfig, OnlineConfig, RewardConfig, Task
 from offline_rl.core.options import Fraction, Options
 
 
@@ -32,6 +32,20 @@ class Source(enum.Enum):
     def suits_a_team(self) -> bool:
         """Whether several learners can share each update."""
         return self not in (Source.FRAGMENTS, Source.OWN_POLICY)
+
+
+class LabellingConfig(RewardConfig):
+    """The options under `imitation.`: how an offline learner makes a reward for its logs."""
+
+    examples: str = ""
+    """The path of a few good episodes, whose states the reward is for being near."""
+
+
+class RewardedLogsConfig(AlgorithmConfig):
+    imitation: LabellingConfig = LabellingConfig()
+
+    def idle_options(self, task: Task) -> dict[str, str]:
+        return super().idle_options(task) | self.imitation.idle_for_reward()
 
 
 class RolloutsConfig(OnlineConfig):

@@ -16,11 +16,12 @@ from offline_rl.algorithms.config import Task
 from offline_rl.algorithms.families.q_learning import QLearning, at_successors, defaults_for_logs, successors
 from offline_rl.algorithms.losses import action_distance
 from offline_rl.algorithms.td3 import SmoothingConfig, greedy_loss, target_actions
+from offline_rl.algorithms.sources import RewardedLogsConfig
 from offline_rl.core.batch import Batch
 from offline_rl.data.dataset import Dataset
 
 
-class TD3BCConfig(SmoothingConfig):
+class TD3BCConfig(SmoothingConfig, RewardedLogsConfig):
     alpha: PositiveFloat = 10.0
     """Weight of the value against the cloning error."""
     critic_penalty: NonNegativeFloat = 0.0

@@ -14,6 +14,7 @@ from offline_rl.core.progress import progress_bar, show_row
 _MEASURES = {
     "evaluation/return_mean": "the highest evaluated return",
     "evaluation/success_rate": "the highest rate of success",
+    "evaluation/imitation_return": "the highest return of the reward made of demonstrations",
     "validation_loss": "the lowest validation loss",
     "fqe": "the highest value that fqe estimates",
     "steps": "being the last",
@@ -106,7 +107,7 @@ def train(
 ) -> Result:
     """Train a policy.
 
-    ALGO is ppo, a3c, ddpg or td3, which learn in --env; bc, flow, marwil, td3bc, iql or cql, which learn from
+    ALGO is ppo, a3c, ddpg, td3, sac or dqn, which learn in --env; bc, flow, marwil, td3bc, iql or cql, which learn from
     --demos alone; or module:name of your own policy class.
 
     \b

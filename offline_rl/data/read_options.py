@@ -24,6 +24,7 @@ _SECONDS = {"ms": 1e-3, "|s|sec(ond)?s?": 1, "m|min(ute)?s?": 60, "h|hrs?|hours?
 _AXES = ("time-first", "time-second")
 ASSUMPTIONS = (*_AXES, "padded", "autoreset", "previous-action", "terminal", "gymnasium-order", "as-is")
 """What a user may state about a file's layout. `docs/layouts.md` explains each."""
+NO_ACTIONS = "lacks_actions"
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,8 @@ class ReadOptions:
     limits: Limits = Limits()
     assume: tuple[str, ...] = ()
     """What the file leaves open about its layout, from `ASSUMPTIONS`."""
+    needs_actions: bool = True
+    """Otherwise a file may lack them. It then gets zeros, and the column `NO_ACTIONS`."""
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> "ReadOptions":

@@ -9,9 +9,11 @@ from torch import Tensor, nn
 
 from offline_rl.core.errors import OfflineRLError
 from offline_rl.models.config import ChunksConfig
-from offline_rl.models.distributions import Distribution
+from offline_rl.models.distributions import Distribution, Gaussian
+from offline_rl.models.layers import linear
 from offline_rl.models.preprocessing import CLIP
 
+STEERING_WIDTH = 128
 _STORED_NOISES = 97
 
 
@@ -56,6 +58,7 @@ class ChunkHead(nn.Module):
         self.chunk_layer = nn.Linear(size + 1, width, bias=False)
         blocks = (ResidualBlock(width) for _ in range(config.blocks))
         self.trunk = nn.Sequential(*blocks, nn.LayerNorm(width), nn.Linear(width, size))
+        self.seen_size = self.context_layer.in_features
 
     @property
     def executed(self) -> int:
@@ -89,32 +92,59 @@ class ChunkHead(nn.Module):
     def forward(self, frames: Tensor, future_actions: Tensor | None = None) -> "Chunks":
         context = self._context(frames)
         explained = context[..., : self.known].flatten(1) @ self.linear + self.offset
-        return Chunks(self, self.context_layer(context.flatten(1)), explained, future_actions)
+        return Chunks(self, context.flatten(1), explained, future_actions)
 
     def velocity(self, context: Tensor, point: Tensor, time: Tensor) -> Tensor:
         return self.trunk(context + self.chunk_layer(torch.cat([point, 4 * time - 2], -1)))
 
 
+def steering_layers(inputs: int) -> nn.Sequential:
+    hidden = (linear(inputs, STEERING_WIDTH, "orthogonal"), linear(STEERING_WIDTH, STEERING_WIDTH, "orthogonal"))
+    return nn.Sequential(hidden[0], nn.Tanh(), hidden[1], nn.Tanh())
+
+
+class Steering(nn.Module):
+    """A policy over the noise from which a frozen head plans (Wagenmaker et al. 2025). It starts as standard noise."""
+
+    def __init__(self, head: ChunkHead) -> None:
+        super().__init__()
+        size = head.config.executed * math.prod(head.shape)
+        self.layers, self.mean = steering_layers(head.seen_size), linear(STEERING_WIDTH, size, "orthogonal", gain=0.0)
+        self.log_std = nn.Parameter(torch.zeros(size))
+
+    def forward(self, seen: Tensor) -> Gaussian:
+        return Gaussian(self.mean(self.layers(seen)), self.log_std)
+
+
 class Chunks(Distribution):
     """Plans that start at each step. As a distribution it is that of their first actions, and has no likelihood."""
 
-    def __init__(self, head: ChunkHead, context: Tensor, explained: Tensor, future_actions: Tensor | None) -> None:
-        self.head, self.context, self.explained, self.future_actions = head, context, explained, future_actions
+    def __init__(self, head: ChunkHead, seen: Tensor, explained: Tensor, future_actions: Tensor | None) -> None:
+        self.head, self.seen, self.explained, self.future_actions = head, seen, explained, future_actions
+        self.steering: Gaussian | None = None
+        """Where the policy is steered, the distribution of the noise for the actions that are executed."""
+
+    def steered(self, noise: Tensor) -> Tensor:
+        """Standard noise as the policy would have it."""
+        if self.steering is None:
+            return noise
+        mean, deviation = self.steering.mean, self.steering.log_std.exp()
+        return torch.cat([mean + deviation * noise[:, : mean.shape[1]], noise[:, mean.shape[1] :]], 1)
 
     def plan(self, noise: Tensor) -> Tensor:
         """`[B, length, ...]` in the environment's units: Euler steps along the flow from `noise`."""
-        head, steps = self.head, self.head.config.sampling_steps
+        head, steps, context = self.head, self.head.config.sampling_steps, self.head.context_layer(self.seen)
         point = noise if steps else torch.zeros_like(noise)
         for step in range(steps or 1):
             time = torch.full_like(point[:, :1], step / (steps or 1))
-            point = point + head.velocity(self.context, point, time) / (steps or 1)
+            point = point + head.velocity(context, point, time) / (steps or 1)
         return (self.explained + head.spread * point).reshape(-1, head.config.length, *head.shape)
 
     def sample(self) -> Tensor:
-        return self.plan(torch.randn_like(self.explained))[:, 0]
+        return self.plan(self.steered(torch.randn_like(self.explained)))[:, 0]
 
     def mode(self) -> Tensor:
-        return self.plan(self.head.noises[0].expand_as(self.explained))[:, 0]
+        return self.plan(self.steered(self.head.noises[0].expand_as(self.explained)))[:, 0]
 
     def imitation_loss(self, actions: Tensor) -> Tensor:
         """`|v(x_t, t) - (x_1 - x_0)|^2` on the line from noise x_0 to x_1: these actions, and those that followed."""
@@ -125,7 +155,8 @@ class Chunks(Distribution):
         start, time = torch.randn_like(end), torch.rand_like(end[:, :1])
         if not self.head.config.sampling_steps:
             start, time = 0 * start, 0 * time
-        return (self.head.velocity(self.context, torch.lerp(start, end, time), time) - (end - start)).square().mean(-1)
+        velocity = self.head.velocity(self.head.context_layer(self.seen), torch.lerp(start, end, time), time)
+        return (velocity - (end - start)).square().mean(-1)
 
     def log_prob(self, actions: Tensor) -> Tensor:
         raise OfflineRLError("A chunked policy has no likelihood. Use imitation_loss(actions), mode() or sample().")

@@ -14,7 +14,7 @@ from offline_rl.core.errors import OfflineRLError, summary
 from offline_rl.core.names import Names
 from offline_rl.data.demos import Demos, gather
 from offline_rl.data.loading import Sources
-from offline_rl.models.chunks import ChunkHead
+from offline_rl.models.chunks import STEERING_WIDTH, ChunkHead, Chunks, Steering, steering_layers
 from offline_rl.models.config import ModelConfig
 from offline_rl.models.distributions import Distribution
 from offline_rl.models.encoders import Encoder
@@ -61,9 +61,14 @@ class Model(nn.Module):
             self._chunk_head() if config.chunks.length else ActionHead(self.actor.output_size, action_space, config)
         )
         self.value_tower = (
-            None if config.vf_share_layers else self.build_tower(config.fcnet_hiddens, config.post_fcnet_hiddens)
+            None if config.vf_share_layers or config.chunks.steered else self.build_tower(config.fcnet_hiddens, config.post_fcnet_hiddens)
         )
-        self.value_head = output_layer((self.value_tower or self.actor).output_size, 1, config, gain=1.0)
+        value_features = (self.value_tower or self.actor).output_size
+        if config.chunks.steered:
+            self.requires_grad_(False)
+            self.steering, self.value_layers = Steering(self.head), steering_layers(self.head.seen_size)
+            value_features = STEERING_WIDTH
+        self.value_head = output_layer(value_features, 1, config, gain=1.0)
         self._actor_states = len(self.actor.initial_state())
         self._masked = not config.chunks.length and self._has_action_mask()
         self._critic: Callable[[Batch, Tensor | None], Tensor] | None = None
@@ -142,7 +147,10 @@ class Model(nn.Module):
                 batch, self.preprocess, state[self._actor_states :], stop_at_padding=wants_state
             )
             after += value_after
-        distribution, value = self._choices(features, batch), self.value_head(value_features)
+        distribution = self._choices(features, batch)
+        if isinstance(distribution, Chunks) and distribution.steering:
+            value_features = self.value_layers(distribution.seen)
+        value = self.value_head(value_features)
         return ModelOutput(distribution, value.squeeze(-1), after if wants_state else (), features)
 
     def distribution(self, batch: Batch) -> Distribution:
@@ -160,7 +168,9 @@ class Model(nn.Module):
             frames.append(
                 self._frame(take(batch["past_obs"], (slice(None), age))) if "past_obs" in batch else frames[0]
             )
-        return self.head(torch.stack(frames, 1), batch.get("future_actions"))
+        chunks = self.head(torch.stack(frames, 1), batch.get("future_actions"))
+        chunks.steering = self.steering(chunks.seen) if self.config.chunks.steered else None
+        return chunks
 
     def _frame(self, obs: Tree, features: Tensor | None = None) -> Tensor:
         """What a chunked head sees of one observation."""
@@ -229,13 +239,14 @@ class Model(nn.Module):
     @property
     def has_separate_value(self) -> bool:
         """Whether the value can be trained without moving the policy."""
-        return self.value_tower is not None and not self.overrides("forward")
+        return (self.value_tower is not None or self.config.chunks.steered) and not self.overrides("forward")
 
     def overrides(self, method: str) -> bool:
         return getattr(type(self), method) is not getattr(Model, method)
 
     def value_parameters(self) -> list[nn.Parameter]:
-        return [*(self.value_tower.parameters() if self.value_tower else ()), *self.value_head.parameters()]
+        layers = self.value_layers if self.config.chunks.steered else self.value_tower
+        return [*(layers.parameters() if layers else ()), *self.value_head.parameters()]
 
     def batch_shape(self, n_step: int = 0, gamma: float = 1.0) -> BatchShape:
         """How this model reads steps that hold no states: singly, as sequences with burn-in, or as windows."""

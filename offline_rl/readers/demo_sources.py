@@ -11,9 +11,9 @@ from offline_rl.data.loading import Source, Sources, Stream, listed, source_name
 from offline_rl.data.read_options import Limits, ReadOptions
 
 
-def read_for(demos: Sources, env: Environment | None) -> list[Source]:
+def read_for(demos: Sources, env: Environment | None, needs_actions: bool) -> list[Source]:
     """A source that names no environment of its own is read for this one."""
-    return [_with_defaults(source, {"env": env}) for source in listed(demos)]
+    return [_with_defaults(source, {"env": env, "needs_actions": needs_actions}) for source in listed(demos)]
 
 
 def describe(demos: Sources) -> list[dict[str, Any]]:

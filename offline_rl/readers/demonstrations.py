@@ -32,8 +32,9 @@ class Demonstrations:
         both: tuple[Space, Space] | None,
         obs_keys: list[str],
         names: Names,
+        needs_actions: bool = True,
     ) -> Self:
-        data = gather(read_for(sources, env), both, obs_keys, names)
+        data = gather(read_for(sources, env, needs_actions), both, obs_keys, names)
         return cls(data, tuple(describe(sources)), digest(data))
 
 

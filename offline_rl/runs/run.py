@@ -26,6 +26,7 @@ from offline_rl.models.model import Model, build_model
 from offline_rl.runs import tensor_files
 
 FORMAT_VERSION = 2
+IMITATION_RETURN = "evaluation/imitation_return"
 FROZEN = "frozen.safetensors"
 NAMES = "names.json"
 SAMPLE = "sample.safetensors"
@@ -101,6 +102,8 @@ class Run:
             raise OfflineRLError(f"{self.path} has no checkpoint yet. Let the run go on for longer.")
         if self.options.get("select_by") == "fqe" and (judged := [row for row in rows if row.get("fqe") is not None]):
             return max(judged, key=lambda row: row["fqe"]), "fqe"
+        if imitating := [row for row in rows if row.get(IMITATION_RETURN) is not None]:
+            return max(imitating, key=lambda row: row[IMITATION_RETURN]), IMITATION_RETURN
         success = "evaluation/success_rate"  # runs of version 1 go by the return alone
         if self.settings["format_version"] > 1 and any(success in row for row in rows):
             evaluated = [row for row in rows if row.get("evaluation/return_mean") is not None]

@@ -1,6 +1,7 @@
 """Settling everything that a run needs, so that a mistake is found before any training starts."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -24,9 +25,12 @@ from offline_rl.data.loading import Sources
 from offline_rl.data.spool import Spool
 from offline_rl.learning.team import ALONE, Team
 from offline_rl.models.config import ModelConfig
-from offline_rl.readers.demonstrations import Demonstrations
+from offline_rl.readers.demonstrations import Demonstrations, sample
+from offline_rl.readers.nearest import NearestReward
+from offline_rl.data.read_options import NO_ACTIONS
 from offline_rl.runs.run import Run
-from offline_rl.training import hardware
+from offline_rl.training import hardware, rewards
+from offline_rl.training.transfer import inherited_options
 from offline_rl.workers.pool import worker_count
 
 _OF_SEEING = ("obs_keys", "action_mask_key")
@@ -73,6 +77,8 @@ class Plan:
     compile: bool
     ray: str | None = None
     team: Team = ALONE
+    reward: NearestReward | None = None
+    """What takes the place of the environment's."""
     resumed_at: int | None = None
     """The step from which a stopped run goes on."""
     names: Names = dataclasses.field(default_factory=Names)
@@ -110,7 +116,7 @@ def make_plan(request: Request, team: Team = ALONE) -> Plan:
     _check_request(request, kind.source, team)
     workers = worker_count(request.workers, request.ray, default=kind.source.usual_workers)
     kind.Config.check_keys(given)
-    settled = (kind.inherited_options(init.options) if init else {}) | dict(given)
+    settled = (inherited_options(kind, init) if init else {}) | dict(given)
     seeing = ModelConfig.build({key: settled[f"model.{key}"] for key in _OF_SEEING if f"model.{key}" in settled})
     env = None if request.env is None else Environment(request.env, request.env_args or {}, seeing.kept_keys)
 
@@ -121,17 +127,29 @@ def make_plan(request: Request, team: Team = ALONE) -> Plan:
     if init and both:
         spaces.check_fit(f"The run {init.path}", init.spaces, both)
     names = request.names or (init.names if init else Names())
-    demos = (
-        None
-        if request.demos is None
-        else Demonstrations.read(request.demos, env if request.reads_for_env else None, both, seeing.kept_keys, names)
-    )
+    makes_reward = settled.get("imitation.reward") == "nearest"
+    read = functools.partial(Demonstrations.read, env=env if request.reads_for_env else None, obs_keys=seeing.kept_keys)
+    needs_actions = not (makes_reward and kind.source.is_online)
+    demos = None if request.demos is None else read(request.demos, both=both, names=names, needs_actions=needs_actions)
     data = demos.data if demos else None
     if both is None:
         assert data is not None
         both = data.observation_space, data.action_space
         _check_obs_keys(seeing.obs_keys, both[0])
         _check_support(name, kind, both[1])
+
+    reward = None
+    if makes_reward:
+        if demos is None or not (kind.source.is_online or settled.get("imitation.examples")):
+            source = "--demos" if demos is None else "--set imitation.examples=PATH"
+            raise OfflineRLError(f"imitation.reward=nearest needs good episodes to be near. Give them with {source}.")
+        examples = demos if kind.source.is_online else read(settled["imitation.examples"], both=both, needs_actions=False)
+        demos = dataclasses.replace(demos, digest=demos.digest if examples is demos else demos.digest + examples.digest)
+        good = sample(examples.data)
+        if "imitation.ending" not in settled:
+            settled["imitation.ending"] = rewards.assumed_ending(good, env if env and kind.source.is_online else demos.data)
+        reward = NearestReward.of(good, ending_is_good=settled["imitation.ending"] == "good")
+        data = None if NO_ACTIONS in demos.data else rewards.relabelled(demos.data, reward)
 
     task = Task(*both, request.steps, data, init is not None, workers, settled, hardware.may_use_gpu(request.device))
     defaults = _intervals(request, kind.source) | kind.defaults(task)
@@ -143,6 +161,8 @@ def make_plan(request: Request, team: Team = ALONE) -> Plan:
         raise OfflineRLError(f"select_by=fqe judges an offline learner by its logs, and {lack}. Leave it out.")
     if isinstance(config, AlgorithmConfig):
         _check_model(name, kind, config.model, task)
+        if reward and config.model.lstm_use_prev_reward:
+            raise OfflineRLError("model.lstm_use_prev_reward would show the environment's reward. Turn it off.")
     if data is not None:
         _check_demos(request, kind, config, data)
     _warn_of_idle_options(config, task, given, dotted(kind.Config().as_dict()) | defaults)
@@ -150,7 +170,7 @@ def make_plan(request: Request, team: Team = ALONE) -> Plan:
     plan = Plan(
         name, kind, env, task, demos, config, request.seed or 0, device, init, request.compile, request.ray, team
     )
-    return dataclasses.replace(plan, names=names if data is None else data.names)
+    return dataclasses.replace(plan, reward=reward, names=names if data is None else data.names)
 
 
 def _check_request(request: Request, source: Source, team: Team) -> None:

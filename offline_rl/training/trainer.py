@@ -31,6 +31,7 @@ from offline_rl.runs.writer import (
     saved_state,
     summary_writer,
 )
+from offline_rl.training.evaluating import evaluated, warn_of_decline
 from offline_rl.training.hardware import current_device, tuned_cpu
 from offline_rl.training.loops import make_loop
 from offline_rl.training.loops.base import Loop
@@ -148,6 +149,8 @@ class Trainer:
             env = stack.enter_context(make_env(plan.env)) if plan.env and evaluates else None
             while loop.remaining > 0:
                 yield self._next_row(loop, env)
+            if env is not None:
+                warn_of_decline(self.run, plan.config.evaluation_duration)
 
     def _start_loop(self) -> Loop:
         plan, state = self._plan, self._state
@@ -204,24 +207,10 @@ class Trainer:
     def _row(self, loop: Loop, env: gymnasium.Env | None) -> Row:
         clock = {"steps": loop.steps, "seconds": loop.seconds}
         row = clock | loop.report() | clock  # first in the row, and safe from a user's metric of the same name
-        seeds = [
-            seeding.derive_seed(self._plan.seed, "evaluation", i) for i in range(self._plan.config.evaluation_duration)
-        ]
-        played: list[Evaluation] = []
-
-        def evaluate() -> Evaluation:
-            assert env is not None
-            played.append(score(env, loop.agent(), seeds))
-            return played[-1]
-
-        if loop.remaining <= 0:
-            loop.settle(None if env is None else evaluate)
         if env is not None:
-            result = evaluate().as_dict()
-            for name in ("return_mean", "return_std", "length_mean", "success_rate"):
-                if result[name] is not None:
-                    row[f"evaluation/{name}"] = result[name]
-            row["evaluation/steps"] = sum(sum(each.lengths) for each in played)
+            row |= evaluated(loop, env)
+        elif loop.remaining <= 0:
+            loop.settle(None)
         return self._team.gather(row)[0]
 
     def _save(self, loop: Loop, row: Row | None) -> None:

@@ -1,10 +1,12 @@
 """Starting from another run's policy, whatever algorithm trained it."""
 
 import logging
+import re
+from typing import Any
 
 import numpy as np
 
-from offline_rl.algorithms.base import Algorithm
+from offline_rl.algorithms.base import Algorithm, Trainable
 from offline_rl.core.errors import warn
 from offline_rl.models.heads import GaussianHead
 from offline_rl.models.model import Model
@@ -13,6 +15,13 @@ from offline_rl.runs.run import Run
 log = logging.getLogger(__name__)
 
 _STARTING_STD = 0.15  # of half the action range, for a policy that had no deviation
+
+
+def inherited_options(kind: type[Trainable], source: Run) -> dict[str, Any]:
+    options = kind.inherited_options(source.options)
+    if options.get("model.chunks.steered") and not options["model.chunks.executed"]:  # steering builds on the choice
+        options["model.chunks.executed"] = int(source.weights()["model"]["head.chosen_length"])
+    return options
 
 
 def carry_policy(model: Model, source: Run) -> None:
@@ -24,7 +33,7 @@ def carry_policy(model: Model, source: Run) -> None:
         if isinstance(head, GaussianHead) and f"{name}.log_std" not in fitting:
             head.set_std(_STARTING_STD * np.asarray(head.scale.half_range.cpu()))
             log.info("The source has no deviation to carry over, so exploration starts at %s.", _STARTING_STD)
-    if fresh := [name for name in wanted if name not in fitting and "log_std" not in name]:
+    if fresh := [name for name in wanted if name not in fitting and not re.search("log_std|^steering", name)]:
         warn(f"These weights are missing from {source.path} or have other shapes, so they start anew: {_brief(fresh)}.")
     if unused := [name for name in weights if name not in wanted and not name.startswith("value_")]:
         log.info("The new policy has no use for these weights of the source: %s.", _brief(unused))

@@ -18,7 +18,7 @@ from offline_rl.core.batch import Batch
 from offline_rl.core.options import Fraction, Points
 from offline_rl.core.returns import advantages_and_targets
 from offline_rl.core.schedules import decayed, value_at
-from offline_rl.models.model import Losses, Model, overrides_forward
+from offline_rl.models.model import Losses, Model, ModelOutput, overrides_forward
 from offline_rl.models.preprocessing import CLIP, RunningMoments
 from offline_rl.readers.tensors import gather, to_numpy, to_tensors
 
@@ -69,6 +69,8 @@ class PolicyGradientConfig(OnlineConfig):
             idle["lambda"] = "use_gae is off"
         if self.lambda_ == 1 and self.use_critic:
             idle["use_gae"] = "lambda is 1"
+        if self.model.chunks.steered:
+            idle["model.vf_share_layers"] = "a steered policy's critic has its own layers"
         if self.model.vf_share_layers or not self.use_critic or overrides_forward(self.model):
             idle |= dict.fromkeys(("vf_lr", "critic_warmup_steps"), "no critic has a network of its own")
             if self.lr_schedule:
@@ -83,7 +85,7 @@ class PolicyGradientConfig(OnlineConfig):
 
 
 class PolicyGradient(Online):
-    columns = ("obs", "actions", "action_logp", "action_dist_inputs", "advantages", "value_targets")
+    columns = ("obs", "actions", "action_logp", "action_dist_inputs", "advantages", "value_targets", "past_obs")
     config: PolicyGradientConfig
     entropy_coeff: Tensor
 
@@ -139,6 +141,12 @@ class PolicyGradient(Online):
             self.return_moments.load_state_dict(weights["return_moments"])
         return fits
 
+    def outputs(self, batch: Batch) -> ModelOutput:
+        """With the distribution that the gradient is taken of, which for a chunked policy is that of its noise."""
+        outputs = self.model(batch)
+        steering = getattr(outputs.distribution, "steering", None)
+        return outputs._replace(distribution=steering) if steering else outputs
+
     def augmented(self, batch: Batch) -> Batch:
         """`postprocess` has done it once, so that the old policy and the new see the same pictures."""
         return batch
@@ -163,12 +171,13 @@ class PolicyGradient(Online):
         """
         config, device = self.config, self.model.device
         steps = self.model.augmented(to_tensors(batch, device))
-        distribution, value, state, _ = self.model(steps)
+        distribution, value, state, _ = self.outputs(steps)
         values = to_numpy(value) if config.use_critic else np.zeros(batch.count, np.float32)
         cuts, next_values = fragment_ends(batch), np.roll(values, -1)
         if config.use_critic:
-            last = gather((steps.select("new_obs", "actions", "rewards"), state), np.flatnonzero(cuts), device)
+            last = gather((steps.select("new_obs", "new_past_obs", "actions", "rewards"), state), np.flatnonzero(cuts), device)
             following = Batch(obs=last[0]["new_obs"], prev_actions=last[0]["actions"], prev_rewards=last[0]["rewards"])
+            following.update({"past_obs": last[0]["new_past_obs"]} if "new_past_obs" in steps else {})
             next_values[cuts] = to_numpy(self.model(following, last[1]).value)
         rewards = batch["rewards"]
         if config.normalize_rewards:
@@ -179,7 +188,7 @@ class PolicyGradient(Online):
             next_values,
             batch["terminateds"],
             cuts,
-            config.gamma,
+            config.gamma ** (config.model.chunks.executed or 1),
             config.lambda_ if config.use_gae else 1.0,
         )
         if config.standardize_advantages:

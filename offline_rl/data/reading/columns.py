@@ -12,7 +12,7 @@ from offline_rl.core.names import Names
 from offline_rl.data import alignment, column_names, layout
 from offline_rl.data.formats import cameras, values
 from offline_rl.data.formats.fragments import BadRows, Fragment
-from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.read_options import NO_ACTIONS, Place, Reading
 from offline_rl.data.reading import labels
 
 LONE_DONE = "$lone_done"
@@ -79,6 +79,9 @@ def _standard(fragment: Fragment, reading: Reading) -> Fragment:
             batch[name] = column_names.build(recipe, lambda theirs: values.numbers(raw[theirs], theirs), _side_by_side)
         else:
             batch[name] = column_names.build(recipe, raw.__getitem__, _side_by_side)
+    if "obs" in batch and "actions" not in batch and not reading.options.needs_actions:
+        count = len(leaves(batch["obs"])[0])
+        batch.update({"actions": np.zeros(count, np.float32), NO_ACTIONS: np.ones(count, bool)})
     _require_core(batch, list(raw))
     if not fragment.is_ours:
         _usual_ranks(batch)

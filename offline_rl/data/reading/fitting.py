@@ -8,15 +8,18 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Space, Tuple
 
 from offline_rl.core import spaces
-from offline_rl.core.batch import Tree, leaves, tree_map
+from offline_rl.core.batch import Tree, leaves, tree_map, with_leaves
 from offline_rl.core.errors import DataError
 from offline_rl.data.episode_set import AnySet
-from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.read_options import NO_ACTIONS, Place, Reading
 
 
 def fit(dataset: AnySet, observation_space: Space, action_space: Space, normalized_actions: bool = False) -> AnySet:
     columns = {name: _unflattened(observation_space, dataset[name]) for name in ("obs", "new_obs")}
     columns["actions"] = _unflattened(action_space, dataset["actions"])
+    if NO_ACTIONS in dataset:  # what stands in for them has to fit too
+        lowest = (np.clip(0, *spaces.bounds(leaf)) for leaf in spaces.leaf_spaces(action_space))
+        columns["actions"] = with_leaves(spaces.space_tree(action_space), (np.repeat(x[None], dataset.steps, 0) for x in lowest))
     fitted = dataset.with_columns(**columns).with_spaces(observation_space, action_space)
     if normalized_actions:
         return fitted.with_columns(actions=tree_map(_to_env_units, spaces.space_tree(action_space), fitted["actions"]))

@@ -34,6 +34,8 @@ class OnPolicyLoop(OnlineLoop):
 
     def _minibatches(self, batch: Batch, steps: int) -> Iterator[Batch]:
         """Shuffled minibatches of one size. The rows that are left over differ from pass to pass."""
+        if not batch:
+            return
         size = int(np.clip(self.config.sgd_minibatch_size * batch.count // steps, 1, batch.count))
         for _ in range(self.config.num_sgd_iter):
             rows = self.rng.permutation(batch.count)[: batch.count // size * size].reshape(-1, size)

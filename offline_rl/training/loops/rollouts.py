@@ -14,6 +14,8 @@ _MEMORY_COLUMNS = ("mask", "state_in", "prev_actions", "prev_rewards", "is_first
 def training_batch(algorithm: Algorithm, collected: Batch) -> Batch:
     """Steps on the model's device; for a recurrent model, padded sequences that start from the recorded state."""
     model, batch = algorithm.model, algorithm.postprocess(collected)
+    if not batch:
+        return batch
     starts = np.flatnonzero(np.roll(fragment_ends(batch), 1))
     if not model.reads_whole_batch:
         batch = batch.select(*algorithm.columns, *_MEMORY_COLUMNS)

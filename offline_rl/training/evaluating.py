@@ -1,0 +1,63 @@
+"""Playing a run's policy during training, from the same seeds every time, and judging how the run ended."""
+
+from typing import Any
+
+import gymnasium
+
+from offline_rl.acting.evaluation import Evaluation, score
+from offline_rl.core import spaces
+from offline_rl.core.errors import warn
+from offline_rl.core.seeding import derive_seed
+from offline_rl.readers.nearest import NearestReward
+from offline_rl.runs.run import IMITATION_RETURN, Row, Run
+from offline_rl.training.loops.base import Loop
+
+
+
+class _AlsoNearest(gymnasium.Wrapper):
+    """Adds up the reward that the run learns from, beside the environment's."""
+
+    def __init__(self, env: gymnasium.Env, reward: NearestReward) -> None:
+        super().__init__(env)
+        self.reward, self.total = reward, 0.0
+
+    def step(self, action: Any) -> Any:
+        outcome = self.env.step(action)
+        self.total += float(self.reward(spaces.stack(self.observation_space, [outcome[0]]))[0])
+        return outcome
+
+
+def evaluated(loop: Loop, env: gymnasium.Env) -> Row:
+    """The metrics of one evaluation. The last is preceded by those that the algorithm makes its choices by."""
+    plan, played = loop.plan, []
+    seeds = [derive_seed(plan.seed, "evaluation", i) for i in range(plan.config.evaluation_duration)]
+
+    def evaluate(scored_in: gymnasium.Env = env) -> Evaluation:
+        played.append(score(scored_in, loop.agent(), seeds))
+        return played[-1]
+
+    if loop.remaining <= 0:
+        loop.settle(evaluate)
+    nearest = plan.reward and _AlsoNearest(env, plan.reward)
+    result = evaluate(nearest or env).as_dict()
+    names = ("return_mean", "return_std", "length_mean", "success_rate")
+    row = {f"evaluation/{name}": result[name] for name in names if result[name] is not None}
+    row["evaluation/steps"] = sum(sum(each.lengths) for each in played)
+    return row | ({IMITATION_RETURN: nearest.total / len(seeds)} if nearest else {})
+
+
+def warn_of_decline(run: Run, episodes: int) -> None:
+    """Where the last policy is well below the clone, or the policy of --init, that the run began with."""
+    (first, *_), last, (best, measure) = run.metrics(), run.metrics()[-1], run.best()
+    if first["steps"] or not measure.startswith("evaluation/") or None in (first.get(measure), last.get(measure)):
+        return
+    if measure == "evaluation/success_rate":
+        margin = max(0.2 * first[measure], episodes**-0.5)
+    else:
+        spreads = (row["evaluation/return_std"] if measure != IMITATION_RETURN else 0 for row in (first, last))
+        margin = max(0.1 * abs(first[measure]), 2 * (sum(x**2 for x in spreads) / episodes) ** 0.5)
+    if last[measure] < first[measure] - margin:
+        warn(
+            f"The run ends well below the policy that it started from: {measure} fell from {first[measure]:.4g} to "
+            f"{last[measure]:.4g}. Use checkpoint {best['steps']}, which is its best, and not the last."
+        )
