@@ -28,10 +28,11 @@ from .models.recurrent import RecurrentNetwork as RecurrentNetwork
 from .readers.reader import Reader as Reader
 from .recording import record as record
 from .reporting.page import report as report
+from .runs.group import RunGroup as RunGroup
 from .runs.run import Run as Run
-from .runs.run import evaluate as evaluate
 from .runs.run import load_policy as load_policy
+from .runs.scoring import evaluate as evaluate
+from .training.entry import train as train
 from .training.trainer import Trainer as Trainer
-from .training.trainer import train as train
 
 __version__: str

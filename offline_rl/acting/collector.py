@@ -42,7 +42,15 @@ class Collector:
     """
 
     def __init__(
-        self, env: EnvLike, policy: Policy, num_envs: int, seed: int, *, first_id: int = 0, keep_infos: bool = True, reward: Callable[[Tree], np.ndarray] | None = None
+        self,
+        env: EnvLike,
+        policy: Policy,
+        num_envs: int,
+        seed: int,
+        *,
+        first_id: int = 0,
+        keep_infos: bool = True,
+        reward: Callable[[Tree], np.ndarray] | None = None,
     ) -> None:
         self.envs = [make_env(env) for _ in range(num_envs)]
         self.observation_space, self.action_space = self.envs[0].observation_space, self.envs[0].action_space

@@ -1,6 +1,6 @@
 """Scoring a policy in an environment."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,10 +31,7 @@ class Evaluation:
     @property
     def return_interval(self) -> tuple[float, float] | None:
         """Student's 95% interval for the mean return. One episode gives none."""
-        if (count := len(self.returns)) < 2:
-            return None
-        margin = student_quantile(count - 1) * float(np.std(self.returns, ddof=1)) / count**0.5
-        return self.return_mean - margin, self.return_mean + margin
+        return mean_interval(self.returns)
 
     @property
     def success_interval(self) -> tuple[float, float] | None:
@@ -76,7 +73,54 @@ class Evaluation:
         }
 
 
-def student_quantile(freedom: int) -> float:
+@dataclass(frozen=True)
+class GroupEvaluation(Evaluation):
+    """The episodes of several seeds' policies. Intervals are over the seeds, which differ more than episodes show."""
+
+    runs: dict[str, Evaluation]
+
+    @classmethod
+    def of(cls, runs: dict[str, Evaluation]) -> "GroupEvaluation":
+        returns, lengths, successes = (
+            [x for run in runs.values() for x in getattr(run, name)] for name in ("returns", "lengths", "successes")
+        )
+        return cls(returns, lengths, successes, runs)
+
+    @property
+    def return_interval(self) -> tuple[float, float] | None:
+        return mean_interval([run.return_mean for run in self.runs.values()])
+
+    @property
+    def success_interval(self) -> tuple[float, float] | None:
+        """No narrower than that of the episodes, as seeds may happen to agree."""
+        of_seeds = mean_interval([run.success_rate or 0.0 for run in self.runs.values()])
+        if (of_episodes := super().success_interval) is None or of_seeds is None:
+            return of_episodes
+        return max(min(of_seeds[0], of_episodes[0]), 0.0), min(max(of_seeds[1], of_episodes[1]), 1.0)
+
+    def as_dict(self) -> dict[str, Any]:
+        return super().as_dict() | {"runs": [{"run": path, **run.as_dict()} for path, run in self.runs.items()]}
+
+
+def mean_interval(values: Sequence[float]) -> tuple[float, float] | None:
+    """Student's 95% interval. One value gives none."""
+    if (count := len(values)) < 2:
+        return None
+    mean, margin = float(np.mean(values)), student_quantile(count - 1) * float(np.std(values, ddof=1)) / count**0.5
+    return mean - margin, mean + margin
+
+
+def difference_interval(first: Sequence[float], second: Sequence[float]) -> tuple[float, float] | None:
+    """Welch's 95% interval for the difference of two means."""
+    if min(len(first), len(second)) < 2:
+        return None
+    errors = [(float(np.var(values, ddof=1)) / len(values), len(values) - 1) for values in (first, second)]
+    gap, variance = float(np.mean(first) - np.mean(second)), sum(error for error, _ in errors)
+    margin = variance and student_quantile(variance**2 / sum(error**2 / n for error, n in errors)) * variance**0.5
+    return gap - margin, gap + margin
+
+
+def student_quantile(freedom: float) -> float:
     """The t of a 95% interval."""
     from scipy.special import stdtrit  # slow to import
 

@@ -19,7 +19,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 from offline_rl.acting.evaluation import Evaluation
 from offline_rl.algorithms.base import Algorithm, Objective, ParameterGroup
 from offline_rl.algorithms.config import AlgorithmConfig, Task
-from offline_rl.core.batch import Batch, tree_map
+from offline_rl.core.batch import Batch
 from offline_rl.core.spaces import Simplex
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.demos import Demos

@@ -15,8 +15,8 @@ from offline_rl.algorithms.base import Objective
 from offline_rl.algorithms.config import Task
 from offline_rl.algorithms.families.q_learning import QLearning, at_successors, defaults_for_logs, successors
 from offline_rl.algorithms.losses import action_distance
-from offline_rl.algorithms.td3 import SmoothingConfig, greedy_loss, target_actions
 from offline_rl.algorithms.sources import RewardedLogsConfig
+from offline_rl.algorithms.td3 import SmoothingConfig, greedy_loss, target_actions
 from offline_rl.core.batch import Batch
 from offline_rl.data.dataset import Dataset
 

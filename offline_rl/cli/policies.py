@@ -59,7 +59,25 @@ def record(env: str, policy: str, **options: Any) -> Result:
         return offline_rl.record(env, policy, progress=progress, **options)
 
 
+def _seeds(context: click.Context, parameter: click.Parameter, text: str | None) -> list[int] | None:
+    try:
+        return None if text is None else [int(part) for part in text.replace(",", " ").split()]
+    except ValueError:
+        raise click.BadParameter(f"write '{text}' as whole numbers with commas, such as 0,1,2.") from None
+
+
+def _summary(run: "offline_rl.Run", name: str) -> Result:
+    (best, measure), rows = run.best(), run.metrics()
+    summary = {"run": name, "steps": rows[-1]["steps"], "seconds": rows[-1]["seconds"], "best_by": measure}
+    summary["evaluation_steps"] = sum(row.get("evaluation/steps", 0) for row in rows)
+    return summary | {"best": best, "last": rows[-1], "demos_return_mean": run.settings.get("demos_return_mean")}
+
+
 def _show_run(result: Result) -> None:
+    if "runs" in result:
+        for each in result["runs"]:
+            _show_run(each)
+        return
     best, measure = result["best"], result["best_by"]
     click.echo(f"Trained for {result['steps']:,} steps in {result['seconds']:.0f} s. The run is in {result['run']}")
     if result["evaluation_steps"]:
@@ -85,6 +103,7 @@ def _show_run(result: Result) -> None:
 )
 @click.option("--out", metavar="RUN", required=True, help="The folder to write.")
 @click.option("--seed", type=click.IntRange(min=0), help="Seed for everything random.  [default: 0]")
+@click.option("--seeds", metavar="0,1,2", callback=_seeds, help="One run per seed, in RUN/seed-N, side by side.")
 @click.option("--device", metavar="auto|cpu|cuda[:N]", default="auto", show_default=True, help="Where to train.")
 @click.option("--init", metavar="RUN", help="Start from another run's policy, of any algorithm.")
 @click.option(
@@ -132,15 +151,16 @@ def train(
         logging.getLogger("offline_rl").setLevel(logging.WARNING)
         offline_rl.train(algo, demos=sources, options=options, **arguments)
         sys.exit()
+    if arguments["seeds"] is not None or (arguments["resume"] and offline_rl.RunGroup(arguments["out"]).seeds):
+        offline_rl.train(algo, demos=sources, options=options, **arguments)
+        runs = offline_rl.RunGroup(arguments["out"]).runs
+        return {"run": arguments["out"], "runs": [_summary(run, str(run.path)) for run in runs]}
+    del arguments["seeds"]
     with progress_bar("steps", arguments["steps"]) as progress:
         trainer = offline_rl.Trainer(algo, demos=sources, options=options, progress=progress, **arguments)
         for row in trainer:
             show_row(row)
-    run = trainer.run
-    (best, measure), last = run.best(), run.metrics()[-1]
-    summary = {"run": arguments["out"], "steps": last["steps"], "seconds": last["seconds"], "best_by": measure}
-    summary["evaluation_steps"] = sum(row.get("evaluation/steps", 0) for row in run.metrics())
-    return summary | {"best": best, "last": last, "demos_return_mean": run.settings.get("demos_return_mean")}
+    return _summary(trainer.run, arguments["out"])
 
 
 def _show_evaluation(result: Result) -> None:
@@ -156,6 +176,8 @@ def _show_evaluation(result: Result) -> None:
         facts["Success"] = "{:.0%} (95% interval {:.0%} to {:.0%})".format(
             result["success_rate"], *result["success_interval"]
         )
+    if "runs" in result:
+        facts["Seeds"] = ", ".join(number(run["return_mean"]) for run in result["runs"]) + "; intervals are over these"
     table(facts.items())
 
 
@@ -169,13 +191,13 @@ def _show_evaluation(result: Result) -> None:
 @click.option("--video", metavar="FILE", help="Film the first 3 episodes, as .gif, .mp4 or .webm.")
 @flags.overwrite
 def evaluate(run: str, **options: Any) -> Result:
-    """Score a run's policy on fresh episodes.
+    """Score a run's policy, or those of a group of seeds, on fresh episodes.
 
     \b
     Example:
       offline-rl evaluate run --episodes 100 --json
     """
-    with progress_bar("episodes", options["episodes"]) as progress:
+    with progress_bar("episodes", options["episodes"] * max(len(offline_rl.RunGroup(run).runs), 1)) as progress:
         return offline_rl.evaluate(run, progress=progress, **options).as_dict()
 
 

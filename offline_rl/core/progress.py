@@ -33,14 +33,14 @@ def progress_bar(unit: str, total: int | None = None) -> Iterator[Callable[[int]
         yield functools.partial(bar.advance, bar.add_task("", total=total))
 
 
-def show_row(row: Mapping[str, Any]) -> None:
+def show_row(row: Mapping[str, Any], lead: str = "") -> None:
     """The gist of a row of metrics."""
     shown = {"episode_reward_mean": "training return", "evaluation/return_mean": "evaluated return"}
     shown |= {"evaluation/success_rate": "success rate", "validation_loss": "validation loss", "fqe": "fqe"}
     if "episode_reward_mean" not in row:
         shown = {"policy_loss": "loss", "actor_loss": "actor loss", "critic_loss": "critic loss"} | shown
     figures = "".join(f"   {label} {rounded(row[key])}" for key, label in shown.items() if key in row)
-    print(f"step {row['steps']:>9,}{figures}", file=sys.stderr, flush=True)
+    print(f"{lead}step {row['steps']:>9,}{figures}", file=sys.stderr, flush=True)
 
 
 def rounded(value: float) -> str:

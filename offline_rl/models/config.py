@@ -108,7 +108,9 @@ class ModelConfig(Options):
         if self.chunks.length and (self.use_lstm or self.replaced_part == "memory"):
             raise ValueError("a chunked policy has no memory but model.chunks.history, so raise that instead")
         if self.chunks.steered and not (self.chunks.executed and self.chunks.sampling_steps):
-            raise ValueError("steering needs a flow run from --init that samples, with model.chunks.sampling_steps above 0")
+            raise ValueError(
+                "steering needs a flow run from --init that samples, with model.chunks.sampling_steps above 0"
+            )
         if self.chunks.executed > self.chunks.length > 0:
             raise ValueError("model.chunks.executed cannot exceed model.chunks.length")
         return self

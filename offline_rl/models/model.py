@@ -61,10 +61,13 @@ class Model(nn.Module):
             self._chunk_head() if config.chunks.length else ActionHead(self.actor.output_size, action_space, config)
         )
         self.value_tower = (
-            None if config.vf_share_layers or config.chunks.steered else self.build_tower(config.fcnet_hiddens, config.post_fcnet_hiddens)
+            None
+            if config.vf_share_layers or config.chunks.steered
+            else self.build_tower(config.fcnet_hiddens, config.post_fcnet_hiddens)
         )
         value_features = (self.value_tower or self.actor).output_size
         if config.chunks.steered:
+            assert isinstance(self.head, ChunkHead)
             self.requires_grad_(False)
             self.steering, self.value_layers = Steering(self.head), steering_layers(self.head.seen_size)
             value_features = STEERING_WIDTH

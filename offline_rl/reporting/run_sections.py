@@ -2,12 +2,14 @@
 
 import itertools
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from offline_rl.acting.evaluation import difference_interval, mean_interval
 from offline_rl.core.errors import OfflineRLError
 from offline_rl.core.options import dotted
 from offline_rl.reporting import charts
@@ -45,6 +47,7 @@ def run_sections(paths: Sequence[Path]) -> list[Section]:
             raise OfflineRLError(f"{run.path} has no metrics yet. Let the run go on for longer.")
         env = run.settings.get("env") or run.settings.get("demos_env_id") or "Runs without an environment"
         recipe = _choices(run) | {"demos": run.settings.get("demos_digest")}  # the same data may lie anywhere
+        recipe["init"] = re.sub(r"/seed-\d+$", "", recipe["init"] or "")
         by_env.setdefault(env, {}).setdefault(json.dumps(recipe, sort_keys=True, default=str), []).append(run)
     sections = [
         _section(env, list(map(_Group, groups.values(), itertools.cycle(charts.COLOURS))))
@@ -71,7 +74,39 @@ def _section(env: str, groups: list[_Group]) -> Section:
     header = ["Run", "Algorithm", "Seed", "Steps", "Best return", "Last return", "Teacher", "Seconds"]
     summary = Table(header, [_summary(run, rows) for group in groups for run, rows in zip(group.runs, group.metrics)])
     legend = {group.label: group.colour for group in groups}
-    return Section(env, summary, galleries, legend, [_differences(groups)] if len(groups) > 1 else [])
+    tables = [_over_seeds(groups)] if any(len(group.runs) > 1 for group in groups) else []
+    return Section(env, summary, galleries, legend, tables + ([_differences(groups)] if len(groups) > 1 else []))
+
+
+def _over_seeds(groups: list[_Group]) -> Table:
+    """Each group's last policies, and how they differ from those of the first group."""
+    rows = []
+    for key in ("evaluation/return_mean", "evaluation/success_rate"):
+        last = {group: [run[-1][key] for run in group.metrics if run[-1].get(key) is not None] for group in groups}
+        first = next((values for values in last.values() if values), [])
+        for group, values in last.items():
+            if values:
+                gap = (
+                    [None, None]
+                    if values is first
+                    else [float(np.mean(values) - np.mean(first)), _span(difference_interval(values, first))]
+                )
+                rows.append(
+                    [
+                        group.label,
+                        _LEARNING[key],
+                        len(values),
+                        float(np.mean(values)),
+                        _span(mean_interval(values)),
+                        *gap,
+                    ]
+                )
+    header = ["Runs", "Measure", "Seeds", "Mean", "95% interval", "Ahead of the first by", "95% interval"]
+    return Table(header, rows, "The last policies, over seeds")
+
+
+def _span(interval: tuple[float, float] | None) -> str | None:
+    return interval and " to ".join(map(shown, interval))
 
 
 def _summary(run: Run, rows: list[dict[str, Any]]) -> list[Any]:

@@ -1,6 +1,5 @@
 """The run folder, and the policies that come out of it. `docs/runs.md` describes its files."""
 
-import contextlib
 import functools
 import json
 import math
@@ -15,9 +14,8 @@ from offline_rl.acting.evaluation import Evaluation, score
 from offline_rl.acting.inputs import Inputs
 from offline_rl.acting.model_policy import ModelPolicy
 from offline_rl.acting.policy import Agent
-from offline_rl.acting.video import check_video_path, filming
 from offline_rl.core import files, imports, spaces
-from offline_rl.core.environments import Environment, EnvLike, is_registered, make_env
+from offline_rl.core.environments import Environment, EnvLike, is_registered
 from offline_rl.core.errors import OfflineRLError, suggests_keywords
 from offline_rl.core.names import Names
 from offline_rl.core.options import read_toml
@@ -41,6 +39,8 @@ class Run:
         files.refuse_uri(path)
         self.path = Path(path).expanduser()
         if not is_run(self.path):
+            if member := next(filter(is_run, sorted(self.path.glob("seed-*"))), None):
+                raise OfflineRLError(f"{self.path} holds one run per seed. Give one of them, such as {member}.")
             problem = "has no config.toml of a run" if self.path.exists() else "does not exist"
             raise OfflineRLError(f"{self.path} {problem}. Give the folder that `train --out` made.")
         self.options = read_toml(self.path / "config.toml")
@@ -184,34 +184,3 @@ def load_policy(run: str | Path | Run, checkpoint: Checkpoint = "best") -> Agent
     `policy.predict(table)` answers many unrelated observations. `checkpoint` is "best", "last" or a step count.
     """
     return Run(Path(run)).load_policy(checkpoint)
-
-
-@suggests_keywords
-def evaluate(
-    run: str | Path | Run,
-    env: EnvLike | None = None,
-    *,
-    env_args: Mapping[str, Any] | None = None,
-    episodes: int = 100,
-    seed: int = 0,
-    checkpoint: Checkpoint = "best",
-    video: str | Path | None = None,
-    overwrite: bool = False,
-    progress: Callable[[int], None] | None = None,
-) -> Evaluation:
-    """Score a run's policy in `env`, by default the one that it trained in. Episode i starts from `seed + i`.
-
-    `video` names a .gif, .mp4 or .webm file for the first three episodes.
-    """
-    if episodes < 1:
-        raise OfflineRLError("Evaluate at least 1 episode.")
-    if video is not None:
-        check_video_path(video := Path(video).expanduser(), overwrite)
-    run = Run(Path(run))
-    env = run.environment(env, env_args)
-    policy = run.load_policy(checkpoint)
-    with (
-        contextlib.closing(make_env(env, render=video is not None)) as made,
-        contextlib.nullcontext(made) if video is None else filming(made, video) as played,
-    ):
-        return score(played, policy.for_env(made), range(seed, seed + episodes), progress)

@@ -13,7 +13,6 @@ from offline_rl.runs.run import IMITATION_RETURN, Row, Run
 from offline_rl.training.loops.base import Loop
 
 
-
 class _AlsoNearest(gymnasium.Wrapper):
     """Adds up the reward that the run learns from, beside the environment's."""
 

@@ -52,12 +52,15 @@ def current_device(device: torch.device) -> contextlib.AbstractContextManager[ob
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 @contextlib.contextmanager
 def tuned_cpu(config: RunConfig, task: Task, team: Team) -> Iterator[None]:
     """Small networks run fastest on one thread. Adam's moments for idle units decay into slow denormals."""
     before = torch.get_num_threads()
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    spare = min(max(cores - task.workers, 1), before, 8)  # `before` respects OMP_NUM_THREADS
+    spare = min(max(usable_cores() - task.workers, 1), before, 8)  # `before` respects OMP_NUM_THREADS
     torch.set_num_threads(config.num_threads or (spare if is_heavy(config, task) and team.size == 1 else 1))
     torch.set_flush_denormal(True)
     try:

@@ -22,12 +22,12 @@ from offline_rl.core.options import dotted
 from offline_rl.core.seeding import derive_seed
 from offline_rl.data.demos import Demos, check_legal
 from offline_rl.data.loading import Sources
+from offline_rl.data.read_options import NO_ACTIONS
 from offline_rl.data.spool import Spool
 from offline_rl.learning.team import ALONE, Team
 from offline_rl.models.config import ModelConfig
 from offline_rl.readers.demonstrations import Demonstrations, sample
 from offline_rl.readers.nearest import NearestReward
-from offline_rl.data.read_options import NO_ACTIONS
 from offline_rl.runs.run import Run
 from offline_rl.training import hardware, rewards
 from offline_rl.training.transfer import inherited_options
@@ -143,11 +143,15 @@ def make_plan(request: Request, team: Team = ALONE) -> Plan:
         if demos is None or not (kind.source.is_online or settled.get("imitation.examples")):
             source = "--demos" if demos is None else "--set imitation.examples=PATH"
             raise OfflineRLError(f"imitation.reward=nearest needs good episodes to be near. Give them with {source}.")
-        examples = demos if kind.source.is_online else read(settled["imitation.examples"], both=both, needs_actions=False)
+        examples = (
+            demos if kind.source.is_online else read(settled["imitation.examples"], both=both, needs_actions=False)
+        )
         demos = dataclasses.replace(demos, digest=demos.digest if examples is demos else demos.digest + examples.digest)
         good = sample(examples.data)
         if "imitation.ending" not in settled:
-            settled["imitation.ending"] = rewards.assumed_ending(good, env if env and kind.source.is_online else demos.data)
+            settled["imitation.ending"] = rewards.assumed_ending(
+                good, env if env and kind.source.is_online else demos.data
+            )
         reward = NearestReward.of(good, ending_is_good=settled["imitation.ending"] == "good")
         data = None if NO_ACTIONS in demos.data else rewards.relabelled(demos.data, reward)
 

@@ -54,6 +54,8 @@ def _lengths_at_random(env: Environment, limit: int) -> np.ndarray:
     """Until termination; infinite where that does not come within the limit."""
     with contextlib.closing(make_env(env)) as made:
         actor = RandomActions(made.action_space)
-        trials = [[step.terminated for step in itertools.islice(play(made, actor, seed), limit)] for seed in range(_TRIALS)]
+        trials = [
+            [step.terminated for step in itertools.islice(play(made, actor, seed), limit)] for seed in range(_TRIALS)
+        ]
     log.info("Trying random actions took %s steps in the environment.", f"{sum(map(len, trials)):,}")
     return np.array([len(ends) if ends[-1] else np.inf for ends in trials])

@@ -10,12 +10,10 @@ from typing import Any
 
 import gymnasium
 
-from offline_rl.acting.evaluation import Evaluation, score
 from offline_rl.core import files, imports, seeding
 from offline_rl.core.environments import EnvLike, make_env
 from offline_rl.core.errors import OfflineRLError, suggests_keywords
 from offline_rl.core.options import dotted
-from offline_rl.core.progress import is_watched, progress_bar, show_row
 from offline_rl.core.schedules import crosses
 from offline_rl.data.loading import Sources
 from offline_rl.learning.team import Team
@@ -85,14 +83,18 @@ class Trainer:
             raise OfflineRLError(
                 "--init and --out name the same run, which would be lost. Use --resume, or another --out."
             )
-        given = dotted(options or {})
-        for key in given.keys() & {"model.custom_model", "model.pretrained_encoder"}:
-            given[key] = imports.name_of(given[key])
-        if isinstance(env, gymnasium.Env):
-            raise OfflineRLError("Give an environment's id, or a function that makes one, not an instance.")
-        name, env_name = imports.name_of(algorithm), None if env is None else imports.name_of(env)
+        named = with_names(algorithm, env, options)
         self._request = Request(
-            name, steps, env_name, env_args, demos, seed, str(device), source, workers, ray, given, compile
+            steps=steps,
+            env_args=env_args,
+            demos=demos,
+            seed=seed,
+            device=str(device),
+            init=source,
+            workers=workers,
+            ray=ray,
+            compile=compile,
+            **named,
         )
         self._settle()
 
@@ -240,37 +242,15 @@ class Trainer:
             files.refuse_existing(self._out, "It is not a run, so --resume and --overwrite leave it alone. Remove it")
 
 
-@suggests_keywords
-def train(
-    algorithm: str | type,
-    *,
-    steps: int,
-    out: str | Path,
-    env: EnvLike | None = None,
-    env_args: Mapping[str, Any] | None = None,
-    demos: Sources | None = None,
-    seed: int | None = None,
-    device: str = "auto",
-    init: str | Path | Run | None = None,
-    workers: int | None = None,
-    ray: str | None = None,
-    options: Mapping[str, Any] | None = None,
-    compile: bool = False,
-    tensorboard: bool = False,
-    resume: bool = False,
-    overwrite: bool = False,
-    progress: Callable[[int], None] | None = None,
-) -> Run:
-    """Train to the end, and give the run. `Trainer` explains the arguments.
-
-    Without `progress`, it shows how far it has come in a terminal or a notebook.
-    """
-    arguments = dict(locals())
-    shows = progress is None and is_watched() and Team.from_environment().leads
-    with progress_bar("steps", steps) if shows else contextlib.nullcontext(progress) as advance:
-        arguments["progress"] = advance
-        trainer = Trainer(**arguments)
-        for row in trainer:
-            if shows:
-                show_row(row)
-    return trainer.run
+def with_names(algorithm: str | type, env: EnvLike | None, options: Mapping[str, Any] | None) -> dict[str, Any]:
+    """These arguments with `module:name` in place of classes and functions, as config.toml and workers need them."""
+    if isinstance(env, gymnasium.Env):
+        raise OfflineRLError("Give an environment's id, or a function that makes one, not an instance.")
+    given = dotted(options or {})
+    for key in given.keys() & {"model.custom_model", "model.pretrained_encoder"}:
+        given[key] = imports.name_of(given[key])
+    return {
+        "algorithm": imports.name_of(algorithm),
+        "env": None if env is None else imports.name_of(env),
+        "options": given,
+    }

@@ -175,7 +175,9 @@ class PolicyGradient(Online):
         values = to_numpy(value) if config.use_critic else np.zeros(batch.count, np.float32)
         cuts, next_values = fragment_ends(batch), np.roll(values, -1)
         if config.use_critic:
-            last = gather((steps.select("new_obs", "new_past_obs", "actions", "rewards"), state), np.flatnonzero(cuts), device)
+            last = gather(
+                (steps.select("new_obs", "new_past_obs", "actions", "rewards"), state), np.flatnonzero(cuts), device
+            )
             following = Batch(obs=last[0]["new_obs"], prev_actions=last[0]["actions"], prev_rewards=last[0]["rewards"])
             following.update({"past_obs": last[0]["new_past_obs"]} if "new_past_obs" in steps else {})
             next_values[cuts] = to_numpy(self.model(following, last[1]).value)

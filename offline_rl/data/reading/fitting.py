@@ -19,7 +19,9 @@ def fit(dataset: AnySet, observation_space: Space, action_space: Space, normaliz
     columns["actions"] = _unflattened(action_space, dataset["actions"])
     if NO_ACTIONS in dataset:  # what stands in for them has to fit too
         lowest = (np.clip(0, *spaces.bounds(leaf)) for leaf in spaces.leaf_spaces(action_space))
-        columns["actions"] = with_leaves(spaces.space_tree(action_space), (np.repeat(x[None], dataset.steps, 0) for x in lowest))
+        columns["actions"] = with_leaves(
+            spaces.space_tree(action_space), (np.repeat(x[None], dataset.steps, 0) for x in lowest)
+        )
     fitted = dataset.with_columns(**columns).with_spaces(observation_space, action_space)
     if normalized_actions:
         return fitted.with_columns(actions=tree_map(_to_env_units, spaces.space_tree(action_space), fitted["actions"]))

@@ -1,0 +1,57 @@
+"""Scoring a finished run, or a group of seeds, in an environment."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from offline_rl.acting.evaluation import Evaluation, GroupEvaluation, score
+from offline_rl.acting.video import check_video_path, filming
+from offline_rl.core.environments import EnvLike, make_env
+from offline_rl.core.errors import OfflineRLError, suggests_keywords, warn
+from offline_rl.runs.group import RunGroup
+from offline_rl.runs.run import Checkpoint, Run, is_run
+
+
+@suggests_keywords
+def evaluate(
+    run: str | Path | Run | RunGroup,
+    env: EnvLike | None = None,
+    *,
+    env_args: Mapping[str, Any] | None = None,
+    episodes: int = 100,
+    seed: int = 0,
+    checkpoint: Checkpoint = "best",
+    video: str | Path | None = None,
+    overwrite: bool = False,
+    progress: Callable[[int], None] | None = None,
+) -> Evaluation:
+    """Score a run's policy in `env`, by default the one that it trained in. Episode i starts from `seed + i`.
+
+    `video` names a .gif, .mp4 or .webm file for the first three episodes. For a group of seeds, the result
+    has each run's in `runs`, and its intervals are over the seeds.
+    """
+    if episodes < 1:
+        raise OfflineRLError("Evaluate at least 1 episode.")
+    if (group := RunGroup(Path(run))).runs:
+        if video is not None:
+            raise OfflineRLError(f"--video films one run. Give one of the group's, such as {group.runs[0].path}.")
+        if unfinished := [x for x in group.seeds if not _is_finished(group.folder(x))]:
+            warn(f"The seeds {unfinished} of {group.path} have not finished. Go on with `train --resume`.")
+        each = functools.partial(evaluate, env=env, env_args=env_args, episodes=episodes, seed=seed, progress=progress)
+        return GroupEvaluation.of({str(run.path): each(run, checkpoint=checkpoint) for run in group.runs})
+    if video is not None:
+        check_video_path(video := Path(video).expanduser(), overwrite)
+    run = Run(Path(run))
+    env = run.environment(env, env_args)
+    policy = run.load_policy(checkpoint)
+    with (
+        contextlib.closing(make_env(env, render=video is not None)) as made,
+        contextlib.nullcontext(made) if video is None else filming(made, video) as played,
+    ):
+        return score(played, policy.for_env(made), range(seed, seed + episodes), progress)
+
+
+def _is_finished(folder: Path) -> bool:
+    return is_run(folder) and max(Run(folder).checkpoints(), default=0) >= Run(folder).settings["steps"]
