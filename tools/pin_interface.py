@@ -26,6 +26,7 @@ MEMBERS = {
     "Recorder": "add end_episode discard_episode close",
     "RecurrentNetwork": "initial_state forward_rnn",
     "Run": "spaces metrics best checkpoints weights load_model load_policy",
+    "RunGroup": "runs seeds",
     "Trainer": "run",
 }
 NOT_CONSTRUCTED = ("Batch", "Dataset", "ModelConfig", "Policy", "RecurrentNetwork")

@@ -95,6 +95,9 @@ class TD3(OffPolicy):
             noise = round(0.2 * float(np.mean(defaults["action_spread"])), 3)
             defaults |= {"exploration_config.stddev": noise, "exploration_config.ou_base_scale": noise}
             defaults |= {"target_noise": noise, "target_noise_clip": 2.5 * noise, "normalize_q": True}
+        if task.demos is not None:  # a lasting weight would hold the actor at the mean of random actions
+            fades = [task.steps, 0.05] if defaults["trust_radius"] else [max(task.steps // 4, 1), 0.0]
+            defaults["imitation.weight"] = [[0, 0.2], fades]
         return defaults
 
     @classmethod

@@ -39,7 +39,9 @@ def train(
     progress: Callable[[int], None] | None = None,
 ) -> Run: ...
 @overload
-def train(algorithm: str | type, *, seeds: Sequence[int], **arguments: Any) -> RunGroup: ...
+def train(
+    algorithm: str | type, *, steps: int, out: str | Path, seeds: Sequence[int], **arguments: Any
+) -> RunGroup: ...
 @suggests_keywords
 def train(
     algorithm: str | type,
@@ -80,7 +82,8 @@ def _with_progress(arguments: dict[str, Any]) -> Run:
     progress, steps = arguments["progress"], arguments["steps"]
     shows = progress is None and is_watched() and Team.from_environment().leads
     with progress_bar("steps", steps) if shows else contextlib.nullcontext(progress) as advance:
-        trainer = Trainer(**arguments | {"progress": advance})
+        arguments["progress"] = advance
+        trainer = Trainer(**arguments)
         for row in trainer:
             if shows:
                 show_row(row)

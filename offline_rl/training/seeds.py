@@ -29,7 +29,7 @@ def train_seeds(train_one: Callable[[dict[str, Any]], Run], seeds: list[int], ar
         arguments = arguments | _as_begun(group.runs[0], arguments)
     arguments = arguments | with_names(*(arguments[key] for key in ("algorithm", "env", "options")))
     starts = RunGroup(arguments["init"] or group.path)
-    jobs = [
+    jobs: list[dict[str, Any]] = [
         arguments
         | {"seed": seed, "out": group.folder(seed)}
         | ({"init": starts.folder(seed)} if arguments["init"] and seed in starts.seeds else {})

@@ -108,12 +108,21 @@ def _weighted_cloning(live, config, batch, advantages):
 def _smoothed_target_actions(fixed, obs):
     config, actions = fixed.config, mu(fixed.targets, obs)
     noise = (config.target_noise * torch.randn_like(actions)).clamp(-config.target_noise_clip, config.target_noise_clip)
-    return clip(actions + HALF_RANGE * noise * config.smooth_target_policy)
+    spread = torch.tensor(getattr(config, "action_spread", None) or [1.0])
+    return clip(actions + HALF_RANGE * noise * config.smooth_target_policy * spread / spread.mean())
 
 
 def _greedy(live, fixed, obs, normalize):
     size = q(fixed, obs, mu(fixed, obs))[0].abs().mean() if normalize else 1
     return -q(fixed, obs, mu(live, obs))[0].mean() / size
+
+
+def _anchored(live, fixed, obs, value_of, actions, fixed_actions):
+    unit, step = HALF_RANGE * torch.tensor(fixed.config.action_spread), 1e-2
+    slopes = [value_of(fixed_actions + x) - value_of(fixed_actions - x) for x in step * torch.diag(unit)]
+    steepness = (torch.stack(slopes) / (2 * step)).square().sum(0).mean().sqrt()
+    distance = ((mu(live, obs) - mu(fixed.anchor, obs)) / unit).square().sum(-1)
+    return (-value_of(actions) / steepness + distance / (2 * fixed.config.trust_radius)).mean()
 
 
 def ddpg(live, fixed, batch):
@@ -122,7 +131,11 @@ def ddpg(live, fixed, batch):
     size = (q(live, batch["obs"], batch["actions"]) - target).abs()
     quadratic = size.clamp(max=config.huber_threshold) if config.use_huber else size
     value = (batch["weights"] * (quadratic * (size - quadratic / 2)).sum(0)).mean()
-    policy = _greedy(live, fixed, batch["obs"], config.normalize_q)
+    if config.trust_radius:
+        obs = batch["obs"]
+        policy = _anchored(live, fixed, obs, lambda actions: q(fixed, obs, actions)[0], mu(live, obs), mu(fixed, obs))
+    else:
+        policy = _greedy(live, fixed, batch["obs"], config.normalize_q)
     actor, critic = (
         config.l2_reg / 2 * sum(x.square().sum() for name, x in part.named_parameters() if "bias" not in name)
         for part in (live.model, live.critic)
@@ -131,6 +144,46 @@ def ddpg(live, fixed, batch):
 
 
 td3 = ddpg
+
+
+def _squashed_draw(networks, obs, normal):
+    """An action, and the log-density of that action scaled to [-1, 1]."""
+    inner = networks.model.distribution(Batch(obs=obs)).inner
+    drawn = inner.mean + inner.log_std.exp() * normal
+    density = Normal(inner.mean, inner.log_std.exp()).log_prob(drawn) - (1 - drawn.double().tanh().square()).log()
+    return HALF_RANGE * drawn.tanh(), density.sum(-1).float()
+
+
+def sac(live, fixed, batch):
+    config, obs, alpha = fixed.config, batch["obs"], fixed.log_alpha.exp()
+    ahead, ahead_density = _squashed_draw(fixed, batch["new_obs"], torch.randn_like(batch["actions"]))
+    following = q(fixed.targets, batch["new_obs"], ahead).amin(0) - config.backup_entropy * alpha * ahead_density
+    errors = q(live, obs, batch["actions"]) - backup(batch, following)
+    normal = torch.randn_like(batch["actions"])
+    (actions, density), (fixed_actions, fixed_density) = (_squashed_draw(x, obs, normal) for x in (live, fixed))
+    improving = -q(fixed, obs, actions).amin(0).mean()
+    if config.trust_radius:
+        improving = _anchored(live, fixed, obs, lambda x: q(fixed, obs, x).amin(0), actions, fixed_actions)
+    return {
+        "policy": improving + alpha * density.mean(),
+        "value": (batch["weights"] * errors.square().sum(0) / 2).mean(),
+        "temperature": -live.log_alpha * (fixed_density.mean() + config.target_entropy),
+    }
+
+
+def _action_values(networks, config, obs):
+    advantages = config.temperature * networks.model(Batch(obs=obs)).distribution.logits
+    return advantages + config.dueling * (v(networks, obs)[:, None] - advantages.mean(1, keepdim=True))
+
+
+def dqn(live, fixed, batch):
+    config, rows = fixed.config, torch.arange(batch.count)
+    ahead = _action_values(fixed.targets, config, batch["new_obs"])
+    best = (_action_values(fixed, config, batch["new_obs"]) if config.double_q else ahead).argmax(1)
+    target = config.reward_scale * batch["rewards"] + batch["discounts"] * ahead[rows, best]
+    size = (_action_values(live, config, batch["obs"])[rows, batch["actions"]] - target).abs()
+    quadratic = size.clamp(max=config.huber_threshold)
+    return {"policy": (batch["weights"] * quadratic * (size - quadratic / 2)).mean()}
 
 
 def td3bc(live, fixed, batch):

@@ -71,4 +71,5 @@ def test_without_critics_the_hook_is_told_so():
 
 
 def test_train_spells_out_the_arguments_of_the_trainer():
-    assert inspect.signature(offline_rl.train).parameters == inspect.signature(offline_rl.Trainer).parameters
+    ours, theirs = (dict(inspect.signature(x).parameters) for x in (offline_rl.train, offline_rl.Trainer))
+    assert ours.pop("seeds") and ours == theirs

@@ -13,6 +13,7 @@ from tests.learners import CHOICE, TORQUE, VECTOR, batch_for, demos_for, make_al
 
 IMITATION = {"imitation.weight": 0.7, "imitation.exploration_std": 0.0}
 SHARED = {"model.vf_share_layers": True}
+ANCHORED = {"trust_radius": 0.8, "action_spread": [0.3, 0.6]}
 BOTH = (CHOICE, TORQUE)
 VARIANTS = [
     ("ppo", "plain", BOTH, {}),
@@ -28,6 +29,11 @@ VARIANTS = [
     ("ddpg", "shared-encoder", [TORQUE], {"use_state_preprocessor": True}),
     ("td3", "plain", [TORQUE], {}),
     ("td3", "imitating", [TORQUE], IMITATION),
+    ("td3", "anchored", [TORQUE], ANCHORED),
+    ("sac", "plain", [TORQUE], {}),
+    ("sac", "anchored", [TORQUE], ANCHORED | {"backup_entropy": False, "model.free_log_std": True}),
+    ("dqn", "plain", [CHOICE], {"huber_threshold": 0.3}),
+    ("dqn", "single-imitating", [CHOICE], IMITATION | {"double_q": False, "dueling": False}),
     ("bc", "plain", BOTH, {}),
     ("bc", "mean", [TORQUE], {"fixed_spread": True}),
     ("bc", "deterministic", [TORQUE], {"model.action_distribution": "deterministic"}),
@@ -87,8 +93,12 @@ class Case:
     def group_of(self, name):
         """The loss that is meant to move a parameter."""
         config = self.algorithm.config
-        if name.startswith("targets."):
+        if name.startswith(("targets.", "anchor.")):
             return None
+        if name == "log_alpha":
+            return "temperature"
+        if name.startswith("model.value_") and self.formula is formulas.dqn:
+            return "policy" if config.dueling else None
         if name.startswith("model.value_") and config.model.vf_share_layers:
             return "policy" if self.formula in (formulas.ppo, formulas.a3c, formulas.marwil) else None
         if name.startswith("model.actor.encoder") and getattr(config, "use_state_preprocessor", False):

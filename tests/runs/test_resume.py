@@ -26,7 +26,7 @@ from tests.workers.test_workers import default_interrupt
 
 pytestmark = pytest.mark.filterwarnings("ignore:The option .evaluation_duration. has no effect")
 DEMOS = ROOT / "datasets/pendulum-noisy.parquet"
-ONLINE, OFFLINE = ["ppo", "a3c", "ddpg", "td3"], ["bc", "flow", "marwil", "td3bc", "iql", "cql"]
+ONLINE, OFFLINE = ["ppo", "a3c", "ddpg", "td3", "sac"], ["bc", "flow", "marwil", "td3bc", "iql", "cql"]
 
 
 def stop_after(rows, algorithm, **arguments):

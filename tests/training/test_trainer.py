@@ -87,7 +87,7 @@ def test_actions_far_from_the_unit_range_are_scaled_exactly_once():
     assert policy(np.array([0.5, 0, 0]))[0] == pytest.approx(240, abs=5)
 
 
-@pytest.mark.parametrize("target", [name for name in ALGORITHMS if name != "flow"])
+@pytest.mark.parametrize("target", [name for name in ALGORITHMS if name not in ("flow", "dqn")])
 @pytest.mark.parametrize("source", ["bc", "ppo", "td3", "td3bc", "iql"])
 def test_a_run_started_from_another_begins_with_its_policy(source, target, caplog):
     first = offline_rl.train(source, **PENDULUM, steps=24, out="first", options=tiny(source))
@@ -99,7 +99,7 @@ def test_a_run_started_from_another_begins_with_its_policy(source, target, caplo
         first.best()[0]["evaluation/return_mean"], rel=1e-4
     )
     has_same_critic = (source, target) in (("ppo", "ppo"), ("ppo", "a3c")) or (
-        source in ("td3", "td3bc", "iql") and target in ("td3", "td3bc", "iql", "cql")
+        source in ("td3", "td3bc", "iql") and target in ("td3", "sac", "td3bc", "iql", "cql")
     )
     assert ("the policy and the critic" in caplog.text) == has_same_critic
 
@@ -146,7 +146,7 @@ def test_demonstrations_fill_their_share_of_every_batch_after_the_buffer_has_wra
     )
     while loop.remaining:
         loop.iterate()
-        assert (loop.sample()[0]["obs"].ravel() == 50).tolist() == [False] * 12 + [True] * 4
+        assert (loop.sample(3)[2][0]["obs"].ravel() == 50).tolist() == [False] * 12 + [True] * 4
     assert len(loop.replay) == 8
 
 
@@ -159,7 +159,7 @@ def test_demonstrations_carry_their_share_of_the_weight_under_prioritised_replay
     while loop.remaining:
         loop.iterate()
     loop.replay.update_priorities(np.array([0]), torch.zeros(1))  # beside this row, all others weigh next to nothing
-    batch = loop.sample()[0]
+    batch = loop.sample()[0][0]
     assert batch.mean(batch["weights"] * (batch["obs"][..., 0] == 50)) == pytest.approx(0.25)
     assert batch.mean(batch["weights"] * torch.ones_like(batch["rewards"])) == pytest.approx(1)
 
