@@ -42,7 +42,7 @@ def train(
 def train(
     algorithm: str | type, *, steps: int, out: str | Path, seeds: Sequence[int], **arguments: Any
 ) -> RunGroup: ...
-@suggests_keywords
+@suggests_keywords  # type: ignore[misc]  # the second form leaves its keywords to this one
 def train(
     algorithm: str | type,
     *,

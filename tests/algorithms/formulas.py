@@ -87,7 +87,7 @@ def bc(live, fixed, batch):
 def flow(live, fixed, batch):
     head, obs = live.model.head, torch.cat([batch["obs"][:, None], batch["past_obs"]], 1)
     frames = torch.cat([obs, live.model.actor.encoder(obs.flatten(0, 1)).unflatten(0, obs.shape[:2])], -1)
-    context = head.context_layer(torch.cat([frames[:, 0], frames[:, 0] - frames[:, 1]], -1))
+    context = head.context_layer(torch.cat([frames[:, 0], 0 * frames[:, 0], frames[:, 0] - frames[:, 1]], -1))
     chunk = torch.cat([batch["actions"][:, None], batch["future_actions"]], 1).flatten(1)
     noise, t = torch.randn_like(chunk), torch.rand(len(chunk), 1)
     return {"policy": (head.velocity(context, (1 - t) * noise + t * chunk, t) - (chunk - noise)).square().mean()}

@@ -11,7 +11,7 @@ import offline_rl
 from examples.autoencoder_loss import AutoencoderModel
 from examples.custom_loss import ImitatingModel
 from offline_rl import Dataset, OfflineRLError, Reader, Simplex
-from offline_rl.algorithms.flow import steady_steps
+from offline_rl.algorithms.flow import periods_of, steady_steps
 from offline_rl.readers.steps import BatchShape
 from tests.envs import Spaces
 from tests.helpers import ROOT, cli_json, small_dataset
@@ -76,6 +76,13 @@ def test_the_history_shows_motion_and_least_squares_find_relative_actions():
 def test_the_executed_length_follows_how_long_actions_stay_alike():
     noise = np.random.default_rng(0).normal(size=(20, 200))
     assert [steady_steps(walks(x), 8) for x in (noise, noise[:, :50].repeat(5, axis=1), noise.cumsum(1))] == [1, 3, 8]
+
+
+def test_only_inputs_that_wrap_around_are_taken_for_angles():
+    rng = np.random.default_rng(0)
+    walk = rng.normal(0, 0.1, 5000).cumsum()
+    inputs = np.column_stack([walk % 2, walk, rng.random(5000), rng.random(5000) < 0.1, 0 * walk])
+    assert periods_of(torch.tensor(inputs), np.array([0, 5000])).tolist() == pytest.approx([2, 0, 0, 0, 0], abs=0.01)
 
 
 class Chase(gymnasium.Env):

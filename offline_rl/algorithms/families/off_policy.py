@@ -70,6 +70,7 @@ class OffPolicy(QLearning, Replaying):
         spread, correlation = action_spread(task), action_correlation(task)
         recipe = {"action_spread": spread, "trust_radius": [[0, 0.7], [task.steps, 1.5]], "n_step": 5, "tau": 0.02}
         recipe |= {"actor_lr": 3e-4, "final_lr_fraction": 0.0, "critic_layer_norm": len(spread) > 1}
+        recipe["updates_per_step"] = float(np.clip(round(50_000 / task.steps, 2), 0.5, 1))
         if task.demos is not None:
             recipe |= {"imitation.clone_updates": 0 if task.initialized else min(4000, max(task.steps // 2, 1))}
             recipe |= {"imitation.observation_noise": smoothing_for_cloning(task), "n_step": 1 + round(9 * correlation)}
