@@ -15,6 +15,7 @@ from offline_rl.models.model import build_model
 from offline_rl.readers.reader import Reader
 from offline_rl.training.loops.rollouts import training_batch
 from tests.envs import Spaces
+from tests.helpers import ROOT
 
 VECTOR, TORQUE, CHOICE = Box(-1, 1, (3,)), Box(-2, 2, (2,)), Discrete(3)
 
@@ -26,6 +27,17 @@ def can_remember(name):
 
 def action_space_for(name):
     return CHOICE if ALGORITHMS[name].supports(CHOICE) else TORQUE
+
+
+def continuous_if_possible(name):
+    return TORQUE if ALGORITHMS[name].supports(TORQUE) else CHOICE
+
+
+def sample_task(name):
+    """An environment that it can act in, and the project's demonstrations for that."""
+    if ALGORITHMS[name].supports(TORQUE):
+        return {"env": "Pendulum-v1", "demos": ROOT / "datasets/pendulum-noisy.parquet"}
+    return {"env": "CartPole-v1", "demos": ROOT / "datasets/cartpole-expert.parquet"}
 
 
 def tiny(name, **options):

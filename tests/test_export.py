@@ -34,7 +34,8 @@ class OwnForward(Model):
 
 
 CASES = {
-    **{name: (name, SHIFTED, {}) for name in ALGORITHMS},
+    **{name: (name, SHIFTED, {}) for name in ALGORITHMS if name != "dqn"},
+    "dqn": ("dqn", (Masked.observation_space, Masked.action_space), {}),
     **{label: ("ppo", pair, {}) for label, pair in SPACES.items()},
     "masked": ("cql", (Masked.observation_space, Masked.action_space), {}),
     "mixture": ("bc", SHIFTED, {"model.action_distribution": "mixture"}),

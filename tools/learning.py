@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 import gymnasium
-from learning_rows import DEMONSTRATIONS, RECORDED, SUITES, baselines
+from learning_rows import DEMONSTRATIONS, OUTGROWING, RECORDED, SUITES, baselines
 from peers import ROOT, peer_python
 
 import offline_rl
@@ -52,13 +52,14 @@ def train(row, seed, demos, folder):
         steps=row.steps,
         seed=seed,
         options=row.options,
+        init=row.init and result_path(row.init, seed, folder.parent).with_suffix(""),
         out=folder,
         overwrite=True,
     )
     rows, seconds = run.metrics(), processor_seconds() - started
     measure = "evaluation/success_rate" if "evaluation/success_rate" in rows[-1] else "evaluation/return_mean"
     checkpoints = {"best": run.best()[0]["steps"], "last": rows[-1]["steps"]}
-    if rows[0]["steps"] == 0 and row.target is not None:
+    if rows[0]["steps"] == 0 and (row.target is not None or row.label == "nearest"):
         checkpoints["clone"] = 0
     scores = {at: score(row, run, at) for at in set(checkpoints.values())}
     result = {name: scores[at] for name, at in checkpoints.items()}
@@ -104,6 +105,8 @@ def find_demos(name, folder, out):
     """The set of that name in the user's folder, or else one that is recorded here, or else None."""
     if given := next(folder.glob(f"{name}.*"), None) if folder else None:
         return given
+    if name == "hopper-one":
+        return one_good_episode(out)
     if name not in RECORDED:
         return None
     env, policy, noise, episodes = RECORDED[name]
@@ -112,6 +115,18 @@ def find_demos(name, folder, out):
     if not (path := out / f"{name}.parquet").exists():
         offline_rl.record(env, policy, noise=noise, episodes=episodes, out=path, overwrite=True)
     return path
+
+
+def one_good_episode(out):
+    """Played by the first seed of td3 on Hopper, once that has run. Its rewards are removed."""
+    teacher, path = result_path(OUTGROWING[0], 0, out), out / "hopper-one.parquet"
+    if teacher.exists() and not path.exists():
+        offline_rl.record("Hopper-v5", teacher.with_suffix(""), episodes=10, out=path, overwrite=True)
+        played = offline_rl.load(path)
+        best = played.select([played.returns.argmax()])
+        print(f"The episode of hopper-one has a return of {best.return_mean:,.0f} in {best.steps} steps.")
+        offline_rl.Dataset.from_arrays(best.batch.without("rewards", "infos")).save(path, overwrite=True)
+    return path if path.exists() else None
 
 
 def print_table(rows, out, with_baselines):
@@ -124,7 +139,7 @@ def print_table(rows, out, with_baselines):
         return shown(statistics.mean(values)) + each if values else ""
 
     others = list(baselines(rows[0])) if with_baselines else []
-    keys = ["teacher", "clone", "best", "last"]
+    keys = ["teacher", "clone", "last", "best"]
     labels = [name[0].upper() + name[1:] for name in (*keys, *others)]
     lines = [["Learner", "Environment", "Data", "Steps", "Target", *labels, "CPU seconds"]]
     for row in rows:
@@ -156,6 +171,7 @@ def main(suite, demos, out, only, seeds, jobs, figures):
         for row in wanted
         for seed in row.seeds
         if re.search(only, row.name) and seed in seeds and not result_path(row, seed, out).exists()
+        if not row.init or result_path(row.init, seed, out).exists()
     ]
     if any(row.label == "sb3" for row, *_ in todo):
         peer_python("sb3")

@@ -1,5 +1,6 @@
 """What the learning benchmark runs."""
 
+import re
 from dataclasses import dataclass, field
 
 DOOR = "gymnasium_robotics:AdroitHandDoorSparse-v1"
@@ -28,13 +29,15 @@ class Row:
     label: str = ""
     seeds: tuple = (0, 1, 2)
     trains_with_env: bool = True
+    init: "Row | None" = None
+    """The row whose run of the same seed it starts from."""
     episodes: int = 100
     by_highest_reward: bool = False
     """Score an episode by its highest reward, as is usual on PushT."""
 
     @property
     def name(self):
-        parts = (self.algorithm, self.env.rpartition(":")[2], self.demos or "alone", self.steps, self.label)
+        parts = (self.algorithm, re.split("[:/]", self.env)[-1], self.demos or "alone", self.steps, self.label)
         return "-".join(str(part).replace(" ", "_") for part in parts if part)
 
 
@@ -63,7 +66,7 @@ DEMONSTRATIONS = [
     Row("a3c", "LunarLander-v3", "lunarlander-noisy", 500_000, 220),
     Row("ddpg", "Pendulum-v1", "pendulum-weak", 6000, -175),
     Row("td3", "Pendulum-v1", "pendulum-weak", 6000, -175),
-    Row("td3", "Hopper-v5", "hopper-medium", 30_000, 2800),
+    Row("td3", "Hopper-v5", "hopper-medium", 30_000, 3000),
 ]
 
 USELESS = [
@@ -109,6 +112,7 @@ ABLATIONS = [
     without(TD3_PENDULUM, "demonstrated rows", {"demo_fraction": 0}),
     without(TD3_PENDULUM, "imitation loss", {"imitation.weight": 0}),
     variant(TD3_PENDULUM, "with layer norm", (0, 1, 2), options={"critic_layer_norm": True}),
+    without(TD3_HOPPER, "a trust region", {"trust_radius": 0}),
     without(TD3_HOPPER, "layer norm", {"critic_layer_norm": False}),
     without(TD3_HOPPER, "fast targets", {"n_step": 3, "tau": 0.005, "actor_lr": 1e-3}),
     without(PPO_DOOR, "observation noise", {"imitation.observation_noise": 0}),
@@ -146,7 +150,21 @@ CLONING = [
     without(SHORT_PUSHT, "the flow head", {"model.chunks.sampling_steps": 0}),
 ]
 
+NEAREST = {"imitation.reward": "nearest"}
+OUTGROWING = [
+    *(Row(name, "Hopper-v5", "hopper-medium", 30_000, 3000) for name in ("td3", "sac")),
+    Row("sac", "Pendulum-v1", None, 10_000, -175),
+    *(Row(name, DOOR, "door-human-sparse", 100_000, 0.9) for name in ("td3", "sac")),
+    Row("dqn", "LunarLander-v3", "lunarlander-noisy", 60_000, 240),
+    Row("dqn", "MountainCar-v0", "mountaincar-noisy", 30_000, -110),
+    Row("ppo", "Hopper-v5", "hopper-one", 150_000, None, NEAREST, "nearest"),
+    Row("ppo", "MountainCar-v0", "mountaincar-noisy", 100_000, -145, NEAREST, "nearest"),
+    Row("ppo", "Hopper-v5", None, 100_000, 3000, label="from flow", init=CLONING[2]),
+    Row("ppo", "sparse_tasks:pusht", None, 300_000, 0.9, label="from flow", init=FLOW_PUSHT),
+]
+
 SUITES = {
+    "outgrowing": OUTGROWING,
     "cloning": CLONING,
     "demonstrations": DEMONSTRATIONS,
     "useless": USELESS,

@@ -92,6 +92,7 @@ class DQN(Replaying):
             defaults |= {"imitation.weight": [[0, 0.03], [max(task.steps // 2, 1), 0.0]], "imitation.batch_size": 32}
             defaults["imitation.clone_updates"] = 0 if task.initialized else min(2000, max(task.steps // 2, 1))
             if "rewards" in task.demos:
+                defaults["demo_fraction"] = 0.25
                 defaults["reward_scale"] = float(f"{0.1 / typical_size(task.demos['rewards']):.2g}")
         return defaults
 

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from offline_rl.algorithms.base import Objective, ParameterGroup
 from offline_rl.algorithms.config import Task
-from offline_rl.algorithms.families.off_policy import OffPolicy, OffPolicyConfig
+from offline_rl.algorithms.families.off_policy import OffPolicy, OffPolicyConfig, action_spread
 from offline_rl.algorithms.families.q_learning import successors, value_metrics
 from offline_rl.algorithms.losses import td_loss
 from offline_rl.core import spaces
@@ -73,11 +73,11 @@ class SAC(OffPolicy):
         defaults |= {"n_step": 3, "tau": 0.01}
         if task.starts_skilled:
             defaults |= cls.skilled_recipe(task) | {"policy_delay": 2}
-            if task.given.get("trust_radius", defaults["trust_radius"]):
-                deviations = _EXPLORATION * np.array(defaults["action_spread"])
+            if task.given.get("trust_radius", defaults.get("trust_radius")):
+                deviations = _EXPLORATION * np.array(action_spread(task))
                 defaults["target_entropy"] = round(float(np.log(deviations * (2 * np.pi * np.e) ** 0.5).sum()), 2)
                 defaults |= {"backup_entropy": False, "initial_alpha": 0.01, "imitation.exploration_std": _EXPLORATION}
-        return defaults
+        return defaults | ({"backup_entropy": False} if task.given.get("trust_radius") else {})
 
     def parameter_groups(self) -> dict[str, ParameterGroup]:
         return super().parameter_groups() | {"temperature": ParameterGroup([self.log_alpha])}

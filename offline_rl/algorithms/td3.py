@@ -20,7 +20,7 @@ from offline_rl.acting.exploration import ExplorationConfig, NoisyPolicy
 from offline_rl.acting.model_policy import ModelPolicy
 from offline_rl.algorithms.base import Objective, excluding
 from offline_rl.algorithms.config import Task
-from offline_rl.algorithms.families.off_policy import OffPolicy, OffPolicyConfig
+from offline_rl.algorithms.families.off_policy import OffPolicy, OffPolicyConfig, has_random_teacher
 from offline_rl.algorithms.families.q_learning import QLearning, QLearningConfig, successors, value_metrics
 from offline_rl.algorithms.losses import l2_penalty, smoothing_noise, td_loss
 from offline_rl.core import spaces
@@ -91,12 +91,13 @@ class TD3(OffPolicy):
         defaults["exploration_config.random_timesteps"] = 0 if task.starts_skilled else cls.warm_up(task)
         defaults["model.normalize_observations"] = task.demos is not None
         if task.starts_skilled:
-            defaults |= cls.skilled_recipe(task)
+            defaults |= cls.skilled_recipe(task) | {"normalize_q": True}
+        if "action_spread" in defaults:
             noise = round(0.2 * float(np.mean(defaults["action_spread"])), 3)
             defaults |= {"exploration_config.stddev": noise, "exploration_config.ou_base_scale": noise}
-            defaults |= {"target_noise": noise, "target_noise_clip": 2.5 * noise, "normalize_q": True}
+            defaults |= {"target_noise": noise, "target_noise_clip": 2.5 * noise}
         if task.demos is not None:  # a lasting weight would hold the actor at the mean of random actions
-            fades = [task.steps, 0.05] if defaults["trust_radius"] else [max(task.steps // 4, 1), 0.0]
+            fades = [max(task.steps // 4, 1), 0.0] if has_random_teacher(task) else [task.steps, 0.05]
             defaults["imitation.weight"] = [[0, 0.2], fades]
         return defaults
 

@@ -16,7 +16,17 @@ from offline_rl.learning.learner import Learner
 from offline_rl.learning.tracing import trace
 from offline_rl.readers.tensors import to_tensors
 from tests.helpers import ROOT, process
-from tests.learners import TORQUE, VECTOR, batch_for, can_remember, demos_for, flat, make_algorithm, tiny
+from tests.learners import (
+    TORQUE,
+    VECTOR,
+    batch_for,
+    can_remember,
+    continuous_if_possible,
+    demos_for,
+    flat,
+    make_algorithm,
+    tiny,
+)
 from tests.training.test_conformance import MEMORY, NESTED, SPACES
 
 EVERY_ALGORITHM = pytest.mark.parametrize("name", ALGORITHMS)
@@ -86,7 +96,7 @@ def test_bfloat16_stays_near_float32(name, monkeypatch):
 
 def learner_on(device, name, options, observation_space):
     algorithm = make_algorithm(
-        name, imitating(name) | (options if can_remember(name) else {}), observation_space, TORQUE
+        name, imitating(name) | (options if can_remember(name) else {}), observation_space, continuous_if_possible(name)
     )
     batch, demos = batch_for(algorithm), demos_for(algorithm.model)
     return Learner(algorithm.to(device), 10, demos), to_tensors(batch, device)

@@ -11,8 +11,8 @@ from offline_rl import Dataset, Reader
 from offline_rl.algorithms import ALGORITHMS
 from offline_rl.data.spool import Spool
 from offline_rl.readers.steps import BatchShape
-from tests.helpers import ROOT, columns, small_dataset
-from tests.learners import tiny
+from tests.helpers import columns, small_dataset
+from tests.learners import sample_task, tiny
 
 
 def test_steps_are_equally_likely_whatever_the_size_of_their_file():
@@ -92,8 +92,8 @@ def test_a_reader_carries_on_from_its_saved_position():
 def test_every_algorithm_trains_on_streamed_data_and_leaves_no_file(name, monkeypatch):
     Path("scratch").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(Path("scratch").resolve()))
-    demos = offline_rl.stream(ROOT / "datasets/pendulum-noisy.parquet", limits={"memory_bytes": 20_000})
-    run = offline_rl.train(name, env="Pendulum-v1", demos=demos, steps=16, out="run", options=tiny(name))
+    demos = offline_rl.stream(sample_task(name)["demos"], limits={"memory_bytes": 20_000})
+    run = offline_rl.train(name, env=sample_task(name)["env"], demos=demos, steps=16, out="run", options=tiny(name))
     assert run.settings["demos_return_mean"] == pytest.approx(offline_rl.load(demos.paths).return_mean)
     gc.collect()
     assert not list(Path("scratch").glob("*.spool"))

@@ -19,7 +19,7 @@ from offline_rl.runs import tensor_files
 from offline_rl.training.loops import make_loop
 from tests.envs import Counter
 from tests.helpers import COMMAND, ROOT, assert_same, cli_json, refused, wait_until
-from tests.learners import tiny
+from tests.learners import sample_task, tiny
 from tests.processes import kill_soon
 from tests.training.test_trainer import without_times
 from tests.workers.test_workers import default_interrupt
@@ -217,7 +217,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_the_last_good_checkpoint_st
 
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_a_run_holds_no_pickle(name):
-    offline_rl.train(name, env="Pendulum-v1", demos=DEMOS, steps=8, out="run", workers=0, options=tiny(name))
+    offline_rl.train(name, **sample_task(name), steps=8, out="run", workers=0, options=tiny(name))
     assert {path.suffix for path in Path("run").rglob("*.*")} == {".toml", ".json", ".jsonl", ".safetensors"}
 
 

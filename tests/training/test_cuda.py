@@ -18,7 +18,7 @@ from offline_rl.learning import acceleration
 from offline_rl.readers import tensors
 from tests.envs import Spaces
 from tests.helpers import cli_json, process
-from tests.learners import TORQUE, VECTOR, can_remember, flat, tiny
+from tests.learners import TORQUE, VECTOR, can_remember, continuous_if_possible, flat, tiny
 from tests.learning.test_acceleration import learner_on
 from tests.pretend_gpu import pretend_gpus
 from tests.runs.test_resume import assert_same_run, stop_after
@@ -41,8 +41,9 @@ def plain_env():
     return Spaces(VECTOR, TORQUE)
 
 
-def task(name, env=plain_env, **options):
+def task(name, observation_space=VECTOR, **options):
     """The arguments of a run with two rows after its start."""
+    env = functools.partial(Spaces, observation_space, continuous_if_possible(name))
     offline_rl.record(env, episodes=4, out="demos.parquet", overwrite=True)
     is_online = "imitation" in ALGORITHMS[name].Config.model_fields
     steps = 32 if is_online else 4
@@ -68,11 +69,9 @@ def test_what_cuda_refuses_is_refused():
 @pytest.mark.parametrize("options", [{}, MEMORY], ids=["plain", "memory"])
 def test_trains_on_nested_observations_and_acts(name, options):
     options = (options if can_remember(name) else {}) | {"model.random_shift": 0.2}
-    run = offline_rl.train(
-        name, out="run", device="cuda", **task(name, functools.partial(Spaces, NESTED, TORQUE), **options)
-    )
+    run = offline_rl.train(name, out="run", device="cuda", **task(name, NESTED, **options))
     assert_actor_learned(run)
-    assert TORQUE.contains(run.load_policy()(NESTED.sample()))
+    assert continuous_if_possible(name).contains(run.load_policy()(NESTED.sample()))
 
 
 @EVERY_ALGORITHM
@@ -140,7 +139,7 @@ def test_a_gpu_that_is_not_there_is_refused(device):
 
 
 def test_a_run_from_a_gpu_acts_and_resumes_without_one():
-    offline_rl.train("td3", out="run", device="cuda", **task("td3"))
+    offline_rl.train("td3", out="run", device="cuda", **task("td3") | {"env": plain_env})
     without = {"env": os.environ | {"CUDA_VISIBLE_DEVICES": ""}}
     done = process("train", "td3", "--out", "run", "--steps", 40, "--resume", "--json", **without)
     assert json.loads(done.stdout)["last"]["evaluation/return_mean"] > 0 and "this machine lacks" in done.stderr

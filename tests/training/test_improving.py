@@ -38,13 +38,12 @@ def test_the_policy_passes_a_mediocre_teacher_as_the_weight_falls_to_zero(teache
 
 
 @pytest.mark.parametrize("name", ["ddpg", "td3"])
-@pytest.mark.parametrize(("policy", "final_weight", "is_tied"), [("expert", 0.05, True), ("random", 0, False)])
-def test_a_random_teacher_does_not_hold_the_actor_for_the_whole_run(name, policy, final_weight, is_tied):
+@pytest.mark.parametrize(("policy", "final_weight", "n_step"), [("expert", 0.05, 5), ("random", 0, 1)])
+def test_a_random_teacher_does_not_hold_the_actor_for_the_whole_run(name, policy, final_weight, n_step):
     offline_rl.record("Pendulum-v1", policy, episodes=10, out="demos.parquet")
     options = {"evaluation_interval": 0, "report_interval": 8}
     run = offline_rl.train(name, env="Pendulum-v1", demos="demos.parquet", steps=8, out="run", options=options)
-    assert run.options["imitation"]["weight"][-1][1] == final_weight
-    assert bool(run.options["trust_radius"]) == (run.options["n_step"] > 1) == is_tied
+    assert (run.options["imitation"]["weight"][-1][1], run.options["n_step"]) == (final_weight, n_step)
     assert not run.options["critic_layer_norm"]
 
 
@@ -52,3 +51,4 @@ def test_a_random_teacher_does_not_hold_the_actor_for_the_whole_run(name, policy
 def test_a_skilled_start_normalizes_the_critics_only_with_several_action_dimensions(dimensions, normalized):
     task = Task(Box(-1, 1, (3,)), Box(-1, 1, (dimensions,)), steps=1000, initialized=True)
     assert ALGORITHMS["td3"].defaults(task)["critic_layer_norm"] is normalized
+    assert ("trust_radius" in ALGORITHMS["sac"].defaults(task)) is normalized

@@ -16,7 +16,7 @@ from offline_rl.learning.optimizers import FlatAdam
 from offline_rl.training.loops import make_loop
 from tests.envs import Counter, Spaces
 from tests.helpers import ROOT, cli_json
-from tests.learners import VECTOR, tiny
+from tests.learners import VECTOR, sample_task, tiny
 
 PENDULUM = {"env": "Pendulum-v1", "demos": ROOT / "datasets/pendulum-noisy.parquet"}
 
@@ -28,7 +28,7 @@ def without_times(run):
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_the_same_seed_gives_the_same_run(name):
     runs = [
-        offline_rl.train(name, **PENDULUM, steps=24, out=f"run{i}", seed=seed, workers=0, options=tiny(name))
+        offline_rl.train(name, **sample_task(name), steps=24, out=f"run{i}", seed=seed, workers=0, options=tiny(name))
         for i, seed in enumerate((1, 1, 2))
     ]
     assert without_times(runs[0]) == without_times(runs[1]) != without_times(runs[2])

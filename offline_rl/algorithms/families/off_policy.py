@@ -68,14 +68,20 @@ class OffPolicy(QLearning, Replaying):
     def skilled_recipe(cls, task: Task) -> dict[str, Any]:
         """Clone, then improve within the trust region. `docs/demonstrations.md` gives the reasons."""
         spread, correlation = action_spread(task), action_correlation(task)
-        recipe = {"action_spread": spread, "trust_radius": [[0, 0.7], [task.steps, 1.5]], "n_step": 5, "tau": 0.02}
-        recipe |= {"actor_lr": 3e-4, "final_lr_fraction": 0.0, "critic_layer_norm": len(spread) > 1}
+        recipe: dict[str, Any] = {"n_step": 5, "tau": 0.02, "actor_lr": 3e-4, "critic_layer_norm": len(spread) > 1}
+        if task.demos is not None:
+            recipe["imitation.clone_updates"] = 0 if task.initialized else min(4000, max(task.steps // 2, 1))
+        if has_random_teacher(
+            task
+        ):  # whose actions are nothing to stay near, and whose rewards mislead in a long window
+            return recipe | {"n_step": 1}
+        if len(spread) == 1:  # exploration covers one dimension
+            return recipe
+        recipe |= {"action_spread": spread, "trust_radius": [[0, 0.7], [task.steps, 1.5]], "final_lr_fraction": 0.0}
         recipe["updates_per_step"] = float(np.clip(round(50_000 / task.steps, 2), 0.5, 1))
         if task.demos is not None:
-            recipe |= {"imitation.clone_updates": 0 if task.initialized else min(4000, max(task.steps // 2, 1))}
             recipe |= {"imitation.observation_noise": smoothing_for_cloning(task), "n_step": 1 + round(9 * correlation)}
-            if correlation < 0.1:  # random actions are nothing to stay near
-                recipe |= {"trust_radius": 0.0, "n_step": 1}
+            recipe["demo_fraction"] = 0.25 if "rewards" in task.demos else 0.0
         return recipe
 
     def advance(self, steps: int) -> dict[str, float]:
@@ -98,6 +104,10 @@ class OffPolicy(QLearning, Replaying):
         moves = (modes - start) / unit
         losses = proximal_loss((slopes * actions).sum(-1) / steepness, moves, self.radius)
         return batch.mean(losses), batch.mean(moves.detach().square().sum(-1)).sqrt()
+
+
+def has_random_teacher(task: Task) -> bool:
+    return task.demos is not None and action_correlation(task) < 0.1
 
 
 def action_spread(task: Task) -> list[float]:

@@ -22,7 +22,7 @@ class Replaying(Online):
         return super().defaults(task) | {
             "rollout_fragment_length": 16 if task.workers else 8,
             "num_steps_sampled_before_learning_starts": cls.warm_up(task) // (4 if task.starts_skilled else 1),
-            "demo_fraction": 0.25 if task.demos is not None and "rewards" in task.demos else 0.0,
+            "demo_fraction": 0.5 if task.demos is not None and "rewards" in task.demos else 0.0,
         }
 
     @staticmethod
