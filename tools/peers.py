@@ -11,7 +11,7 @@ REQUIREMENTS = {
     "minari": ["minari[hdf5]==0.5.4", "pillow"],
     "pandas": ["pandas", "pyarrow"],
     "datasets": ["datasets"],
-    "sb3": [TORCH, "stable-baselines3", "gymnasium[box2d,mujoco]", "gymnasium-robotics"],
+    "sb3": [TORCH, "stable-baselines3", "sb3-contrib", "sbx-rl", "gymnasium[box2d,mujoco]", "gymnasium-robotics"],
     "d3rlpy": [TORCH, "d3rlpy==2.8.1"],
 }
 

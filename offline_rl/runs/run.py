@@ -3,14 +3,13 @@
 import functools
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from gymnasium.spaces import Space
 
-from offline_rl.acting.evaluation import Evaluation, score
 from offline_rl.acting.inputs import Inputs
 from offline_rl.acting.model_policy import ModelPolicy
 from offline_rl.acting.policy import Agent

@@ -21,7 +21,6 @@ from offline_rl.core.names import Names
 from offline_rl.core.options import dotted
 from offline_rl.core.seeding import derive_seed
 from offline_rl.data.demos import Demos, check_legal
-from offline_rl.data.episode_set import aligned
 from offline_rl.data.loading import Sources
 from offline_rl.data.read_options import NO_ACTIONS
 from offline_rl.data.spool import Spool
@@ -144,14 +143,11 @@ def make_plan(request: Request, team: Team = ALONE) -> Plan:
         if demos is None or not (kind.source.is_online or settled.get("imitation.examples")):
             source = "--demos" if demos is None else "--set imitation.examples=PATH"
             raise OfflineRLError(f"imitation.reward=nearest needs good episodes to be near. Give them with {source}.")
-        examples = (
-            demos if kind.source.is_online else read(settled["imitation.examples"], both=both, needs_actions=False)
-        )
-        demos = dataclasses.replace(demos, digest=demos.digest if examples is demos else demos.digest + examples.digest)
-        try:
-            good = aligned(sample(examples.data), demos.data.names)
-        except DataError as error:
-            raise DataError(f"imitation.examples does not fit the logs: {error}.") from None
+        examples = demos
+        if not kind.source.is_online:
+            examples = read(settled["imitation.examples"], both=both, names=demos.data.names, needs_actions=False)
+            demos = dataclasses.replace(demos, digest=demos.digest + examples.digest)
+        good = sample(examples.data)
         if "imitation.ending" not in settled:
             settled["imitation.ending"] = rewards.assumed_ending(
                 good, env if env and kind.source.is_online else demos.data

@@ -7,7 +7,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from offline_rl.core.errors import DataError
+from offline_rl.core.errors import DataError, suggests_keywords
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.episode_set import choose_episodes
 from offline_rl.data.loading import PathLike, Sources, datasets_of, source_names
@@ -27,6 +27,7 @@ class ConvertKeywords(ReadKeywords, total=False):
     progress: Progress | None
 
 
+@suggests_keywords
 def convert(
     source: Sources,
     out: PathLike,
@@ -44,11 +45,13 @@ def convert(
     )
 
 
+@suggests_keywords
 def merge(sources: Sources, out: PathLike, **options: Unpack[ConvertKeywords]) -> Totals:
     """Join datasets. Episodes stay apart, and an id that is taken is replaced. Takes the keywords of `convert`."""
     return convert(sources, out, **options)
 
 
+@suggests_keywords
 def split(
     source: Sources,
     out: PathLike,
@@ -73,6 +76,7 @@ def split(
     )
 
 
+@suggests_keywords
 def filter_episodes(
     source: Sources,
     out: PathLike,
