@@ -8,6 +8,8 @@ import offline_rl
 
 
 class AutoencoderModel(offline_rl.Model):
+    traceable = True  # the loss keeps no Python state and does not branch on values
+
     def __init__(self, observation_space, action_space, config, lr=1e-4):
         super().__init__(observation_space, action_space, config)
         self.decoder = torch.nn.Linear(self.actor.output_size, observation_space.shape[0])

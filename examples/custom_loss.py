@@ -10,6 +10,8 @@ import offline_rl
 
 
 class ImitatingModel(offline_rl.Model):
+    traceable = True  # the loss keeps no Python state and does not branch on values
+
     def __init__(self, observation_space, action_space, config, input_files):
         super().__init__(observation_space, action_space, config)
         self.input_files, self.logged = input_files, {}

@@ -18,6 +18,7 @@ REQUIREMENTS = {
 
 def peer_python(name):
     """The interpreter of a peer's environment, which is made on first use."""
+    name = "sb3" if name in ("sbx", "sb3-contrib") else name
     folder = ROOT / ".venv-peers" / name
     python, stamp, wanted = folder / "bin/python", folder / "installed", " ".join(REQUIREMENTS[name])
     if not stamp.exists() or stamp.read_text() != wanted:

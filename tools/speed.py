@@ -1,6 +1,7 @@
 """Time the same work here and in each peer, taking turns, in float32 on one thread: `make bench`."""
 
 import argparse
+import functools
 import json
 import os
 import re
@@ -8,6 +9,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 import warnings
 from pathlib import Path
 
@@ -18,25 +20,29 @@ from speed_jobs import OFFLINE_UPDATES, TD3_STEPS
 
 import offline_rl
 
-# Work: our job, the peer's, and the 256 x 256 x 256 products that the work cannot do without.
+# Work: our job, the peers', and the 256 x 256 x 256 products that the work needs.
 ROWS = {
-    "PPO, CartPole, SB3's defaults": ("ours ppo", "sb3 ppo", 0),
-    "The same with --compile": ("ours ppo compile", "sb3 ppo", 0),
-    "TD3, Pendulum, 256x256": ("ours td3", "sb3 td3", 11.5 * TD3_STEPS),
-    "BC updates, 256x256": ("ours bc", "d3rlpy bc", 3 * OFFLINE_UPDATES),
-    "TD3+BC updates, 256x256": ("ours td3bc", "d3rlpy td3bc", 11.5 * OFFLINE_UPDATES),
-    "TD3 until Pendulum reaches -175": ("ours solve td3", "sb3 solve td3", 0),
-    "PPO until CartPole reaches 475": ("ours solve ppo", "sb3 solve ppo", 0),
-    "Read JSON Lines": ("ours read data.jsonl", "rllib read data.jsonl", 0),
-    "Write JSON Lines": ("ours write data.jsonl", "rllib write data.jsonl", 0),
-    "Read Parquet": ("ours read data.parquet", "pyarrow read data.parquet", 0),
-    "Write Parquet": ("ours write data.parquet", "pyarrow write data.parquet", 0),
-    "Convert a plant's export, against reading a tidy copy": ("ours convert export.csv", "pandas read tidy.csv", 0),
-    "Draw batches of 256": ("ours draw", "rllib draw", 0),
-    "PPO collection, 2 workers, 1 ms a step": ("ours collect 2", "ours collect 0", 0),
+    "PPO, CartPole, SB3's defaults": ("ours ppo", ["sb3 ppo", "sbx ppo"], 0),
+    "The same for 100,000 steps": ("ours long_ppo", ["sb3 long_ppo"], 0),
+    "The same with --compile": ("ours ppo compile", ["sb3 ppo"], 0),
+    "PPO with a hook that keeps state": ("ours ppo Stateful", ["ours ppo"], 0),
+    "PPO with a traceable hook": ("ours ppo Traceable", ["ours ppo"], 0),
+    "PPO with a traceable encoder": ("ours ppo Encoder", ["ours ppo"], 0),
+    "Recurrent PPO": ("ours recurrent_ppo", ["sb3-contrib recurrent_ppo"], 0),
+    "TD3, Pendulum, 256x256": ("ours td3", ["sb3 td3", "sbx td3"], 11.5 * TD3_STEPS),
+    "SAC, Pendulum, 256x256": ("ours sac", ["sb3 sac", "sbx sac"], 0),
+    "DQN, CartPole, 64x64": ("ours dqn", ["sb3 dqn", "sbx dqn"], 0),
+    "flow updates, against a plain torch loop": ("ours flow", ["ours flow loop"], 0),
+    "BC updates, 256x256": ("ours bc", ["d3rlpy bc"], 3 * OFFLINE_UPDATES),
+    "TD3+BC updates, 256x256": ("ours td3bc", ["d3rlpy td3bc"], 11.5 * OFFLINE_UPDATES),
+    "Read JSON Lines": ("ours read data.jsonl", ["rllib read data.jsonl"], 0),
+    "Write JSON Lines": ("ours write data.jsonl", ["rllib write data.jsonl"], 0),
+    "Read Parquet": ("ours read data.parquet", ["pyarrow read data.parquet"], 0),
+    "Convert a plant's export, against reading a tidy copy": ("ours convert export.csv", ["pandas read tidy.csv"], 0),
+    "PPO collection, 2 workers, 1 ms a step": ("ours collect 2", ["ours collect 0"], 0),
 }
 GPU_ROWS = {
-    f"{job} on {flags}, against the CPU": (f"ours {job} {flags}", f"ours {job}", 0)
+    f"{job} on {flags}, against the CPU": (f"ours {job} {flags}", [f"ours {job}"], 0)
     for job in ("ppo", "td3", "bc")
     for flags in ("cuda", "cuda,compile")
 }
@@ -75,43 +81,49 @@ def make_export(folder, rows=1_000_000):
     (folder / "export.csv").write_text(text, encoding="utf-8-sig", newline="\r\n")
 
 
+@functools.cache
 def run(job, seed, folder):
     library, name, *arguments = job.split()
     python = sys.executable if library in ("ours", "pyarrow", "pandas") else peer_python(library)
     threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
     command = [python, ROOT / "tools/speed_jobs.py", library, name, str(seed), *arguments]
+    started = time.perf_counter()
     done = subprocess.run(command, cwd=folder, env=os.environ | threads, capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{job} failed:\n{done.stderr}")
-    return json.loads(done.stdout.splitlines()[-1])
+    return json.loads(done.stdout.splitlines()[-1]) | {"whole": time.perf_counter() - started}
 
 
 def median(results, key):
-    values = [result[key] for result in results if key in result]
-    return f"{statistics.median(values):.3g}" if any(values) else ""
+    return statistics.median(result.get(key, 0) for result in results)
 
 
 def main(only, repeats, gpu):
-    print("| Work | Peer | Ratio (range) | Our seconds | Peer's | Our start-up | Peer's | Compiling | Of the limit |")
-    print("|---" * 9 + "|")
+    print("| Work | Peer | Whole command | Steady (range) | Our seconds | Peer's | Of the limit |\n" + "|---" * 7 + "|")
     with tempfile.TemporaryDirectory() as name:
         make_data(folder := Path(name))
-        for work, (our_job, their_job, products) in (GPU_ROWS if gpu else ROWS).items():
+        for work, (our_job, their_jobs, products) in (GPU_ROWS if gpu else ROWS).items():
             if not re.search(only, work):
                 continue
             if "export.csv" in our_job:
                 make_export(folder)
-            ours, theirs = zip(*((run(our_job, seed, folder), run(their_job, seed, folder)) for seed in range(repeats)))
-            ratios = [b["seconds"] / a["seconds"] for a, b in zip(ours, theirs)]
-            seconds = [statistics.median(result["seconds"] for result in results) for results in (ours, theirs)]
-            share = f"{products * run('ours products', 0, folder)['seconds'] / seconds[0]:.0%}" if products else ""
-            cells = [
-                work,
-                their_job.split()[0],
-                f"{seconds[1] / seconds[0]:.2f}x ({min(ratios):.2f} to {max(ratios):.2f})",
-            ]
-            cells += [median(results, key) for key in ("seconds", "start_up") for results in (ours, theirs)]
-            print("| " + " | ".join([*cells, median(ours, "compile"), share]) + " |", flush=True)
+            turns = [[run(job, seed, folder) for job in (our_job, *their_jobs)] for seed in range(repeats)]
+            ours, *peers = zip(*turns)
+            limit = products and products * run("ours products", 0, folder)["seconds"]
+            for job, theirs in zip(their_jobs, peers):
+                whole, steady = (median(theirs, key) / median(ours, key) for key in ("whole", "seconds"))
+                ratios = [b["seconds"] / a["seconds"] for a, b in zip(ours, theirs)]
+                cells = [work, job.split()[0], f"{whole:.2f}x"]
+                cells.append(f"{steady:.2f}x" + f" ({min(ratios):.2f} to {max(ratios):.2f})" * (repeats > 1))
+                cells += [f"{median(x, 'whole'):.3g} / {median(x, 'seconds'):.3g}" for x in (ours, theirs)]
+                print("| " + " | ".join([*cells, f"{limit / median(ours, 'seconds'):.0%}" if limit else ""]) + " |")
+                sys.stdout.flush()
+        if re.search(only, "latency") and not gpu:
+            times = run("ours act", 0, folder)
+            print(
+                "\nflow's steps, in ms:",
+                {key: round(1e3 * times[key], 2) for key in ("first two", "planning", "worst")},
+            )
 
 
 if __name__ == "__main__":

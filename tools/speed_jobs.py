@@ -4,6 +4,7 @@ A job prints the seconds of its work, and apart from them those of start-up and 
 """
 
 import functools
+import importlib
 import json
 import statistics
 import sys
@@ -12,12 +13,9 @@ import time
 from pathlib import Path
 
 STARTED = time.perf_counter()
-PPO_STEPS, TD3_WARM_UP, TD3_STEPS, OFFLINE_UPDATES, BATCHES = 20_480, 300, 2000, 2000, 1000
+PPO_STEPS, TD3_WARM_UP, TD3_STEPS, OFFLINE_UPDATES = 20_480, 300, 2000, 2000
 WIDE = [256, 256]
-GOALS = {
-    "td3": ("Pendulum-v1", -175, 500, 20_000),
-    "ppo": ("CartPole-v1", 475, 2048, 200_000),
-}  # return, every, at most
+LONG_PPO_STEPS, DQN_STEPS, RECURRENT_STEPS, FLOW_UPDATES = 100_352, 10_000, 4096, 600
 
 
 def timed(work):
@@ -30,19 +28,6 @@ def repeated(work):
     """The median of five. One short call would mostly time the system handing out fresh memory."""
     results = [timed(functools.partial(work, number)) for number in range(5)]
     return results[0] | {"seconds": statistics.median(result["seconds"] for result in results)}
-
-
-def mean_return(act, env_id):
-    """Both libraries are judged by this one function, outside their time."""
-    import gymnasium
-
-    env, total = gymnasium.make(env_id), 0.0
-    for seed in range(20):
-        (obs, _), done = env.reset(seed=seed), False
-        while not done:
-            obs, reward, terminated, truncated, _ = env.step(act(obs))
-            total, done = total + reward, terminated or truncated
-    return total / 20
 
 
 def busy_env():
@@ -82,9 +67,66 @@ class Ours:
         start_up = time.perf_counter() - STARTED - row["seconds"] - row["compile_seconds"]
         return {"seconds": row["seconds"], "start_up": start_up, "compile": row["compile_seconds"]}
 
-    def ppo(self, flags=""):
+    def ppo(self, flags="", steps=PPO_STEPS):
         options = {"num_envs": 1, "sgd_minibatch_size": 64, "kl_stop": 0, "lr": 3e-4}
-        return self._train("ppo", PPO_STEPS, options, flags, env="CartPole-v1")
+        if flags[:1].isupper():
+            options["model.custom_model"] = f"speed_models:{flags}"
+        return self._train("ppo", steps, options, flags, env="CartPole-v1")
+
+    def long_ppo(self):
+        return self.ppo(steps=LONG_PPO_STEPS)
+
+    def recurrent_ppo(self):
+        options = {"num_envs": 1, "sgd_minibatch_size": 128, "kl_stop": 0, "lr": 3e-4, "model.use_lstm": True}
+        options |= {"model.lstm_cell_size": 64, "model.fcnet_hiddens": [], "model.post_fcnet_hiddens": [64, 64]}
+        return self._train("ppo", RECURRENT_STEPS, options | {"model.max_seq_len": 32}, env="CartPole-v1")
+
+    def sac(self):
+        options = {"model.fcnet_hiddens": WIDE, "critic_hiddens": WIDE, "n_step": 1}
+        options |= {"num_steps_sampled_before_learning_starts": TD3_WARM_UP}
+        return self._train("sac", TD3_WARM_UP + TD3_STEPS // 2, options, env="Pendulum-v1")
+
+    def dqn(self):
+        options = {"model.fcnet_hiddens": [64, 64], "model.layer_norm": False, "n_step": 1, "train_batch_size": 32}
+        options |= {"double_q": False, "dueling": False, "updates_per_step": 0.25}
+        options |= {"num_steps_sampled_before_learning_starts": TD3_WARM_UP}
+        return self._train("dqn", DQN_STEPS, options, env="CartPole-v1")
+
+    def flow(self, loop=""):
+        """With `loop`, the same network and batches under torch's own optimizer and average."""
+        if not loop:
+            return self._train("flow", FLOW_UPDATES, {}, demos="data.parquet")
+        import torch
+
+        import offline_rl
+
+        model = offline_rl.train("flow", demos="data.parquet", steps=1, out=self.scratch / "run").load_model()
+        options = offline_rl.Run(self.scratch / "run").options
+        reader = model.requires_grad_().make_reader("data.parquet", options["train_batch_size"])
+        optimizer, averaging = torch.optim.AdamW(model.parameters()), torch.optim.swa_utils
+        average = averaging.AveragedModel(model, multi_avg_fn=averaging.get_ema_multi_avg_fn())
+
+        def update():
+            batch = reader.next()
+            optimizer.zero_grad()
+            model.distribution(batch).imitation_loss(batch["actions"]).mean().backward()
+            optimizer.step()
+            average.update_parameters(model)
+
+        return timed(lambda: [update() for _ in range(FLOW_UPDATES)])
+
+    def act(self):
+        """The slowest of a flow policy's steps after its first plan, and the usual one."""
+        import numpy
+
+        import offline_rl
+
+        run = offline_rl.train(
+            "flow", demos="data.parquet", steps=1, out=self.scratch / "run", options={"model.chunks.executed": 8}
+        )
+        policy, obs = run.load_policy(), numpy.zeros(11, numpy.float32)
+        first, second, *rest = (timed(lambda: policy(obs))["seconds"] for _ in range(2000))
+        return {"first two": first + second, "worst": max(rest), "planning": statistics.median(rest[6::8])}
 
     def td3(self, flags=""):
         options = {"model.fcnet_hiddens": WIDE, "critic_hiddens": WIDE, "n_step": 1, "critic_layer_norm": False}
@@ -98,20 +140,6 @@ class Ours:
     def td3bc(self, flags=""):
         options = {"model.fcnet_hiddens": WIDE, "critic_hiddens": WIDE, "critic_layer_norm": False, "n_step": 1}
         return self._train("td3bc", OFFLINE_UPDATES, options, flags, demos="data.parquet")
-
-    def solve(self, algorithm):
-        import offline_rl
-
-        env, goal, every, _ = GOALS[algorithm]
-        steps = {"td3": 20_000, "ppo": 100_000}[algorithm]  # the budgets of docs/results.md, which set the defaults
-        options = {"evaluation_interval": 0, "report_interval": every}
-        trainer = offline_rl.Trainer(
-            algorithm, env=env, steps=steps, seed=self.seed, out=self.scratch / "run", options=options
-        )
-        for row in trainer:
-            if mean_return(trainer.run.load_policy("last"), env) >= goal:
-                return {"seconds": row["seconds"], "compile": row["compile_seconds"]}
-        return {"seconds": float("inf")}
 
     def read(self, name):
         from offline_rl import load
@@ -135,13 +163,6 @@ class Ours:
         options |= {"columns": {"obs": "TI-*", "actions": "FV-*"}}
         return repeated(lambda number: convert(name, self.scratch / f"{number}.parquet", **options))
 
-    def draw(self):
-        from offline_rl import Reader
-
-        reader = Reader("data.jsonl", 256, seed=self.seed)
-        reader.next()
-        return timed(lambda: sum(reader.next().count for _ in range(BATCHES)))
-
     def collect(self, workers):
         options = {"num_sgd_iter": 1, "sgd_minibatch_size": 2048}
         return self._train("ppo", 4096, options, env=busy_env, workers=int(workers))
@@ -159,28 +180,48 @@ class Ours:
 
 
 class SB3:
+    library = "stable_baselines3"
+
     def __init__(self, seed, scratch):
-        import stable_baselines3
+        self.seed, self.learners = seed, importlib.import_module(self.library)
 
-        self.seed, self.sb3 = seed, stable_baselines3
+    def _learn(self, name, env, steps, policy="MlpPolicy", **settings):
+        """The first steps are timed apart, as they include any compiling, and count at the later ones' speed."""
+        model = getattr(self.learners, name)(policy, env, seed=self.seed, device="cpu", **settings)
+        first = timed(lambda: model.learn(settings.get("learning_starts", 0) + 20))
+        done, idle = model.num_timesteps, settings.get("learning_starts", 0)
+        rest = timed(lambda: model.learn(steps - done, reset_num_timesteps=False))["seconds"]
+        seconds = min(rest * (steps - idle) / (steps - done), first["seconds"] + rest)
+        return first | {"seconds": seconds, "compile": first["seconds"] + rest - seconds}
 
-    def ppo(self):
-        model = self.sb3.PPO("MlpPolicy", "CartPole-v1", seed=self.seed, device="cpu")
-        return timed(lambda: model.learn(PPO_STEPS))
+    def ppo(self, steps=PPO_STEPS):
+        return self._learn("PPO", "CartPole-v1", steps)
 
-    def td3(self):
+    def long_ppo(self):
+        return self.ppo(LONG_PPO_STEPS)
+
+    def td3(self, name="TD3", steps=TD3_STEPS):
         settings = {"learning_starts": TD3_WARM_UP, "policy_kwargs": {"net_arch": WIDE}}
-        model = self.sb3.TD3("MlpPolicy", "Pendulum-v1", seed=self.seed, device="cpu", **settings)
-        return timed(lambda: model.learn(TD3_WARM_UP + TD3_STEPS))
+        return self._learn(name, "Pendulum-v1", TD3_WARM_UP + steps, **settings)
 
-    def solve(self, algorithm):
-        env, goal, every, limit = GOALS[algorithm]
-        model, seconds = getattr(self.sb3, algorithm.upper())("MlpPolicy", env, seed=self.seed, device="cpu"), 0.0
-        while model.num_timesteps < limit:
-            seconds += timed(lambda: model.learn(every, reset_num_timesteps=False))["seconds"]
-            if mean_return(lambda obs: model.predict(obs, deterministic=True)[0], env) >= goal:
-                break
-        return {"seconds": seconds}  # a lower bound, if it never got there
+    def sac(self):
+        return self.td3("SAC", TD3_STEPS // 2)
+
+    def dqn(self):
+        settings = {"learning_starts": TD3_WARM_UP, "policy_kwargs": {"net_arch": [64, 64]}}
+        return self._learn("DQN", "CartPole-v1", DQN_STEPS, batch_size=32, train_freq=4, **settings)
+
+
+class SBX(SB3):
+    library = "sbx"
+
+
+class Contrib(SB3):
+    library = "sb3_contrib"
+
+    def recurrent_ppo(self):
+        settings = {"n_steps": 2048, "batch_size": 128, "policy_kwargs": {"lstm_hidden_size": 64}}
+        return self._learn("RecurrentPPO", "CartPole-v1", RECURRENT_STEPS, "MlpLstmPolicy", **settings)
 
 
 class D3rlpy:
@@ -226,23 +267,15 @@ class RLlib:
         writer = self.offline.JsonWriter(str(self.scratch), compress_columns=[])
         return repeated(lambda _: [writer.write(batch) for batch in batches])
 
-    def draw(self):
-        reader = self.offline.JsonReader("data.jsonl")
-        return timed(lambda: sum(reader.next().count for _ in range(BATCHES)))
-
 
 class PyArrow:
     def __init__(self, seed, scratch):
         import pyarrow.parquet
 
-        self.parquet, self.scratch = pyarrow.parquet, scratch
+        self.parquet = pyarrow.parquet
 
     def read(self, name):
         return repeated(lambda _: self.parquet.read_table(name))
-
-    def write(self, name):
-        table = self.parquet.read_table("data.parquet")
-        return repeated(lambda number: self.parquet.write_table(table, self.scratch / f"{number}-{name}"))
 
 
 class Pandas:
@@ -257,6 +290,15 @@ class Pandas:
 
 if __name__ == "__main__":
     library, job, seed, *arguments = sys.argv[1:]
-    kind = {"ours": Ours, "sb3": SB3, "d3rlpy": D3rlpy, "rllib": RLlib, "pyarrow": PyArrow, "pandas": Pandas}[library]
+    kind = {
+        "ours": Ours,
+        "sb3": SB3,
+        "sbx": SBX,
+        "sb3-contrib": Contrib,
+        "d3rlpy": D3rlpy,
+        "rllib": RLlib,
+        "pyarrow": PyArrow,
+        "pandas": Pandas,
+    }[library]
     with tempfile.TemporaryDirectory(dir=".") as folder:
         print(json.dumps(getattr(kind(int(seed), Path(folder).resolve()), job)(*arguments)))

@@ -1,6 +1,7 @@
 """Executing a chunked policy one action at a time. `load_policy` and exports share this step."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,15 +24,23 @@ class ChunkActor:
         history = [(past, *leaf.shape) for leaf in spaces.leaf_spaces(model.observation_space)] if past else []
         return tuple(torch.zeros(shape) for shape in ((), (self.executed, *model.head.shape), *history))
 
-    def __call__(self, obs: Tree, state: State, explore: bool = False) -> tuple[Tensor, State, Batch]:
-        """The actions, the next state, and what was decided: whether a plan began, and from which past and noise."""
+    def is_due(self, count: Any) -> Any:
+        return count % self.executed == 0
+
+    def __call__(
+        self, obs: Tree, state: State, explore: bool = False, plans: bool = True
+    ) -> tuple[Tensor, State, Batch]:
+        """The actions, the next state, and what was decided: whether a plan began, and from which past and noise.
+
+        `plans` may be off where no plan is due. An export cannot branch, and so plans at every step.
+        """
         count, queue, *past = state
         newest = [leaf.float()[:, None] for leaf in leaves(obs)]
         past = list(select_state(count > 0, tuple(past), tuple(x.expand_as(old) for x, old in zip(newest, past))))
         seen = Batch(past_obs=with_leaves(obs, iter(past))) if past else Batch()
-        is_due, noises = count % self.executed == 0, self.model.head.noises
+        is_due, noises = self.is_due(count), self.model.head.noises
         noise = noises.index_select(0, count.long() // self.executed % len(noises))
-        if torch.compiler.is_exporting() or is_due.any():  # an export cannot branch, and so plans at every step
+        if plans:
             chunks = self.model.distribution(Batch(seen, obs=obs))
             assert isinstance(chunks, Chunks)
             noise = chunks.steered(torch.randn_like(noise) if explore else noise)

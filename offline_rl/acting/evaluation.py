@@ -1,5 +1,6 @@
 """Scoring a policy in an environment."""
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,8 +8,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from offline_rl.acting.episodes import play
-from offline_rl.acting.policy import Actor
+from offline_rl.acting.episodes import play, play_side_by_side
+from offline_rl.acting.policy import Actor, Agent
 
 
 @dataclass(frozen=True)
@@ -131,15 +132,28 @@ def score(
     env: gymnasium.Env, actor: Actor, seeds: Iterable[int], progress: Callable[[int], None] | None = None
 ) -> Evaluation:
     """Play one episode from each seed."""
-    returns, lengths, outcomes = [], [], []
+    returns, lengths, infos = [], [], []
     for seed in seeds:
         total, length = 0.0, 0
         for step in play(env, actor, seed):
             total, length = total + step.reward, length + 1
         returns.append(total)
         lengths.append(length)
-        outcomes.append(step.info.get("is_success", step.info.get("success")))
+        infos.append(step.info)
         if progress:
             progress(1)
+    return _evaluation(returns, lengths, infos)
+
+
+def score_side_by_side(envs: Sequence[gymnasium.Env], agent: Agent, seeds: Sequence[int]) -> Evaluation:
+    """The same, with one call of the policy for a step in each of the environments."""
+    if len(envs) == 1:
+        return score(envs[0], agent, seeds)
+    rounds = (play_side_by_side(envs, agent, seeds[i : i + len(envs)]) for i in range(0, len(seeds), len(envs)))
+    return _evaluation(*map(list, zip(*itertools.chain.from_iterable(rounds))))
+
+
+def _evaluation(returns: list[float], lengths: list[int], last_infos: list[dict[str, Any]]) -> Evaluation:
+    outcomes = [info.get("is_success", info.get("success")) for info in last_infos]
     reported = any(outcome is not None for outcome in outcomes)
     return Evaluation(returns, lengths, [bool(outcome) for outcome in outcomes] if reported else [])

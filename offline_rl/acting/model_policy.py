@@ -1,5 +1,6 @@
 """Acting with a model."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,16 +13,24 @@ from offline_rl.acting.numpy_actor import NumpyActor
 from offline_rl.acting.policy import Agent
 from offline_rl.core.batch import Batch, Tree
 from offline_rl.models.model import Model
+from offline_rl.models.recurrent import State
 from offline_rl.readers.tensors import to_numpy, to_tensors
+from offline_rl.tracing.acceleration import Accelerator
 
 
 class ModelPolicy:
-    """Samples from a model's distribution when exploring, and takes its mode otherwise."""
+    """Samples from a model's distribution when exploring, and takes its mode otherwise.
 
-    def __init__(self, model: Model, seed: int = 0) -> None:
+    Where NumPy cannot stand in for the networks, they are traced after `patience` calls.
+    """
+
+    def __init__(self, model: Model, seed: int = 0, patience: int | None = None) -> None:
         self.model = model
         self.rng = np.random.default_rng(seed)
         self._numpy_actor = NumpyActor(model) if NumpyActor.supports(model) else None
+        self._accelerator = None
+        if model.has_traceable_networks and model.device.type == "cpu":
+            self._accelerator = Accelerator(model, promised=model.has_promised_networks, patience=patience)
         self._chunk_actor = ChunkActor(model) if model.config.chunks.length else None
 
     def initial_state(self) -> Sequence[np.ndarray]:
@@ -32,15 +41,21 @@ class ModelPolicy:
     ) -> tuple[Tree, Sequence[np.ndarray], Mapping[str, Any]]:
         if self._numpy_actor:
             return self._numpy_actor(batch["obs"], self.rng if explore else None), (), {}
+        plans = bool(self._chunk_actor and self._chunk_actor.is_due(state[0]).any())
+        step = functools.partial(self._step, explore=explore, plans=plans)
         with torch.no_grad():
-            inputs, state = to_tensors((batch, tuple(state)), self.model.device)
-            if self._chunk_actor:
-                return to_numpy(self._chunk_actor(inputs["obs"], state, explore))
-            if state:
-                distribution, _, state, _ = self.model(inputs, state)
-            else:
-                distribution = self.model.distribution(inputs)
-            return to_numpy(distribution.sample() if explore else distribution.mode()), to_numpy(state), {}
+            inputs = to_tensors((batch, tuple(state)), self.model.device)
+            return to_numpy(self._accelerator(step, inputs, (explore, plans)) if self._accelerator else step(inputs))
+
+    def _step(self, inputs: tuple[Batch, State], explore: bool, plans: bool) -> tuple[Tree, State, Mapping[str, Any]]:
+        batch, state = inputs
+        if self._chunk_actor:
+            return self._chunk_actor(batch["obs"], state, explore, plans)
+        if state:
+            distribution, _, state, _ = self.model(batch, state)
+        else:
+            distribution = self.model.distribution(batch)
+        return distribution.sample() if explore else distribution.mode(), tuple(state), {}
 
     def get_weights(self) -> dict[str, np.ndarray]:
         return {name: to_numpy(tensor).copy() for name, tensor in self.model.state_dict().items()}

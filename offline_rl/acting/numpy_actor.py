@@ -26,7 +26,7 @@ class NumpyActor:
 
     @staticmethod
     def supports(model: Model) -> bool:
-        if model.config.chunks.length:
+        if model.config.chunks.length or not model.has_builtin_networks:
             return False
         obs, action, head = model.observation_space, model.action_space, model.head.parts[0]
         plain_box = (
@@ -36,8 +36,7 @@ class NumpyActor:
             and (not head.squash or (action.is_bounded() and model.config.normalize_actions))
         )
         return (
-            model.is_builtin
-            and model.device.type == "cpu"
+            model.device.type == "cpu"
             and not model.is_recurrent
             and model.config.fcnet_activation in _ACTIVATIONS
             and isinstance(obs, Box)

@@ -81,6 +81,8 @@ class Algorithm(nn.Module, Trainable):
     """Holds every network that training needs. It never steps an optimizer and never reads from the device."""
 
     Config: ClassVar[type[AlgorithmConfig]]
+    traceable: ClassVar[bool] = False
+    """A subclass's promise that `losses` keeps no Python state and does not branch on values, so it may be traced."""
     steering_metrics: ClassVar[Collection[str]] = ()
     """The metrics that `after_update` or `ends_round` needs from every update."""
 

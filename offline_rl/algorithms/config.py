@@ -40,6 +40,8 @@ class RunConfig(Options):
     """Steps between evaluations; 0 turns them off. By default every second row online, every row offline."""
     evaluation_duration: PositiveInt = 20
     """Episodes per evaluation, from the same seeds every time."""
+    evaluation_envs: NonNegativeInt = 0
+    """Copies of the environment that play them side by side. 0 means 1, or up to 20 of Gymnasium's own."""
     select_by: Literal["auto", "fqe"] = "auto"
     """What chooses the best checkpoint. `fqe` is for the offline learners: a value estimated from the logs."""
     fqe_updates: PositiveInt = 4000
@@ -49,7 +51,11 @@ class RunConfig(Options):
 
     def idle_options(self, task: Task) -> dict[str, str]:
         """Keys, or beginnings of keys, that have no effect here, each with the reason."""
-        idle = {} if self.evaluation_interval else {"evaluation_duration": "evaluation is off"}
+        idle = (
+            {}
+            if self.evaluation_interval
+            else dict.fromkeys(("evaluation_duration", "evaluation_envs"), "evaluation is off")
+        )
         return idle if self.select_by == "fqe" else idle | {"fqe_updates": "select_by is not fqe"}
 
 

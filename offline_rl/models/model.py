@@ -26,8 +26,12 @@ from offline_rl.models.tower import Tower
 from offline_rl.readers.reader import Reader
 from offline_rl.readers.steps import BatchShape
 from offline_rl.readers.tensors import to_tensors
+from offline_rl.tracing.promises import is_promised, is_traceable, is_watched
 
 Losses = dict[str, Tensor]
+
+_OF_COMPUTING = ("forward", "__call__", "distribution", "action_mask", "initial_state", "train", "_choices", "_frame")
+_OF_BUILDING = ("build_encoder", "build_memory", "build_tower")
 # A subclass's constructor takes no names, and may already call make_reader.
 _names_of_new_model: ContextVar[Names] = ContextVar("names")
 
@@ -49,6 +53,8 @@ class Model(nn.Module):
     """
 
     replaces = "model"
+    traceable = False
+    """A subclass's promise that its code keeps no Python state and does not branch on values, so it may be traced."""
 
     def __init__(self, observation_space: Space, action_space: Space, config: ModelConfig | None = None) -> None:
         super().__init__()
@@ -75,6 +81,8 @@ class Model(nn.Module):
         self._actor_states = len(self.actor.initial_state())
         self._masked = not config.chunks.length and self._has_action_mask()
         self._critic: Callable[[Batch, Tensor | None], Tensor] | None = None
+        self._part_names = tuple(self._modules)
+        self._built_layout = self._layout()
 
     # Networks
 
@@ -233,6 +241,33 @@ class Model(nn.Module):
     def is_builtin(self) -> bool:
         """Whether none of it is the user's code, which may keep state or branch on values."""
         return type(self) is Model and not (self.config.custom_model or self.config.pretrained_encoder)
+
+    @property
+    def networks(self) -> list[nn.Module]:
+        """The parts that acting and the algorithm's own losses use, without those that a subclass added."""
+        return [part for name in self._part_names if isinstance(part := getattr(self, name, None), nn.Module)]
+
+    @property
+    def has_traceable_networks(self) -> bool:
+        """Whatever `custom_loss` does."""
+        is_plain = not any(map(self.overrides, _OF_COMPUTING)) and not is_watched([self])
+        return is_promised(self) or (is_plain and all(map(is_traceable, self.networks)))
+
+    @property
+    def has_promised_networks(self) -> bool:
+        """Whether tracing them rests on a user's word."""
+        return not self.has_builtin_networks and any(map(is_promised, self.modules()))
+
+    @property
+    def has_builtin_networks(self) -> bool:
+        """Whether the options alone say what they compute."""
+        parts = [inner for part in self.networks for inner in part.modules()]
+        is_changed = any(map(self.overrides, _OF_COMPUTING + _OF_BUILDING)) or self._layout() != self._built_layout
+        has_foreign_part = self.config.replaced_part in ("encoder", "memory") or self.config.pretrained_encoder
+        return not (is_changed or has_foreign_part or is_watched([self, *parts]))
+
+    def _layout(self) -> list[type]:
+        return [type(inner) for part in self.networks for inner in part.modules()]
 
     @property
     def reads_whole_batch(self) -> bool:

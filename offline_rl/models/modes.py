@@ -5,15 +5,30 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from offline_rl.models.model import Model
+
 
 @contextlib.contextmanager
 def training_mode(network: nn.Module) -> Iterator[None]:
     """A frozen part stays in evaluation mode, so that its batch norm keeps its statistics and its dropout is off."""
+    was_training = network.training
     _settle_frozen_parts(network.train())
     try:
         yield
     finally:
-        network.eval()
+        if not was_training:
+            network.eval()
+
+
+@contextlib.contextmanager
+def training_mode_of_additions(model: Model) -> Iterator[None]:
+    """Only of the model itself, and of the parts that a subclass added."""
+    with contextlib.ExitStack() as modes:
+        for part in set(model.children()).difference(model.networks):
+            modes.enter_context(training_mode(part))
+        modes.callback(setattr, model, "training", model.training)
+        model.training = True
+        yield
 
 
 def _settle_frozen_parts(network: nn.Module) -> None:

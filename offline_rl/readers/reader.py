@@ -43,10 +43,13 @@ class Reader:
         self.rng = np.random.default_rng(self.seed)
         self._pools = self._endless_pools()
         self._held: tuple[Steps, np.ndarray] | None = None
-        self.pools_held, self.draws_left = 0, 0.0
+        self.pools_held, self.draws_left, self.batches = 0, 0.0, 0
+        self.drawn_ahead: list[Batch] = []
+        """What `next` gives first. A traced loss cannot draw, so its batches are drawn for it."""
 
     def next(self) -> Batch:
-        return self.draw(self.rows_per_batch)
+        self.batches += 1
+        return self.drawn_ahead.pop(0) if self.drawn_ahead else self.draw(self.rows_per_batch)
 
     def draw(self, rows: int) -> Batch:
         if self.draws_left <= 0:

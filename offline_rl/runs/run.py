@@ -160,7 +160,8 @@ class Run:
 
     def load_policy(self, checkpoint: Checkpoint = "best") -> Agent:
         if not self.has_custom_policy:
-            return ModelPolicy(self.load_model(checkpoint)).agent(self.sample().get("ranges"))
+            # Tracing at the first call, and not later, keeps a pause out of the middle of an episode.
+            return ModelPolicy(self.load_model(checkpoint), patience=0).agent(self.sample().get("ranges"))
         policy = imports.resolve(self.settings["algorithm"])(*self.spaces, **self.options["policy_config"])
         policy.set_weights(self.weights(checkpoint)["policy"])
         return Agent(policy, *self.spaces, inputs=Inputs(self.spaces[0], self.names, allows_nan=True))

@@ -1,16 +1,21 @@
 """Playing a run's policy during training, from the same seeds every time, and judging how the run ended."""
 
+import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium
 
-from offline_rl.acting.evaluation import Evaluation, score
+from offline_rl.acting.evaluation import Evaluation, score_side_by_side
+from offline_rl.algorithms.config import AlgorithmConfig
 from offline_rl.core import spaces
+from offline_rl.core.environments import make_env
 from offline_rl.core.errors import warn
 from offline_rl.core.seeding import derive_seed
 from offline_rl.readers.nearest import NearestReward
 from offline_rl.runs.run import IMITATION_RETURN, Row, Run
 from offline_rl.training.loops.base import Loop
+from offline_rl.training.plan import Plan
 
 
 class _AlsoNearest(gymnasium.Wrapper):
@@ -26,23 +31,36 @@ class _AlsoNearest(gymnasium.Wrapper):
         return outcome
 
 
-def evaluated(loop: Loop, env: gymnasium.Env) -> Row:
+def evaluation_envs(plan: Plan, stack: contextlib.ExitStack) -> list[gymnasium.Env]:
+    """Someone's own environment may be a robot, or hold a licence, so it is not copied unasked."""
+    assert plan.env
+    config, first = plan.config, stack.enter_context(make_env(plan.env))
+    is_cheap = (
+        isinstance(plan.env.env, str)
+        and isinstance(config, AlgorithmConfig)
+        and type(first.unwrapped).__module__.startswith("gymnasium.")
+    )
+    count = min(config.evaluation_envs or (20 if is_cheap and not first.render_mode else 1), config.evaluation_duration)
+    return [first, *(stack.enter_context(make_env(plan.env)) for _ in range(count - 1))]
+
+
+def evaluated(loop: Loop, envs: Sequence[gymnasium.Env]) -> Row:
     """The metrics of one evaluation. The last is preceded by those that the algorithm makes its choices by."""
     plan, played = loop.plan, []
     seeds = [derive_seed(plan.seed, "evaluation", i) for i in range(plan.config.evaluation_duration)]
 
-    def evaluate(scored_in: gymnasium.Env = env) -> Evaluation:
-        played.append(score(scored_in, loop.agent(), seeds))
+    def evaluate(scored_in: Sequence[gymnasium.Env] = envs) -> Evaluation:
+        played.append(score_side_by_side(scored_in, loop.agent(), seeds))
         return played[-1]
 
     if loop.remaining <= 0:
         loop.settle(evaluate)
-    nearest = plan.reward and _AlsoNearest(env, plan.reward)
-    result = evaluate(nearest or env).as_dict()
+    nearest = [_AlsoNearest(env, plan.reward) for env in envs] if plan.reward else []
+    result = evaluate(nearest or envs).as_dict()
     names = ("return_mean", "return_std", "length_mean", "success_rate")
     row = {f"evaluation/{name}": result[name] for name in names if result[name] is not None}
     row["evaluation/steps"] = sum(sum(each.lengths) for each in played)
-    return row | ({IMITATION_RETURN: nearest.total / len(seeds)} if nearest else {})
+    return row | ({IMITATION_RETURN: sum(env.total for env in nearest) / len(seeds)} if nearest else {})
 
 
 def warn_of_decline(run: Run, episodes: int) -> None:

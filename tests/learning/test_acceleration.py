@@ -11,10 +11,10 @@ import offline_rl
 from offline_rl import OfflineRLWarning
 from offline_rl.algorithms import ALGORITHMS
 from offline_rl.core.batch import leaves, with_leaves
-from offline_rl.learning import acceleration
 from offline_rl.learning.learner import Learner
-from offline_rl.learning.tracing import trace
 from offline_rl.readers.tensors import to_tensors
+from offline_rl.tracing import acceleration
+from offline_rl.tracing.graphs import trace
 from tests.helpers import ROOT, process
 from tests.learners import (
     TORQUE,
@@ -44,7 +44,7 @@ def weights_after_updates(name, pair, monkeypatch, calls_before_tracing, compile
     for step in range(6):
         learner.advance(step)
         learner.update(batch.rows(torch.randperm(batch.count)))
-    assert bool(learner.accelerator._replays) == (calls_before_tracing < 6)
+    assert (learner.accelerator.seconds > 0) == (calls_before_tracing < 6)
     return flat(algorithm.parameters())
 
 
@@ -60,6 +60,14 @@ def weights_after_updates(name, pair, monkeypatch, calls_before_tracing, compile
 @pytest.mark.filterwarnings("error:The update cannot be traced")
 def test_a_replayed_trace_gives_the_same_bits(name, label, monkeypatch):
     plain, replayed = (weights_after_updates(name, SPACES[label], monkeypatch, calls) for calls in (99, 1))
+    assert (plain == replayed).all()
+
+
+@pytest.mark.parametrize("name", ["ppo", "td3", "dqn"])
+@pytest.mark.filterwarnings("error:The update cannot be traced")
+def test_with_memory_too(name, monkeypatch):
+    pair = VECTOR, continuous_if_possible(name)
+    plain, replayed = (weights_after_updates(name, pair, monkeypatch, calls, **MEMORY) for calls in (99, 1))
     assert (plain == replayed).all()
 
 

@@ -1,0 +1,205 @@
+"""Making a step fast by wrapping it. No algorithm has a second, faster copy.
+
+A small network spends its time in Python and in autograd's bookkeeping. So once the step has run often enough with
+the same shapes it is traced, and from then on the trace is replayed: by TorchScript's interpreter, which needs no
+compiler and gives the same bits, or with `--compile` as generated code, inside a CUDA graph on a GPU.
+"""
+
+import collections
+import contextlib
+import time
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from offline_rl.core.batch import Tree, leaves, tree_map, with_leaves
+from offline_rl.core.errors import OfflineRLError, summary, warn
+from offline_rl.tracing.graphs import Trace, scripted, trace
+from offline_rl.tracing.promises import python_state
+
+Step = Callable[[Tree], Tree]
+Runner = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+MakeRunner = Callable[[Trace, list[Tensor]], Runner]
+
+CALLS_BEFORE_TRACING = 50  # tracing costs a few tenths of a second, which a short run would not win back
+_MOST_TRACES = 24
+
+
+class Accelerator:
+    """Runs functions of `network`, from a tree of tensors to another.
+
+    Where users' code has only `promised` to be traceable, that is checked at once. `patience` is the number of calls
+    with one shape before they are traced.
+    """
+
+    def __init__(
+        self, network: nn.Module, compile: bool = False, *, promised: bool = False, patience: int | None = None
+    ) -> None:
+        self.network, self.compile, self.promised = network, compile, promised
+        self.patience = 2 if promised else CALLS_BEFORE_TRACING if patience is None else patience
+        self.seconds = 0.0
+        """Spent on tracing and compiling."""
+        self.calls: collections.Counter[str] = collections.Counter()
+        """Before tracing. A resumed run keeps them, to change over to compiled arithmetic at the same update."""
+        self._replays: dict[Hashable, Step] = {}
+        self._examples: dict[Hashable, Tree] = {}
+        self._can_trace = True
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_replays": {}, "_examples": {}, "calls": collections.Counter()}
+
+    def __call__(self, function: Step, inputs: Tree, variant: Hashable) -> Tree:
+        """`variant` must differ wherever the function's Python would take another path."""
+        key = (variant, *[tensor.shape for tensor in leaves(inputs)])
+        if key not in self._replays:
+            if not self._can_trace or len(self._replays) >= _MOST_TRACES:
+                return function(inputs)
+            self.calls[repr(key)] += 1
+            if self.calls[repr(key)] <= self.patience:
+                is_last = self.promised and self.calls[repr(key)] == self.patience
+                return self._watched(function, inputs, key) if is_last else function(inputs)
+            started = time.perf_counter()
+            replay = self._fastest_faithful(function, self._examples.pop(key, inputs), inputs)
+            self.seconds += time.perf_counter() - started
+            if replay is None:
+                return function(inputs)
+            self._replays[key] = replay
+        return self._replays[key](inputs)
+
+    def _watched(self, function: Step, inputs: Tree, key: Hashable) -> Tree:
+        """A real call, since trial calls would disturb any state. The trace gets its inputs, and the check the next."""
+        self._examples[key] = tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, inputs)
+        before, result = python_state(self.network), function(inputs)
+        if changed := [name for name, value in python_state(self.network).items() if value != before.get(name)]:
+            self._give_up(f"{changed[0]} changes from call to call.")
+        return result
+
+    def _fastest_faithful(self, function: Step, example: Tree, inputs: Tree) -> Step | None:
+        """Tracing leans on torch's private parts, so a replay has to reproduce the plain step before it is used."""
+        try:
+            with self._trial(inputs):
+                expected = tree_map(torch.clone, function(inputs))
+            with self._trial(inputs):
+                traced = trace(lambda *flat: leaves(function(_refilled(example, flat))), _tensors(example))
+            if self.compile:
+                try:
+                    # Generated code rounds differently, by an amount that follows the tensor's largest entry.
+                    return self._checked(_compiled, traced, inputs, expected, tolerance=0.02)
+                except Exception as error:
+                    self.compile = False
+                    warn(f"--compile needs a working C++ compiler, and carries on without compiling. {_reason(error)}")
+            return self._checked(_interpreted, traced, inputs, expected, tolerance=1e-4 if self.promised else 0.02)
+        except Exception as error:
+            self._give_up(_reason(error))
+            return None
+
+    def _checked(self, runner: MakeRunner, traced: Trace, inputs: Tree, expected: Tree, tolerance: float) -> Step:
+        with self._trial(inputs):
+            run = runner(traced, _tensors(inputs))
+        with self._trial(inputs):
+            found = run(_tensors(inputs))
+        for ours, theirs in zip(found, leaves(expected), strict=True):
+            margin = 1e-6 + tolerance * float(theirs.double().nan_to_num().abs().max()) if theirs.numel() else 0
+            if ours.shape != theirs.shape or not torch.allclose(ours, theirs, rtol=0, atol=margin, equal_nan=True):
+                raise OfflineRLError("Its result differs from that of the plain step.")
+        return lambda inputs: with_leaves(expected, iter(run(_tensors(inputs))))
+
+    @contextlib.contextmanager
+    def _trial(self, inputs: Tree) -> Iterator[None]:
+        """Leaves the random numbers and the buffers, such as batch norm's statistics, as they were."""
+        first = _tensors(inputs)[0]
+        kept = [(buffer, buffer.clone()) for buffer in self.network.buffers()] if self.promised else []
+        try:
+            with torch.random.fork_rng([first.device] if first.is_cuda else []):
+                yield
+        finally:
+            for buffer, values in kept:
+                buffer.detach().copy_(values)
+
+    def _give_up(self, reason: str) -> None:
+        self._can_trace = False
+        if self.promised:
+            warn(f"`traceable = True` does not hold, so your code runs as written, more slowly. {reason}")
+        else:
+            warn(f"The update cannot be traced by this torch, and carries on more slowly. {reason}")
+
+
+def _reason(error: Exception) -> str:
+    return summary(error).splitlines()[0]
+
+
+def _tensors(tree: Tree) -> list[Tensor]:
+    return [leaf.contiguous() for leaf in leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _refilled(example: Tree, tensors: Sequence[Tensor]) -> Tree:
+    remaining = iter(tensors)
+    return with_leaves(example, (next(remaining) if isinstance(x, Tensor) else _Objects() for x in leaves(example)))
+
+
+class _Objects:
+    """Stands for a column of Python objects while tracing, which would otherwise keep this batch's for ever."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise OfflineRLError("It reads `infos`, or another column of Python objects.")
+
+
+def _interpreted(traced: Trace, example: list[Tensor]) -> Runner:
+    forward, trains = traced.graph.forward, torch.is_grad_enabled()
+    # TorchScript is deprecated. Where it fails, stepping through the graph in Python serves, at about half the speed.
+    with contextlib.suppress(RuntimeError, AttributeError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        if example[0].is_cpu:
+            forward = scripted(traced.graph).forward
+        else:  # which device an operation names is settled by running it
+            forward = torch.jit.trace(traced.graph, (*example, *_detached(traced)), check_trace=False).forward
+
+    def run(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        # Autograd is off either way, but an LSTM keeps what its backward pass needs only where gradients are enabled.
+        with torch.inference_mode(), torch.set_grad_enabled(trains), torch.jit.optimized_execution(False):
+            return forward(*inputs, *traced.state)
+
+    return run
+
+
+def _compiled(traced: Trace, example: list[Tensor]) -> Runner:
+    """Inductor keeps what it compiles on disk, so a later run with the same networks starts sooner."""
+    from torch import _inductor
+
+    options = {"fallback_random": True, "size_asserts": False, "cpp_wrapper": example[0].device.type == "cpu"}
+    with torch.no_grad():
+        compiled: Any = _inductor.compile(traced.graph, [*example, *_detached(traced)], options)
+
+    def run(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        with torch.no_grad():
+            return compiled(*inputs, *traced.state)
+
+    run(example)
+    return _cuda_graph(run, example) if example[0].is_cuda else run
+
+
+def _detached(traced: Trace) -> list[Tensor]:
+    return [tensor.detach() for tensor in traced.state]
+
+
+def _cuda_graph(run: Runner, example: list[Tensor]) -> Runner:
+    """Launches all the kernels with one call. They always read and write the same memory."""
+    with torch.cuda.device(example[0].device):
+        static_inputs, graph, side_stream = [x.clone() for x in example], torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        side_stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side_stream):
+            for _ in range(3):
+                run(static_inputs)
+        torch.cuda.current_stream().wait_stream(side_stream)
+        with torch.cuda.graph(graph, stream=side_stream):  # its own stream stays on the GPU that first captured
+            static_outputs = run(static_inputs)
+
+    def replay(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        torch._foreach_copy_(static_inputs, list(inputs))
+        graph.replay()
+        return [output.clone() for output in static_outputs]
+
+    return replay

@@ -1,0 +1,110 @@
+"""Recording one call of a function, backward pass included, as a flat graph of tensor operations."""
+
+import copy
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from offline_rl.core.errors import OfflineRLError
+
+aten = torch.ops.aten
+
+
+class Trace(NamedTuple):
+    graph: fx.GraphModule
+    """Takes the function's inputs, and then `state`."""
+    state: list[Tensor]
+    """The parameters and buffers that the function read."""
+
+
+def trace(function: Callable[..., list[Tensor]], inputs: list[Tensor]) -> Trace:
+    """Only operations on tensors are recorded: any choice that Python made stays as it was made here."""
+    inputs = [tensor.clone() for tensor in inputs]  # a tensor that is passed twice would be taken for one input
+    with _Recorder(inputs) as recorder:
+        outputs = function(*inputs)
+    graph = recorder.graph
+    graph.output([recorder.node_of(output) for output in outputs])
+    _merge_repeats(graph)
+    graph.eliminate_dead_code()
+    return Trace(fx.GraphModule(torch.nn.Module(), graph), recorder.state)
+
+
+class _Recorder(TorchDispatchMode):
+    """What `make_fx` does, without the two seconds that it takes to import the compiler."""
+
+    def __init__(self, inputs: list[Tensor]) -> None:
+        super().__init__()
+        self.graph, self.state = fx.Graph(), list[Tensor]()
+        self._nodes: dict[int, tuple[fx.Node, Tensor]] = {}  # holding a tensor keeps its id from being used again
+        for number, tensor in enumerate(inputs):
+            self._last_input = self.graph.placeholder(f"input_{number}")
+            self._bind(tensor, self._last_input)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # skipping it would import it
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _depends_on_values(func, args):
+            raise OfflineRLError(f"It looks at a tensor's values in Python ({func}), as `.item()` and `if` do.")
+        arguments: Any = fx.node.map_aggregate((tuple(args), kwargs or {}), self.node_of)
+        result = func(*args, **kwargs or {})
+        if func is aten.lift_fresh.default:  # a constant, which the function may go on to change
+            func, result = aten.clone.default, result.clone()
+        self._bind(result, self.graph.call_function(func, *arguments))
+        return result
+
+    def node_of(self, value: Any) -> Any:
+        """A tensor from elsewhere becomes a further input, or a compiler might take it for a constant."""
+        if not isinstance(value, Tensor):
+            return value
+        if id(value) not in self._nodes:
+            with self.graph.inserting_after(self._last_input):
+                self._last_input = self.graph.placeholder(f"state_{len(self.state)}")
+            self.state.append(value)
+            self._bind(value, self._last_input)
+        return self._nodes[id(value)][0]
+
+    def _bind(self, result: Any, node: fx.Node) -> None:
+        if isinstance(result, Tensor):
+            self._nodes[id(result)] = node, result
+        elif isinstance(result, tuple | list):
+            for number, part in enumerate(result):
+                self._bind(part, self.graph.call_function(operator.getitem, (node, number)))
+
+
+def _depends_on_values(func: Any, args: Any) -> bool:
+    if func is aten.index.Tensor:
+        return any(index is not None and index.dtype is torch.bool for index in args[1])
+    return not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}.isdisjoint(func.tags)
+
+
+def _merge_repeats(graph: fx.Graph) -> None:
+    """Drop what only autograd needed, and compute once what the actor and the critic both compute."""
+    operations = [node for node in graph.nodes if hasattr(node.target, "_schema")]
+    changed = {node.args[0] for node in operations if node.target._schema.is_mutable}
+    for node in reversed(operations):  # changing a view changes what it views
+        if node in changed and node.target.is_view:
+            changed.add(node.args[0])
+    seen: dict[str, fx.Node] = {}
+    for node in operations:
+        if node.target in (aten.detach.default, aten.alias.default):
+            node.replace_all_uses_with(node.args[0])
+        elif (
+            changed.isdisjoint([node, *node.all_input_nodes])
+            and torch.Tag.nondeterministic_seeded not in node.target.tags
+        ):
+            first = seen.setdefault(repr((node.target, node.args, node.kwargs)), node)
+            if first is not node:
+                node.replace_all_uses_with(first)
+
+
+def scripted(module: fx.GraphModule) -> torch.jit.ScriptModule:
+    graph = copy.deepcopy(module.graph)
+    for node in graph.nodes:
+        node.target = getattr(node.target, "overloadpacket", node.target)  # TorchScript chooses overloads itself
+    return torch.jit.script(fx.GraphModule(torch.nn.Module(), graph))

@@ -1,0 +1,27 @@
+"""Users' models for the benchmark. Each computes what the built-in one does."""
+
+from torch import nn
+
+import offline_rl
+
+
+class Stateful(offline_rl.Model):
+    calls = 0
+
+    def custom_loss(self, losses, batch):
+        self.calls += 1
+        return {**losses, "policy": losses["policy"] * (1.0 if self.calls else 0.0)}
+
+
+class Traceable(offline_rl.Model):
+    traceable = True
+
+    def custom_loss(self, losses, batch):
+        return {**losses, "policy": losses["policy"] * 1.0}
+
+
+class Encoder(nn.Sequential):
+    traceable = True
+
+    def __init__(self, observation_space):
+        super().__init__(nn.Linear(observation_space.shape[0], 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh())
