@@ -158,7 +158,7 @@ def test_the_step_is_one_graph_without_breaks(name, memory):
     inputs = (batch, learner.reader.next() if learner.imitation else offline_rl.Batch())
 
     def step(*tensors):
-        return leaves(learner._step(with_leaves(inputs, iter(tensors)), (), measured=True))
+        return leaves(learner.step.compute(with_leaves(inputs, iter(tensors)), (), measured=True))
 
     operations = {str(node.target) for node in trace(step, leaves(inputs)).graph.graph.nodes}
     assert "aten.cat.default" in operations and not any("local_scalar" in op or "nonzero" in op for op in operations)

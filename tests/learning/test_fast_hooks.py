@@ -116,7 +116,7 @@ def trained(name, model, plain=False):
     algorithm = make_algorithm(name, {"model.custom_model": name_of(model), "imitation.weight": 0.5}, VECTOR, TORQUE)
     batch, learner = batch_for(algorithm), Learner(algorithm, 10, demos_for(algorithm.model))
     if plain:
-        learner.accelerator = None
+        learner.step.accelerator = None
     for step in range(10):
         batch["infos"] = object_column([{"flag": step > 7}] * batch.count)
         learner.update(batch.rows(np.random.default_rng(step).permutation(batch.count)))

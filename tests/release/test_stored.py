@@ -74,3 +74,12 @@ def test_a_run_from_a_gpu_and_from_before_an_option_existed_goes_on():
     config.write_text(text)
     assert cli_json("evaluate", "run", "--episodes", 1)["episodes"] == 1
     assert cli_json("train", "td3", "--demos", V1 / "demos.parquet", "--steps", 24, "--out", "run", "--resume")
+
+
+@pytest.mark.parametrize(("name", "expected"), json.loads((V2 / "expected.json").read_text()).items())
+def test_a_run_of_version_2_acts_as_it_did_and_resumes(name, expected):
+    policy = offline_rl.load_policy(shutil.copytree(V2 / name, "run"))
+    np.testing.assert_allclose([policy(np.float32([0.6, 0.8, speed])) for speed in range(3)], expected, atol=1e-5)
+    algorithm = name.removeprefix("run-")
+    resumed = cli_json("train", algorithm, "--demos", V1 / "demos.parquet", "--steps", 32, "--out", "run", "--resume")
+    assert resumed["steps"] == 32
