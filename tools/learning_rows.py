@@ -66,7 +66,6 @@ DEMONSTRATIONS = [
     Row("a3c", "LunarLander-v3", "lunarlander-noisy", 500_000, 220),
     Row("ddpg", "Pendulum-v1", "pendulum-weak", 6000, -175),
     Row("td3", "Pendulum-v1", "pendulum-weak", 6000, -175),
-    Row("td3", "Hopper-v5", "hopper-medium", 30_000, 3000),
 ]
 
 USELESS = [
@@ -101,7 +100,8 @@ def without(row, ingredient, options):
     return variant(row, f"without {ingredient}", options=options)
 
 
-PPO_DOOR, PPO_HOPPER, _, PPO_PENDULUM, A3C_CAR, _, _, TD3_PENDULUM, TD3_HOPPER = DEMONSTRATIONS
+PPO_DOOR, PPO_HOPPER, _, PPO_PENDULUM, A3C_CAR, _, _, TD3_PENDULUM = DEMONSTRATIONS
+TD3_HOPPER = Row("td3", "Hopper-v5", "hopper-medium", 30_000, 3000)
 ABLATIONS = [
     without(PPO_HOPPER, "cloning", {"imitation.clone_updates": 0}),
     without(PPO_HOPPER, "warm-up", {"critic_warmup_steps": 0}),
@@ -152,7 +152,8 @@ CLONING = [
 
 NEAREST = {"imitation.reward": "nearest"}
 OUTGROWING = [
-    *(Row(name, "Hopper-v5", "hopper-medium", 30_000, 3000) for name in ("td3", "sac")),
+    TD3_HOPPER,
+    Row("sac", "Hopper-v5", "hopper-medium", 30_000, 3000),
     Row("sac", "Pendulum-v1", None, 10_000, -175),
     *(Row(name, DOOR, "door-human-sparse", 100_000, 0.9) for name in ("td3", "sac")),
     Row("dqn", "LunarLander-v3", "lunarlander-noisy", 60_000, 240),
