@@ -45,7 +45,7 @@ def task(name, observation_space=VECTOR, **options):
     """The arguments of a run with two rows after its start."""
     env = functools.partial(Spaces, observation_space, continuous_if_possible(name))
     offline_rl.record(env, episodes=4, out="demos.parquet", overwrite=True)
-    is_online = "imitation" in ALGORITHMS[name].Config.model_fields
+    is_online = "imitation.weight" in ALGORITHMS[name].Config.dotted_keys()
     steps = 32 if is_online else 4
     options = tiny(name, report_interval=steps // 2, **{"imitation.clone_updates": 2} if is_online else {}) | options
     return {"env": env, "demos": "demos.parquet", "steps": steps, "workers": 0, "options": options}

@@ -138,7 +138,7 @@ def test_what_cannot_be_read_is_named_with_its_place(content, message):
 
 
 def test_the_typed_keywords_are_the_reading_options():
-    assert list(ReadKeywords.__annotations__) == list(ReadOptions.__annotations__)
+    assert [*ReadKeywords.__annotations__, "needs_actions"] == list(ReadOptions.__annotations__)  # which training sets
 
 
 def test_a_single_action_is_discrete_only_if_it_is_whole_throughout():
