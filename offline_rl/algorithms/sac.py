@@ -49,6 +49,9 @@ class SACConfig(OffPolicyConfig):
             raise ValueError("in a trust region alpha is not in units of reward, so set backup_entropy=false")
         return self
 
+    def idle_options(self, task: Task) -> dict[str, str]:
+        return super().idle_options(task) | ({} if self.trust_radius else {"action_spread": "trust_radius is 0"})
+
 
 class SAC(OffPolicy):
     Config = SACConfig

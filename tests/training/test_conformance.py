@@ -63,7 +63,7 @@ def test_trains_saves_loads_and_acts(name, pair, with_demos, memory):
 
 
 def test_an_unsupported_pair_is_refused_with_the_algorithms_that_would_work():
-    with pytest.raises(OfflineRLError, match=r"ddpg cannot choose actions from Discrete\(2\).*ppo, a3c, bc"):
+    with pytest.raises(OfflineRLError, match=r"ddpg cannot choose actions from Discrete\(2\).*ppo, a3c, dqn, bc"):
         offline_rl.Trainer("ddpg", env="CartPole-v1", steps=10, out="run")
 
 

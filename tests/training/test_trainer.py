@@ -165,20 +165,8 @@ def test_demonstrations_carry_their_share_of_the_weight_under_prioritised_replay
 
 
 def test_the_steps_of_evaluations_are_counted():
-    result = cli_json(
-        *[
-            "train",
-            "td3",
-            "--env",
-            "tests.envs:Counter",
-            "--steps",
-            "4",
-            "--out",
-            "run",
-            "--set",
-            "evaluation_interval=2",
-        ]
-    )
+    options = ("--steps", 4, "--out", "run", "--set", "evaluation_interval=2")
+    result = cli_json("train", "td3", "--env", "tests.envs:Counter", *options)
     assert (result["last"]["evaluation/steps"], result["evaluation_steps"]) == (20 * 4, 2 * 20 * 4)
 
 

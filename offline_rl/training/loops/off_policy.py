@@ -22,6 +22,7 @@ class OffPolicyLoop(OnlineLoop):
         algorithm = self.learner.algorithm
         self.columns = algorithm.columns + ("infos",) * self.model.reads_whole_batch
         self.fragment = config.rollout_fragment_length * config.num_envs * max(plan.task.workers, 1) * plan.team.size
+        self.stops_at_rows = self.fragment == config.rollout_fragment_length and not plan.task.workers
         shape = algorithm.batch_shape()
         self.replay = ReplayBuffer(
             min(replay.capacity, plan.task.steps + self.fragment),
@@ -45,7 +46,7 @@ class OffPolicyLoop(OnlineLoop):
     def iterate(self) -> None:
         algorithm, config = self.learner.algorithm, self.config
         self.advance_schedules()
-        collected = self.collect(self.fragment)
+        collected = self.collect(self._steps_to_collect())
         self.track_observations(collected)
         rows = self.replay.add(algorithm.postprocess(collected).select(*self.columns, "eps_id", "t"))
         if config.replay_buffer_config.worker_side_prioritization and len(rows):
@@ -55,6 +56,8 @@ class OffPolicyLoop(OnlineLoop):
 
         learning_steps = min(collected.count, self.steps - config.num_steps_sampled_before_learning_starts)
         self.updates_due += max(learning_steps, 0) * config.updates_per_step
+        if self.stops_at_rows and self.steps % self.fragment and self.remaining > 0:
+            return  # updates wait for the rest of the fragment, so that rows do not change them
         due, self.updates_due = int(self.updates_due), self.updates_due % 1
         while due:
             count = min(due, self.batches_per_draw)
@@ -63,6 +66,11 @@ class OffPolicyLoop(OnlineLoop):
                 self._prioritize(rows, td_errors)
                 self.averages.add(metrics)
             due -= count
+
+    def _steps_to_collect(self) -> int:
+        """With one environment, rows and checkpoints fall on the very steps that were asked for."""
+        periods = (self.fragment, self.config.report_interval, self.config.evaluation_interval)
+        return min(each - self.steps % each for each in periods if each) if self.stops_at_rows else self.fragment
 
     def _prioritize(self, rows: np.ndarray, td_errors: torch.Tensor | None) -> None:
         if td_errors is not None:
