@@ -124,7 +124,7 @@ class Step:
         return self.algorithm.loss_scale(batch) if demos or self._has_hooks else None
 
     def _training(self) -> contextlib.AbstractContextManager[None]:
-        """Our own networks are the same in both modes, and switching them all takes a tenth of a small update."""
+        """Our own networks are the same in both modes, so they are not switched at every update."""
         if self.accelerator is None or self.accelerator.promised or not self._has_builtin_networks:
             return training_mode(self.algorithm)
         return training_mode_of_additions(self.algorithm.model) if self._has_hooks else contextlib.nullcontext()
