@@ -1,6 +1,7 @@
 """Time the same work here and in each peer, taking turns, in float32 on one thread: `make bench`."""
 
 import argparse
+import compileall
 import functools
 import json
 import os
@@ -99,6 +100,7 @@ def median(results, key):
 
 
 def main(only, repeats, gpu):
+    compileall.compile_dir(Path(offline_rl.__file__).parent, quiet=1)  # as pip has done for the peers
     print("| Work | Peer | Whole command | Steady (range) | Our seconds | Peer's | Of the limit |\n" + "|---" * 7 + "|")
     with tempfile.TemporaryDirectory() as name:
         make_data(folder := Path(name))

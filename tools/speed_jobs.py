@@ -82,13 +82,23 @@ class Ours:
         return self._train("ppo", RECURRENT_STEPS, options | {"model.max_seq_len": 32}, env="CartPole-v1")
 
     def sac(self):
-        options = {"model.fcnet_hiddens": WIDE, "critic_hiddens": WIDE, "n_step": 1}
+        options = {
+            "model.fcnet_hiddens": WIDE,
+            "critic_hiddens": WIDE,
+            "n_step": 1,
+            "model.normalize_observations": False,
+        }
         options |= {"num_steps_sampled_before_learning_starts": TD3_WARM_UP}
         return self._train("sac", TD3_WARM_UP + TD3_STEPS // 2, options, env="Pendulum-v1")
 
     def dqn(self):
         options = {"model.fcnet_hiddens": [64, 64], "model.layer_norm": False, "n_step": 1, "train_batch_size": 32}
-        options |= {"double_q": False, "dueling": False, "updates_per_step": 0.25}
+        options |= {
+            "double_q": False,
+            "dueling": False,
+            "updates_per_step": 0.25,
+            "model.normalize_observations": False,
+        }
         options |= {"num_steps_sampled_before_learning_starts": TD3_WARM_UP}
         return self._train("dqn", DQN_STEPS, options, env="CartPole-v1")
 

@@ -10,6 +10,7 @@ from torch import nn
 
 from offline_rl.models.heads import BoxHead, CategoricalHead, GaussianHead, SquashedHead
 from offline_rl.models.model import Model
+from offline_rl.tracing.acceleration import Accelerator
 
 _ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {"tanh": np.tanh, "relu": lambda x: np.maximum(x, 0)}
 
@@ -21,12 +22,13 @@ def _view(tensor: torch.Tensor) -> np.ndarray:
 class NumpyActor:
     """Shares its memory with the model's weights, so it follows every update made in place.
 
-    Build it after the optimizers, which move the weights into one buffer.
+    Build it after the optimizers, which move the weights into one buffer. A user's `traceable` encoder is replayed from
+    a trace, and the layers around it still run here.
     """
 
     @staticmethod
     def supports(model: Model) -> bool:
-        if model.config.chunks.length or not model.has_builtin_networks:
+        if model.config.chunks.length or not (model.has_builtin_networks or model.has_only_a_promised_encoder):
             return False
         obs, action, head = model.observation_space, model.action_space, model.head.parts[0]
         plain_box = (
@@ -48,7 +50,10 @@ class NumpyActor:
         self.head, standardize = model.head.parts[0], model.preprocess.parts[0]
         self.shift, self.scale, self.limit = (_view(standardize.get_buffer(x)) for x in ("shift", "scale", "limit"))
         output = self.head.logits if isinstance(self.head, CategoricalHead) else self.head.mean
-        layers: list[Any] = [*(layer for layer in model.actor.modules() if isinstance(layer, nn.Linear)), output]
+        self.encoder = None if model.has_builtin_networks else model.actor.encoder
+        self.accelerator = Accelerator(model.actor.encoder, promised=True)
+        ours = model.actor if self.encoder is None else model.actor.post
+        layers: list[Any] = [*(layer for layer in ours.modules() if isinstance(layer, nn.Linear)), output]
         *self.hidden, self.output = [(_view(layer.weight).T, _view(layer.bias)) for layer in layers]
         self.layer_norm = model.config.layer_norm
         self.activation = _ACTIVATIONS[model.config.fcnet_activation]
@@ -63,7 +68,12 @@ class NumpyActor:
     def __call__(self, obs: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
         """Actions sampled with `rng`, or without it the modes."""
         x = (obs.astype(np.float32, copy=False) - self.shift) * self.scale
-        x = np.minimum(np.maximum(x, -self.limit), self.limit).reshape(len(obs), -1)
+        x = np.minimum(np.maximum(x, -self.limit), self.limit)
+        x = (
+            x.reshape(len(obs), -1)
+            if self.encoder is None
+            else _view(self.accelerator(self._encoded, torch.from_numpy(x), ()))
+        )
         for weight, bias in self.hidden:
             x = x.dot(weight) + bias
             if self.layer_norm:
@@ -84,3 +94,8 @@ class NumpyActor:
         if self.squashed is not None:
             outputs = np.where(self.squashed, np.tanh(outputs), outputs)
         return self.center + self.radius * (outputs + noise)
+
+    @torch.no_grad()
+    def _encoded(self, obs: torch.Tensor) -> torch.Tensor:
+        assert self.encoder is not None
+        return self.encoder(obs)

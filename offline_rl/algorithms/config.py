@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from gymnasium.spaces import Space
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from offline_rl.core.options import Fraction, Options, Points
 from offline_rl.data.demos import Demos
@@ -42,6 +42,8 @@ class RunConfig(Options):
     """Episodes per evaluation, from the same seeds every time."""
     evaluation_envs: NonNegativeInt = 0
     """Copies of the environment that play them side by side. 0 means 1, or up to 20 of Gymnasium's own."""
+    evaluation_share: float = Field(default=0.0, ge=0, lt=1)
+    """Skip evaluations beyond this share of the time; 0 skips none. Online 0.2, unless you set the interval."""
     select_by: Literal["auto", "fqe"] = "auto"
     """What chooses the best checkpoint. `fqe` is for the offline learners: a value estimated from the logs."""
     fqe_updates: PositiveInt = 4000
@@ -54,7 +56,7 @@ class RunConfig(Options):
         idle = (
             {}
             if self.evaluation_interval
-            else dict.fromkeys(("evaluation_duration", "evaluation_envs"), "evaluation is off")
+            else dict.fromkeys(("evaluation_duration", "evaluation_envs", "evaluation_share"), "evaluation is off")
         )
         return idle if self.select_by == "fqe" else idle | {"fqe_updates": "select_by is not fqe"}
 

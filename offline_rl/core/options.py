@@ -48,7 +48,7 @@ class Options(BaseModel):
     """Base of every config. A field's docstring is its documentation."""
 
     model_config = ConfigDict(
-        frozen=True, strict=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
+        frozen=True, strict=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
     )
 
     @classmethod

@@ -44,13 +44,13 @@ class FlatAdam(Optimizer):
         for parameter, view in zip(self.parameters, self._views):
             parameter.data = view
         self.mean, self.variance = torch.zeros_like(self.flat), torch.zeros_like(self.flat)
-        self.count, self.lr = self.flat.new_zeros(()), 0.0
+        self.count, self._one, self.lr = self.flat.new_zeros(()), self.flat.new_ones(()), 0.0
 
     def step(self, gradient: Tensor) -> Tensor:
         norm = torch.linalg.vector_norm(gradient)
-        if self.grad_clip:
+        if self.grad_clip and not (norm.is_cpu and norm.item() <= self.grad_clip):  # a GPU is never waited for
             gradient = gradient * (self.grad_clip / norm.clamp(min=self.grad_clip))
-        self.count += 1
+        self.count.add_(self._one)
         departed = [
             (parameter.data, view)
             for parameter, view, address in zip(self.parameters, self._views, self._addresses)

@@ -31,7 +31,6 @@ from offline_rl.tracing.promises import is_promised, is_traceable, is_watched
 Losses = dict[str, Tensor]
 
 _OF_COMPUTING = ("forward", "__call__", "distribution", "action_mask", "initial_state", "train", "_choices", "_frame")
-_OF_BUILDING = ("build_encoder", "build_memory", "build_tower")
 # A subclass's constructor takes no names, and may already call make_reader.
 _names_of_new_model: ContextVar[Names] = ContextVar("names")
 
@@ -261,10 +260,18 @@ class Model(nn.Module):
     @property
     def has_builtin_networks(self) -> bool:
         """Whether the options alone say what they compute."""
-        parts = [inner for part in self.networks for inner in part.modules()]
-        is_changed = any(map(self.overrides, _OF_COMPUTING + _OF_BUILDING)) or self._layout() != self._built_layout
         has_foreign_part = self.config.replaced_part in ("encoder", "memory") or self.config.pretrained_encoder
-        return not (is_changed or has_foreign_part or is_watched([self, *parts]))
+        return not (has_foreign_part or self.overrides("build_encoder") or self._is_rewired())
+
+    @property
+    def has_only_a_promised_encoder(self) -> bool:
+        """Whether they are built in, but for a user's encoder that may be traced."""
+        return self.has_promised_networks and self.has_traceable_networks and not self._is_rewired()
+
+    def _is_rewired(self) -> bool:
+        parts = [inner for part in self.networks for inner in part.modules()]
+        is_changed = any(map(self.overrides, (*_OF_COMPUTING, "build_memory", "build_tower")))
+        return is_changed or self._layout() != self._built_layout or is_watched([self, *parts])
 
     def _layout(self) -> list[type]:
         return [type(inner) for part in self.networks for inner in part.modules()]

@@ -1,12 +1,13 @@
 """Making a step fast by wrapping it. No algorithm has a second, faster copy.
 
 A small network spends its time in Python and in autograd's bookkeeping. So once the step has run often enough with
-the same shapes it is traced, and from then on the trace is replayed: by TorchScript's interpreter, which needs no
+the same shapes it is traced, and from then on the trace is replayed: kernel by kernel, which needs no
 compiler and gives the same bits, or with `--compile` as generated code, inside a CUDA graph on a GPU.
 """
 
 import collections
 import contextlib
+import functools
 import time
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -17,8 +18,9 @@ from torch import Tensor, nn
 
 from offline_rl.core.batch import Tree, leaves, tree_map, with_leaves
 from offline_rl.core.errors import OfflineRLError, summary, warn
-from offline_rl.tracing.graphs import Trace, scripted, trace
+from offline_rl.tracing.graphs import Trace, trace
 from offline_rl.tracing.promises import python_state
+from offline_rl.tracing.replay import Replay, Scratch
 
 Step = Callable[[Tree], Tree]
 Runner = Callable[[Sequence[Tensor]], Sequence[Tensor]]
@@ -46,7 +48,7 @@ class Accelerator:
         """Before tracing. A resumed run keeps them, to change over to compiled arithmetic at the same update."""
         self._replays: dict[Hashable, Step] = {}
         self._examples: dict[Hashable, Tree] = {}
-        self._can_trace = True
+        self._can_trace, self._scratch = True, Scratch()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_replays": {}, "_examples": {}, "calls": collections.Counter()}
@@ -91,7 +93,8 @@ class Accelerator:
                 except Exception as error:
                     self.compile = False
                     warn(f"--compile needs a working C++ compiler, and carries on without compiling. {_reason(error)}")
-            return self._checked(_interpreted, traced, inputs, expected, tolerance=1e-4 if self.promised else 0.02)
+            interpreted = functools.partial(_interpreted, scratch=self._scratch)
+            return self._checked(interpreted, traced, inputs, expected, tolerance=1e-4 if self.promised else 0.02)
         except Exception as error:
             self._give_up(_reason(error))
             return None
@@ -147,19 +150,17 @@ class _Objects:
         raise OfflineRLError("It reads `infos`, or another column of Python objects.")
 
 
-def _interpreted(traced: Trace, example: list[Tensor]) -> Runner:
-    forward, trains = traced.graph.forward, torch.is_grad_enabled()
+def _interpreted(traced: Trace, example: list[Tensor], scratch: Scratch) -> Runner:
+    if example[0].is_cpu:
+        (replay := Replay(traced, scratch))(example)
+        return replay
+    forward = (module := traced.module()).forward
     # TorchScript is deprecated. Where it fails, stepping through the graph in Python serves, at about half the speed.
-    with contextlib.suppress(RuntimeError, AttributeError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        if example[0].is_cpu:
-            forward = scripted(traced.graph).forward
-        else:  # which device an operation names is settled by running it
-            forward = torch.jit.trace(traced.graph, (*example, *_detached(traced)), check_trace=False).forward
+    with contextlib.suppress(RuntimeError, AttributeError), warnings.catch_warnings(action="ignore"):
+        forward = torch.jit.trace(module, (*example, *_detached(traced)), check_trace=False).forward
 
     def run(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        # Autograd is off either way, but an LSTM keeps what its backward pass needs only where gradients are enabled.
-        with torch.inference_mode(), torch.set_grad_enabled(trains), torch.jit.optimized_execution(False):
+        with torch.inference_mode(), torch.jit.optimized_execution(False):
             return forward(*inputs, *traced.state)
 
     return run
@@ -171,7 +172,7 @@ def _compiled(traced: Trace, example: list[Tensor]) -> Runner:
 
     options = {"fallback_random": True, "size_asserts": False, "cpp_wrapper": example[0].device.type == "cpu"}
     with torch.no_grad():
-        compiled: Any = _inductor.compile(traced.graph, [*example, *_detached(traced)], options)
+        compiled: Any = _inductor.compile(traced.module(), [*example, *_detached(traced)], options)
 
     def run(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         with torch.no_grad():

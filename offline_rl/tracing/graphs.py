@@ -1,6 +1,5 @@
 """Recording one call of a function, backward pass included, as a flat graph of tensor operations."""
 
-import copy
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,10 +14,13 @@ aten = torch.ops.aten
 
 
 class Trace(NamedTuple):
-    graph: fx.GraphModule
+    graph: fx.Graph
     """Takes the function's inputs, and then `state`."""
     state: list[Tensor]
     """The parameters and buffers that the function read."""
+
+    def module(self) -> fx.GraphModule:
+        return fx.GraphModule(torch.nn.Module(), self.graph)
 
 
 def trace(function: Callable[..., list[Tensor]], inputs: list[Tensor]) -> Trace:
@@ -30,7 +32,7 @@ def trace(function: Callable[..., list[Tensor]], inputs: list[Tensor]) -> Trace:
     graph.output([recorder.node_of(output) for output in outputs])
     _merge_repeats(graph)
     graph.eliminate_dead_code()
-    return Trace(fx.GraphModule(torch.nn.Module(), graph), recorder.state)
+    return Trace(graph, recorder.state)
 
 
 class _Recorder(TorchDispatchMode):
@@ -101,10 +103,3 @@ def _merge_repeats(graph: fx.Graph) -> None:
             first = seen.setdefault(repr((node.target, node.args, node.kwargs)), node)
             if first is not node:
                 node.replace_all_uses_with(first)
-
-
-def scripted(module: fx.GraphModule) -> torch.jit.ScriptModule:
-    graph = copy.deepcopy(module.graph)
-    for node in graph.nodes:
-        node.target = getattr(node.target, "overloadpacket", node.target)  # TorchScript chooses overloads itself
-    return torch.jit.script(fx.GraphModule(torch.nn.Module(), graph))

@@ -1,6 +1,8 @@
 """Playing a run's policy during training, from the same seeds every time, and judging how the run ended."""
 
 import contextlib
+import logging
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +18,10 @@ from offline_rl.readers.nearest import NearestReward
 from offline_rl.runs.run import IMITATION_RETURN, Row, Run
 from offline_rl.training.loops.base import Loop
 from offline_rl.training.plan import Plan
+
+log = logging.getLogger(__name__)
+
+_FREE_SECONDS = 10.0  # so that which rows a short run evaluates never depends on the clock
 
 
 class _AlsoNearest(gymnasium.Wrapper):
@@ -44,23 +50,49 @@ def evaluation_envs(plan: Plan, stack: contextlib.ExitStack) -> list[gymnasium.E
     return [first, *(stack.enter_context(make_env(plan.env)) for _ in range(count - 1))]
 
 
-def evaluated(loop: Loop, envs: Sequence[gymnasium.Env]) -> Row:
-    """The metrics of one evaluation. The last is preceded by those that the algorithm makes its choices by."""
-    plan, played = loop.plan, []
-    seeds = [derive_seed(plan.seed, "evaluation", i) for i in range(plan.config.evaluation_duration)]
+class Evaluator:
+    def __init__(self, loop: Loop, envs: Sequence[gymnasium.Env]) -> None:
+        self.loop, self.envs = loop, envs
+        self._seconds: list[float] = []
+        self._trained_before = 0.0 if loop.plan.resumed_at is None else loop.seconds
+        self._has_skipped = False
 
-    def evaluate(scored_in: Sequence[gymnasium.Env] = envs) -> Evaluation:
-        played.append(score_side_by_side(scored_in, loop.agent(), seeds))
-        return played[-1]
+    def row(self) -> Row:
+        """The metrics of an evaluation that is due, if there is time for it."""
+        if not self._has_time():
+            if not self._has_skipped:
+                log.info("Evaluating less often, as it takes long here. evaluation_share=0 skips no evaluation.")
+            self._has_skipped = True
+            return {}
+        started, row = time.perf_counter(), self._evaluated()
+        self._seconds.append(time.perf_counter() - started)
+        return row
 
-    if loop.remaining <= 0:
-        loop.settle(evaluate)
-    nearest = [_AlsoNearest(env, plan.reward) for env in envs] if plan.reward else []
-    result = evaluate(nearest or envs).as_dict()
-    names = ("return_mean", "return_std", "length_mean", "success_rate")
-    row = {f"evaluation/{name}": result[name] for name in names if result[name] is not None}
-    row["evaluation/steps"] = sum(sum(each.lengths) for each in played)
-    return row | ({IMITATION_RETURN: sum(env.total for env in nearest) / len(seeds)} if nearest else {})
+    def _has_time(self) -> bool:
+        """The first and the last always take place, so time is put by for the last as the run goes."""
+        loop, share = self.loop, self.loop.config.evaluation_share
+        if not share or not self._seconds or loop.remaining <= 0:
+            return True
+        earned, cost = share / (1 - share) * (loop.seconds - self._trained_before), self._seconds[-1]
+        return sum(self._seconds) + cost <= max(earned - cost * loop.steps / loop.plan.task.steps, _FREE_SECONDS)
+
+    def _evaluated(self) -> Row:
+        """The last evaluation is preceded by those that the algorithm makes its choices by."""
+        loop, envs, plan, played = self.loop, self.envs, self.loop.plan, []
+        seeds = [derive_seed(plan.seed, "evaluation", i) for i in range(plan.config.evaluation_duration)]
+
+        def evaluate(scored_in: Sequence[gymnasium.Env] = envs) -> Evaluation:
+            played.append(score_side_by_side(scored_in, loop.agent(), seeds))
+            return played[-1]
+
+        if loop.remaining <= 0:
+            loop.settle(evaluate)
+        nearest = [_AlsoNearest(env, plan.reward) for env in envs] if plan.reward else []
+        result = evaluate(nearest or envs).as_dict()
+        names = ("return_mean", "return_std", "length_mean", "success_rate")
+        row = {f"evaluation/{name}": result[name] for name in names if result[name] is not None}
+        row["evaluation/steps"] = sum(sum(each.lengths) for each in played)
+        return row | ({IMITATION_RETURN: sum(env.total for env in nearest) / len(seeds)} if nearest else {})
 
 
 def warn_of_decline(run: Run, episodes: int) -> None:

@@ -236,7 +236,8 @@ def _intervals(request: Request, source: Source) -> dict[str, Any]:
     rows = max(request.steps // 20, 1)
     # Offline checkpoints differ widely in return, and nothing but evaluation shows it.
     evaluations = 0 if request.env is None else 2 * rows if source.is_online else rows
-    return {"report_interval": rows, "evaluation_interval": evaluations}
+    share = 0.2 if source.is_online and "evaluation_interval" not in request.options else 0.0
+    return {"report_interval": rows, "evaluation_interval": evaluations, "evaluation_share": share}
 
 
 def _warn_of_idle_options(config: RunConfig, task: Task, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:

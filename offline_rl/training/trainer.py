@@ -29,7 +29,7 @@ from offline_rl.runs.writer import (
     saved_state,
     summary_writer,
 )
-from offline_rl.training.evaluating import evaluated, evaluation_envs, warn_of_decline
+from offline_rl.training.evaluating import Evaluator, evaluation_envs, warn_of_decline
 from offline_rl.training.hardware import current_device, tuned_cpu
 from offline_rl.training.loops import make_loop
 from offline_rl.training.loops.base import Loop
@@ -148,10 +148,10 @@ class Trainer:
             stack.enter_context(current_device(plan.device))
             loop = self._start_loop()
             evaluates = plan.config.evaluation_interval and team.leads
-            envs = evaluation_envs(plan, stack) if plan.env and evaluates else []
+            evaluator = Evaluator(loop, evaluation_envs(plan, stack)) if plan.env and evaluates else None
             while loop.remaining > 0:
-                yield self._next_row(loop, envs)
-            if envs:
+                yield self._next_row(loop, evaluator)
+            if evaluator:
                 warn_of_decline(self.run, plan.config.evaluation_duration)
 
     def _start_loop(self) -> Loop:
@@ -175,7 +175,7 @@ class Trainer:
             log.info("Nothing has been saved in %s yet, so the run starts at the beginning.", self._out)
         return loop
 
-    def _next_row(self, loop: Loop, envs: list[gymnasium.Env]) -> Row:
+    def _next_row(self, loop: Loop, evaluator: Evaluator | None) -> Row:
         """Train until a row is due, and save. A signal ends the run here, after saving."""
         config, team = self._plan.config, self._team
         with HeldSignals() as signals:
@@ -186,7 +186,7 @@ class Trainer:
                 self._iterate(loop)
                 evaluation_due = loop.remaining <= 0 or crosses(config.evaluation_interval, before, loop.steps)
                 row_due = evaluation_due or crosses(config.report_interval, before, loop.steps)
-            row = self._row(loop, envs if evaluation_due else []) if row_due else None
+            row = self._row(loop, evaluator if evaluation_due else None) if row_due else None
             signals.cancel_deadline()
             self._save(loop, row)
             if team.any(signals.received is not None):
@@ -206,11 +206,11 @@ class Trainer:
         if self._progress:
             self._progress(loop.steps - before)
 
-    def _row(self, loop: Loop, envs: list[gymnasium.Env]) -> Row:
+    def _row(self, loop: Loop, evaluator: Evaluator | None) -> Row:
         clock = {"steps": loop.steps, "seconds": loop.seconds}
         row = clock | loop.report() | clock  # first in the row, and safe from a user's metric of the same name
-        if envs:
-            row |= evaluated(loop, envs)
+        if evaluator:
+            row |= evaluator.row()
         elif loop.remaining <= 0:
             loop.settle(None)
         return self._team.gather(row)[0]

@@ -125,8 +125,8 @@ def fails(*_):
     raise AttributeError("a private part has moved")
 
 
-def negated(traced, example):
-    return lambda inputs: [-x for x in traced.graph(*inputs, *traced.state)]
+def negated(traced, example, scratch):
+    return lambda inputs: [-x for x in traced.module()(*inputs, *traced.state)]
 
 
 @pytest.mark.parametrize(("part", "broken"), [("trace", fails), ("_interpreted", negated)])
@@ -162,5 +162,5 @@ def test_the_step_is_one_graph_without_breaks(name, memory):
     def step(*tensors):
         return leaves(learner.step.compute(with_leaves(inputs, iter(tensors)), (), measured=True))
 
-    operations = {str(node.target) for node in trace(step, leaves(inputs)).graph.graph.nodes}
+    operations = {str(node.target) for node in trace(step, leaves(inputs)).graph.nodes}
     assert "aten.cat.default" in operations and not any("local_scalar" in op or "nonzero" in op for op in operations)

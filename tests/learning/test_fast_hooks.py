@@ -174,11 +174,12 @@ def test_numpy_acts_for_a_model_that_only_adds_a_loss():
 @pytest.mark.filterwarnings("error:.*trace")
 def test_a_traced_policy_acts_as_the_plain_one_and_can_be_copied(name, options):
     run = offline_rl.train(name, demos=DEMOS, steps=2, out="run", options=options)
-    policy, plain = run.load_policy(), ModelPolicy(run.load_model())
-    plain._accelerator, observations = None, offline_rl.load(DEMOS)["obs"][:20]
-    agent = plain.agent()
-    expected = [agent(obs) for obs in observations]
-    assert np.array_equal([policy(obs) for obs in observations], expected) and policy.policy._accelerator._replays
+    policy, plain, observations = run.load_policy(), ModelPolicy(run.load_model()), offline_rl.load(DEMOS)["obs"][:20]
+    plain._accelerator = plain._numpy_actor = None
+    agent, expected = plain.agent(), [policy(obs) for obs in observations]
+    assert np.array([agent(obs) for obs in observations]) == pytest.approx(np.array(expected), abs=1e-6)
+    around_encoder = policy.policy._numpy_actor
+    assert (around_encoder.accelerator if around_encoder else policy.policy._accelerator)._replays
     for other in (copy.deepcopy(policy), pickle.loads(pickle.dumps(policy))):
         other.reset()
         assert np.array_equal([other(obs) for obs in observations], expected)

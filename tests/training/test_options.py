@@ -21,7 +21,7 @@ from tests.training.test_conformance import IMAGE, MEMORY
 
 # These say what is measured and how fast, and must not change what is learned.
 BESIDE_LEARNING = ("report_interval", "evaluation_interval", "evaluation_duration", "num_threads")
-BESIDE_LEARNING += ("select_by", "fqe_updates", "evaluation_envs")
+BESIDE_LEARNING += ("select_by", "fqe_updates", "evaluation_envs", "evaluation_share")
 OF_ACTING = ("model.chunks.executed", "model.chunks.sampling_steps")  # tests/algorithms/test_flow.py has these
 # Where a step from the present value would be too small to show in a tiny run, or would mean nothing.
 OTHER_VALUES = {

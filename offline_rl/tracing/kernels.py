@@ -1,0 +1,95 @@
+"""The cheapest call that writes an operation's result to a given place, with the very values that torch gives."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from offline_rl.tracing.graphs import aten
+
+Call = Callable[[], Any]
+
+
+def _clamp(x: np.ndarray, low: Any = None, high: Any = None, *, out: np.ndarray) -> None:
+    if low is not None:
+        x = np.maximum(x, low, out=out)
+    if high is not None:
+        np.minimum(x, high, out=out)
+
+
+# IEEE 754 fixes these results. NumPy's calls cost a fraction of torch's, while torch's loops win on large tensors.
+_SMALL = 4096
+_IN_NUMPY: dict[Any, Any] = {
+    aten.add: np.add,
+    aten.sub: np.subtract,
+    aten.rsub: lambda a, b, out: np.subtract(b, a, out=out),
+    aten.mul: np.multiply,
+    aten.div: np.divide,
+    aten.neg: np.negative,
+    aten.abs: np.absolute,
+    aten.minimum: np.minimum,
+    aten.maximum: np.maximum,
+    aten.relu: functools.partial(np.maximum, np.zeros((), np.float32)),
+    aten.clamp: _clamp,
+    aten.eq: np.equal,
+    aten.gt: np.greater,
+    aten.ge: np.greater_equal,
+    aten.lt: np.less,
+    aten.le: np.less_equal,
+    aten.logical_and_: np.logical_and,
+    aten.where: lambda condition, a, b, out: np.copyto(out, np.where(condition, a, b)),
+    aten.masked_fill_: lambda _, mask, value, out: np.copyto(out, value, where=mask),
+}
+# Torch's own bindings of these parse their arguments faster than `torch.ops` does.
+_BOUND = {
+    getattr(aten, name): getattr(torch, name)
+    for name in ("add", "sub", "mul", "mm", "addmm", "bmm", "baddbmm", "tanh", "exp", "log", "cat", "gather")
+}
+
+
+def kernel(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any) -> Call:
+    if op is aten.pow.Tensor_Scalar and args[1] == 2 and args[0].dtype is out.dtype:
+        op, args = aten.mul.Tensor, (args[0], args[0])
+    packet = op.overloadpacket
+    if packet in _IN_NUMPY and not kwargs and (arrays := _small_arrays(*args, out)):
+        return functools.partial(_IN_NUMPY[packet], *arrays[:-1], out=arrays[-1])
+    if any(result.alias_info for result in op._schema.returns):  # it works in place
+        return functools.partial(op._op, *args, **kwargs)
+    if packet is aten.relu:
+        return functools.partial(torch.clamp_min, args[0], 0, out=out)
+    if isinstance(out, Tensor) and (writing := _writing_overload(op)):
+        place = {writing._schema.arguments[-1].name: out}
+        return functools.partial(_BOUND.get(packet, writing._op), *args, **kwargs, **place)
+
+    def copying() -> None:
+        results = op._op(*args, **kwargs)
+        for place, result in [(out, results)] if isinstance(out, Tensor) else zip(out or (), results or ()):
+            if place is not None:
+                place.copy_(result)
+
+    return copying
+
+
+def _small_arrays(*values: Any) -> list[Any] | None:
+    """Only for float32 and masks, where NumPy and torch agree on the type in which to compute."""
+    tensors = [x for x in values if isinstance(x, Tensor)]
+    dtypes = {x.dtype for x in tensors}
+    if not dtypes <= {torch.float32, torch.bool} or tensors[-1].numel() > _SMALL:
+        return None
+    if torch.float32 not in dtypes and len(tensors) < len(values):
+        return None
+    return [x.numpy() if isinstance(x, Tensor) else None if x is None else np.array(x, np.float32) for x in values]
+
+
+@functools.cache
+def _writing_overload(op: Any) -> Any:
+    """The same operation with a further argument for its result, if torch has one."""
+    wanted = [(argument.name, argument.type) for argument in op._schema.arguments]
+    for other in (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads()):
+        arguments = other._schema.arguments
+        if arguments and arguments[-1].is_out and [(x.name, x.type) for x in arguments[:-1]] == wanted:
+            return other
+    return None

@@ -1,0 +1,132 @@
+"""A replay in fixed memory against the function that was traced, on other inputs than it was laid out with."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from offline_rl.tracing.graphs import trace
+from offline_rl.tracing.replay import Replay, Scratch
+
+
+def changes_a_view(x, y):
+    total = torch.zeros_like(x)
+    total[:2] += y[1:3]
+    total[:, 0].mul_(3)
+    return [total, total.t() * 2]
+
+
+def changes_a_constant(x, y):
+    counts = torch.tensor([1.0, 2.0, 3.0, 4.0])
+    counts += x[0]
+    return [counts, torch.ones(4).masked_fill_(y[0] > 0, 5)]
+
+
+def reads_itself_transposed(x, y):
+    square = x[:4] * y[:4]
+    return [square + square.t()]
+
+
+def keeps_a_view_for_long(x, y):
+    row = (x * 2)[1]
+    return [((x + 1).tanh() * (y - 1)).exp() + row, row]
+
+
+def mixes_types(x, y):
+    mask, whole = x > y, (x * 3).long()
+    doubles = [x.double() / 3, x.double() * y, x * y.double().sum()]
+    return [mask * x, mask + 1, mask + mask, mask / 2, whole / 2, whole * 0.1, whole**2, mask == 1, 1 - x, *doubles]
+
+
+def leaves_the_numbers(x, y):
+    holes = x.log()
+    return [x / (y * 0), holes.clamp(-1, 0), holes.relu(), holes.minimum(y), torch.where(holes > 0, holes, y), x * 1e38]
+
+
+def has_keywords(x, y):
+    rounded = x.div(y, rounding_mode="floor")
+    return [x.add(y, alpha=0.3), torch.rsub(x, 1, alpha=2), rounded, x.clamp(max=y), x.sum(dtype=torch.float64)]
+
+
+def has_several_results(x, y):
+    (values, places), (a, b) = x.max(1), (x * y).chunk(2, 1)
+    return [values * 2, places, a * b, x.sort(0)[0] + 1, *torch.var_mean(y, 0), *(x + y).unbind()]
+
+
+def draws(x, y):
+    torch.rand(3)
+    return [functional.dropout(x, 0.5), torch.randn_like(y), torch.empty_like(x).exponential_(), torch.randperm(5)]
+
+
+def differentiates(x, y):
+    with torch.enable_grad():
+        x = x.detach().requires_grad_()
+        hidden = functional.layer_norm(x @ y.t(), [6]).relu()
+        return [*torch.autograd.grad(functional.huber_loss(hidden.softmax(1), y @ y.t()), x)]
+
+
+def gives_back_an_input(x, y):
+    return [x, y.t(), x.expand(2, 6, 4).reshape(12, 4), x[:0] * 2]
+
+
+FUNCTIONS = [
+    *(changes_a_view, changes_a_constant, reads_itself_transposed, keeps_a_view_for_long, mixes_types),
+    *(leaves_the_numbers, has_keywords, has_several_results, draws, differentiates, gives_back_an_input),
+]
+
+
+def inputs(seed):
+    return list(torch.randn(2, 6, 4, generator=torch.Generator().manual_seed(seed)).clone().unbind())
+
+
+def assert_same(found, expected):
+    torch.testing.assert_close(list(found), list(expected), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_it_gives_what_the_function_gives(function):
+    replay, pairs = Replay(trace(function, inputs(0)), Scratch()), []
+    for seed in (1, 2, 3):
+        torch.manual_seed(seed)
+        expected = function(*inputs(seed))
+        torch.manual_seed(seed)
+        pairs.append((replay(inputs(seed)), expected))
+    for found, expected in pairs:  # later calls have left the earlier results alone
+        assert_same(found, expected)
+
+
+def test_replays_that_share_memory_do_not_disturb_each_other():
+    scratch, functions = Scratch(), [each for each in FUNCTIONS if each is not draws]
+    replays = [Replay(trace(function, inputs(0)), scratch) for function in functions]
+    for seed in (1, 2, 3):
+        for replay, function in zip(replays, functions):
+            assert_same(replay(inputs(seed)), function(*inputs(seed)))
+
+
+def test_a_long_chain_needs_memory_for_one_link():
+    def chain(x, y):
+        for _ in range(50):
+            x = (x + y).tanh()
+        return [x]
+
+    Replay(trace(chain, inputs(0)), scratch := Scratch())(inputs(1))
+    assert sum(map(len, scratch.blocks.values())) == 1
+
+
+def test_it_follows_weights_that_change_or_move():
+    layer = nn.Linear(4, 4)
+    replay = Replay(trace(lambda x, y: [layer(x) + y], inputs(0)), Scratch())
+    for change in (lambda: None, lambda: layer.weight.data.mul_(2), lambda: setattr(layer.bias, "data", torch.ones(4))):
+        change()
+        x, y = inputs(1)
+        assert_same(replay([x, y]), [layer(x).detach() + y])
+
+
+def test_running_statistics_move_once_a_call():
+    ours, plain = nn.BatchNorm1d(4), nn.BatchNorm1d(4)
+    replay = Replay(trace(lambda x, y: [ours(x) + y], inputs(0)), Scratch())
+    plain(inputs(0)[0])
+    for seed in (1, 2, 3):
+        replay(inputs(seed)), plain(inputs(seed)[0])
+    assert_same(ours.buffers(), plain.buffers())
