@@ -17,6 +17,8 @@ from learning_rows import DEMONSTRATIONS, OUTGROWING, RECORDED, SUITES, baseline
 from peers import ROOT, peer_python
 
 import offline_rl
+from offline_rl.acting.evaluation import score_side_by_side
+from offline_rl.core.environments import make_env
 
 
 class HighestReward(gymnasium.Wrapper):
@@ -34,7 +36,11 @@ class HighestReward(gymnasium.Wrapper):
 
 def score(row, run, checkpoint):
     env = (lambda: HighestReward(gymnasium.make(row.env))) if row.by_highest_reward else row.env
-    evaluation = offline_rl.evaluate(run, env, episodes=row.episodes, checkpoint=checkpoint)
+    if run.options["model"]["chunks"]["length"]:  # the same starts, several times sooner
+        envs = [make_env(run.environment(env, None)) for _ in range(10)]
+        evaluation = score_side_by_side(envs, run.load_policy(checkpoint).for_env(envs[0]), range(row.episodes))
+    else:
+        evaluation = offline_rl.evaluate(run, env, episodes=row.episodes, checkpoint=checkpoint)
     return evaluation.return_mean if evaluation.success_rate is None else evaluation.success_rate
 
 

@@ -16,7 +16,7 @@ from offline_rl.core.names import Names
 from offline_rl.data import layout
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.episode_set import DistinctIds, aligned, in_one_order
-from offline_rl.data.loading import Sources, Stream, datasets_of, listed, source_names
+from offline_rl.data.loading import Sources, Stream, datasets_of, listed, source_names, with_defaults
 from offline_rl.data.read_options import Limits
 from offline_rl.data.reading.chunks import joined
 from offline_rl.data.reading.fitting import fit, with_obs_keys
@@ -39,6 +39,8 @@ def gather(
         raise DataError("Give at least one set of demonstrations.")
     budgets = [part.options.limits.memory_bytes for part in parts if isinstance(part, Stream)]
     budget, in_memory = max(budgets, default=Limits().memory_bytes), all(isinstance(part, Dataset) for part in parts)
+    if both and not obs_keys and not spaces.has_pictures(both[0]):
+        parts = [with_defaults(part, {"observes_cameras": False}) for part in parts]
     # Spaces go by position, so the columns have to be in order before they are fitted to them.
     sets = _in_one_order([_aligned(part, names or Names()) for part in parts])
     fitted = [_fitted(chunks, part, both, obs_keys) for chunks, part in zip(sets, parts)]

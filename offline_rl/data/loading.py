@@ -1,5 +1,6 @@
 """Reading datasets, whole or a chunk at a time."""
 
+import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, Unpack
@@ -8,7 +9,7 @@ from offline_rl.core.addresses import without_credentials
 from offline_rl.core.errors import DataError
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.episode_set import DistinctIds, in_one_order
-from offline_rl.data.read_options import Reading, ReadKeywords, ReadOptions
+from offline_rl.data.read_options import Limits, Reading, ReadKeywords, ReadOptions
 from offline_rl.data.reading.chunks import joined, read_chunks, sound_datasets
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -75,3 +76,20 @@ def datasets_of(sources: Sources, options: Mapping[str, Any]) -> Iterator[Datase
         [part] if isinstance(part, Dataset) else part if isinstance(part, Stream) else Stream(part) for part in parts
     ]
     return map(DistinctIds(), in_one_order(groups))
+
+
+def options_of(source: Source) -> dict[str, Any]:
+    """Those that are set."""
+    options = _changed(source.options, ReadOptions()) if isinstance(source, Stream) else {}
+    return options | ({"limits": _changed(options["limits"], Limits())} if "limits" in options else {})
+
+
+def _changed(given: Any, default: Any) -> dict[str, Any]:
+    values = {field.name: getattr(given, field.name) for field in dataclasses.fields(given)}
+    return {name: value for name, value in values.items() if value != getattr(default, name)}
+
+
+def with_defaults(source: Source, defaults: Mapping[str, Any]) -> Source:
+    if isinstance(source, Dataset):
+        return source
+    return Stream(source.paths if isinstance(source, Stream) else source, **{**defaults, **options_of(source)})

@@ -105,6 +105,8 @@ class ReadOptions:
     """What the file leaves open about its layout, from `ASSUMPTIONS`."""
     needs_actions: bool = True
     """Otherwise a file may lack them. It then gets zeros, and the column `NO_ACTIONS`."""
+    observes_cameras: bool = True
+    """Otherwise a robot's pictures are left out, unless `columns` names them."""
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> "ReadOptions":

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from gymnasium.spaces import Dict, Space
+from gymnasium.spaces import Dict, Discrete, Space
 
 from offline_rl.algorithms import ALGORITHMS, trainable_named
 from offline_rl.algorithms.base import Trainable
@@ -26,7 +26,7 @@ from offline_rl.data.read_options import NO_ACTIONS
 from offline_rl.data.spool import Spool
 from offline_rl.learning.team import ALONE, Team
 from offline_rl.models.config import ModelConfig
-from offline_rl.readers.demonstrations import Demonstrations, sample
+from offline_rl.readers.demonstrations import Demonstrations
 from offline_rl.readers.nearest import NearestReward
 from offline_rl.runs.run import Run
 from offline_rl.training import hardware, rewards
@@ -136,23 +136,16 @@ def make_plan(request: Request, team: Team = ALONE) -> Plan:
         assert data is not None
         both = data.observation_space, data.action_space
         _check_obs_keys(seeing.obs_keys, both[0])
-        _check_support(name, kind, both[1])
+        _check_support(name, kind, both[1], isinstance(both[1], Discrete))
 
     reward = None
     if makes_reward:
-        if demos is None or not (kind.source.is_online or settled.get("imitation.examples")):
-            source = "--demos" if demos is None else "--set imitation.examples=PATH"
-            raise OfflineRLError(f"imitation.reward=nearest needs good episodes to be near. Give them with {source}.")
-        examples = demos
-        if not kind.source.is_online:
-            examples = read(settled["imitation.examples"], both=both, names=demos.data.names, needs_actions=False)
+        examples = rewards.examples_for(demos, settled, kind.source.is_online, functools.partial(read, both=both))
+        assert demos
+        if examples is not demos:
             demos = dataclasses.replace(demos, digest=demos.digest + examples.digest)
-        good = sample(examples.data)
-        if "imitation.ending" not in settled:
-            settled["imitation.ending"] = rewards.assumed_ending(
-                good, env if env and kind.source.is_online else demos.data
-            )
-        reward = NearestReward.of(good, ending_is_good=settled["imitation.ending"] == "good")
+        others = env if env and kind.source.is_online else demos.data
+        reward, settled["imitation.ending"] = rewards.nearest(examples.data, settled.get("imitation.ending"), others)
         data = None if NO_ACTIONS in demos.data else rewards.relabelled(demos.data, reward)
 
     task = Task(*both, request.steps, data, init is not None, workers, settled, hardware.may_use_gpu(request.device))
@@ -197,10 +190,11 @@ def _check_request(request: Request, source: Source, team: Team) -> None:
         raise OfflineRLError("--init passes a user-written policy only to a run of the same class.")
 
 
-def _check_support(name: str, kind: type[Trainable], action_space: Space) -> None:
+def _check_support(name: str, kind: type[Trainable], action_space: Space, is_read_as_choices: bool = False) -> None:
     if not kind.supports(action_space):
         able = ", ".join(other for other, algorithm in ALGORITHMS.items() if algorithm.supports(action_space))
-        raise OfflineRLError(f"{name} cannot choose actions from {action_space}. These algorithms can: {able}.")
+        hint = " If logged whole numbers are set points, use --actions continuous." * is_read_as_choices
+        raise OfflineRLError(f"{name} cannot choose actions from {action_space}. These algorithms can: {able}.{hint}")
 
 
 def _check_obs_keys(keys: list[str], kept: Space) -> None:

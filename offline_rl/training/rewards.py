@@ -3,6 +3,8 @@
 import contextlib
 import itertools
 import logging
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -10,16 +12,33 @@ from offline_rl.acting.episodes import play
 from offline_rl.acting.random_actions import RandomActions
 from offline_rl.core import spaces
 from offline_rl.core.environments import Environment, make_env
-from offline_rl.core.errors import warn
+from offline_rl.core.errors import OfflineRLError, warn
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.demos import Demos, pools
 from offline_rl.data.spool import Spool
-from offline_rl.readers.demonstrations import sample
+from offline_rl.readers.demonstrations import Demonstrations, sample
 from offline_rl.readers.nearest import NearestReward
 
 log = logging.getLogger(__name__)
 
 _TRIALS = 5
+
+
+def examples_for(
+    demos: Demonstrations | None, options: Mapping[str, Any], is_online: bool, read: Callable[..., Demonstrations]
+) -> Demonstrations:
+    """Online they are the demonstrations. Offline those are the logs to label, and an option names the examples."""
+    if demos is None or not (is_online or options.get("imitation.examples")):
+        source = "--demos" if demos is None else "--set imitation.examples=PATH"
+        raise OfflineRLError(f"imitation.reward=nearest needs good episodes to be near. Give them with {source}.")
+    return demos if is_online else read(options["imitation.examples"], names=demos.data.names, needs_actions=False)
+
+
+def nearest(examples: Demos, ending: str | None, others: Environment | Demos) -> tuple[NearestReward, str]:
+    """The reward, and what it takes an ending for."""
+    good = sample(examples)
+    ending = assumed_ending(good, others) if ending is None else ending
+    return NearestReward.of(good, ending_is_good=ending == "good"), ending
 
 
 def relabelled(demos: Demos, reward: NearestReward) -> Demos:

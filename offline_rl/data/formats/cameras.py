@@ -14,7 +14,7 @@ def wanted(pictures: Iterable[str], others: Iterable[str], reading: Reading) -> 
     """The pictures that are worth decoding."""
     mapping, pictures = reading.options.columns, list(pictures)
     if "obs" not in mapping:
-        return pictures
+        return pictures if reading.options.observes_cameras else []
     recipes = column_names.recipes([*others, *pictures], mapping)
     named = column_names.sources({ours: recipes[ours] for ours in mapping})
     return [name for name in pictures if name in named]

@@ -85,9 +85,10 @@ def plain_numbers(cells: Cells, mark: str) -> tuple[np.ndarray, np.ndarray]:
     _, offsets, data = cells.buffers()
     bounds = np.frombuffer(offsets, np.int32)[cells.offset : cells.offset + len(cells) + 1]
     text = bytes(data or b"").translate(_AS_PLAIN[mark or "."])
-    others = bounds[0] + np.flatnonzero(np.frombuffer(text, np.uint8)[bounds[0] : bounds[-1]] == 0)
-    is_plain = np.diff(bounds) > 0
-    is_plain[np.searchsorted(bounds, others, "right") - 1] = False
+    codes, is_plain = np.frombuffer(text, np.uint8)[bounds[0] : bounds[-1]], np.diff(bounds) > 0
+    if not codes.any():  # only words
+        return np.zeros(len(cells), bool), np.zeros(len(cells))
+    is_plain[np.searchsorted(bounds, np.flatnonzero(codes == 0).astype(np.int32) + bounds[0], "right") - 1] = False
     try:
         return is_plain, _cast(text, bounds, is_plain)
     except pa.ArrowInvalid:  # a dash or a date has the same characters

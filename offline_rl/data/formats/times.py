@@ -64,9 +64,9 @@ def _from_text(cells: pa.Array, order: str | None) -> Times:
     tails, tail = numerals.distinct(halves.values.take(arrow.wrap(first + has_clock)))
     clocked = np.bincount(head, has_clock) > 0
     dates, hours = zip(*map(_date_and_hour, heads.to_pylist(), clocked))
-    hour = np.array(hours)[head]
-    rest, half, offset = np.array([_after_hour(text) for text in tails.to_pylist()])[tail].T
-    clock = np.where(has_clock, np.where(np.isnan(half), hour, hour % 12 + half) * HOUR + rest, 0)
+    hour = np.array(hours)
+    rest, half, offset = np.array([_after_hour(text) for text in tails.to_pylist()]).T.take(tail, 1)
+    clock = np.where(has_clock, np.where(np.isnan(half), hour[head], (hour % 12)[head] + half) * HOUR + rest, 0)
     midnights = _midnights(set(dates), order)
     local = np.array([midnights[date] for date in dates])[head] + clock
     zoned = has_clock & ~np.isnan(offset)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from offline_rl.core.batch import Batch, tree_map
+from offline_rl.core.batch import Batch, take, tree_map
 from offline_rl.core.errors import DataError
 from offline_rl.data import layout
 from offline_rl.data.episode_set import EpisodeSet, ends, only_rows
@@ -128,7 +128,7 @@ class Assembler:
             self.held_over = len(rows)
             if len(rows):
                 self.held = [found.batch.rows(rows[np.argsort(arrival[rows])])]
-                found = found.select(~waiting)
+                found = _without(found, waiting)
         if self.reading.problems and found.episodes:
             found = self._without_damaged(found)
         if found.episodes:
@@ -205,13 +205,15 @@ class Assembler:
         if not batch[_HAS_T].all():
             batch["t"] = np.where(batch[_HAS_T], batch["t"], np.arange(found.steps) - np.repeat(first, found.lengths))
         if not batch["has_new_obs"].all():  # take it from the following step, within the episode only
-            rows = np.setdiff1d(np.flatnonzero(~batch["has_new_obs"]), last, assume_unique=True)
+            lacking = ~batch["has_new_obs"]
+            lacking[last] = False
+            rows = np.flatnonzero(lacking)
             follows = batch["t"][rows + 1] == batch["t"][rows] + 1
             if follows.sum() < len(rows) / 2:
                 self._question_step_numbers(batch, rows[~follows][0])
             rows = rows[follows]
             batch["new_obs"], batch["has_new_obs"] = (tree_map(np.copy, batch["new_obs"]), batch["has_new_obs"].copy())
-            tree_map(lambda new, obs: new.__setitem__(rows, obs[rows + 1]), batch["new_obs"], batch["obs"])
+            tree_map(lambda new, obs: new.__setitem__(rows, take(obs, rows + 1)), batch["new_obs"], batch["obs"])
             batch["has_new_obs"][rows] = True
         self.actions_are_discrete &= bool(batch[MAYBE_DISCRETE].all()) and _is_whole(batch["actions"])
         if self.actions_are_discrete:
@@ -251,6 +253,13 @@ class Assembler:
                 "limits. If its flag is set at those too, use --map dones=COLUMN; if not, --assume as-is"
             )
             self.reading.doubt(Place(self.files[batch[FILE][rows[0]]].file), "terminations at the limit", message)
+
+
+def _without(found: EpisodeSet, waiting: np.ndarray) -> EpisodeSet:
+    """Mostly it is the last episodes that wait, and then the others need no copying."""
+    if not waiting[(first := waiting.argmax()) :].all():
+        return found.select(~waiting)
+    return EpisodeSet(found.batch.rows(slice(found.offsets[first])), found.offsets[: first + 1], found.header)
 
 
 def _is_whole(numbers: np.ndarray) -> bool:

@@ -120,3 +120,14 @@ def test_images_inside_the_table_are_observed_under_any_name():
     write_set(2, ["wrist_image"], "image", wrist_image=[png(number) for number in range(16)])
     obs = offline_rl.load("set")["obs"]
     assert set(obs) == {"state", "wrist_image"} and numbers_of(obs["wrist_image"]) == list(range(16))
+
+
+@pytest.mark.filterwarnings("ignore:.*left out")
+def test_a_run_on_the_states_alone_goes_on_where_there_are_cameras():
+    write_set(2)
+    shutil.move("set/videos", "elsewhere")
+    first = offline_rl.train("bc", demos="set", steps=2, out="run")
+    shutil.move("elsewhere", "set/videos")
+    resumed = offline_rl.train("bc", steps=4, out="run", resume=True)
+    assert resumed.checkpoints()[-1] == 4
+    assert offline_rl.train("bc", demos="set", init=first, steps=2, out="next").spaces == first.spaces

@@ -138,7 +138,8 @@ def test_what_cannot_be_read_is_named_with_its_place(content, message):
 
 
 def test_the_typed_keywords_are_the_reading_options():
-    assert [*ReadKeywords.__annotations__, "needs_actions"] == list(ReadOptions.__annotations__)  # which training sets
+    set_by_training = ["needs_actions", "observes_cameras"]
+    assert [*ReadKeywords.__annotations__, *set_by_training] == list(ReadOptions.__annotations__)
 
 
 def test_a_single_action_is_discrete_only_if_it_is_whole_throughout():
