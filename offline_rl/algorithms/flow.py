@@ -41,8 +41,8 @@ class FlowConfig(AlgorithmConfig):
     """Steps per update."""
     lr: PositiveFloat = 2e-3
     """The highest learning rate, reached after a twentieth of the run. It then falls to 0 along a cosine."""
-    weight_decay: NonNegativeFloat = 0.01
-    """AdamW's."""
+    weight_decay: NonNegativeFloat = 0.3
+    """AdamW's. It keeps a long run from learning its few episodes by heart."""
     grad_clip: NonNegativeFloat = 0.0
     """Greatest gradient norm, per optimizer; 0 turns clipping off."""
     average_decay: float = Field(default=0.999, ge=0, lt=1)

@@ -56,6 +56,7 @@ class SACConfig(OffPolicyConfig):
 class SAC(OffPolicy):
     Config = SACConfig
     config: SACConfig
+    reach = 2.0  # slopes at sampled actions are steeper than at the mode, so the same radius would move it less
 
     def __init__(self, config: SACConfig, model: Model) -> None:
         super().__init__(config, model)

@@ -35,7 +35,9 @@ class TD3BC(QLearning):
 
     @classmethod
     def defaults(cls, task: Task) -> dict[str, Any]:
-        own = {"model.action_distribution": "deterministic", "policy_delay": 2, "critic_layer_norm": True}
+        own: dict[str, Any] = {"model.action_distribution": "deterministic", "policy_delay": 2, "critic_layer_norm": True}
+        if not _has_distant_outcomes(task):  # a window would only blur what one action does with those after it
+            own["n_step"] = 1
         return super().defaults(task) | defaults_for_logs(task) | own
 
     def prepare(self, episodes: Dataset) -> Dataset:
@@ -66,3 +68,11 @@ class TD3BC(QLearning):
             )
             metrics |= {"actor_loss": losses["policy"], "imitation_loss": cloning_error}
         return Objective(losses, metrics)
+
+
+def _has_distant_outcomes(task: Task) -> bool:
+    """Terminations, or rewards that are mostly the same. A plant's rewards tell at every step how things stand."""
+    if task.demos is None or "rewards" not in task.demos:
+        return False
+    rewards = task.demos["rewards"]
+    return bool(task.demos["terminateds"].any() or np.mean(rewards == np.median(rewards)) > 0.5)

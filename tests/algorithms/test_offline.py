@@ -188,3 +188,11 @@ def test_targets_look_further_ahead_in_a_controllers_logs_than_in_random_ones(na
         }
         run = offline_rl.train(name, demos=offline_rl.Dataset.from_arrays(columns), steps=1, out="run", overwrite=True)
         assert run.options["n_step"] == n_step
+
+
+@pytest.mark.parametrize(("name", "terminates", "n_step"), [("td3bc", False, 1), ("td3bc", True, 5), ("iql", False, 5)])
+def test_td3bc_looks_one_step_ahead_where_rewards_are_dense_and_nothing_ends(name, terminates, n_step):
+    t = np.arange(2000)
+    columns = {"obs": t[:, None] / 2000, "actions": np.sin(t / 3)[:, None], "rewards": np.cos(t), "eps_id": t // 100}
+    logs = offline_rl.Dataset.from_arrays(columns | {"terminateds": (t % 100 == 99) & terminates})
+    assert offline_rl.train(name, demos=logs, steps=1, out="run").options["n_step"] == n_step

@@ -50,6 +50,8 @@ class OffPolicy(QLearning, Replaying):
     config: OffPolicyConfig
     spread: Tensor
     radius: Tensor
+    reach = 1.0
+    """A factor on the default `trust_radius`."""
 
     def __init__(self, config: OffPolicyConfig, model: Model, shared_encoder: bool = False) -> None:
         super().__init__(config, model, shared_encoder)
@@ -77,7 +79,10 @@ class OffPolicy(QLearning, Replaying):
             return recipe | {"n_step": 1}
         if len(spread) == 1:  # exploration covers one dimension
             return recipe
-        recipe |= {"action_spread": spread, "trust_radius": [[0, 0.7], [task.steps, 1.5]], "final_lr_fraction": 0.0}
+        # The more steps the critics have seen, the further they can be trusted.
+        radii = [round(cls.reach * x, 2) for x in (0.7, 0.7 + 0.8 * max(task.steps / 30_000, 1))]
+        recipe |= {"action_spread": spread, "trust_radius": [[0, radii[0]], [task.steps, radii[1]]]}
+        recipe["final_lr_fraction"] = 0.0
         recipe["updates_per_step"] = float(np.clip(round(50_000 / task.steps, 2), 0.5, 1))
         if task.demos is not None:
             recipe |= {"imitation.observation_noise": smoothing_for_cloning(task), "n_step": 1 + round(9 * correlation)}

@@ -12,7 +12,7 @@ from gymnasium.spaces import Space
 from offline_rl.core import spaces
 from offline_rl.core.batch import Batch, Tree, concatenate, object_column, tree_map
 from offline_rl.core.environments import env_id
-from offline_rl.core.errors import DataError
+from offline_rl.core.errors import DataError, suggests_keywords
 from offline_rl.data import layout
 from offline_rl.data.episode_set import EpisodeSet
 from offline_rl.data.formats.records import column_of
@@ -90,6 +90,7 @@ class Recorder:
     or in `/` for rolling shards of `file_format`.
     """
 
+    @suggests_keywords
     def __init__(
         self,
         path: str | os.PathLike[str],
