@@ -87,7 +87,7 @@ class DQN(Replaying):
         defaults = super().defaults(task) | layers | {"model.vf_share_layers": True, "updates_per_step": 0.5}
         defaults["exploration_config.epsilon_timesteps"] = max(task.steps // 5, 1)
         if task.starts_skilled:
-            defaults["exploration_config.initial_epsilon"] = 0.03
+            defaults |= {"exploration_config.initial_epsilon": 0.03, "gamma": 0.995, "final_lr_fraction": 0.0}
         if task.demos is not None:
             defaults |= {"imitation.weight": [[0, 0.03], [max(task.steps // 2, 1), 0.0]], "imitation.batch_size": 32}
             defaults["imitation.clone_updates"] = 0 if task.initialized else min(2000, max(task.steps // 2, 1))

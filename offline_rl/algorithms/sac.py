@@ -81,6 +81,7 @@ class SAC(OffPolicy):
                 deviations = _EXPLORATION * np.array(action_spread(task))
                 defaults["target_entropy"] = round(float(np.log(deviations * (2 * np.pi * np.e) ** 0.5).sum()), 2)
                 defaults |= {"backup_entropy": False, "initial_alpha": 0.01, "imitation.exploration_std": _EXPLORATION}
+                defaults["gamma"] = 0.995  # a skilled policy fails late, and has to see that coming
         return defaults | ({"backup_entropy": False} if task.given.get("trust_radius") else {})
 
     def parameter_groups(self) -> dict[str, ParameterGroup]:

@@ -35,7 +35,11 @@ class TD3BC(QLearning):
 
     @classmethod
     def defaults(cls, task: Task) -> dict[str, Any]:
-        own: dict[str, Any] = {"model.action_distribution": "deterministic", "policy_delay": 2, "critic_layer_norm": True}
+        own: dict[str, Any] = {
+            "model.action_distribution": "deterministic",
+            "policy_delay": 2,
+            "critic_layer_norm": True,
+        }
         if not _has_distant_outcomes(task):  # a window would only blur what one action does with those after it
             own["n_step"] = 1
         return super().defaults(task) | defaults_for_logs(task) | own

@@ -266,7 +266,8 @@ class Model(nn.Module):
     @property
     def has_only_a_promised_encoder(self) -> bool:
         """Whether they are built in, but for a user's encoder that may be traced."""
-        return self.has_promised_networks and self.has_traceable_networks and not self._is_rewired()
+        is_promise = self.has_promised_networks and self.has_traceable_networks
+        return is_promise and self.actor.memory is None and not self._is_rewired()
 
     def _is_rewired(self) -> bool:
         parts = [inner for part in self.networks for inner in part.modules()]

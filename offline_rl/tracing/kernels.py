@@ -54,13 +54,16 @@ def kernel(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any) ->
     if op is aten.pow.Tensor_Scalar and args[1] == 2 and args[0].dtype is out.dtype:
         op, args = aten.mul.Tensor, (args[0], args[0])
     packet = op.overloadpacket
-    if packet in _IN_NUMPY and not kwargs and (arrays := _small_arrays(*args, out)):
+    is_scaled = (
+        packet in (aten.add, aten.sub, aten.rsub) and len(args) > 2
+    )  # by a factor, which only `op` expects there
+    if packet in _IN_NUMPY and not (kwargs or is_scaled) and (arrays := _small_arrays(*args, out)):
         return functools.partial(_IN_NUMPY[packet], *arrays[:-1], out=arrays[-1])
     if any(result.alias_info for result in op._schema.returns):  # it works in place
         return functools.partial(op._op, *args, **kwargs)
     if packet is aten.relu:
         return functools.partial(torch.clamp_min, args[0], 0, out=out)
-    if isinstance(out, Tensor) and (writing := _writing_overload(op)):
+    if isinstance(out, Tensor) and not is_scaled and (writing := _writing_overload(op)):
         place = {writing._schema.arguments[-1].name: out}
         return functools.partial(_BOUND.get(packet, writing._op), *args, **kwargs, **place)
 

@@ -65,11 +65,13 @@ class Replay:
         for node in nodes[len(values) :]:
             op: Any = node.target
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+            if changes_shape := torch.Tag.inplace_view in getattr(op, "tags", ()):
+                args = (aten.alias(args[0]), *args[1:])  # earlier calls go on writing to the old shape
             values[node] = result = op(*args, **kwargs)
             read = [*dict.fromkeys(owners[each] for each in node.all_input_nodes)]
             finished = [owner for owner in read if last_reader[owner] is node]
             is_constant = _reads_only_shapes(node) or (constants.issuperset(read) and not _has_effects(node))
-            if _is_in_place(node) and owners[node] is not node:
+            if _is_in_place(node) and owners[node] is not node and not changes_shape:
                 self._calls.append(kernel(op, args, kwargs, result))
             elif owners[node] is node and is_constant and node not in changed:
                 constants.add(node)
@@ -98,7 +100,7 @@ class _Places:
     def hold(self, node: fx.Node, result: Any) -> Any:
         if not isinstance(result, Tensor):
             return result and [self.hold(node, part) for part in result]
-        size = result.untyped_storage().nbytes()
+        size = 1 << (result.untyped_storage().nbytes() - 1).bit_length()  # so that similar shapes share blocks
         if not self.free[size]:
             self.all[size].append(torch.UntypedStorage(size))
             self.free[size].append(self.all[size][-1])

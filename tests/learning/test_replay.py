@@ -45,7 +45,8 @@ def leaves_the_numbers(x, y):
 
 def has_keywords(x, y):
     rounded = x.div(y, rounding_mode="floor")
-    return [x.add(y, alpha=0.3), torch.rsub(x, 1, alpha=2), rounded, x.clamp(max=y), x.sum(dtype=torch.float64)]
+    scaled = [x.add(y, alpha=0.3), torch.rsub(x, 1, alpha=2), torch.ops.aten.add.Scalar(x, 2, 3)]
+    return [*scaled, rounded, x.clamp(max=y), x.sum(dtype=torch.float64)]
 
 
 def has_several_results(x, y):
@@ -65,6 +66,18 @@ def differentiates(x, y):
         return [*torch.autograd.grad(functional.huber_loss(hidden.softmax(1), y @ y.t()), x)]
 
 
+def changes_shapes(x, y):
+    product = x * y
+    before = product + 1
+    return [before, product.t_().unsqueeze_(0) * 2, x[0] @ y.t()]
+
+
+def attends(x, y):
+    keys = functional.embedding(x.argmax(1), y)[None, None]
+    mixed = functional.scaled_dot_product_attention(x[None, None], keys, keys, is_causal=True)
+    return [functional.max_pool2d(functional.conv2d(functional.gelu(mixed), y[None, None, :2, :2]), 2)]
+
+
 def gives_back_an_input(x, y):
     return [x, y.t(), x.expand(2, 6, 4).reshape(12, 4), x[:0] * 2]
 
@@ -72,6 +85,7 @@ def gives_back_an_input(x, y):
 FUNCTIONS = [
     *(changes_a_view, changes_a_constant, reads_itself_transposed, keeps_a_view_for_long, mixes_types),
     *(leaves_the_numbers, has_keywords, has_several_results, draws, differentiates, gives_back_an_input),
+    *(changes_shapes, attends),
 ]
 
 
