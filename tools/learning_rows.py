@@ -97,7 +97,7 @@ LEARNERS = [
 
 
 def without(row, ingredient, options):
-    return variant(row, f"without {ingredient}", options=options)
+    return variant(row, f"without {ingredient}", options=row.options | options)
 
 
 PPO_DOOR, PPO_HOPPER, _, PPO_PENDULUM, A3C_CAR, _, _, TD3_PENDULUM = DEMONSTRATIONS
@@ -144,7 +144,7 @@ CLONING = [
     from_logs("flow", "Hopper-v5", "hopper-medium", 15_000, 1400),
     from_logs("bc", "pixel_envs:Reach-v0", "reach", 3000, 0.9),
     from_logs("flow", "pixel_envs:Reach-v0", "reach", 3000, 0.9),
-    SHORT_PUSHT := variant(FLOW_PUSHT, "shorter", steps=10_000),
+    SHORT_PUSHT := variant(FLOW_PUSHT, "shorter", steps=10_000, options={"weight_decay": 0.01}),
     without(SHORT_PUSHT, "chunks", {"model.chunks.length": 1}),
     without(SHORT_PUSHT, "history", {"model.chunks.history": 1}),
     without(SHORT_PUSHT, "the flow head", {"model.chunks.sampling_steps": 0}),
