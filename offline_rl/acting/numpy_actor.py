@@ -1,5 +1,6 @@
 """The plain fully connected policy in NumPy, where choosing an action takes a fraction of torch's time."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,10 @@ from offline_rl.models.heads import BoxHead, CategoricalHead, GaussianHead, Squa
 from offline_rl.models.model import Model
 from offline_rl.tracing.acceleration import Accelerator
 
-_ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {"tanh": np.tanh, "relu": lambda x: np.maximum(x, 0)}
+_ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "tanh": np.tanh,
+    "relu": functools.partial(np.maximum, 0),
+}
 
 
 def _view(tensor: torch.Tensor) -> np.ndarray:

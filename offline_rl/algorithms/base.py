@@ -35,6 +35,8 @@ class ParameterGroup:
     grad_clip: float = 0.0
     eps: float = 1e-8
     decay: float = 0.0
+    spared: Sequence[nn.Parameter] = ()
+    """Further parameters, which do not decay."""
 
 
 class Objective(NamedTuple):

@@ -17,7 +17,7 @@ from gymnasium.spaces import Box, Space
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from offline_rl.acting.evaluation import Evaluation
-from offline_rl.algorithms.base import Algorithm, Objective, ParameterGroup
+from offline_rl.algorithms.base import Algorithm, Objective, ParameterGroup, excluding
 from offline_rl.algorithms.config import AlgorithmConfig, Task
 from offline_rl.core.batch import Batch
 from offline_rl.core.spaces import Simplex
@@ -42,7 +42,7 @@ class FlowConfig(AlgorithmConfig):
     lr: PositiveFloat = 2e-3
     """The highest learning rate, reached after a twentieth of the run. It then falls to 0 along a cosine."""
     weight_decay: NonNegativeFloat = 0.3
-    """AdamW's. It keeps a long run from learning its few episodes by heart."""
+    """AdamW's, not for parameters that a subclass adds. It keeps a long run from learning its few episodes by heart."""
     grad_clip: NonNegativeFloat = 0.0
     """Greatest gradient norm, per optimizer; 0 turns clipping off."""
     average_decay: float = Field(default=0.999, ge=0, lt=1)
@@ -97,8 +97,9 @@ class Flow(Algorithm):
         return cast(Model, self.targets["model"])
 
     def parameter_groups(self) -> dict[str, ParameterGroup]:
-        config = self.config
-        return {"policy": ParameterGroup(list(self.model.parameters()), config.grad_clip, decay=config.weight_decay)}
+        added = excluding(self.model.parameters(), *(part.parameters() for part in self.model.networks))
+        own = excluding(self.model.parameters(), added)
+        return {"policy": ParameterGroup(own, self.config.grad_clip, decay=self.config.weight_decay, spared=added)}
 
     def learning_rates(self, steps: int, total_steps: int) -> dict[str, float]:
         rising, falling = (steps + 1) / (_WARM_UP * total_steps), (1 + math.cos(math.pi * steps / total_steps)) / 2

@@ -45,7 +45,7 @@ def home_for(tree: Tree, device: torch.device) -> torch.device:
 
 
 def to_numpy(tree: Tree) -> Tree:
-    return tree_map(lambda leaf: leaf.numpy(force=True) if isinstance(leaf, torch.Tensor) else leaf, tree)
+    return tree_map(lambda leaf: leaf.detach().cpu().numpy() if torch.is_tensor(leaf) else leaf, tree)
 
 
 def gather(tree: Tree, rows: np.ndarray, device: torch.device) -> Tree:

@@ -22,6 +22,7 @@ from offline_rl.runs.run import FROZEN, NAMES, SAMPLE, Row, Run, checkpoint_path
 STATE = "state.safetensors"
 _INCOMING = ".incoming"
 """Holds a new run, whole, while it takes the place of the old."""
+_UNFINISHED = ".tmp??????"  # what safetensors leaves when it is killed
 _EVENTS = "tensorboard/events.out.tfevents.*"
 
 
@@ -58,8 +59,8 @@ class RunWriter:
         self._texts = {"config.toml": config, "spaces.json": json.dumps(described)}
         if state is not None:
             self._describe(path, rows)
-            for events in path.glob(_EVENTS):
-                events.unlink()
+            for old in (*path.glob(_EVENTS), *path.glob(_UNFINISHED), *path.glob(f"checkpoints/{_UNFINISHED}")):
+                old.unlink()
             for row in rows:
                 self._draw(row)
 

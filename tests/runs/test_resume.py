@@ -236,3 +236,11 @@ def test_tensorboard_gets_each_row_once():
         (event.step, event.value) for event in EventAccumulator("run/tensorboard").Reload().Scalars("policy_loss")
     ]
     assert logged == [(row["steps"], pytest.approx(row["policy_loss"])) for row in rows]
+
+
+def test_resuming_removes_what_a_kill_inside_safetensors_left():
+    train_on_and_on("ppo", 16)
+    leftovers = [Path("run/.tmpmkTOVk"), Path("run/checkpoints/.tmpA1b2C3")]
+    for path in leftovers:
+        path.touch()
+    assert train_on_and_on("ppo", 32).checkpoints()[-1] == 32 and not any(map(Path.exists, leftovers))
