@@ -31,6 +31,7 @@ ROWS = {
     "PPO with a traceable encoder": ("ours ppo Encoder", ["ours ppo"], 0),
     "Recurrent PPO": ("ours recurrent_ppo", ["sb3-contrib recurrent_ppo"], 0),
     "TD3, Pendulum, 256x256": ("ours td3", ["sb3 td3", "sbx td3"], 11.5 * TD3_STEPS),
+    "TD3 in bfloat16, against float32": ("ours td3 bfloat16", ["ours td3"], 0),
     "SAC, Pendulum, 256x256": ("ours sac", ["sb3 sac", "sbx sac"], 0),
     "DQN, CartPole, 64x64": ("ours dqn", ["sb3 dqn", "sbx dqn"], 0),
     "flow updates, against a plain torch loop": ("ours flow", ["ours flow loop"], 0),

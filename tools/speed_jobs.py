@@ -52,6 +52,8 @@ class Ours:
         import offline_rl
 
         options = {"evaluation_interval": 0, "report_interval": steps, "num_threads": 1} | options
+        if "bfloat16" in flags:
+            options["bfloat16"] = True
         device = "cuda" if "cuda" in flags else "cpu"
         run = offline_rl.train(
             algorithm,
