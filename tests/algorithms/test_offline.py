@@ -196,3 +196,22 @@ def test_td3bc_looks_one_step_ahead_where_rewards_are_dense_and_nothing_ends(nam
     columns = {"obs": t[:, None] / 2000, "actions": np.sin(t / 3)[:, None], "rewards": np.cos(t), "eps_id": t // 100}
     logs = offline_rl.Dataset.from_arrays(columns | {"terminateds": (t % 100 == 99) & terminates})
     assert offline_rl.train(name, demos=logs, steps=1, out="run").options["n_step"] == n_step
+
+
+@pytest.mark.parametrize(("terminates", "gamma", "value"), [(False, 0.99, -200), (False, 0.9, -20), (True, 1, -20)])
+def test_discrete_cql_starts_from_the_value_of_the_logs(terminates, gamma, value):
+    t = np.arange(200)
+    columns = {"obs": t[:, None] / 200, "actions": t % 2, "rewards": t * 0 - 2.0, "eps_id": t // 10}
+    logs = Dataset.from_arrays(columns | {"terminateds": (t % 10 == 9) & terminates})
+    run = offline_rl.train("cql", demos=logs, steps=1, out="run", options={"gamma": gamma})
+    assert run.options["initial_value"] == value
+    assert run.metrics()[-1]["mean_q"] == pytest.approx(value, abs=3)
+
+
+def test_cql_does_not_take_a_rare_action_for_the_best_where_every_reward_is_a_cost():
+    rng = np.random.default_rng(0)
+    is_rare = rng.random(2000) < 0.05
+    columns = {"obs": rng.normal(size=(2000, 2)), "actions": is_rare.astype(int), "rewards": -10.0 - is_rare}
+    logs = Dataset.from_arrays(columns | {"eps_id": np.arange(2000) // 500})
+    policy = offline_rl.load_policy(offline_rl.train("cql", demos=logs, steps=300, out="run"))
+    assert np.mean(policy.predict(columns["obs"])) < 0.05
