@@ -7,7 +7,7 @@ is estimated from uniform draws and the policy's, and the policy maximises Q plu
 """
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -39,8 +39,6 @@ class CQLConfig(QLearningConfig, RewardedLogsConfig):
     """Weight of the Box policy's entropy."""
     bc_iters: NonNegativeInt = 0
     """Updates at the start in which the policy clones the data, while the critic is still poor."""
-    initial_value: float = 0.0
-    """What new critics start from. For Discrete actions, by default the value of the logs' mean reward."""
 
     def idle_options(self, task: Task) -> dict[str, str]:
         idle = super().idle_options(task) | self.model.idle_without_value()
@@ -61,8 +59,6 @@ class CQL(QLearning):
         self.is_discrete = isinstance(model.action_space, Discrete)
         if not self.is_discrete and config.model.action_distribution != "gaussian":
             raise OfflineRLError("cql needs model.action_distribution to be gaussian.")
-        for critic in (self.critic, self.target_critic):
-            torch.nn.init.constant_(critic.critics.output.bias, config.initial_value)
         self.register_buffer("cloning", torch.zeros(()), persistent=False)
 
     @classmethod
@@ -75,11 +71,8 @@ class CQL(QLearning):
 
     @classmethod
     def defaults(cls, task: Task) -> dict[str, Any]:
-        defaults = super().defaults(task) | defaults_for_logs(task) | {"critic_layer_norm": True}
-        if not isinstance(task.action_space, Discrete):
-            return defaults | {"bc_iters": task.steps // 10}
-        # Each action has an output of its own. On a long way from 0 the rare ones lag, and look best if values fall.
-        return defaults | {"initial_value": _usual_value(task, defaults | task.given)}
+        cloning_first = {} if isinstance(task.action_space, Discrete) else {"bc_iters": task.steps // 10}
+        return super().defaults(task) | defaults_for_logs(task) | {"critic_layer_norm": True} | cloning_first
 
     def advance(self, steps: int) -> dict[str, float]:
         self.cloning.fill_(steps < self.config.bc_iters)
@@ -131,12 +124,3 @@ class CQL(QLearning):
         highest = soft_maximum(values[:, 1:], config.temperature, 1, log_densities)
         chosen = self.critic(features.detach(), scale.clip(distribution.sample())).amin(0)
         return values[:, 0], highest, -chosen - config.entropy_coeff * distribution.entropy()
-
-
-def _usual_value(task: Task, options: Mapping[str, Any]) -> float:
-    """The one value that fits the logs' Bellman equation on average: `v = mean(r) + gamma * mean(goes on) * v`."""
-    if task.demos is None or "rewards" not in task.demos:
-        return 0.0
-    config = CQLConfig.build({key: options[key] for key in ("gamma", "reward_scale") if key in options})
-    fading = max(1 - config.gamma * (1 - task.demos["terminateds"].mean()), 1 / task.demos.steps)
-    return float(f"{config.reward_scale * task.demos['rewards'].mean(dtype=float) / fading:.3g}")

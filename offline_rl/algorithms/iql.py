@@ -20,6 +20,7 @@ from offline_rl.algorithms.families.q_learning import QLearning, QLearningConfig
 from offline_rl.algorithms.losses import advantage_weights, expectile_loss
 from offline_rl.algorithms.sources import RewardedLogsConfig
 from offline_rl.core.batch import Batch
+from offline_rl.models.model import Model
 
 
 class IQLConfig(QLearningConfig, RewardedLogsConfig):
@@ -43,6 +44,11 @@ class IQLConfig(QLearningConfig, RewardedLogsConfig):
 class IQL(QLearning):
     Config = IQLConfig
     config: IQLConfig
+
+    def __init__(self, config: IQLConfig, model: Model) -> None:
+        super().__init__(config, model)
+        if model.value_head.bias is not None:  # a user's head may have none
+            model.value_head.bias.data += config.initial_value
 
     @classmethod
     def supports(cls, action_space: Space) -> bool:

@@ -208,10 +208,11 @@ def test_discrete_cql_starts_from_the_value_of_the_logs(terminates, gamma, value
     assert run.metrics()[-1]["mean_q"] == pytest.approx(value, abs=3)
 
 
-def test_cql_does_not_take_a_rare_action_for_the_best_where_every_reward_is_a_cost():
+@pytest.mark.parametrize("name", ["cql", "iql"])
+def test_a_rare_action_is_not_taken_for_the_best_where_every_reward_is_a_cost(name):
     rng = np.random.default_rng(0)
     is_rare = rng.random(2000) < 0.05
     columns = {"obs": rng.normal(size=(2000, 2)), "actions": is_rare.astype(int), "rewards": -10.0 - is_rare}
     logs = Dataset.from_arrays(columns | {"eps_id": np.arange(2000) // 500})
-    policy = offline_rl.load_policy(offline_rl.train("cql", demos=logs, steps=300, out="run"))
+    policy = offline_rl.load_policy(offline_rl.train(name, demos=logs, steps=300, out="run"))
     assert np.mean(policy.predict(columns["obs"])) < 0.05

@@ -27,6 +27,8 @@ class QLearningConfig(AlgorithmConfig):
     """Discount."""
     reward_scale: PositiveFloat = 1.0
     """Factor on the rewards that the critics learn from. Very large or small logged rewards are brought near 1."""
+    initial_value: float = 0.0
+    """What new critics start from. For logs of Discrete actions, by default the value of their mean reward."""
     critic_hiddens: list[PositiveInt] = Field(default=[128, 128])
     """Each critic's layers."""
     critic_hidden_activation: Activation = "relu"
@@ -68,6 +70,7 @@ class QLearning(Algorithm):
         super().__init__(config, model)
         layers = config.critic_hiddens, config.critic_hidden_activation, config.critic_layer_norm
         self.critic = QFunction(model, 2 if config.twin_q else 1, *layers, shared_encoder)
+        torch.nn.init.constant_(self.critic.critics.output.bias, config.initial_value)
         self.targets = Targets(model=model, critic=self.critic)
         model.lend_critic(self.critic.of_batch)
 
@@ -196,7 +199,21 @@ def defaults_for_logs(task: Task) -> dict[str, Any]:
 
     That misleads where it acted at random, so the window grows with the correlation of its actions.
     """
-    return {"n_step": int(np.clip(1 + round(8 * action_correlation(task)), 1, 5)), "tau": 0.02}
+    defaults = {"n_step": int(np.clip(1 + round(8 * action_correlation(task)), 1, 5)), "tau": 0.02}
+    return defaults | ({"initial_value": _usual_value(task)} if isinstance(task.action_space, Discrete) else {})
+
+
+def _usual_value(task: Task) -> float:
+    """The `v` for which `v = mean(r) + gamma * mean(goes on) * v` in the logs.
+
+    Each Discrete action has an output of its own. On a long way down from 0 the rare ones would lag, and look best.
+    """
+    if task.demos is None or "rewards" not in task.demos:
+        return 0.0
+    given = {key: task.given[key] for key in ("gamma", "reward_scale") if key in task.given}
+    config = QLearningConfig.build({"reward_scale": reward_scale_for(task)}, given)
+    fading = max(1 - config.gamma * (1 - task.demos["terminateds"].mean()), 1 / task.demos.steps)
+    return float(f"{config.reward_scale * task.demos['rewards'].mean(dtype=float) / fading:.3g}")
 
 
 def at_successors(batch: Batch, values: Tensor) -> Tensor:
