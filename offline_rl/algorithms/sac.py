@@ -102,7 +102,7 @@ class SAC(OffPolicy):
         if "policy" in wanted:
             distribution = self.model.distribution(batch)
             actions, log_probs = self._draw(distribution)
-            values = self.critic(features.detach(), self.within_bounds(actions)).amin(0)
+            values = self.combined(self.critic(features.detach(), self.within_bounds(actions)))
             if self.anchor is None:
                 improving = -batch.mean(values) + self.overshoot(batch, distribution.mode())
             else:

@@ -120,7 +120,7 @@ class TD3(OffPolicy):
             if self.anchor is None:
                 losses["policy"] = greedy_loss(self, batch, features, actions, config.normalize_q)
             else:
-                value = self.critic(features.detach(), self.within_bounds(actions), first_only=True)[0]
+                value = self.followed_value(features, actions)
                 losses["policy"], metrics["anchor_distance"] = self.anchored_loss(batch, value, actions, actions)
         if config.l2_reg:
             losses = {name: loss + config.l2_reg * l2_penalty(self._weights[name]) for name, loss in losses.items()}
@@ -175,7 +175,7 @@ def target_actions(
 
 def greedy_loss(networks: QLearning, batch: Batch, features: Tensor, actions: Tensor, normalize: bool) -> Tensor:
     """`-mean(Q_1(s, a))` for the actor's actions; with `normalize`, divided by the mean of |Q|."""
-    q = networks.critic(features.detach(), networks.within_bounds(actions), first_only=True)[0]
+    q = networks.followed_value(features, actions)
     loss = -batch.mean(q) / batch.mean(q.detach().abs()).clamp(min=1e-6) if normalize else -batch.mean(q)
     return loss + networks.overshoot(batch, actions)
 

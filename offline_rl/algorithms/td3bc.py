@@ -13,7 +13,13 @@ from pydantic import NonNegativeFloat, PositiveFloat
 
 from offline_rl.algorithms.base import Objective
 from offline_rl.algorithms.config import Task
-from offline_rl.algorithms.families.q_learning import QLearning, at_successors, defaults_for_logs, successors
+from offline_rl.algorithms.families.q_learning import (
+    QLearning,
+    at_successors,
+    defaults_for_logs,
+    has_sparse_rewards,
+    successors,
+)
 from offline_rl.algorithms.losses import action_distance
 from offline_rl.algorithms.sources import RewardedLogsConfig
 from offline_rl.algorithms.td3 import SmoothingConfig, greedy_loss, target_actions
@@ -75,8 +81,5 @@ class TD3BC(QLearning):
 
 
 def _has_distant_outcomes(task: Task) -> bool:
-    """Terminations, or rewards that are mostly the same. A plant's rewards tell at every step how things stand."""
-    if task.demos is None or "rewards" not in task.demos:
-        return False
-    rewards = task.demos["rewards"]
-    return bool(task.demos["terminateds"].any() or np.mean(rewards == np.median(rewards)) > 0.5)
+    """A plant's logs have none: nothing ends, and the rewards tell at every step how things stand."""
+    return has_sparse_rewards(task) or (task.demos is not None and bool(task.demos["terminateds"].any()))

@@ -112,9 +112,17 @@ def _smoothed_target_actions(fixed, obs):
     return clip(actions + HALF_RANGE * noise * config.smooth_target_policy * spread / spread.mean())
 
 
+def _lower(config, values):
+    return (values[0] + values[1]) / 2 if config.average_critics else values.amin(0)
+
+
+def _first(config, values):
+    return (values[0] + values[1]) / 2 if getattr(config, "average_critics", False) else values[0]
+
+
 def _greedy(live, fixed, obs, normalize):
-    size = q(fixed, obs, mu(fixed, obs))[0].abs().mean() if normalize else 1
-    return -q(fixed, obs, mu(live, obs))[0].mean() / size
+    size = _first(fixed.config, q(fixed, obs, mu(fixed, obs))).abs().mean() if normalize else 1
+    return -_first(fixed.config, q(fixed, obs, mu(live, obs))).mean() / size
 
 
 def _anchored(live, fixed, obs, value_of, actions, fixed_actions):
@@ -127,13 +135,13 @@ def _anchored(live, fixed, obs, value_of, actions, fixed_actions):
 
 def ddpg(live, fixed, batch):
     config, following = fixed.config, batch["new_obs"]
-    target = backup(batch, q(fixed.targets, following, _smoothed_target_actions(fixed, following)).amin(0))
+    target = backup(batch, _lower(config, q(fixed.targets, following, _smoothed_target_actions(fixed, following))))
     size = (q(live, batch["obs"], batch["actions"]) - target).abs()
     quadratic = size.clamp(max=config.huber_threshold) if config.use_huber else size
     value = (batch["weights"] * (quadratic * (size - quadratic / 2)).sum(0)).mean()
     if config.trust_radius:
         obs = batch["obs"]
-        policy = _anchored(live, fixed, obs, lambda actions: q(fixed, obs, actions)[0], mu(live, obs), mu(fixed, obs))
+        policy = _anchored(live, fixed, obs, lambda x: _first(config, q(fixed, obs, x)), mu(live, obs), mu(fixed, obs))
     else:
         policy = _greedy(live, fixed, batch["obs"], config.normalize_q)
     actor, critic = (

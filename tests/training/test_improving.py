@@ -1,5 +1,6 @@
 """The shortest runs that show demonstrations paying. The benchmark in `tools/` has the long ones."""
 
+import numpy as np
 import pytest
 from gymnasium.spaces import Box
 

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from offline_rl.algorithms.config import Task
 from offline_rl.algorithms.families.online import smoothing_for_cloning
-from offline_rl.algorithms.families.q_learning import QLearning, QLearningConfig, action_correlation
+from offline_rl.algorithms.families.q_learning import QLearning, QLearningConfig, action_correlation, has_sparse_rewards
 from offline_rl.algorithms.families.replaying import Replaying
 from offline_rl.algorithms.losses import proximal_loss
 from offline_rl.algorithms.sources import ReplayConfig
@@ -38,9 +38,12 @@ class OffPolicyConfig(ReplayConfig, QLearningConfig):
     """How far the actor may move from where it started, in `action_spread`: a constant or a schedule. 0 frees it."""
     action_spread: list[PositiveFloat] = Field(default=[])
     """The usual deviation of each action, as a fraction of half its range. Noise is shared out in proportion to it."""
+    average_critics: bool = False
+    """Take the twin critics' mean, in targets and for the actor. The lower one would talk down rare rewards."""
 
     def idle_options(self, task: Task) -> dict[str, str]:
-        return super().idle_options(task) | self.model.idle_without_value()
+        idle = super().idle_options(task) | self.model.idle_without_value()
+        return idle | ({} if self.twin_q else {"average_critics": "twin_q is off"})
 
 
 class OffPolicy(QLearning, Replaying):
@@ -73,9 +76,7 @@ class OffPolicy(QLearning, Replaying):
         recipe: dict[str, Any] = {"n_step": 5, "tau": 0.02, "actor_lr": 3e-4, "critic_layer_norm": len(spread) > 1}
         if task.demos is not None:
             recipe["imitation.clone_updates"] = 0 if task.initialized else min(4000, max(task.steps // 2, 1))
-        if has_random_teacher(
-            task
-        ):  # whose actions are nothing to stay near, and whose rewards mislead in a long window
+        if has_random_teacher(task):  # nothing to stay near, and its rewards mislead in a long window
             return recipe | {"n_step": 1}
         if len(spread) == 1:  # exploration covers one dimension
             return recipe
@@ -87,7 +88,7 @@ class OffPolicy(QLearning, Replaying):
         if task.demos is not None:
             recipe |= {"imitation.observation_noise": smoothing_for_cloning(task), "n_step": 1 + round(9 * correlation)}
             recipe["demo_fraction"] = 0.25 if "rewards" in task.demos else 0.0
-        return recipe
+        return recipe | ({"average_critics": True, "actor_lr": 1e-4} if has_sparse_rewards(task) else {})
 
     def advance(self, steps: int) -> dict[str, float]:
         if self.anchor is None:
@@ -97,6 +98,14 @@ class OffPolicy(QLearning, Replaying):
 
     def resting_groups(self, steps: int, updates: int) -> set[str]:
         return {"policy"} if steps < self.config.critic_warmup_steps else super().resting_groups(steps, updates)
+
+    def combined(self, values: Tensor) -> Tensor:
+        return values.mean(0) if self.config.average_critics else super().combined(values)
+
+    def followed_value(self, features: Tensor, actions: Tensor) -> Tensor:
+        if not self.config.average_critics:
+            return super().followed_value(features, actions)
+        return self.critic(features.detach(), self.within_bounds(actions)).mean(0)
 
     def anchored_loss(self, batch: Batch, q: Tensor, actions: Tensor, modes: Tensor) -> tuple[Tensor, Tensor]:
         """The policy loss of the trust region, for the values `q` of `actions`. Also each step's distance."""

@@ -144,7 +144,15 @@ class QLearning(Algorithm):
         return fits
 
     def target_values(self, following: Batch, actions: Tensor) -> Tensor:
-        return self.target_critic(self.target_critic.features(following), actions).amin(0)
+        return self.combined(self.target_critic(self.target_critic.features(following), actions))
+
+    def combined(self, values: Tensor) -> Tensor:
+        """One value from each critic's."""
+        return values.amin(0)
+
+    def followed_value(self, features: Tensor, actions: Tensor) -> Tensor:
+        """What a deterministic actor maximises."""
+        return self.critic(features.detach(), self.within_bounds(actions), first_only=True)[0]
 
     def bootstrapped(self, batch: Batch, next_values: Tensor) -> Tensor:
         """The critics' targets, given the values of `successors(batch)`."""
@@ -183,6 +191,13 @@ def reward_scale_for(task: Task) -> float:
     """Networks start near 1 and move by the learning rate, so they learn well only values of a moderate size."""
     size = typical_size(task.demos["rewards"]) if task.demos is not None and "rewards" in task.demos else 1.0
     return 1.0 if 0.05 <= size <= 20 else float(f"{1 / size:.2g}")
+
+
+def has_sparse_rewards(task: Task) -> bool:
+    """Whether most of the demonstrated ones are the same."""
+    if task.demos is None or "rewards" not in task.demos:
+        return False
+    return bool(np.mean(task.demos["rewards"] == np.median(task.demos["rewards"])) > 0.5)
 
 
 def action_correlation(task: Task) -> float:
