@@ -112,17 +112,17 @@ def _smoothed_target_actions(fixed, obs):
     return clip(actions + HALF_RANGE * noise * config.smooth_target_policy * spread / spread.mean())
 
 
-def _lower(config, values):
+def _lower_or_mean(config, values):
     return (values[0] + values[1]) / 2 if config.average_critics else values.amin(0)
 
 
-def _first(config, values):
+def _first_or_mean(config, values):
     return (values[0] + values[1]) / 2 if getattr(config, "average_critics", False) else values[0]
 
 
 def _greedy(live, fixed, obs, normalize):
-    size = _first(fixed.config, q(fixed, obs, mu(fixed, obs))).abs().mean() if normalize else 1
-    return -_first(fixed.config, q(fixed, obs, mu(live, obs))).mean() / size
+    size = _first_or_mean(fixed.config, q(fixed, obs, mu(fixed, obs))).abs().mean() if normalize else 1
+    return -_first_or_mean(fixed.config, q(fixed, obs, mu(live, obs))).mean() / size
 
 
 def _anchored(live, fixed, obs, value_of, actions, fixed_actions):
@@ -135,13 +135,17 @@ def _anchored(live, fixed, obs, value_of, actions, fixed_actions):
 
 def ddpg(live, fixed, batch):
     config, following = fixed.config, batch["new_obs"]
-    target = backup(batch, _lower(config, q(fixed.targets, following, _smoothed_target_actions(fixed, following))))
+    target = backup(
+        batch, _lower_or_mean(config, q(fixed.targets, following, _smoothed_target_actions(fixed, following)))
+    )
     size = (q(live, batch["obs"], batch["actions"]) - target).abs()
     quadratic = size.clamp(max=config.huber_threshold) if config.use_huber else size
     value = (batch["weights"] * (quadratic * (size - quadratic / 2)).sum(0)).mean()
     if config.trust_radius:
         obs = batch["obs"]
-        policy = _anchored(live, fixed, obs, lambda x: _first(config, q(fixed, obs, x)), mu(live, obs), mu(fixed, obs))
+        policy = _anchored(
+            live, fixed, obs, lambda x: _first_or_mean(config, q(fixed, obs, x)), mu(live, obs), mu(fixed, obs)
+        )
     else:
         policy = _greedy(live, fixed, batch["obs"], config.normalize_q)
     actor, critic = (
@@ -165,13 +169,16 @@ def _squashed_draw(networks, obs, normal):
 def sac(live, fixed, batch):
     config, obs, alpha = fixed.config, batch["obs"], fixed.log_alpha.exp()
     ahead, ahead_density = _squashed_draw(fixed, batch["new_obs"], torch.randn_like(batch["actions"]))
-    following = q(fixed.targets, batch["new_obs"], ahead).amin(0) - config.backup_entropy * alpha * ahead_density
+    following = _lower_or_mean(config, q(fixed.targets, batch["new_obs"], ahead))
+    following = following - config.backup_entropy * alpha * ahead_density
     errors = q(live, obs, batch["actions"]) - backup(batch, following)
     normal = torch.randn_like(batch["actions"])
     (actions, density), (fixed_actions, fixed_density) = (_squashed_draw(x, obs, normal) for x in (live, fixed))
-    improving = -q(fixed, obs, actions).amin(0).mean()
+    improving = -_lower_or_mean(config, q(fixed, obs, actions)).mean()
     if config.trust_radius:
-        improving = _anchored(live, fixed, obs, lambda x: q(fixed, obs, x).amin(0), actions, fixed_actions)
+        improving = _anchored(
+            live, fixed, obs, lambda x: _lower_or_mean(config, q(fixed, obs, x)), actions, fixed_actions
+        )
     return {
         "policy": improving + alpha * density.mean(),
         "value": (batch["weights"] * errors.square().sum(0) / 2).mean(),

@@ -53,3 +53,17 @@ def test_a_skilled_start_normalizes_the_critics_only_with_several_action_dimensi
     task = Task(Box(-1, 1, (3,)), Box(-1, 1, (dimensions,)), steps=1000, initialized=True)
     assert ALGORITHMS["td3"].defaults(task)["critic_layer_norm"] is normalized
     assert ("trust_radius" in ALGORITHMS["sac"].defaults(task)) is normalized
+
+
+@pytest.mark.parametrize("name", ["td3", "sac"])
+@pytest.mark.parametrize("is_sparse", [True, False])
+def test_critics_are_averaged_only_where_rewards_are_sparse(name, is_sparse):
+    t, box = np.arange(200), Box(-1, 1, (2,))
+    wave = np.sin(t[:, None] / [9, 13], dtype=np.float32)
+    steps = {"obs": wave, "new_obs": np.roll(wave, -1, 0), "actions": wave / 2, "terminateds": t % 50 == 49}
+    demos = offline_rl.Dataset.from_arrays(
+        steps | {"rewards": (t % 50 > 45) - 0.1 if is_sparse else wave[:, 0]}, box, box
+    )
+    defaults = ALGORITHMS[name].defaults(Task(box, box, steps=1000, demos=demos))
+    assert defaults.get("average_critics", False) is is_sparse
+    assert defaults["actor_lr"] == (1e-4 if is_sparse else 3e-4)
