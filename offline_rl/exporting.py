@@ -122,7 +122,7 @@ class _RecurrentPolicy(_Policy):
 
 
 class _ChunkedPolicy(_Policy):
-    """Its state is one vector: the step count, which picks the noise, the queued actions, and the history."""
+    """Its state is one vector: the step count and stride, which pick the noise, the queued actions, and the history."""
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)

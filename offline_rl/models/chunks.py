@@ -14,7 +14,7 @@ from offline_rl.models.layers import linear
 from offline_rl.models.preprocessing import CLIP
 
 STEERING_WIDTH = 128
-_STORED_NOISES = 97
+_STORED_NOISES = 97  # a prime, so that every stride visits them all
 
 
 class ResidualBlock(nn.Sequential):
@@ -39,7 +39,7 @@ class ChunkHead(nn.Module):
     offset: Tensor
     spread: Tensor
     noises: Tensor
-    """For acting. Plan n of every episode starts from the same one, in this package and in an export."""
+    """For acting, so that this package and an export plan alike. An episode's first plan starts from the first."""
     chosen_length: Tensor
     """How many actions to execute, where the config leaves it open. It is 0 until the head has seen data."""
 

@@ -11,6 +11,7 @@ import offline_rl
 from examples.autoencoder_loss import AutoencoderModel
 from examples.custom_loss import ImitatingModel
 from offline_rl import Dataset, OfflineRLError, Reader, Simplex
+from offline_rl.acting.chunk_actor import ChunkActor
 from offline_rl.algorithms.flow import periods_of, steady_steps
 from offline_rl.readers.steps import BatchShape
 from tests.envs import Spaces
@@ -56,6 +57,20 @@ def test_it_keeps_both_ways_apart_and_commits_to_one_for_a_whole_chunk():
     assert is_committed.mean() > 0.75 and 0.2 < (plans[:, 0] > 0).mean() < 0.8
     policy.reset()
     assert [policy([0.0]).item() for _ in range(8)] == plans[:2].ravel().tolist()
+
+
+@pytest.mark.parametrize("unit", [1e-6, 1, 1e7])
+def test_episodes_that_start_apart_do_not_share_their_noise(unit):
+    options = SMALL | {"model.chunks.executed": 1}
+    model = offline_rl.train("flow", demos=walks(1 + np.eye(8)), steps=1, out="run", options=options).load_model("last")
+    actor, starts = ChunkActor(model), unit * torch.linspace(1, 2, 20)[:, None]
+    state = tuple(part.expand(20, *part.shape) for part in actor.initial_state())
+    noises = []
+    for obs in (starts, 0 * starts, 0 * starts):
+        _, state, decided = actor(obs, state)
+        noises.append(decided["noise"][:, 0])
+    assert len(torch.stack(noises, 1).unique(dim=0)) > 12
+    assert (noises[1] != noises[2]).all()
 
 
 def test_without_sampling_it_learns_the_mean():
