@@ -32,6 +32,8 @@ def nodes_used():
 
 
 def work_on(cluster):
+    import ray
+
     on_ray = {"workers": 2, "ray": cluster.address}
     offline_rl.record(NamesItsNode, episodes=6, out="there.parquet", **on_ray)
     assert nodes_used() == ["node-0", "node-1"]
@@ -58,8 +60,9 @@ def work_on(cluster):
                 assert nodes_used() == ["node-0", "node-1"]
                 ray_workers._PLACEMENT_SECONDS = 1  # this process is the test's own
                 cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=False)
-    # Until Ray has noticed the loss, it may place the first replacement on the same node.
-    assert row["steps"] == 800 and row["worker_restarts"] in (1, 2), row
+                # Otherwise the other worker may finish the run before Ray has noticed the loss.
+                wait_until(lambda: time.sleep(0.1) or not all(node["Alive"] for node in ray.nodes()), 120)
+    assert row["steps"] == 800 and row["worker_restarts"] == 1, row
 
 
 class Whereabouts:
