@@ -71,6 +71,7 @@ def test_episodes_that_start_apart_do_not_share_their_noise(unit):
         noises.append(decided["noise"][:, 0])
     assert len(torch.stack(noises, 1).unique(dim=0)) > 12
     assert (noises[1] != noises[2]).all()
+    assert len(noises[2].unique()) > 12  # though the observations have been alike since the second step
 
 
 def test_without_sampling_it_learns_the_mean():

@@ -61,7 +61,7 @@ def work_on(cluster):
                 ray_workers._PLACEMENT_SECONDS = 1  # this process is the test's own
                 cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=False)
                 # Otherwise the other worker may finish the run before Ray has noticed the loss.
-                wait_until(lambda: time.sleep(0.1) or not all(node["Alive"] for node in ray.nodes()), 120)
+                wait_until(lambda: time.sleep(0.1) or not all(node["Alive"] for node in ray.nodes()))
     assert row["steps"] == 800 and row["worker_restarts"] == 1, row
 
 
