@@ -117,12 +117,18 @@ class PretrainedNet(nn.Module):
         self.is_grey = colours != 3
         self.frames = self.layout.channels // (1 if self.is_grey else 3)
         try:
-            size, *grid = self._encoded(torch.zeros(2, *shape)).shape[1:]
+            features = self._encoded(torch.zeros(2, *shape))
         except Exception as error:
             raise OfflineRLError(
                 f"model.pretrained_encoder must map pictures [B, 3, {self.layout.height}, {self.layout.width}] "
                 f"to a tensor, and failed with {located(error)}"
             ) from error
+        if not isinstance(features, Tensor):
+            raise OfflineRLError(
+                f"model.pretrained_encoder must give one tensor, and gave a {type(features).__name__}. "
+                "Wrap the network in a module whose forward returns the features that you want."
+            )
+        size, *grid = features.shape[1:]
         self.points = SpatialSoftmax(size, grid[0], grid[1], points) if len(grid) == 2 and min(grid) > 1 else None
         self.output_size = self.frames * (self.points.output_size if self.points else size * math.prod(grid))
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import offline_rl
 from offline_rl import Batch, OfflineRLWarning
-from offline_rl.models.pictures import KeypointNet, SpatialSoftmax
+from offline_rl.models.pictures import KeypointNet, PretrainedNet, SpatialSoftmax
 from tests.envs import Spaces
 from tests.learners import TORQUE, VECTOR, make_algorithm, tiny
 
@@ -84,3 +84,17 @@ def test_a_pretrained_encoder_stays_frozen_and_is_stored_once(name):
         run.load_model("last").actor.encoder.parts[0].network.state_dict(), small_network().state_dict()
     )
     assert offline_rl.export(run, "policy.pt2")["inputs"][1]["shape"] == ["batch", 2, 24, 25, 3]
+
+
+class NamedOutputs(nn.Module):
+    def forward(self, pictures):
+        return {"maps": pictures}
+
+
+@pytest.mark.parametrize(
+    ("network", "message"),
+    [(NamedOutputs(), "gave a dict. Wrap the network"), (nn.Conv2d(1, 2, 3), r"must map pictures \[B, 3, 24, 24\]")],
+)
+def test_a_pretrained_encoder_that_does_not_fit_is_refused(network, message):
+    with pytest.raises(offline_rl.OfflineRLError, match=message):
+        PretrainedNet((24, 24), network, points=2)
