@@ -123,9 +123,12 @@ class PretrainedNet(nn.Module):
                 f"model.pretrained_encoder must map pictures [B, 3, {self.layout.height}, {self.layout.width}] "
                 f"to a tensor, and failed with {located(error)}"
             ) from error
-        if not isinstance(features, Tensor):
+        if not isinstance(features, Tensor) or features.ndim < 2:
+            got = (
+                f"the shape {list(features.shape)}" if isinstance(features, Tensor) else f"a {type(features).__name__}"
+            )
             raise OfflineRLError(
-                f"model.pretrained_encoder must give one tensor, and gave a {type(features).__name__}. "
+                f"model.pretrained_encoder must give one tensor [B, features, ...], and gave {got}. "
                 "Wrap the network in a module whose forward returns the features that you want."
             )
         size, *grid = features.shape[1:]

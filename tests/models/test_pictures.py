@@ -93,7 +93,11 @@ class NamedOutputs(nn.Module):
 
 @pytest.mark.parametrize(
     ("network", "message"),
-    [(NamedOutputs(), "gave a dict. Wrap the network"), (nn.Conv2d(1, 2, 3), r"must map pictures \[B, 3, 24, 24\]")],
+    [
+        (NamedOutputs(), "gave a dict. Wrap the network"),
+        (nn.Flatten(0), r"gave the shape \[3456\]. Wrap the network"),
+        (nn.Conv2d(1, 2, 3), r"must map pictures \[B, 3, 24, 24\]"),
+    ],
 )
 def test_a_pretrained_encoder_that_does_not_fit_is_refused(network, message):
     with pytest.raises(offline_rl.OfflineRLError, match=message):
