@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import datetime
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, SupportsInt, TypedDict
@@ -11,6 +12,7 @@ from typing import Any, Literal, NamedTuple, SupportsInt, TypedDict
 from offline_rl.core.environments import EnvLike
 from offline_rl.core.errors import DataError, suggestion, warn
 from offline_rl.core.names import Names
+from offline_rl.data.checks.check import Check
 from offline_rl.data.formula import Formula
 
 MIB = 2**20
@@ -195,6 +197,10 @@ class Problem(NamedTuple):
         return f"{self.place}: {self.message.rstrip('.')}."
 
 
+class FailedCheck(DataError):
+    """A refusal that already names its place and its remedy, and is no damage that salvaging could leave out."""
+
+
 class Changes:
     """Counts what was done to rows, to tell it in one line."""
 
@@ -219,9 +225,12 @@ class Reading:
     def __init__(self, options: ReadOptions, tolerates: bool = False, quiet: bool = False) -> None:
         self.options, self.limits, self.quiet = options, options.limits, quiet
         self.tolerates = tolerates or options.salvage
+        self.lists_failed_checks = tolerates
+        """Instead of raising the first. Salvaging does not: leaving episodes out settles no ambiguity."""
+        self.failed_checks: dict[str, Problem] = {}
         self.problems: list[Problem] = []
-        self.doubts: list[Problem] = []
-        """What had to be assumed or left out, though the file is not damaged."""
+        self.notes: list[Problem] = []
+        """What is worth knowing about a result that is right."""
         self.dropped_episodes = 0
         self.part_bytes = max(self.limits.memory_bytes // 4, 1)
         """How much of a file a reader should take at a time."""
@@ -240,6 +249,8 @@ class Reading:
         return any(word in self.options.assume for word in words)
 
     def damage(self, place: Place, message: str, kind: str = "damaged") -> None:
+        if isinstance(caught := sys.exception(), FailedCheck):  # readers report every DataError that they catch
+            raise caught
         problem = Problem(place, kind, message)
         if not self.tolerates:
             hint = " To keep the sound episodes, use `convert --salvage`." if place.unit and "--" not in message else ""
@@ -248,9 +259,18 @@ class Reading:
             raise DataError(f"{problem}{hint}") from None
         self.problems.append(problem)
 
-    def doubt(self, place: Place, kind: str, message: str) -> None:
-        """Warn, once for each kind of doubt."""
-        if all(doubt.kind != kind for doubt in self.doubts):
-            self.doubts.append(Problem(place, kind, message))
+    def refuse(self, check: Check, place: Place, **facts: Any) -> None:
+        """Fail a check. This returns only under `--assume as-is`, or where failed checks are listed."""
+        if "as-is" in self.options.assume:
+            return
+        problem = Problem(place, check.name, check.refusal(**facts))
+        if not self.lists_failed_checks:
+            raise FailedCheck(str(problem)) from None
+        self.failed_checks.setdefault(check.name, problem)
+
+    def note(self, place: Place, kind: str, message: str) -> None:
+        """Warn, once for each kind, of something that leaves the result right."""
+        if all(note.kind != kind for note in self.notes):
+            self.notes.append(Problem(place, kind, message))
             if not self.quiet:
-                warn(str(self.doubts[-1]))
+                warn(str(self.notes[-1]))

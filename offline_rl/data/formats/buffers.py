@@ -44,7 +44,7 @@ def filled(
             f"its counters ({', '.join(counters)}) suggest that only {stated:,} of its {rows:,} rows are filled, but "
             "the others are not zeros, so all are read. If those are unused, save the arrays without them"
         )
-        reading.doubt(place, "unfilled", message)
+        reading.note(place, "unfilled", message)
         stated = rows
     return {name: Column.of(array[:stated]) for name, array in arrays.items()}
 

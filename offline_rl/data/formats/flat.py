@@ -83,7 +83,7 @@ def _per_step(
         if role[name] in column_names.ALIASES and role[name] != "infos":
             found = columns[name].shape[0]
             raise DataError(f"the arrays are ragged: {name} has {found} rows, and the actions {rows[0]}")
-        reading.doubt(place, f"left out {name}", f"{name} does not have a row per step, and is left out")
+        reading.note(place, f"left out {name}", f"{name} does not have a row per step, and is left out")
     return {name: column for name, column in columns.items() if column.shape[0] in rows}
 
 
@@ -93,7 +93,7 @@ def _with_final_observations(
     """Each episode has one more observation than steps."""
     more = {sum(lengths): 0, sum(lengths) + len(lengths): 1}
     for name in (name for name, column in columns.items() if column.shape[0] not in more):
-        reading.doubt(Place(file), f"left out {name}", f"{name} does not have a row per step, and is left out")
+        reading.note(Place(file), f"left out {name}", f"{name} does not have a row per step, and is left out")
     for number, length in enumerate(lengths):
         record = {name: x.read(length + more[x.shape[0]]) for name, x in columns.items() if x.shape[0] in more}
         if length:
@@ -106,4 +106,4 @@ def _question_action_units(place: Place, reading: Reading) -> None:
             "Stable-Baselines3's replay buffers hold actions scaled to [-1, 1], but these are read as the "
             "environment's. Say which they are with --action-units env, or with --action-units normalized and --env"
         )
-        reading.doubt(place, "action units", message)
+        reading.note(place, "action units", message)

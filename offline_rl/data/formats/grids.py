@@ -74,7 +74,7 @@ class Grid:
             f"its arrays have two leading axes, {actions[0]:,} by {actions[1]:,}, and do not show which is time. They "
             "are read as [episodes, time]; say so with --assume time-second, or for [time, envs] --assume time-first"
         )
-        self.reading.doubt(Place(self.file), "axes", message)
+        self.reading.note(Place(self.file), "axes", message)
         return False
 
     def _telling(self) -> set[bool]:
@@ -124,7 +124,7 @@ class Grid:
             return dataclasses.replace(fragment, is_episode=False, starts_anew=True)
         if not self.masks and not self.reading.assumes("padded", "as-is"):
             message = "steps follow an episode's end, flagged as ends too. If they are padding, use --assume padded"
-            self.reading.doubt(fragment.place, "padding", message)
+            self.reading.note(fragment.place, "padding", message)
         return fragment
 
     def _by_environment(self) -> Iterator[Fragment]:
@@ -135,7 +135,7 @@ class Grid:
                 arrays[name] = column.spooled(self.reading)
             else:
                 message = f"{name} does not have an entry per step and environment, and is left out"
-                self.reading.doubt(Place(self.file), f"left out {name}", message)
+                self.reading.note(Place(self.file), f"left out {name}", message)
         is_marked = bool(self._named(*_MARKERS) or self.reading.options.horizon)
         for env in range(envs):
             lane = {name: array[:, env] for name, array in arrays.items()}

@@ -135,7 +135,7 @@ def _episodes(members: dict[str, Any], file: str, reading: Reading) -> dict[str,
     if not episodes:  # so that what they lack is told
         return groups if len(groups) == len(members) else {}
     if others := [name for name in members if name not in episodes and name != "metadata"]:
-        reading.doubt(Place(file), "left out", f"these lie beside the episodes, and are left out: {', '.join(others)}")
+        reading.note(Place(file), "left out", f"these lie beside the episodes, and are left out: {', '.join(others)}")
     return episodes
 
 

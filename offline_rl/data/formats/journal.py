@@ -52,7 +52,7 @@ def read(source: Source, reading: Reading) -> Iterator[Fragment]:
         if base and base.exists() and begins != opening(base):
             return
         message = "the recording is still running or was interrupted; its finished episodes are read from this journal"
-        reading.doubt(Place(source.name), "interrupted", message)
+        reading.note(Place(source.name), "interrupted", message)
         number = 0
         while len(numbers := file.read(_NUMBERS.size)) == _NUMBERS.size:
             size, checksum = _NUMBERS.unpack(numbers)

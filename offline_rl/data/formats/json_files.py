@@ -93,7 +93,7 @@ def _records(source: Source, reading: Reading) -> Iterator[Record]:
             value = parse(line)
         except (ValueError, RecursionError) as error:
             if all_ours and jsonl.is_torn(line) and isinstance(error, ValueError):
-                reading.doubt(place, "interrupted", "the recording was interrupted, so this torn last line is left out")
+                reading.note(place, "interrupted", "the recording was interrupted, so this torn last line is left out")
             else:
                 reading.damage(place, _complaint(error, reading, cut=not line.endswith((b"\n", b"\r"))))
         else:

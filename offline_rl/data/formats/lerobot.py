@@ -40,7 +40,7 @@ def read(source: Source, parts: list[Source], reading: Reading) -> Iterator[Frag
             absent = [name for name in wanted if not (_has_images(fragment.batch.get(name)) or videos.came_along)]
             if absent and "obs" not in reading.options.columns:
                 message = f"it was copied without its videos or images, so these are left out: {', '.join(absent)}"
-                reading.doubt(Place(source.name), "left out", message)
+                reading.note(Place(source.name), "left out", message)
                 wanted = [name for name in wanted if name not in absent]
             names = cameras.observed_names(wanted, table, reading)
             row_bytes = sum(math.prod(features[name]["shape"]) for name in wanted)

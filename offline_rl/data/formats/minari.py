@@ -88,7 +88,7 @@ def _env_args(spec: dict[str, Any], place: Place, reading: Reading) -> dict[str,
             f"its env_spec has the wrappers {', '.join(wrappers)}, which a file cannot apply. "
             "To act in the same environment, name a function that makes it with --env"
         )
-        reading.doubt(place, "wrappers", message)
+        reading.note(place, "wrappers", message)
     return {key: x for key, x in settings.items() if key != "render_mode" and x is not None and x != usual.get(key)}
 
 

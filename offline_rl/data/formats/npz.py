@@ -56,7 +56,7 @@ def _read_arrays(files: dict[str, IO[bytes]], name: str, reading: Reading) -> It
     names = readers.pop(limited.NAMES_KEY) if arrays.pop(limited.NAMES_KEY, None) else None
     if skipped := [key for key in readers if key not in arrays]:
         message = f"{', '.join(skipped)} holds pickled objects, which could run code, and is left out"
-        reading.doubt(Place(name), "left out", message)
+        reading.note(Place(name), "left out", message)
     if {"obs", "acts", "indices"} <= arrays.keys():
         yield from _imitation(arrays, name)
     else:

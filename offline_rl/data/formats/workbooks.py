@@ -29,7 +29,7 @@ def read(source: Source, reading: Reading) -> Iterator[Fragment]:
     wanted = [name for name, text in sheets.items() if csv_files.has_header(text[: 2**20], reading)]
     if (wanted or source.found_by_search) and (others := [name for name in sheets if name not in wanted]):
         message = f"these sheets name no observations and actions, and are skipped: {', '.join(others)}"
-        reading.doubt(Place(source.name), f"sheets of {source.name}", message)
+        reading.note(Place(source.name), f"sheets of {source.name}", message)
     elif not wanted and sheets:  # reading the largest explains what is missing
         wanted = [max(sheets, key=lambda name: len(sheets[name]))]
     for name in wanted:

@@ -95,7 +95,7 @@ def _observed_names(others: dict[str, Any], pictures: list[str], place: Place, r
             f"it does not say which arrays the policy may observe, so it gets {', '.join(states + pictures)}. "
             "If that is too many, choose with --map obs=A,B"
         )
-        reading.doubt(place, "observed", message)
+        reading.note(place, "observed", message)
     return cameras.under_obs(states + pictures)
 
 
@@ -114,7 +114,7 @@ def _arrays(store: Store, reading: Reading) -> Iterator[tuple[str, Any]]:
             message = f"{path} is packed with {', '.join(unknown)}, which is not for numbers or could run code"
             if description.get("dtype") != "|O" and not codecs & {"vlen-utf8", "vlen-bytes"}:
                 raise DataError(f"{message}. Save it with Blosc or Zstandard")
-            reading.doubt(Place(store.name), f"left out {path}", f"{message}, and is left out")
+            reading.note(Place(store.name), f"left out {path}", f"{message}, and is left out")
             continue
         if codecs & _IMAGE_CODECS:
             optional("imagecodecs.numcodecs", "zarr").register_codecs(verbose=False)
@@ -170,7 +170,7 @@ def _check_chunks_are_there(array: Any, store: Store, reading: Reading) -> None:
             f"{expected - found:,} of the {expected:,} chunks of {array.path} are missing, and are read as "
             f"{array.fill_value or 0}. Unless they really hold nothing else, copy the store again"
         )
-        reading.doubt(Place(store.name), f"missing chunks of {array.path}", message)
+        reading.note(Place(store.name), f"missing chunks of {array.path}", message)
 
 
 class _Cursor:

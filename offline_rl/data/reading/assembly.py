@@ -73,7 +73,7 @@ class Assembler:
                 "a lone done flag does not say whether an episode terminated or met a time limit. "
                 "Such ends are taken as terminations; if some are time limits, give the limit with --horizon N"
             )
-            self.reading.doubt(self.first_lone_done, "doubtful end", message)
+            self.reading.note(self.first_lone_done, "doubtful end", message)
         if self.files:
             self.resets.doubt()
             self.dummy_starts.doubt(Place(self.files[0].file))
@@ -244,7 +244,7 @@ class Assembler:
             "they get no next observation. If that column is a clock and the rows follow each other, give it "
             "another name with --map clock=COLUMN"
         )
-        self.reading.doubt(Place(self.files[batch[FILE][row]].file), "clock", message)
+        self.reading.note(Place(self.files[batch[FILE][row]].file), "clock", message)
 
     def _question_terminations(self, batch: Batch, at_limit: np.ndarray) -> None:
         if len(rows := at_limit[batch["terminateds"][at_limit]]) and not self.reading.assumes("as-is"):
@@ -252,7 +252,7 @@ class Assembler:
                 f"episodes terminate exactly at the time limit of {self.horizon:,} steps, and no column marks time "
                 "limits. If its flag is set at those too, use --map dones=COLUMN; if not, --assume as-is"
             )
-            self.reading.doubt(Place(self.files[batch[FILE][rows[0]]].file), "terminations at the limit", message)
+            self.reading.note(Place(self.files[batch[FILE][rows[0]]].file), "terminations at the limit", message)
 
 
 def _without(found: EpisodeSet, waiting: np.ndarray) -> EpisodeSet:

@@ -52,7 +52,7 @@ class Segmenter:
             starts = self._cut_at(horizon, starts, batch)
         elif unmarked_limits and "new_obs" not in batch and not options.episode_per_file:
             message = "no column marks time limits, so episodes may run together. Give their length with --horizon N"
-            self.reading.doubt(Place(self.file), "doubtful end", message)
+            self.reading.note(Place(self.file), "doubtful end", message)
         serials = self.serial + starts.cumsum()
         self.serial, self.last = int(serials[-1]), batch.rows(slice(-1, None))
         return serials
@@ -61,7 +61,7 @@ class Segmenter:
         for name in batch.keys() & {"env", "env_id", "env_index", "env_idx", "env_num", "worker", "worker_id"}:
             if np.ndim(lane := batch[name]) == 1 and (lane[1:] != lane[:-1]).sum() > max(batch.count / 2, 1):
                 message = f"{name} changes from row to row. If it tells environments apart, use --map eps_id={name}"
-                self.reading.doubt(Place(self.file), "interleaved", message)
+                self.reading.note(Place(self.file), "interleaved", message)
 
     def _starts(self, batch: Batch, by_observations: bool) -> np.ndarray:
         columns = ("terminateds", "truncateds", "t", *(("obs", "new_obs") if by_observations else ()))

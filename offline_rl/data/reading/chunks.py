@@ -16,9 +16,9 @@ from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.read_options import Place, Reading, ReadOptions
 from offline_rl.data.reading import recognition
 from offline_rl.data.reading.assembly import Assembler, Chunk
-from offline_rl.data.reading.checks import non_finite
 from offline_rl.data.reading.columns import check_actions, named
 from offline_rl.data.reading.dialects import translate
+from offline_rl.data.reading.faults import non_finite
 from offline_rl.data.reading.fitting import fit, has_other_units, with_keys_sorted, with_obs_keys
 from offline_rl.data.reading.logs import stretches
 
@@ -78,7 +78,7 @@ def assemble(fragments: Iterable[Fragment], reading: Reading, budget: float) -> 
                 "RLlib usually records actions normalised to [-1, 1], but these are read as the environment's. "
                 "Say which they are with --action-units normalized or --action-units env"
             )
-            reading.doubt(Place(fragment.place.file), "action units", message)
+            reading.note(Place(fragment.place.file), "action units", message)
         return fragment
 
     for chunk in Assembler(reading, budget, horizon)(map(questioning_units, fragments)):

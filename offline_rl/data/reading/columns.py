@@ -120,7 +120,7 @@ def _question_discrete(actions: np.ndarray, fragment: Fragment, reading: Reading
             f"its actions are whole numbers up to {most:g}, and are taken for that many choices. If they are set "
             "points, use --actions continuous; if not, --actions discrete"
         )
-        reading.doubt(Place(fragment.place.file), "whole actions", message)
+        reading.note(Place(fragment.place.file), "whole actions", message)
 
 
 def _side_by_side(columns: list[Tree]) -> np.ndarray:

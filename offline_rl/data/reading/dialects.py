@@ -81,7 +81,7 @@ def _rlds(batch: Batch, last: np.ndarray, terminal: np.ndarray, place: Place, re
     batch["terminateds"], batch["truncateds"], batch[FINAL] = last & terminal, last & ~terminal, last
     if (terminal & ~last).any():
         message = "is_terminal is set before an episode's last row, and counts only on that row"
-        reading.doubt(place, "early terminal", f"{message}. To end episodes at it, use --map terminateds=is_terminal")
+        reading.note(place, "early terminal", f"{message}. To end episodes at it, use --map terminateds=is_terminal")
     if reading.assumes("previous-action"):
         del batch[FINAL]
     elif "rewards" in column_names.known(batch, reading.options.columns):
@@ -94,6 +94,6 @@ def _rlds(batch: Batch, last: np.ndarray, terminal: np.ndarray, place: Place, re
                 "observation. If every last row is a step, use --map dones=is_last. If a row's action and reward "
                 "are those that led to it, use --assume previous-action"
             )
-            reading.doubt(place, "paid last row", message)
+            reading.note(place, "paid last row", message)
     if "invalid" in batch:
         batch["is_step"] = ~values.flags(batch.pop("invalid"), "invalid")

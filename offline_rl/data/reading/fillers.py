@@ -59,13 +59,13 @@ class Masks:
             if _are_filler(batch, ~real) and not _splits_an_episode(fragment, real):
                 if fragment.numbers is not None:  # in a table of steps, padding is unusual enough to mention
                     message = f"the rows that {name} marks as padding are left out. To keep them, use --assume as-is"
-                    self.reading.doubt(Place(fragment.place.file), "padding left out", message)
+                    self.reading.note(Place(fragment.place.file), "padding left out", message)
                 return real
         message = (
             f"{name} sets apart rows that do not look like padding, so they are kept as steps. If it is true on "
             f"real steps, use --map is_step={name}; on padding, --map is_pad={name}; if neither, --assume as-is"
         )
-        self.reading.doubt(Place(fragment.place.file), "mask", message)
+        self.reading.note(Place(fragment.place.file), "mask", message)
         return None
 
 
@@ -134,7 +134,7 @@ def question_blank_ends(found: EpisodeSet, place: Place, reading: Reading) -> No
             "episodes end in rows of zeros or NaN, which look like padding or a buffer's unfilled rows. "
             "Leave them out with --assume padded, or say that they are steps with --assume as-is"
         )
-        reading.doubt(place, "padding", message)
+        reading.note(place, "padding", message)
 
 
 class Resets:
@@ -196,4 +196,4 @@ class Resets:
                 "every row after an end looks like one on which a vector environment only resets, which is no step. "
                 "Leave those out with --assume autoreset, or say that they are steps with --assume as-is"
             )
-            self.reading.doubt(Place(self.file), "autoreset", message)
+            self.reading.note(Place(self.file), "autoreset", message)

@@ -54,7 +54,7 @@ def with_keys_sorted(dataset: AnySet, both: tuple[Space, Space], place: Place, r
                 f"its flat {name} is cut into the Dict's keys in sorted order, as RLlib joins them. If "
                 "gymnasium.spaces.flatten made it, use --assume gymnasium-order; if not, --assume as-is"
             )
-            reading.doubt(place, "key order", message)
+            reading.note(place, "key order", message)
     return dataset
 
 

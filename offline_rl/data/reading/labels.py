@@ -63,10 +63,10 @@ def _check(name: str, labels: tuple[str, ...], fragment: Fragment, reading: Read
         raise DataError(f"'{name}' holds over {MAX_LABELS:,} different texts, too many for categories. Leave it out")
     if len({label.casefold() for label in labels}) < len(labels):
         message = f"'{name}' has labels that differ only in letter case, and they are kept apart: {', '.join(labels)}"
-        reading.doubt(place, f"case of {name}", message)
+        reading.note(place, f"case of {name}", message)
     if reading.options.env is not None:
         message = f"the labels of '{name}' are numbered in alphabetical order, which has to be the environment's"
-        reading.doubt(place, f"codes of {name}", message)
+        reading.note(place, f"codes of {name}", message)
 
 
 def _share_labels(obs: list[str], new_obs: list[str], text: dict[str, values.Categories]) -> None:

@@ -75,4 +75,4 @@ class DummyStarts:
                 "the first action of every episode is zero, like a dummy. If a row holds the action and the reward "
                 "that led to its observation, as in DrQ's files, use --assume previous-action; if not, --assume as-is"
             )
-            self.reading.doubt(place, "dummy actions", message)
+            self.reading.note(place, "dummy actions", message)

@@ -103,7 +103,7 @@ def _recognize(source: Source, reading: Reading) -> Reader | None:
     must_read = not source.found_by_search or suffix in _DATA_SUFFIXES
     if not head:
         if source.found_by_search and must_read:
-            reading.doubt(Place(source.name), "empty file", "it is empty, and is skipped")
+            reading.note(Place(source.name), "empty file", "it is empty, and is skipped")
         return None
     for first_bytes, reason in _REFUSED.items():
         if head.startswith(first_bytes):

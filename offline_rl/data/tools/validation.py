@@ -7,8 +7,8 @@ from typing import Any, Unpack
 from offline_rl.data.loading import PathLike, Stream
 from offline_rl.data.read_options import Place, Problem, Reading, ReadKeywords
 from offline_rl.data.reading.assembly import Chunk
-from offline_rl.data.reading.checks import Findings, broken_continuity, missing_ends, non_finite, outside_spaces
 from offline_rl.data.reading.chunks import read_chunks
+from offline_rl.data.reading.faults import Findings, broken_continuity, missing_ends, non_finite, outside_spaces
 from offline_rl.data.tools.duplicates import fingerprints, has_few_states
 
 LISTED_PER_KIND = 100
@@ -35,7 +35,8 @@ def validate(path: PathLike | Sequence[PathLike], **options: Unpack[ReadKeywords
         steps, episodes = steps + chunk.dataset.steps, episodes + chunk.dataset.episodes
         for _, problem in (finding for check in all_checks for finding in check(chunk)):
             note(problem)
-    for problem in (*reading.problems, *(doubt for doubt in reading.doubts if doubt.kind == "doubtful end")):
+    doubtful_ends = [each for each in reading.notes if each.kind == "doubtful end"]
+    for problem in (*reading.problems, *reading.failed_checks.values(), *doubtful_ends):
         note(problem)
     listed.sort(key=lambda problem: (problem.kind != "damaged", problem.place))
     return {
@@ -44,7 +45,7 @@ def validate(path: PathLike | Sequence[PathLike], **options: Unpack[ReadKeywords
         "episodes": episodes,
         "counts": dict(counts),
         "faults": [_as_dict(problem) for problem in listed],
-        "warnings": [_as_dict(doubt) for doubt in reading.doubts if doubt.kind != "doubtful end"],
+        "warnings": [_as_dict(each) for each in reading.notes if each not in doubtful_ends],
     }
 
 

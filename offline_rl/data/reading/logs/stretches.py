@@ -36,7 +36,7 @@ def prepared(fragments: Iterable[Fragment], reading: Reading, name: str) -> Iter
             yield from [fragment] if len(log.starts) else []
     if changes := str(reading.changes):
         kept = f"kept {rows:,} rows in {stretches:,} stretches. " if options.takes_whole_files else ""
-        reading.doubt(Place(name), f"changes to {name}", kept + changes[0].upper() + changes[1:])
+        reading.note(Place(name), f"changes to {name}", kept + changes[0].upper() + changes[1:])
     reading.changes = Changes()
 
 
@@ -243,7 +243,7 @@ class _Log:
             and not self.options.horizon
         ):
             message = "no column marks time limits, so flagged ends are terminations. Give a limit with --horizon N"
-            self.reading.doubt(Place(table.fragment.place.file), "doubtful end", message)
+            self.reading.note(Place(table.fragment.place.file), "doubtful end", message)
         if "eps_id" in named:
             batch[f"source_{named['eps_id']}"] = batch[named["eps_id"]]
         batch[named.get("eps_id", "eps_id")] = first_id + self.starts.cumsum() - 1

@@ -1,0 +1,1 @@
+"""Checks of how rows make steps and episodes."""

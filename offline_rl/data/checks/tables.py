@@ -1,0 +1,1 @@
+"""Checks of the cells, labels and times of tables."""
