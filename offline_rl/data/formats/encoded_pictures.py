@@ -1,0 +1,85 @@
+"""Pictures that a file holds as JPEG, PNG, TIFF, WebP or BMP files."""
+
+import io
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from offline_rl.core.batch import Tree
+from offline_rl.core.errors import DataError
+from offline_rl.data.read_options import Limits
+
+SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".webp", ".bmp")
+_FORMATS = ["JPEG", "PNG", "TIFF", "WEBP", "BMP"]  # Pillow hands some others to outside programs
+_SIGNATURE = re.compile(
+    rb"\xff\xd8\xff[\xc0-\xfe]|\x89PNG\r\n\x1a\n|II\*\0|MM\0\*|RIFF....WEBP|BM....\0\0\0\0..\0\0", re.DOTALL
+)
+_SHORTEST_FILE = 50
+
+
+def is_encoded(data: bytes) -> bool:
+    return bool(_SIGNATURE.match(data))
+
+
+def decode(data: bytes, limits: Limits) -> np.ndarray:
+    """`[height, width]` for grey or depth, in the file's own precision, and `[height, width, channels]` for colour."""
+    from PIL import Image
+
+    try:
+        image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        limits.check("unpacked_bytes", 4 * image.width * image.height, "the size of a picture")
+        plain = {"P": "RGB", "CMYK": "RGB", "YCbCr": "RGB", "1": "L"}.get(image.mode)
+        picture = np.asarray(image.convert(plain) if plain else image)
+    except (OSError, SyntaxError, Image.DecompressionBombError):
+        raise DataError(f"a picture is damaged, cut off, or none of {', '.join(_FORMATS)}") from None
+    return picture.astype(picture.dtype.newbyteorder("="), copy=False)
+
+
+def stacked(files: Sequence[bytes], limits: Limits, name: str) -> np.ndarray:
+    """A picture for each row of the column `name`."""
+    first = decode(files[0], limits)
+    limits.check("unpacked_bytes", first.nbytes * len(files), f"the size of the pictures of {name}")
+    pictures = np.empty((len(files), *first.shape), first.dtype)
+    for row, data in enumerate(files):
+        picture = decode(data, limits) if row else first
+        if (picture.shape, picture.dtype) != (first.shape, first.dtype):
+            raise DataError(
+                f"the pictures of {name} change from {first.dtype} {list(first.shape)} to {picture.dtype} "
+                f"{list(picture.shape)}. Save them all in one size and kind"
+            )
+        pictures[row] = picture
+    return pictures
+
+
+def files_in(column: Tree) -> list[bytes] | None:
+    """The cells of a column of pictures: bytes, rows of bytes padded with zeros, or Hugging Face's `{bytes, path}`."""
+    if isinstance(column, dict) and column.keys() == {"bytes", "path"}:
+        column = column["bytes"]
+    if not isinstance(column, np.ndarray) or not column.ndim or not len(column):
+        return None
+    are_rows = column.dtype == np.uint8 and column.ndim == 2 and column.shape[1] >= _SHORTEST_FILE
+    if not are_rows and not (column.ndim == 1 and column.dtype.kind in "OSV"):
+        return None
+    if not all(is_encoded(_as_bytes(cell)) for cell in (column[0], column[-1])):
+        return None
+    if column.dtype.kind == "S":  # NumPy drops the zeros in which such a cell ends
+        column = np.ascontiguousarray(column).view(np.uint8).reshape(len(column), -1)
+    return [_as_bytes(cell) for cell in column]
+
+
+def _as_bytes(cell: Any) -> bytes:
+    cell = cell.get("bytes") if isinstance(cell, dict) else cell
+    if isinstance(cell, np.ndarray) and cell.dtype == np.uint8:
+        return cell.tobytes()
+    return bytes(cell) if isinstance(cell, bytes | np.void) else b""
+
+
+def decoded(column: Tree, limits: Limits, name: str = "") -> Tree:
+    """With pictures wherever it holds encoded ones, at any depth."""
+    if files := files_in(column):
+        return stacked(files, limits, name)
+    if isinstance(column, dict):
+        return {key: decoded(member, limits, f"{name}.{key}".lstrip(".")) for key, member in column.items()}
+    return tuple(decoded(member, limits, name) for member in column) if isinstance(column, tuple) else column
