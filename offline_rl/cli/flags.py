@@ -119,6 +119,7 @@ reading = stacked(
         type=click.Choice(["continuous", "discrete"]),
         help="The kind of the actions, where the values leave it open.",
     ),
+    click.option("--encoding", metavar="NAME", help="Of text files that are not UTF-8, such as cp1251."),
     click.option(
         "--assume",
         metavar="LAYOUT",
@@ -138,7 +139,7 @@ reading = stacked(
 )
 
 READING: tuple[str, ...] = ("columns", "policy", "action_units", "horizon", "episode_per_file", "limits")
-READING += ("time", "dates", "every", "missing", "reward", "actions", "assume")
+READING += ("time", "dates", "every", "missing", "reward", "actions", "encoding", "assume")
 
 writing = stacked(
     click.option(

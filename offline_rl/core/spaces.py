@@ -48,11 +48,27 @@ def leaf_spaces(space: Space) -> list[Any]:
 
 
 def narrowed(whole: Any, keys: Sequence[str]) -> Any:
-    """A Dict space, or a value of one, with only those of `keys` that it has. Anything else stays as it is."""
+    """A Dict space, or a value of one, with only those of `keys` that it has. Anything else stays as it is.
+
+    A key may be a path into nested entries, such as `images.top` or `images/top`.
+    """
     if not keys or not isinstance(whole, Dict | dict):
         return whole
-    kept = {key: member for key, member in whole.items() if key in keys}
+    kept = {}
+    for key, member in whole.items():
+        inner = [path[len(key) + 1 :] for path in keys if path.startswith((f"{key}.", f"{key}/"))]
+        if key in keys:
+            kept[key] = member
+        elif inner and isinstance(member, Dict | dict) and len(part := narrowed(member, inner)):
+            kept[key] = part
     return Dict(kept) if isinstance(whole, Dict) else kept
+
+
+def entry_paths(space: Any) -> list[str]:
+    """The `keys` under which `narrowed` keeps exactly the entries of this space. None, unless it is a Dict."""
+    if not isinstance(space, Dict):
+        return []
+    return [path for key, x in space.items() for path in [f"{key}.{inner}" for inner in entry_paths(x)] or [key]]
 
 
 def flat_size(space: Space) -> int:

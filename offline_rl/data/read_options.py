@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple, SupportsInt, TypedDict
 from offline_rl.core.environments import EnvLike
 from offline_rl.core.errors import DataError, suggestion, warn
 from offline_rl.core.names import Names
+from offline_rl.data import durations
 from offline_rl.data.checks.check import Check
 from offline_rl.data.formula import Formula
 
@@ -22,7 +23,6 @@ CHOICES = {
     "missing": ("refuse", "cut", "hold"),
     "actions": ("continuous", "discrete"),
 }
-_SECONDS = {"ms": 1e-3, "|s|sec(ond)?s?": 1, "m|min(ute)?s?": 60, "h|hrs?|hours?": 3600, "d|days?": 86_400}
 _AXES = ("time-first", "time-second")
 ASSUMPTIONS = (*_AXES, "padded", "autoreset", "previous-action", "terminal", "gymnasium-order", "as-is")
 """What a user may state about a file's layout. `docs/layouts.md` explains each."""
@@ -67,6 +67,7 @@ class ReadKeywords(TypedDict, total=False):
     missing: Literal["refuse", "cut", "hold"]
     reward: str | None
     actions: Literal["continuous", "discrete"] | None
+    encoding: str | None
     salvage: bool
     limits: Limits | Mapping[str, int]
     assume: str | Sequence[str]
@@ -100,6 +101,8 @@ class ReadOptions:
     """A formula over the row's columns."""
     actions: Literal["continuous", "discrete"] | None = None
     """Their kind, where the values leave it open."""
+    encoding: str | None = None
+    """Of text files that are not UTF-8 and have no byte order mark, such as `cp1251`."""
     salvage: bool = False
     """Leave out damaged episodes with a warning, instead of failing."""
     limits: Limits = Limits()
@@ -138,6 +141,10 @@ class ReadOptions:
             raise DataError("--env-arg is for an environment. Name one with --env.")
         if result.horizon is not None and result.horizon < 1:
             raise DataError("--horizon must be at least 1.")
+        try:
+            "".encode(result.encoding or "utf-8")
+        except LookupError:
+            raise DataError(f"--encoding {result.encoding} is unknown. Give a name such as cp1252 or gbk.") from None
         return result
 
     @property
@@ -147,9 +154,7 @@ class ReadOptions:
     @property
     def interval(self) -> tuple[float | None, bool]:
         """`every` as a number, and whether it had a unit and so is in seconds."""
-        found = re.fullmatch(r"([0-9]+\.?[0-9]*)?\s*([a-z]*)", str(self.every).strip().lower())
-        unit = found and next((size for word, size in _SECONDS.items() if re.fullmatch(word, found[2])), None)
-        return (float(found[1] or bool(found[2])) * unit, bool(found[2])) if found and unit else (None, False)
+        return durations.parse(str(self.every))
 
     @property
     def formula(self) -> Formula:

@@ -1,6 +1,7 @@
 """From fragments to datasets of whole episodes, holding a bounded number of steps at a time."""
 
 import bisect
+import dataclasses
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -92,7 +93,7 @@ class Assembler:
             core = layout.widen(self.core or core, core)
             header = fragment.header
             if self.reading.options.env is not None:  # its spaces will replace these
-                header = Header(None, None, header.env_id, header.metadata, header.names)
+                header = dataclasses.replace(header, observation_space=None, action_space=None)
             self.header, self.core = self.header.merged(header) if self.header else header, core
         except DataError as error:
             self.reading.damage(fragment.place, str(error))

@@ -32,7 +32,7 @@ def with_obs_keys(dataset: AnySet, keys: Sequence[str]) -> AnySet:
     """Without the other entries of a Dict observation."""
     if not keys or not isinstance(dataset["obs"], dict):
         return dataset
-    if dataset["obs"].keys().isdisjoint(keys):
+    if not spaces.narrowed(dataset["obs"], keys):
         raise DataError(f"model.obs_keys names none of the observations' entries: {', '.join(dataset['obs'])}.")
     narrow = dataset.with_columns(**{name: spaces.narrowed(dataset[name], keys) for name in ("obs", "new_obs")})
     space = spaces.narrowed(dataset.header.observation_space, keys)
