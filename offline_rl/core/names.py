@@ -13,9 +13,12 @@ class Names:
     """One for each entry, or none. The entry of a text column is the position of its label."""
     labels: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """Of each text column, in the order of their codes."""
+    vectors: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """Of vectors within the observation or the action: by a path such as `obs.state`, or by the column `x` that the
+    entries `x[0]`, `x[1]`, ... come from. A format's reader gives them by its own columns."""
 
     def __bool__(self) -> bool:
-        return bool(self.obs or self.actions)
+        return bool(self.obs or self.actions or self.vectors)
 
     @property
     def obs_sources(self) -> list[tuple[str, str | None]]:
@@ -35,10 +38,14 @@ class Names:
         return Names(tuple(entry for group in entries for entry in group), tuple(actions), used)
 
     def to_json(self) -> dict[str, Any]:
-        labels = {column: list(labels) for column, labels in self.labels.items()}
-        return {"obs": list(self.obs), "actions": list(self.actions)} | ({"labels": labels} if labels else {})
+        optional = {"labels": self.labels, "vectors": self.vectors}
+        listed = {part: {key: list(names) for key, names in each.items()} for part, each in optional.items() if each}
+        return {"obs": list(self.obs), "actions": list(self.actions)} | listed
 
     @staticmethod
     def from_json(data: Mapping[str, Any]) -> "Names":
         obs, actions = (tuple(map(str, data.get(part, ()))) for part in ("obs", "actions"))
-        return Names(obs, actions, {column: tuple(map(str, x)) for column, x in data.get("labels", {}).items()})
+        labels, vectors = (
+            {key: tuple(map(str, names)) for key, names in data.get(part, {}).items()} for part in ("labels", "vectors")
+        )
+        return Names(obs, actions, labels, vectors)

@@ -1,16 +1,42 @@
 """Bringing steps whose columns have names into one order, and their labels to the same codes."""
 
 import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box, Discrete, MultiDiscrete, Space
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Space
 
-from offline_rl.core.batch import Batch
-from offline_rl.core.errors import DataError, warn
+from offline_rl.core.batch import Batch, Tree, named_leaves, with_leaves
+from offline_rl.core.errors import DataError
 from offline_rl.core.names import Names
-from offline_rl.data.column_names import simplified
+from offline_rl.data.checks.agreement import Agreement
+from offline_rl.data.column_names import Recipe, simplified
 from offline_rl.data.header import Header
+
+_PARTS = ("obs", "actions")
+
+
+def common(sets: Sequence[tuple[Batch, Header]]) -> Names:
+    """In the order of the first set that has any, with the labels of all. Sets that do not agree are refused."""
+    names, agreement = functools.reduce(including, (header for _, header in sets), Names()), Agreement()
+    if len({(header.rate, bool(header.names.obs), bool(header.names.actions)) for _, header in sets}) > 1:
+        for number, (batch, own) in enumerate(sets, 1):
+            rows, _ = align(batch.select(*_PARTS).rows(slice(None, None, batch.count // 256 + 1)), own, names)
+            for check, facts in agreement.conflicts(rows, own.rate, own.names, names, f"dataset {number}"):
+                if not own.joins_as_is:
+                    raise DataError(f"dataset {number}: {check.refusal(**facts)}")
+    return names
+
+
+def including(names: Names, header: Header) -> Names:
+    try:
+        return united(names, header.names)
+    except DataError:
+        if header.joins_as_is:
+            return names
+        raise
 
 
 def united(first: Names, second: Names) -> Names:
@@ -25,7 +51,10 @@ def united(first: Names, second: Names) -> Names:
                 raise DataError(f"'{name}' holds text in one place and numbers in another. Correct the cells")
             if name in labels and not set(second.labels[other]) <= set(labels[name]):
                 labels[name] = tuple(sorted({*labels[name], *second.labels[other]}))
-    return Names.of_columns(first.obs_columns or second.obs_columns, list(first.actions or second.actions), labels)
+    for key in first.vectors.keys() & second.vectors.keys():
+        _counterparts(first.vectors[key], second.vectors[key], f"entries of {key}")
+    both = Names.of_columns(first.obs_columns or second.obs_columns, list(first.actions or second.actions), labels)
+    return dataclasses.replace(both, vectors=second.vectors | first.vectors)
 
 
 def align(batch: Batch, header: Header, names: Names) -> tuple[Batch, Header]:
@@ -33,15 +62,19 @@ def align(batch: Batch, header: Header, names: Names) -> tuple[Batch, Header]:
     own = header.names
     if own == names or not names:
         return batch, header
-    both, batch = united(names, own), Batch(batch)
+    try:
+        both, batch = united(names, own), Batch(batch)
+    except DataError:
+        if not header.joins_as_is or own.labels:
+            raise
+        return align(batch, dataclasses.replace(header, names=Names()), names)
     for column, known in names.labels.items():
         if unknown := [label for label in both.labels[column] if label not in known]:
             raise DataError(f"'{column}' holds '{unknown[0]}', which is not among its labels: {', '.join(known)}")
-    for part in ("obs", "actions"):
-        if (wanted := getattr(both, part)) and not getattr(own, part):
-            if width(batch[part]) != len(wanted):
-                raise DataError(f"its {part} have no names, and are not the {len(wanted)} of {', '.join(wanted)}")
-            warn(f"Some of the {part} have no names. They are taken to be {', '.join(wanted)}, in this order.")
+    for part in _PARTS:
+        if (wanted := getattr(both, part)) and not getattr(own, part) and width(batch[part]) != len(wanted):
+            raise DataError(f"its {part} have no names, and are not the {len(wanted)} of {', '.join(wanted)}")
+    batch, header = _with_vectors_in_order(batch, header, both)
     observation_space, action_space = header.observation_space, header.action_space
     if own.obs and own.obs != both.obs:
         theirs = _counterparts(both.obs_columns, own.obs_columns, "obs")
@@ -66,6 +99,59 @@ def align(batch: Batch, header: Header, names: Names) -> tuple[Batch, Header]:
     return batch, dataclasses.replace(header, **changed)  # type: ignore[arg-type]
 
 
+def _with_vectors_in_order(batch: Batch, header: Header, names: Names) -> tuple[Batch, Header]:
+    own = header.names
+    for key, entries in own.vectors.items():
+        part, path, start, size = _place_of(key, own, batch)
+        if entries == names.vectors[key] or not part:
+            continue
+        theirs = _counterparts(names.vectors[key], entries, key)
+        order = list(range(size))
+        order[start : start + len(entries)] = [start + entries.index(name) for name in theirs.values()]
+        for column in batch.keys() & {part, f"new_{part}"}:
+            members = (x[:, order] if name == path else x for name, x in named_leaves(batch[column], part))
+            batch[column] = with_leaves(batch[column], members)
+        field = "observation_space" if part == "obs" else "action_space"
+        changed: dict[str, Any] = {field: _reordered_within(getattr(header, field), part, path, order)}
+        header = dataclasses.replace(header, **changed)
+    return batch, header
+
+
+def _place_of(key: str, names: Names, batch: Batch) -> tuple[str, str, int, int]:
+    """Of a named vector: its column, its leaf's path, its first entry there and the leaf's width, or else blanks."""
+    size = len(names.vectors[key])
+    for part in _PARTS:
+        if f"{key}[0]" in (entries := getattr(names, part)):
+            return part, part, entries.index(f"{key}[0]"), len(entries)
+        if any(path == key and x.shape[1:] == (size,) for path, x in named_leaves(batch[part], part)):
+            return part, key, 0, size
+    return "", "", 0, 0
+
+
+def restated(names: Names, stated: Names, recipes: Mapping[str, Recipe], batch: Batch) -> Names:
+    """With what a format calls the entries of its own columns, for those that `recipes` made into ours."""
+    if not stated.vectors:
+        return names
+    found = {}
+    for part in _PARTS:
+        for path, column in _origins(recipes.get(part, {}), batch[part], part).items():
+            inside = (key for key in stated.vectors if f"{key}.".startswith(f"{column}."))
+            found |= {path + key.removeprefix(column): stated.vectors[key] for key in inside}
+    whole = {part: getattr(names, part) or entries for part in _PARTS if (entries := found.pop(part, None))}
+    side_by_side = {key: x for key, x in stated.vectors.items() if f"{key}[0]" in names.obs + names.actions}
+    return Names(whole.get("obs", names.obs), whole.get("actions", names.actions), names.labels, found | side_by_side)
+
+
+def _origins(recipe: Recipe, made: Tree, path: str) -> dict[str, str]:
+    """By its path in `made`, the file's column that each member is."""
+    if isinstance(recipe, dict):
+        return {k: x for key in recipe for k, x in _origins(recipe[key], made[key], f"{path}.{key}").items()}
+    if isinstance(recipe, list):  # kept apart in a Dict, under the ends of their names
+        ends = [name for name, _ in named_leaves(made, path) if name != path]
+        return {end: name for end in ends for name in recipe if f".{name}".endswith(end.removeprefix(path))}
+    return {path: recipe}
+
+
 def labelled_space(names: Names) -> Space | None:
     """Of actions that are text, whether or not each label occurs."""
     if not names.actions or not all(name in names.labels for name in names.actions):
@@ -81,22 +167,31 @@ def width(column: Any) -> int | None:
 
 def still_fitting(header: Header, batch: Batch) -> Header:
     """Without the names of a column that has been given another shape."""
-    names = header.names
+    if not (names := header.names):
+        return header
     obs = names.obs_columns if len(names.obs) == width(batch["obs"]) else []
     actions = list(names.actions) if len(names.actions) == width(batch["actions"]) else []
-    return dataclasses.replace(header, names=Names.of_columns(obs, actions, names.labels)) if names else header
+    kept = dataclasses.replace(Names.of_columns(obs, actions, names.labels), vectors=names.vectors)
+    vectors = {key: entries for key, entries in names.vectors.items() if _place_of(key, kept, batch)[0]}
+    return dataclasses.replace(header, names=dataclasses.replace(kept, vectors=vectors))
 
 
-def _counterparts(ours: list[str], theirs: list[str], part: str) -> dict[str, str]:
+def _counterparts(ours: Sequence[str], theirs: Sequence[str], part: str) -> dict[str, str]:
     """For each of our names, their spelling of it."""
     spellings = {simplified(name): name for name in theirs} | {name: name for name in theirs}
     found = {name: spellings.get(name) or spellings.get(simplified(name), "") for name in ours}
     if len(ours) != len(theirs) or set(found.values()) != set(theirs):
         raise DataError(
             f"the {part} are named {', '.join(theirs)} here, but {', '.join(ours)} elsewhere. "
-            "Choose the same columns with --map, or rename them"
+            "Choose the same columns with --map, or rename them. If they mean the same, in order, use --assume as-is"
         )
     return found
+
+
+def _reordered_within(space: Any, path: str, wanted: str, order: list[int]) -> Any:
+    if isinstance(space, Dict):
+        return Dict([(key, _reordered_within(x, f"{path}.{key}", wanted, order)) for key, x in space.spaces.items()])
+    return _reordered(space, order) if path == wanted else space
 
 
 def _reordered(space: Any, order: list[int]) -> Space | None:

@@ -1,6 +1,8 @@
 """What a dataset knows about itself, and the description in which our files store that."""
 
-from dataclasses import dataclass, field
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gymnasium.spaces import Space
@@ -9,6 +11,7 @@ from offline_rl.core import spaces
 from offline_rl.core.errors import DataError
 from offline_rl.core.names import Names
 from offline_rl.data import layout, objects
+from offline_rl.data.checks.agreement import RATE_TOLERANCE
 
 FORMAT_VERSION = 1
 PICTURES_VERSION = 2
@@ -25,6 +28,25 @@ class Header:
     env_id: str | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
     names: Names = field(default_factory=Names)
+    rate: float | None = None
+    """Steps a second, where the format states it."""
+    has_end_flags: bool = True
+    """Otherwise the format lists its episodes instead, and one without a flag is not unfinished."""
+    joins_as_is: bool = field(default=False, compare=False)
+    """Whether it was read with `--assume as-is`, which also holds when it is joined later. Files do not keep this."""
+
+    @property
+    def env_settings(self) -> Any:
+        """The keywords and wrappers with which its environment was made, in a form that can be compared."""
+        return objects.encode([self.metadata.get(key) or None for key in ("env_args", "env_wrappers")])
+
+    def facts(self) -> dict[str, Any]:
+        """What its format stated besides names, as JSON."""
+        return ({"rate": self.rate} if self.rate else {}) | ({} if self.has_end_flags else {"has_end_flags": False})
+
+    def with_facts(self, facts: Mapping[str, Any]) -> "Header":
+        rate = float(facts["rate"]) if facts.get("rate") else None
+        return replace(self, rate=rate, has_end_flags=bool(facts.get("has_end_flags", True)))
 
     def merged(self, other: "Header") -> "Header":
         """The header of two sets of episodes together. What they disagree on is dropped, unless it is a space."""
@@ -36,14 +58,26 @@ class Header:
             if ours is not None and theirs is not None and ours != theirs:
                 raise DataError(f"the {name} changes from {ours} to {theirs}. Name the one to use with --env")
             both.append(theirs if ours is None else ours)
-        names = max(self.names, other.names, key=lambda own: len(own.obs) + len(own.actions))  # they are aligned
+        names = max(self.names, other.names, key=lambda own: len(own.obs + own.actions) + len(own.vectors))
         ids = {self.env_id, other.env_id} - {None}
         agreed = {
             key: value
             for key, value in (other.metadata | self.metadata).items()
             if objects.encode(other.metadata.get(key, value)) == objects.encode(value)
         }
-        return Header(both[0], both[1], ids.pop() if len(ids) == 1 else None, agreed, names)
+        if self.env_id and other.env_id and (self.env_id, self.env_settings) != (other.env_id, other.env_settings):
+            agreed["env_varies"] = True
+        rate = self.rate or other.rate
+        return Header(
+            both[0],
+            both[1],
+            ids.pop() if len(ids) == 1 else None,
+            agreed,
+            names,
+            rate if rate and math.isclose(rate, other.rate or rate, rel_tol=RATE_TOLERANCE) else None,
+            self.has_end_flags and other.has_end_flags,
+            self.joins_as_is and other.joins_as_is,
+        )
 
 
 def describe(header: Header, inferred: tuple[Space, Space], columns: layout.Layout) -> dict[str, Any]:
@@ -59,6 +93,7 @@ def describe(header: Header, inferred: tuple[Space, Space], columns: layout.Layo
         "columns": layout.to_json(columns)["dict"],
         "metadata": objects.encode(header.metadata),
         **({"names": header.names.to_json()} if header.names else {}),
+        **header.facts(),
     }
 
 
@@ -72,7 +107,8 @@ def parse(description: Any) -> tuple[Header, layout.Layout]:
             both = [spaces.from_json(description[name]) for name in ("observation_space", "action_space")]
         env_id, metadata = description["env_id"], dict(objects.decode(description["metadata"]))
         names = Names.from_json(description.get("names", {}))
-        return Header(both[0], both[1], None if env_id is None else str(env_id), metadata, names), columns
+        header = Header(both[0], both[1], None if env_id is None else str(env_id), metadata, names)
+        return header.with_facts(description), columns
     except DataError:
         raise
     except Exception as error:

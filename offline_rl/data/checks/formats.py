@@ -1,1 +1,48 @@
 """Checks of files against what their format states, and of files against each other."""
+
+from offline_rl.data.checks.check import Check
+
+UNREAD_FILE = Check(
+    "unread file",
+    "A folder or an archive holds a broken link, or a file that may hold steps and that no format reads.",
+    "it may hold steps, but cannot be read: {reason}",
+    "If it holds none, move it away, name the other files with a pattern such as 'FOLDER/*.csv', or use --assume as-is",
+)
+MISSING_CHUNK = Check(
+    "missing chunk",
+    "A Zarr array lacks a chunk, and the stored rows around it do not hold the fill value that it would be read as.",
+    "the chunk of {array} at row {row:,} is missing, and the stored rows give no sign that it held only {fill}",
+    "Copy the store again. If it did hold only that, use --assume as-is",
+)
+STATED_COUNTS = Check(
+    "stated counts",
+    "A LeRobot dataset's tables hold other episodes or lengths than its `meta` folder lists.",
+    "the dataset is incomplete or was edited: it lists {listed}, but its tables hold {found}",
+    "Copy or download it again. To read the rows that are there, use --assume as-is",
+)
+MISSING_CAMERAS = Check(
+    "missing cameras",
+    "A LeRobot dataset lists cameras, and has none of their videos or images.",
+    "it was copied without its videos or images, so it lacks {cameras}",
+    "Copy or download them. To go without, use --map obs=observation.state",
+)
+MULTI_STEP = Check(
+    "multi-step",
+    "The column `steps_to_next_obs`, which TorchRL's `MultiStep` adds, is above 1.",
+    "its rows are not single steps: TorchRL's MultiStep has summed their rewards, and moved their next observations "
+    "up to {steps} steps ahead (steps_to_next_obs)",
+    "Save the steps without MultiStep, and train with --set n_step={steps}. To clone from them, use --assume as-is",
+)
+RATES = Check(
+    "rates differ",
+    "Datasets that are joined state rates that differ by more than 1%.",
+    "it has {rate:g} steps a second (fps), and other data has {other:g}, so an action does not mean the same in both",
+    "Bring them to one rate with --time timestamp --every {slowest:g}s, or join them with --assume as-is",
+)
+ORDER = Check(
+    "order of entries",
+    "Data without names is joined to named data, and its entries have each other's ranges instead of their own.",
+    "the {part} of {source} have no names, and their ranges contradict the order {names}: entry {entry} is about "
+    "{median:.4g}, like '{like}' and unlike '{unlike}'",
+    "Put the entries in that order, or give them names with --map. If the order is right, use --assume as-is",
+)
