@@ -5,7 +5,7 @@ import itertools
 import json
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -26,8 +26,10 @@ from offline_rl.data.writing import ownership, saving
 class _Log:
     """A file to which a record is added whole or not at all."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, as_private_as: list[Path]) -> None:
+        is_new = not path.exists()
         self.file = path.open("ab", buffering=0)
+        files.copy_access(as_private_as if is_new else [], path, also=0o600)
         self.size = path.stat().st_size
 
     def add(self, record: bytes) -> None:
@@ -52,7 +54,9 @@ class _Log:
 class _File:
     """Plain JSON Lines grows in place. The other formats grow in a journal, which `close` folds in."""
 
-    def __init__(self, path: Path, file_format: str) -> None:
+    def __init__(self, path: Path, file_format: str, beside: Sequence[Path] = ()) -> None:
+        """A new file gets the permissions of those `beside` it."""
+        self.beside = beside
         self.path, self.format, self.journal = path, file_format, journal.path_for(path)
         self.in_place = file_format in ("jsonl", "json")
         self.log: _Log | None = None
@@ -74,7 +78,7 @@ class _File:
         self.journal.unlink(missing_ok=True)
 
     def add(self, episode: EpisodeSet) -> None:
-        self.log = self.log or _Log(self.path if self.in_place else self.journal)
+        self.log = self.log or _Log(self.path if self.in_place else self.journal, [self.path, *self.beside])
         if self.in_place:
             self.log.add(b"".join(jsonl.encode(episode)))
         else:
@@ -93,6 +97,7 @@ class _File:
         if first := next(datasets, None):
             with files.replacing(self.path) as partial:
                 saving.WRITERS[self.format](itertools.chain([first], datasets), partial)
+                files.copy_access([self.journal], partial)
         self.journal.unlink()
 
 
@@ -127,7 +132,8 @@ class Appender:
                 self.path.mkdir(parents=True, exist_ok=True)
                 self._old_shards = _replaceable_shards(self.path) if overwrite else []
                 lock.enter_context(ownership.writing_shards(self.path, writer))
-                self._file = _File(self.path / next(self._names), self.format)
+                shards = list(self.path.glob("output-*"))
+                self._file = _File(self.path / next(self._names), self.format, shards)
             else:
                 lock.enter_context(ownership.writing_alone(self.path))
                 self._file = _File(self.path, self.format)
@@ -149,6 +155,8 @@ class Appender:
                     raise DataError("it records no spaces. Convert it first, with --env")
                 if None not in (dataset.env_id, header.env_id) and dataset.env_id != header.env_id:
                     raise DataError(f"it was recorded in {dataset.env_id}, not {header.env_id}")
+                if dataset.env_id and header.env_id and dataset.header.env_settings != header.env_settings:
+                    raise DataError("it was recorded with other keywords or wrappers of the environment")
                 if (dataset.observation_space, dataset.action_space) != (header.observation_space, header.action_space):
                     raise DataError(f"its spaces are {dataset.observation_space} and {dataset.action_space}")
             except DataError as error:
@@ -179,7 +187,7 @@ class Appender:
                     self._old_shards.pop().unlink(missing_ok=True)
             if self.is_folder and self._file.size >= self.shard_bytes:
                 self._file.close()
-                self._file = _File(self.path / next(self._names), self.format)
+                self._file = _File(self.path / next(self._names), self.format, [self._file.path])
         if self._all_finite and (fault := _not_finite(episode)):
             self._all_finite = False
             warn(

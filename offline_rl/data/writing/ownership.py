@@ -77,6 +77,7 @@ def foreign_entries(folder: Path) -> list[Path]:
     """What a folder holds besides our shards, or a Minari dataset of our writing."""
     ours = minari.written_files(folder)
     entries = [*folder.iterdir(), *((folder / "data").iterdir() if ours else ())]
+    entries = [entry for entry in entries if not (entry.is_file() and files.is_left_by_a_file_manager(entry.name))]
     return sorted(
         entry for entry in entries if not (entry in ours or _SCRATCH.fullmatch(entry.name) or is_shard(entry))
     )

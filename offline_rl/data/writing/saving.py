@@ -78,6 +78,8 @@ def write(
         with ownership.writing_alone(local):
             _check_replaceable(local, overwrite, is_folder or file_format == "minari")
             with files.replacing(local) as partial:
+                if is_folder or file_format == "minari":
+                    partial.mkdir(0o700 if local.exists() else 0o777)  # until it gets the mode of what it replaces
                 if is_folder:
                     _write_shards(_not_empty(datasets), partial, file_format, shard_bytes or SHARD_BYTES)
                 else:
@@ -130,7 +132,6 @@ def _write_shards(datasets: Iterator[EpisodeSet], folder: Path, file_format: str
             written += step_bytes * dataset.steps
             yield from ((shard, dataset.select(shards == shard)) for shard in np.unique(shards))
 
-    folder.mkdir()
     names = ownership.shard_names(ownership.new_writer(), file_format)
     for name, (_, parts) in zip(names, itertools.groupby(numbered_parts(), lambda part: part[0])):
         WRITERS[file_format]((part for _, part in parts), folder / name)
