@@ -1,10 +1,15 @@
 """What robots' formats share: their pictures are observed, unless `--map obs=...` chooses otherwise."""
 
+import contextlib
+import dataclasses
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
-from offline_rl.core.batch import Tree, leaves
-from offline_rl.data import column_names
+from offline_rl.core.batch import Batch, Tree, leaves
+from offline_rl.core.errors import DataError
+from offline_rl.data import column_names, layout
+from offline_rl.data.formats import encoded_pictures
+from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.formats.limited import nested
 from offline_rl.data.layout import leaf_of
 from offline_rl.data.read_options import Reading
@@ -18,6 +23,29 @@ def wanted(pictures: Iterable[str], others: Iterable[str], reading: Reading) -> 
     recipes = column_names.recipes([*others, *pictures], mapping)
     named = column_names.sources({ours: recipes[ours] for ours in mapping})
     return [name for name in pictures if name in named]
+
+
+def with_pictures_decoded(fragment: Fragment, reading: Reading) -> Iterator[Fragment]:
+    """In parts that will fit in memory, unless it is one episode. Cameras that `--map obs=` leaves out stay encoded."""
+    batch, mapping = fragment.batch, reading.options.columns
+    names = [name for name, column in batch.items() if encoded_pictures.are_in(column)]
+    if names and "obs" in mapping:
+        with contextlib.suppress(DataError):  # a path into nested columns
+            roles = column_names.roles(batch, mapping)
+            names = [name for name in names if roles[name] in column_names.VECTORS]
+    if not names:
+        yield fragment
+        return
+
+    def decoded(rows: slice) -> Batch:
+        part = batch.rows(rows)
+        return Batch(part | {name: encoded_pictures.decoded(part[name], reading.limits, name) for name in names})
+
+    is_whole = fragment.is_episode or fragment.numbers is None or not all(hasattr(x, "ndim") for x in leaves(batch))
+    size = batch.count if is_whole else max(reading.part_bytes // layout.size_in_bytes(decoded(slice(1))), 1)
+    for rows in (slice(start, start + size) for start in range(0, batch.count, size)):
+        numbers = None if fragment.numbers is None else fragment.numbers[rows]
+        yield dataclasses.replace(fragment, batch=decoded(rows), numbers=numbers)
 
 
 def observed_names(pictures: list[str], others: Iterable[str], reading: Reading) -> dict[str, str]:

@@ -53,33 +53,35 @@ def stacked(files: Sequence[bytes], limits: Limits, name: str) -> np.ndarray:
     return pictures
 
 
-def files_in(column: Tree) -> list[bytes] | None:
-    """The cells of a column of pictures: bytes, rows of bytes padded with zeros, or Hugging Face's `{bytes, path}`."""
+def _cells(column: Tree) -> np.ndarray | None:
+    """Of a column of pictures: bytes, rows of bytes padded with zeros, or Hugging Face's `{bytes, path}`."""
     if isinstance(column, dict) and column.keys() == {"bytes", "path"}:
         column = column["bytes"]
     if not isinstance(column, np.ndarray) or not column.ndim or not len(column):
         return None
     are_rows = column.dtype == np.uint8 and column.ndim == 2 and column.shape[1] >= _SHORTEST_FILE
-    if not are_rows and not (column.ndim == 1 and column.dtype.kind in "OSV"):
+    if not are_rows and not (column.ndim == 1 and column.dtype == object):
         return None
-    if not all(is_encoded(_as_bytes(cell)) for cell in (column[0], column[-1])):
-        return None
-    if column.dtype.kind == "S":  # NumPy drops the zeros in which such a cell ends
-        column = np.ascontiguousarray(column).view(np.uint8).reshape(len(column), -1)
-    return [_as_bytes(cell) for cell in column]
+    return column if is_encoded(_as_bytes(column[0])) and is_encoded(_as_bytes(column[-1])) else None
+
+
+def are_in(column: Tree) -> bool:
+    members = column.values() if isinstance(column, dict) else column if isinstance(column, tuple) else ()
+    return _cells(column) is not None or any(map(are_in, members))
 
 
 def _as_bytes(cell: Any) -> bytes:
     cell = cell.get("bytes") if isinstance(cell, dict) else cell
     if isinstance(cell, np.ndarray) and cell.dtype == np.uint8:
         return cell.tobytes()
-    return bytes(cell) if isinstance(cell, bytes | np.void) else b""
+    # NumPy's strings of one length drop the zeros in which a file ends.
+    return bytes(cell) + bytes(16) if isinstance(cell, bytes | np.void) else b""
 
 
 def decoded(column: Tree, limits: Limits, name: str = "") -> Tree:
     """With pictures wherever it holds encoded ones, at any depth."""
-    if files := files_in(column):
-        return stacked(files, limits, name)
+    if (cells := _cells(column)) is not None:
+        return stacked([_as_bytes(cell) for cell in cells], limits, name)
     if isinstance(column, dict):
         return {key: decoded(member, limits, f"{name}.{key}".lstrip(".")) for key, member in column.items()}
     return tuple(decoded(member, limits, name) for member in column) if isinstance(column, tuple) else column

@@ -16,7 +16,7 @@ from offline_rl.core.errors import DataError
 from offline_rl.core.imports import optional
 from offline_rl.data import column_names
 from offline_rl.data.episode_set import EpisodeSet
-from offline_rl.data.formats import buffers, flat, limited, records, values
+from offline_rl.data.formats import buffers, encoded_pictures, flat, limited, records, values
 from offline_rl.data.formats.array_columns import Column
 from offline_rl.data.formats.fragments import Fragment, check_lengths
 from offline_rl.data.formats.source import Source
@@ -95,7 +95,10 @@ def load(node: Any, limits: Limits, depth: int = 0) -> Tree:
 
 
 def _readable(node: Any) -> Any:
-    return node.asstr(errors="replace") if optional("h5py", "hdf5").check_string_dtype(node.dtype) else node
+    if not optional("h5py", "hdf5").check_string_dtype(node.dtype):
+        return node
+    holds_pictures = node.ndim == 1 and len(node) and encoded_pictures.is_encoded(bytes(node[0]))
+    return node if holds_pictures else node.asstr(errors="replace")
 
 
 def read(source: Source, reading: Reading) -> Iterator[Fragment]:
@@ -176,7 +179,7 @@ def _robomimic(demos: dict[str, Any], top: dict[str, Any], file: str, reading: R
             raise DataError(
                 "it has simulator states but no observations. Extract those with robomimic, or use --map obs=states"
             )
-        batch = Batch({name: column for name, column in batch.items() if leaves(column)})
+        batch = _per_step(batch, place, reading)
         check_lengths(batch)
         if splits:
             batch["split"] = object_column([",".join(name for name in splits if demo in splits[name])] * batch.count)
@@ -186,12 +189,31 @@ def _robomimic(demos: dict[str, Any], top: dict[str, Any], file: str, reading: R
         yield Fragment(batch, place, is_episode=True, header=header)
 
 
+def _per_step(batch: Batch, place: Place, reading: Reading) -> Batch:
+    """Without extra arrays of other lengths, such as a camera's calibration."""
+    roles = column_names.roles(column_names.reached(batch, reading.options.columns), reading.options.columns)
+    core = [name for name in batch if roles[name] in column_names.ALIASES and roles[name] != "infos"]
+    steps = [leaf.shape[:1] for name in core if roles[name] == "actions" for leaf in leaves(batch[name])][:1]
+
+    def kept(column: Tree, path: str) -> Tree:
+        if isinstance(column, dict):
+            members = {key: kept(member, f"{path}/{key}") for key, member in column.items()}
+            return {key: member for key, member in members.items() if leaves(member)}
+        if all([leaf.shape[:1]] == steps for leaf in leaves(column)):
+            return column
+        reading.note(Place(place.file), f"left out {path}", f"{path} does not have a row per step, and is left out")
+        return {}
+
+    columns = {name: x if name in core or not steps else kept(x, name) for name, x in batch.items()}
+    return Batch({name: column for name, column in columns.items() if leaves(column)})
+
+
 def write(datasets: Iterable[EpisodeSet], path: Path) -> None:
     """D4RL's layout."""
-    names, datasets = limited.names_of(datasets)
+    header, datasets = limited.header_of(datasets)
     with created(path) as root:
-        if names:
-            root.attrs[limited.NAMES_KEY] = json.dumps(names.to_json())
+        if stated := limited.stated(header):
+            root.attrs[limited.NAMES_KEY] = json.dumps(stated)
         for arrays in limited.flat_arrays(datasets, "D4RL's HDF5"):
             for name, array in arrays.items():
                 if name not in root:

@@ -1,9 +1,9 @@
 """LeRobot's folders: `meta/info.json`, the steps in Parquet under `data/`, and each camera's frames in videos."""
 
+import collections
 import contextlib
 import copy
 import dataclasses
-import io
 import json
 import math
 from collections.abc import Iterator
@@ -11,13 +11,21 @@ from typing import Any
 
 import numpy as np
 
-from offline_rl.core.batch import Batch, Tree
+from offline_rl.core.batch import Batch, Tree, object_column, take
 from offline_rl.core.errors import DataError
-from offline_rl.data.formats import cameras, parquet
+from offline_rl.core.names import Names
+from offline_rl.data import column_names
+from offline_rl.data.checks.formats import MISSING_CAMERAS, STATED_COUNTS
+from offline_rl.data.formats import cameras, encoded_pictures, parquet
 from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.formats.source import Source
 from offline_rl.data.formats.video import Video
-from offline_rl.data.read_options import Limits, Place, Reading
+from offline_rl.data.header import Header
+from offline_rl.data.read_options import Place, Reading
+
+Listed = dict[int, dict[str, Any]]
+"""By its index, what `meta` says of each episode or task."""
+_MILLIMETRES = 1000
 
 
 def members(source: Source, found: list[Source]) -> list[Source]:
@@ -28,42 +36,116 @@ def members(source: Source, found: list[Source]) -> list[Source]:
 
 
 def read(source: Source, parts: list[Source], reading: Reading) -> Iterator[Fragment]:
-    info = json.loads(source.read(reading.limits))
+    info, place = json.loads(source.read(reading.limits)), Place(source.name)
     files = {part.path.relative_to(source.path.parent.parent).as_posix(): part for part in parts}
-    features = info["features"]
+    features, episodes, tasks = info["features"], _listed("episode", files, reading), _listed("task", files, reading)
+    tables = {name: file for name, file in files.items() if name.startswith("data/") and name.endswith(".parquet")}
+    known = ("meta/", "videos/", "images/", "README", "LICENSE")
+    if others := [name for name in files if not (name in tables or name.startswith(known) or name.endswith(".mp4"))]:
+        listed = ", ".join(others[:10]) + (", ..." if others[10:] else "")
+        reading.note(place, f"beside {source.name}", f"these are not in LeRobot's layout, and are left out: {listed}")
+    lengths = _lengths(list(tables.values()), reading)
+    _check_counts(info, episodes, lengths, place, reading)
     pictures = [name for name, feature in features.items() if feature["dtype"] in ("video", "image")]
-    with contextlib.closing(_Videos(info, files, reading)) as videos:
-        for fragment in _tables(files, reading):
-            table = fragment.batch.without(*pictures)
+    unmapped = copy.copy(reading)  # --map may name cameras, which the tables lack
+    unmapped.options = dataclasses.replace(reading.options, columns={})
+    with contextlib.closing(_Videos(info, files, episodes, lengths, reading)) as videos:
+        for fragment in (fragment for file in tables.values() for fragment in parquet.read(file, unmapped)):
+            table = _with_tasks(fragment.batch.without(*pictures), tasks, reading)
             table = Batch({name: _shaped(x, features.get(name, {}).get("shape")) for name, x in table.items()})
             wanted = cameras.wanted(pictures, table, reading)
-            absent = [name for name in wanted if not (_has_images(fragment.batch.get(name)) or videos.came_along)]
+            in_table = [name for name in wanted if encoded_pictures.are_in(fragment.batch.get(name))]
+            absent = [name for name in wanted if not (name in in_table or videos.came_along)]
             if absent and "obs" not in reading.options.columns:
-                message = f"it was copied without its videos or images, so these are left out: {', '.join(absent)}"
-                reading.note(Place(source.name), "left out", message)
-                wanted = [name for name in wanted if name not in absent]
+                reading.refuse(MISSING_CAMERAS, place, cameras=", ".join(absent))
+                wanted = in_table
             names = cameras.observed_names(wanted, table, reading)
+            header = _header(info, table, names)
             row_bytes = sum(math.prod(features[name]["shape"]) for name in wanted)
             rows = max(reading.part_bytes // row_bytes, 1) if wanted else table.count
             for part in (slice(start, start + rows) for start in range(0, table.count, rows)):
                 batch = table.rows(part)
                 for name in wanted:
-                    if _has_images(fragment.batch.get(name)):
-                        cells = fragment.batch[name]["bytes"][part]
-                        batch[name] = np.stack([_image(cell, reading.limits) for cell in cells])
+                    if name in in_table:
+                        batch[name] = _images(take(fragment.batch[name], part), name, features[name], reading)
                     else:
                         batch[name] = videos.frames(name, batch)
                 numbers = None if fragment.numbers is None else fragment.numbers[part]
                 renamed = Batch({names.get(name, name): column for name, column in batch.items()})
-                yield dataclasses.replace(fragment, batch=renamed, numbers=numbers)
+                yield dataclasses.replace(fragment, batch=renamed, numbers=numbers, header=header)
 
 
-def _tables(files: dict[str, Source], reading: Reading) -> Iterator[Fragment]:
-    unmapped = copy.copy(reading)  # --map may name cameras, which the tables lack
-    unmapped.options = dataclasses.replace(reading.options, columns={})
+def _listed(kind: str, files: dict[str, Source], reading: Reading) -> Listed:
+    """From JSON Lines in version 2, and from Parquet in version 3."""
+    rows = []
     for name, file in files.items():
-        if name.startswith("data/") and name.endswith(".parquet"):
-            yield from parquet.read(file, unmapped)
+        if name == f"meta/{kind}s.jsonl":
+            rows += [json.loads(line) for line in file.read(reading.limits).splitlines() if line.strip()]
+        elif name == f"meta/{kind}s.parquet" or (name.startswith(f"meta/{kind}s/") and name.endswith(".parquet")):
+            with parquet.open_tables(file, reading) as (schema, tables):
+                keys = [key for key in schema.names if not key.startswith("stats/")]
+                rows += [row for table in tables for row in table.select(keys).to_pylist()]
+    return {row[f"{kind}_index"]: row for row in rows}
+
+
+def _lengths(tables: list[Source], reading: Reading) -> collections.Counter[int]:
+    """The rows of each episode, counted before any video is decoded."""
+    lengths = collections.Counter[int]()
+    for file in tables:
+        with parquet.open_tables(file, reading, ["episode_index"]) as (schema, parts):
+            for part in parts if "episode_index" in schema.names else ():
+                lengths.update(np.ravel(part["episode_index"].to_pylist()).tolist())
+    return lengths
+
+
+def _check_counts(
+    info: dict[str, Any], episodes: Listed, lengths: collections.Counter[int], place: Place, reading: Reading
+) -> None:
+    stated = {number: row["length"] for number, row in episodes.items() if "length" in row}
+    count, frames = info.get("total_episodes") or len(stated), info.get("total_frames")
+    if len(lengths) < count or (stated and len(lengths) != len(stated)):
+        total = count if len(lengths) < count else len(stated)
+        reading.refuse(STATED_COUNTS, place, listed=f"{total:,} episodes", found=f"{len(lengths):,}")
+    elif wrong := [number for number, length in stated.items() if lengths[number] != length]:
+        listed = f"{stated[wrong[0]]:,} rows for episode {wrong[0]}"
+        reading.refuse(STATED_COUNTS, place, listed=listed, found=f"{lengths[wrong[0]]:,}")
+    elif frames and not stated and lengths.total() != frames:
+        reading.refuse(STATED_COUNTS, place, listed=f"{frames:,} rows", found=f"{lengths.total():,}")
+
+
+def _with_tasks(table: Batch, tasks: Listed, reading: Reading) -> Batch:
+    """Each dataset numbers its tasks on its own, so only their text means the same after joining."""
+    if not tasks or "task_index" not in table:
+        return table
+    texts = {number: row.get("task", row.get("__index_level_0__")) for number, row in tasks.items()}
+    table = Batch(table)
+    table.setdefault("task", object_column([texts.get(number) for number in table["task_index"].ravel().tolist()]))
+    if "task_index" not in f"{reading.options.columns} {reading.options.reward}":
+        table["task_index_in_source"] = table.pop("task_index")
+    return table
+
+
+def _header(info: dict[str, Any], table: Batch, renamed: dict[str, str]) -> Header:
+    vectors = {}
+    for name, column in table.items():
+        entries = _flattened(info["features"].get(name, {}).get("names"))
+        if entries and np.shape(column)[1:] == (len(set(entries)),) == (len(entries),):  # otherwise they name axes
+            vectors[renamed.get(name, name)] = tuple(entries)
+    has_end_flags = bool(column_names.known(table, {}) & {"terminateds", "truncateds", "dones"})
+    return Header(names=Names(vectors=vectors), rate=float(info.get("fps") or 0) or None, has_end_flags=has_end_flags)
+
+
+def _flattened(names: Any) -> list[str]:
+    """A list, groups such as `{"motors": [...]}`, or each name with its position."""
+    if isinstance(names, dict) and all(isinstance(position, int) for position in names.values()):
+        return sorted(names, key=names.__getitem__)
+    if isinstance(names, dict):
+        listed = [(group, name) for group, members in names.items() for name in _flattened(members)]
+        are_distinct = len({name for _, name in listed}) == len(listed)
+        return [name if are_distinct else f"{group}.{name}" for group, name in listed]
+    if isinstance(names, list):
+        return [name for member in names for name in _flattened(member)]
+    return [] if names is None else [str(names)]
 
 
 def _shaped(column: np.ndarray, shape: list[int] | None) -> np.ndarray:
@@ -71,41 +153,64 @@ def _shaped(column: np.ndarray, shape: list[int] | None) -> np.ndarray:
     return column.reshape(-1, *shape) if shape and flattened else column
 
 
-def _has_images(column: Tree) -> bool:
-    """Features of the kind `image` are PNG or JPEG files inside the table."""
-    return isinstance(column, dict) and "bytes" in column and column["bytes"][0] is not None
+def _settings(feature: dict[str, Any]) -> dict[str, Any]:
+    """Of a camera. Versions differ in where they keep them, and in a prefix."""
+    stated = (feature.get("video_info") or {}) | (feature.get("info") or {})
+    return {key.removeprefix("video."): value for key, value in stated.items()}
 
 
-def _image(data: bytes, limits: Limits) -> np.ndarray:
-    from PIL import Image
+def _images(column: Tree, name: str, feature: dict[str, Any], reading: Reading) -> np.ndarray:
+    images, settings = encoded_pictures.decoded(column, reading.limits, name), _settings(feature)
+    if not settings.get("is_depth_map") or images.ndim != 3 or images.dtype == np.uint8:
+        return images
+    is_in_metres = settings.get("depth_unit", "m" if images.dtype.kind == "f" else "mm") == "m"
+    return images[..., None].astype(np.float32) * (_MILLIMETRES if is_in_metres else 1)
 
-    image = Image.open(io.BytesIO(data), formats=["PNG", "JPEG"])
-    limits.check("unpacked_bytes", 4 * image.width * image.height, "the size of an image")
-    return np.asarray(image.convert("RGB") if image.mode == "P" else image)
+
+def _depths(codes: np.ndarray, bits: int, settings: dict[str, Any]) -> np.ndarray:
+    """In millimetres. The codes are evenly spaced between two depths in metres, or between their logarithms."""
+    if not {"depth_min", "depth_max"} <= settings.keys():
+        return codes.astype(np.float32)
+    low, high, shift = settings["depth_min"], settings["depth_max"], settings.get("shift", 3.5)
+    if settings.get("use_log", True):
+        metres = np.geomspace(low + shift, high + shift, 2**bits) - shift
+    else:
+        metres = np.linspace(low, high, 2**bits)
+    return (_MILLIMETRES * metres).astype(np.float32)[codes]
 
 
+@dataclasses.dataclass
 class _Videos:
     """Finds the frame of each row. One video of each camera is open at a time."""
 
-    def __init__(self, info: dict[str, Any], files: dict[str, Source], reading: Reading) -> None:
-        self.info, self.files, self.reading = info, files, reading
-        self.came_along = bool(info.get("video_path")) and any(
-            name.startswith("videos/") or name.endswith(".mp4") for name in files
+    info: dict[str, Any]
+    files: dict[str, Source]
+    episodes: Listed
+    lengths: collections.Counter[int]
+    reading: Reading
+
+    def __post_init__(self) -> None:
+        self.came_along = bool(self.info.get("video_path")) and any(
+            name.startswith("videos/") or name.endswith(".mp4") for name in self.files
         )
         self.opened: dict[str, Video] = {}
-        self.episodes: dict[int, dict[str, Any]] = {}
 
     def frames(self, camera: str, rows: Batch) -> np.ndarray:
-        tolerance, frames = 0.499 / self.info["fps"], []
-        for episode, timestamp in zip(rows["episode_index"].ravel().tolist(), rows["timestamp"].ravel().tolist()):
+        tolerance, settings, frames = 0.499 / self.info["fps"], _settings(self.info["features"][camera]), []
+        columns = rows["episode_index"], rows["timestamp"], rows.get("frame_index", np.full(rows.count, -1))
+        for episode, timestamp, step in zip(*(column.ravel().tolist() for column in columns)):
             path, start, stop = self._place(camera, episode)
-            if start + timestamp > stop - tolerance:  # the frame there is the next episode's
+            video, time = self._video(camera, path, bool(settings.get("is_depth_map"))), start + timestamp
+            first, end = np.searchsorted(video.times, [start - tolerance, stop - tolerance])
+            if 0 <= step < end - first == self.lengths[episode]:  # a frame per row, whatever the robot's clock said
+                time = video.times[first + int(step)]
+            elif time > stop - tolerance:  # the frame there is the next episode's
                 raise DataError(
                     f"episode {episode} lasts {stop - start:.3f} s in the video {path}, but has a row at "
                     f"{timestamp:.3f} s. Copy or download it again, or leave this camera out with --map obs=..."
                 )
-            frames.append(self._video(camera, path).frame_at(start + timestamp, tolerance))
-        return np.stack(frames)
+            frames.append(video.frame_at(time, tolerance))
+        return _depths(np.stack(frames), video.bits, settings) if video.has_depth_codes else np.stack(frames)
 
     def _place(self, camera: str, episode: int) -> tuple[str, float, float]:
         """The episode's video, and the times between which it lies there."""
@@ -113,7 +218,6 @@ class _Videos:
         if "{file_index" not in template:  # version 2
             chunk = episode // self.info.get("chunks_size", 1000)
             return template.format(video_key=camera, episode_chunk=chunk, episode_index=episode), 0.0, math.inf
-        self.episodes = self.episodes or dict(self._listed_episodes())
         if episode not in self.episodes:
             raise DataError(f"meta/episodes does not say where the video of episode {episode} is. Copy it again")
         chunk, file, start, stop = (
@@ -122,15 +226,7 @@ class _Videos:
         )
         return template.format(video_key=camera, chunk_index=chunk, file_index=file), start, stop
 
-    def _listed_episodes(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        for name, file in self.files.items():
-            if name.startswith("meta/episodes/") and name.endswith(".parquet"):
-                with parquet.open_tables(file, self.reading) as (schema, tables):
-                    keys = [key for key in schema.names if key == "episode_index" or key.startswith("videos/")]
-                    for table in tables:
-                        yield from ((row["episode_index"], row) for row in table.select(keys).to_pylist())
-
-    def _video(self, camera: str, path: str) -> Video:
+    def _video(self, camera: str, path: str, is_depth: bool) -> Video:
         if path not in self.files:
             raise DataError(
                 f"the video {path} is missing. Copy or download it, or leave this camera out with --map obs=..."
@@ -138,7 +234,7 @@ class _Videos:
         if camera in self.opened and self.opened[camera].name != self.files[path].name:
             self.opened.pop(camera).close()
         if camera not in self.opened:
-            self.opened[camera] = Video(self.files[path], self.reading.limits)
+            self.opened[camera] = Video(self.files[path], self.reading.limits, is_depth)
         return self.opened[camera]
 
     def close(self) -> None:

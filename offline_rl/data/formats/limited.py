@@ -3,7 +3,8 @@
 import dataclasses
 import itertools
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -23,18 +24,40 @@ D4RL_NAMES = {
     "truncateds": "timeouts",
 }
 NAMES_KEY = "offline_rl_names"
-"""Under which a format of arrays holds names, as JSON."""
+"""Under which a format of arrays holds names and the rate, as JSON."""
+
+
+def header_of(datasets: Iterable[EpisodeSet]) -> tuple[Header, Iterator[EpisodeSet]]:
+    """The first one's header, and the datasets again."""
+    first = next(remaining := iter(datasets))
+    return first.header, itertools.chain([first], remaining)
 
 
 def names_of(datasets: Iterable[EpisodeSet]) -> tuple[Names, Iterator[EpisodeSet]]:
-    """Their names, and the datasets again."""
-    first = next(remaining := iter(datasets))
-    return first.names, itertools.chain([first], remaining)
+    header, datasets = header_of(datasets)
+    return header.names, datasets
+
+
+def stated(header: Header) -> dict[str, Any]:
+    return (header.names.to_json() if header.names else {}) | header.facts()
+
+
+def with_stated(header: Header, stored: Mapping[str, Any]) -> Header:
+    return dataclasses.replace(header.with_facts(stored), names=Names.from_json(stored))
 
 
 def with_names(fragments: Iterable[Fragment], stored: str | None) -> Iterator[Fragment]:
-    header = stored and Header(names=Names.from_json(json.loads(stored)))
+    header = stored and with_stated(Header(), json.loads(stored))
     return (dataclasses.replace(fragment, header=header) if header else fragment for fragment in fragments)
+
+
+def _marking_unknown(datasets: Iterable[EpisodeSet]) -> Iterator[EpisodeSet]:
+    """The first chunk decides the columns, and a later one may need `has_new_obs`, or else `obs` would pass for it."""
+    ahead = list(itertools.islice(remaining := iter(datasets), 2))
+    are_several = len(ahead) > 1
+    for dataset in itertools.chain((ahead.pop(0) for _ in range(len(ahead))), remaining):
+        lacks_it = are_several and "has_new_obs" not in dataset
+        yield dataset.with_columns(has_new_obs=np.ones(dataset.steps, bool)) if lacks_it else dataset
 
 
 class Omissions:
@@ -52,7 +75,7 @@ class Omissions:
 def same_columns(datasets: Iterable[EpisodeSet], target: str) -> Iterator[Batch]:
     """Batches that all have the first one's columns."""
     omit, first = Omissions(target), None
-    for dataset in datasets:
+    for dataset in _marking_unknown(datasets):
         own = layout.layout_of(dataset.batch)
         first = first or own
         for name in own.keys() - first.keys():
@@ -80,7 +103,7 @@ def flat_arrays(datasets: Iterable[EpisodeSet], target: str) -> Iterator[dict[st
     """Numeric arrays under D4RL's names, with `/` for nesting. Every chunk has the same keys as the first."""
     warn(f"{target} cannot hold spaces or the environment's id, and a Tuple comes back as a Dict. Read it with --env.")
     omit, first = Omissions(target), None
-    for number, dataset in enumerate(datasets):
+    for number, dataset in enumerate(_marking_unknown(datasets)):
         batch = Batch(dataset.batch)
         if "infos" in batch:
             batch["infos"] = numeric_infos(batch["infos"], omit)
@@ -95,8 +118,6 @@ def flat_arrays(datasets: Iterable[EpisodeSet], target: str) -> Iterator[dict[st
                 else:
                     arrays[name] = leaf
         first = first or {name: (leaf.dtype, leaf.shape[1:]) for name, leaf in arrays.items()}
-        if "has_new_obs" in first:
-            arrays.setdefault("has_new_obs", np.ones(dataset.steps, bool))
         for name, (dtype, shape) in first.items():
             if (
                 name not in arrays

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import io
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -18,10 +17,9 @@ from offline_rl.core import files, spaces
 from offline_rl.core.batch import Batch, Tree, as_column, leaves, take, tree_map
 from offline_rl.core.environments import is_registered
 from offline_rl.core.errors import DataError, warn
-from offline_rl.core.names import Names
 from offline_rl.data import layout
 from offline_rl.data.episode_set import EpisodeSet, continues
-from offline_rl.data.formats import arrow, hdf5, limited, parquet
+from offline_rl.data.formats import arrow, encoded_pictures, hdf5, limited, parquet
 from offline_rl.data.formats.fragments import Fragment, check_lengths
 from offline_rl.data.formats.source import Source
 from offline_rl.data.header import Header
@@ -29,6 +27,8 @@ from offline_rl.data.read_options import Limits, Place, Reading
 from offline_rl.data.tally import Tally
 
 _WRITTEN_AS_VERSION = "0.5.0"
+_UNKNOWN_FINAL = "offline_rl_final_observation_is_unknown"
+_ONLY_WATCHING = ("RecordEpisodeStatistics", "RecordVideo", "RenderCollection", "HumanRendering", "DataCollector")
 _WRITTEN_KEYS = {
     *("dataset_id", "total_episodes", "total_steps", "data_format", "jpeg_encoding"),
     *("observation_space", "action_space", "minari_version"),
@@ -49,9 +49,9 @@ def read(source: Source, parts: list[Source], reading: Reading) -> Iterator[Frag
         _space(json.loads(metadata[name])) for name in ("observation_space", "action_space")
     )
     spec = json.loads(metadata.get("env_spec") or "{}")
-    env_args = _env_args(spec, Place(source.name), reading) if spec else {}
-    header = Header(observation_space, action_space, spec.get("id"), {"env_args": env_args} if env_args else {})
-    header = dataclasses.replace(header, names=Names.from_json(metadata.get(limited.NAMES_KEY, {})))
+    made = {"env_args": _env_args(spec), "env_wrappers": _wrappers(spec, metadata)}
+    header = Header(observation_space, action_space, spec.get("id"), {key: x for key, x in made.items() if x})
+    header = limited.with_stated(header, metadata.get(limited.NAMES_KEY, {}))
     count = 0
     for file, episode in _episodes(parts, reading):
         steps = len(episode["rewards"])
@@ -64,6 +64,8 @@ def read(source: Source, parts: list[Source], reading: Reading) -> Iterator[Frag
             terminateds=np.asarray(episode["terminations"], bool),
             truncateds=np.asarray(episode["truncations"], bool),
         )
+        if episode.get(_UNKNOWN_FINAL):
+            batch["has_new_obs"] = np.arange(steps) < steps - 1
         infos = episode.get("infos")
         if isinstance(infos, dict) and leaves(infos):  # the first row is the reset's
             batch["infos"] = layout.as_objects(tree_map(lambda x: x[len(x) - steps :], as_column(infos)))  # noqa: B023
@@ -76,19 +78,20 @@ def read(source: Source, parts: list[Source], reading: Reading) -> Iterator[Frag
         )
 
 
-def _env_args(spec: dict[str, Any], place: Place, reading: Reading) -> dict[str, Any]:
+def _wrappers(spec: dict[str, Any], metadata: dict[str, Any]) -> list[str]:
+    """Those that change the steps. A spec needs their code, so those of our own recordings lie beside it."""
+    names = [wrapper["name"] for wrapper in spec.get("additional_wrappers") or ()]
+    ours = metadata.get(limited.NAMES_KEY, {}).get("env_wrappers", [])
+    return [name for name in names + ours if name not in _ONLY_WATCHING]
+
+
+def _env_args(spec: dict[str, Any]) -> dict[str, Any]:
     """The keywords with which the environment was made, where they differ from those that its id implies."""
     settings, usual = (spec.get("kwargs") or {}) | {"max_episode_steps": spec.get("max_episode_steps")}, {}
-    if is_registered(spec["id"]):
+    if spec and is_registered(spec["id"]):
         registered = gymnasium.spec(spec["id"])
         usual = json.loads(json.dumps(registered.kwargs, default=str))
         usual["max_episode_steps"] = registered.max_episode_steps
-    if wrappers := [wrapper["name"] for wrapper in spec.get("additional_wrappers") or ()]:
-        message = (
-            f"its env_spec has the wrappers {', '.join(wrappers)}, which a file cannot apply. "
-            "To act in the same environment, name a function that makes it with --env"
-        )
-        reading.note(place, "wrappers", message)
     return {key: x for key, x in settings.items() if key != "render_mode" and x is not None and x != usual.get(key)}
 
 
@@ -96,7 +99,8 @@ def _episodes(parts: list[Source], reading: Reading) -> Iterator[tuple[str, dict
     for file in parts:
         if file.head(4) == b"\x89HDF":
             with hdf5.opened(file, reading.limits) as root:
-                yield from ((file.name, hdf5.load(group, reading.limits)) for group in hdf5.children(root).values())
+                for group in hdf5.children(root).values():
+                    yield file.name, hdf5.load(group, reading.limits) | {_UNKNOWN_FINAL: _UNKNOWN_FINAL in group.attrs}
         elif file.path.name.startswith("part-"):
             with parquet.open_tables(file, reading) as (schema, tables):
                 episode = arrow.from_table(pa.Table.from_batches(tables, schema), {})
@@ -105,22 +109,7 @@ def _episodes(parts: list[Source], reading: Reading) -> Iterator[tuple[str, dict
 
 
 def _shaped(space: Space, column: Tree, name: str, limits: Limits) -> Tree:
-    def decoded(leaf: np.ndarray) -> np.ndarray:
-        # JPEGs of equal length form a plain array of bytes, which their first two give away.
-        is_bytes = leaf.dtype == np.uint8 and leaf.ndim == 2 and leaf.shape[1] > 100
-        if leaf.dtype == object or (is_bytes and (leaf[:, :3] == (255, 216, 255)).all()):
-            return np.stack([_jpeg(bytes(cell), len(leaf), limits) for cell in leaf])
-        return leaf
-
-    return spaces.conform(space, tree_map(decoded, column), name)
-
-
-def _jpeg(data: bytes, frames: int, limits: Limits) -> np.ndarray:
-    from PIL import Image
-
-    image = Image.open(io.BytesIO(data), formats=["JPEG"])
-    limits.check("unpacked_bytes", 3 * image.width * image.height * frames, "the size of an episode's images")
-    return np.asarray(image)
+    return spaces.conform(space, encoded_pictures.decoded(column, limits, name), name)
 
 
 def _space(description: dict[str, Any]) -> Space:
@@ -160,33 +149,44 @@ def _describe(space: Any) -> dict[str, Any]:
 
 def write(datasets: Iterable[EpisodeSet], path: Path) -> None:
     (path / "data").mkdir(parents=True)
-    omit, tally, count, shortened = limited.Omissions("Minari"), Tally(), 0, 0
+    omit, tally, count, steps, shortened = limited.Omissions("Minari"), Tally(), 0, 0, 0
     with hdf5.created(path / "data/main_data.hdf5") as root:
         for dataset in tally.counting(datasets):
             for column in dataset.batch.without(*layout.CORE, "infos", "has_new_obs"):
                 omit(column, "since it stores no extra columns")
             if "rewards" not in dataset:
                 raise DataError("Minari needs rewards, and this dataset has none. Write Parquet instead.")
-            for episode in dataset:
-                shortened += "has_new_obs" in episode and not episode["has_new_obs"][-1]
-                _store(root.create_group(f"episode_{count}"), _episode(episode, omit))
-                root[f"episode_{count}"].attrs.update(id=count, total_steps=episode.count)
-                count += 1
+            for whole in dataset:
+                episode = _with_final_observation(whole)
+                shortened, steps = shortened + whole.count - episode.count, steps + episode.count
+                if episode.count:
+                    _store(group := root.create_group(f"episode_{count}"), _episode(episode, omit))
+                    group.attrs.update(id=count, total_steps=episode.count)
+                    if "has_new_obs" in episode and not episode["has_new_obs"][-1]:
+                        group.attrs[_UNKNOWN_FINAL] = True
+                    count += 1
+    if not count:
+        raise DataError("Minari needs a final observation, and no step here has one. Write Parquet instead.")
     if shortened:
-        warn(f"Minari cannot mark a final observation as unknown. In {shortened:,} episodes it repeats the one before.")
+        warn(
+            f"Minari needs a final observation, so the last row of {shortened:,} episodes serves as that, and its "
+            "action and reward are left out. Parquet keeps them."
+        )
     assert tally.header
+    wrappers = tally.header.metadata.get("env_wrappers")
+    stated = limited.stated(tally.header) | ({"env_wrappers": wrappers} if wrappers else {})
     metadata = {
         "dataset_id": _dataset_id(files.final_name(path)),
         "total_episodes": count,
-        "total_steps": int(tally.lengths.sum()),
+        "total_steps": steps,
         "data_format": "hdf5",
         "jpeg_encoding": False,
         "observation_space": json.dumps(_describe(tally.spaces[0])),
         "action_space": json.dumps(_describe(tally.spaces[1])),
         "minari_version": _WRITTEN_AS_VERSION,
-        **({limited.NAMES_KEY: tally.header.names.to_json()} if tally.header.names else {}),
+        **({limited.NAMES_KEY: stated} if stated else {}),
     }
-    if (env_id := tally.header.env_id) and is_registered(env_id):
+    if (env_id := tally.header.env_id) and is_registered(env_id) and not tally.header.metadata.get("env_varies"):
         with contextlib.suppress(ValueError, TypeError):  # a spec that holds a function has no JSON form
             spec, given = gymnasium.spec(env_id), dict(tally.header.metadata.get("env_args", {}))
             limit = given.pop("max_episode_steps", spec.max_episode_steps)
@@ -215,10 +215,22 @@ def written_files(folder: Path) -> list[Path]:
     return [folder / name for name in ("data", "data/metadata.json", "data/main_data.hdf5")] if is_ours else []
 
 
+def _with_final_observation(episode: Batch) -> Batch:
+    """After a termination nothing is learned from it, so there the last observation may stand in for it."""
+    if "has_new_obs" not in episode or episode["has_new_obs"][-1] or episode["terminateds"][-1]:
+        return episode
+    return Batch(episode.rows(slice(-1)), truncateds=np.arange(1, episode.count) == episode.count - 1)
+
+
 def _episode(episode: Batch, omit: limited.Omissions) -> dict[str, Tree]:
     infos = limited.numeric_infos(episode["infos"], omit) if "infos" in episode else {}
-    if not continues(episode, np.arange(episode.count - 1), np.arange(1, episode.count)).all():
-        omit("new_obs", "where it differs from the next step's obs")
+    rows = np.arange(episode.count - 1)
+    known = episode["has_new_obs"][:-1] if "has_new_obs" in episode else True
+    if len(breaks := np.flatnonzero(~(continues(episode, rows, rows + 1) & known))):
+        raise DataError(
+            f"Minari keeps one unbroken run of observations, but in episode {episode['eps_id'][0]} the step at "
+            f"t={episode['t'][breaks[0]]} does not lead to the next. Write Parquet, HDF5 or NPZ instead."
+        )
     return {
         "observations": tree_map(lambda obs, new: np.concatenate([obs, new[-1:]]), episode["obs"], episode["new_obs"]),
         "actions": episode["actions"],

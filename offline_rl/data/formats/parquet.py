@@ -13,7 +13,7 @@ from offline_rl.data import layout
 from offline_rl.data.episode_set import EpisodeSet
 from offline_rl.data.formats import arrow, pictures
 from offline_rl.data.formats.fragments import Fragment
-from offline_rl.data.formats.source import Source
+from offline_rl.data.formats.source import LFS_POINTER, Source
 from offline_rl.data.formats.tables import table_fragments
 from offline_rl.data.read_options import Reading
 
@@ -26,25 +26,34 @@ def read(source: Source, reading: Reading) -> Iterator[Fragment]:
 
 
 @contextlib.contextmanager
-def open_tables(source: Source, reading: Reading) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBatch]]]:
-    """The schema of a Parquet file, an Arrow file or an Arrow stream, and its rows a part at a time."""
-    head = source.head(6)
+def open_tables(
+    source: Source, reading: Reading, needed: list[str] | None = None
+) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBatch]]]:
+    """The schema of a Parquet file, an Arrow file or an Arrow stream, and its rows a part at a time.
+
+    Columns that are not `needed` may be left out.
+    """
+    if (head := source.head()).startswith(LFS_POINTER):
+        raise DataError(
+            f"the file {source.path.name} is a Git LFS pointer, not the data. Fetch that with `git lfs pull`"
+        )
     with pa.OSFile(str(source.local)) if source.local else source.open_seekable(reading.limits) as file:
         try:
             if head.startswith(b"PAR1"):
                 parquet = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
-                yield parquet.schema_arrow, _batches(parquet, reading)
-            elif head == b"ARROW1":
+                yield parquet.schema_arrow, _batches(parquet, reading, needed)
+            elif head.startswith(b"ARROW1"):
                 reader = pa.ipc.open_file(file)
                 yield reader.schema, map(reader.get_batch, range(reader.num_record_batches))
             else:
                 stream = pa.ipc.open_stream(file)
                 yield stream.schema, iter(stream)
         except (pa.ArrowException, OSError) as error:
-            raise DataError(f"the file is damaged or incomplete ({error}). Copy or download it again") from None
+            message = f"{source.path.name} is damaged or incomplete ({error}). Copy or download it again"
+            raise DataError(f"the file {message}") from None
 
 
-def _batches(file: pq.ParquetFile, reading: Reading) -> Iterator[pa.RecordBatch]:
+def _batches(file: pq.ParquetFile, reading: Reading, needed: list[str] | None) -> Iterator[pa.RecordBatch]:
     limits, metadata = reading.limits, file.metadata
     for index in range(metadata.num_row_groups):
         group = metadata.row_group(index)
@@ -54,7 +63,7 @@ def _batches(file: pq.ParquetFile, reading: Reading) -> Iterator[pa.RecordBatch]
         row_bytes = max(size // max(group.num_rows, 1), 1)
         limits.check("unpacked_bytes", row_bytes, "the unpacked size of a row")
         rows = max(min(4 * _ROW_GROUP_BYTES, reading.part_bytes) // row_bytes, 1)
-        yield from file.iter_batches(int(rows), row_groups=[index])
+        yield from file.iter_batches(int(rows), row_groups=[index], columns=needed)
 
 
 def write(datasets: Iterable[EpisodeSet], path: Path) -> None:
@@ -91,6 +100,7 @@ def _open(path: Path, schema: pa.Schema) -> pq.ParquetWriter:
 def _rewritten(path: Path, old: layout.Layout, new: layout.Layout, description: dict) -> pq.ParquetWriter:
     narrow = path.replace(files.beside(path, "narrow"))
     try:
+        path.touch(narrow.stat().st_mode)
         with pq.ParquetFile(narrow) as file:
             stored = (arrow.from_table(file.read_row_group(i), old) for i in range(file.num_row_groups))
             groups = (layout.cast(batch, new) for batch in map(pictures.Restorer(old), stored))

@@ -8,6 +8,7 @@ from typing import IO, Any
 
 from offline_rl.data.read_options import Limits
 
+LFS_POINTER = b"version https://git-lfs"
 _MAX_GROWTH = 200
 
 
@@ -51,6 +52,33 @@ class Source:
             return file
         file.close()
         return io.BytesIO(self.read(limits))
+
+    def open_for_long(self, limits: Limits) -> IO[bytes]:
+        """Seekable, and without holding a local file open, since a folder may have more archives than we may open."""
+        return io.BufferedReader(_Reopening(self.local)) if self.local else self.open_seekable(limits)
+
+
+class _Reopening(io.RawIOBase):
+    def __init__(self, path: Path) -> None:
+        self.path, self.position = path, 0
+
+    def readable(self) -> bool:
+        return True
+
+    seekable = readable
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        start = self.path.stat().st_size if whence == io.SEEK_END else self.position * whence
+        if start + offset < 0:
+            raise OSError("the file is too short")
+        self.position = start + offset
+        return self.position
+
+    def readinto(self, buffer: Any) -> int:
+        with self.path.open("rb", buffering=0) as file:
+            file.seek(self.position)
+            self.position += (size := file.readinto(buffer))
+        return size
 
 
 def guarded(unpacked: IO[bytes], stored_size: int, limits: Limits) -> IO[bytes]:

@@ -3,9 +3,11 @@
 import contextlib
 import json
 import math
+import posixpath
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import IO, Any
+from urllib.parse import unquote
 
 import numpy as np
 
@@ -34,6 +36,9 @@ def members(source: Source, found: list[Source]) -> list[Source]:
 def read(source: Source, parts: list[Source], reading: Reading) -> Iterator[Fragment]:
     folder, files = source.path.parent, {part.path: part for part in parts}
 
+    # Characters that a file's name cannot hold, and spaces, are written as in a URL.
+    unquoted = {(path.parent, unquote(path.name)): part for path, part in files.items()}
+
     def description(path: PurePosixPath) -> dict[str, Any]:
         return json.loads(files[path].read(reading.limits)) if path in files else {}
 
@@ -42,8 +47,9 @@ def read(source: Source, parts: list[Source], reading: Reading) -> Iterator[Frag
         for path in (path for path in files if path.name == "meta.json" and path.is_relative_to(folder)):
             for key, entry in description(path).items():
                 if isinstance(entry, dict) and "dtype" in entry:
-                    name = (path.parent / key).relative_to(folder).as_posix()
-                    if (file := files.get(folder / f"{name}.memmap")) is None:
+                    name = posixpath.join(*map(unquote, path.parent.relative_to(folder).parts), key)
+                    stored = path.parent / f"{key}.memmap"
+                    if (file := files.get(stored) or unquoted.get((path.parent, stored.name))) is None:
                         raise DataError(f"{name}.memmap is missing. Copy the folder again")
                     columns[name] = _column(name, entry, stack.enter_context(file.open()))
         count = description(folder / "storage_metadata.json").get("len")

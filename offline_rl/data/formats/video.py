@@ -21,7 +21,7 @@ class Video:
     following: Any
     """The frame after `frame`, or None at the end."""
 
-    def __init__(self, source: Source, limits: Limits) -> None:
+    def __init__(self, source: Source, limits: Limits, is_depth: bool) -> None:
         self.name, self.av = source.name, optional("av", "video")
         with contextlib.ExitStack() as stack, self._reporting():
             file = stack.enter_context(source.open_seekable(limits))
@@ -29,11 +29,16 @@ class Video:
             self.stream = self.container.streams.video[0]
             self.frame_bytes = 3 * self.stream.width * self.stream.height
             limits.check("unpacked_bytes", self.frame_bytes, f"the size of a frame of {self.name}")
+            packets = (packet for packet in self.container.demux(self.stream) if packet.pts is not None)
+            self.times = np.sort([float(x.pts * self.stream.time_base) for x in packets if not x.is_discard])
+            self.container.seek(0)
             self._start_decoding()
+            self.bits = self.frame.format.components[0].bits
+            self.has_depth_codes = self.bits > 8 and (is_depth or self.frame.format.name.startswith("gray"))
             self.close = stack.pop_all().close
 
     def frame_at(self, time: float, tolerance: float) -> np.ndarray:
-        """The nearest frame, as `[height, width, 3]` bytes."""
+        """The nearest frame, as `[height, width, 3]` bytes, or as `[height, width, 1]` codes of depth."""
         with self._reporting():
             if not -tolerance <= time - self.frame.time <= _WORTH_SEEKING:
                 self.container.seek(int(max(time - tolerance, 0) / self.stream.time_base), stream=self.stream)
@@ -46,7 +51,10 @@ class Video:
                     f"the video {self.name} {fault} at {self.frame.time:.3f} s, but a row needs the frame at "
                     f"{time:.3f} s. Copy or download it again, or leave this camera out with --map obs=..."
                 )
-            return self.frame.to_ndarray(format="rgb24")
+            if not self.has_depth_codes:
+                return self.frame.to_ndarray(format="rgb24")
+            plane, order = self.frame.planes[0], ">" if self.frame.format.is_big_endian else "<"
+            return np.frombuffer(plane, f"{order}u2").reshape(plane.height, -1, 1)[:, : plane.width].astype(np.uint16)
 
     def _start_decoding(self) -> None:
         self.frames: Iterator[Any] = self.container.decode(self.stream)

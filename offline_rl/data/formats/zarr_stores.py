@@ -1,11 +1,13 @@
 """Zarr stores of versions 2 and 3: Diffusion Policy's layout, and any other group of arrays with a row per step."""
 
+import itertools
 import json
 import math
 import posixpath
+import re
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -13,10 +15,12 @@ import numpy as np
 from offline_rl.core.errors import DataError
 from offline_rl.core.imports import optional
 from offline_rl.data import column_names
+from offline_rl.data.checks.formats import MISSING_CHUNK
 from offline_rl.data.formats import cameras, flat
 from offline_rl.data.formats.array_columns import Column
 from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.formats.source import Source
+from offline_rl.data.header import Header
 from offline_rl.data.layout import Leaf
 from offline_rl.data.read_options import Limits, Place, Reading
 
@@ -29,6 +33,7 @@ _CODECS = {
     *("crc32", "crc32c", "adler32", "fletcher32"),
 }
 _IMAGE_CODECS = {f"imagecodecs_{name}" for name in ("jpeg2k", "jpegxl", "jpeg", "png", "webp")}
+_MOST_GAPS = 100
 _NOT_OBSERVED = ("time", "timestamp", "timestamps", "stage", "index", "success")
 
 
@@ -70,14 +75,14 @@ def read(store: Source, reading: Reading) -> Iterator[Fragment]:
     names = _observed_names({name: arrays[name] for name in others}, pictures, Place(store.name), reading)
     columns = {names.get(name, name): arrays[name] for name in others + pictures}
     roles = column_names.roles(columns, reading.options.columns)
-    for name, array in columns.items():
-        if roles[name] in column_names.VECTORS:
-            _check_chunks_are_there(array, store, reading)
     readers = {
         name: Column(x.shape, x.dtype, _Cursor(x, reading.limits)) if x.shape else Column.of(np.reshape(x[()], 1))
         for name, x in columns.items()
     }
-    yield from flat.read(readers, store.name, reading)
+    for name, array in columns.items():
+        _check_chunks(array, roles[name] in column_names.VECTORS, store, reading)
+    header = Header(has_end_flags=bool({"terminateds", "truncateds", "dones"} & set(roles.values())))
+    yield from (replace(fragment, header=header) for fragment in flat.read(readers, store.name, reading))
 
 
 def _observed_names(others: dict[str, Any], pictures: list[str], place: Place, reading: Reading) -> dict[str, str]:
@@ -91,10 +96,7 @@ def _observed_names(others: dict[str, Any], pictures: list[str], place: Place, r
         if roles[name] not in column_names.ALIASES and array.dtype.kind == "f" and name not in _NOT_OBSERVED
     ]
     if len(states) > 1:
-        message = (
-            f"it does not say which arrays the policy may observe, so it gets {', '.join(states + pictures)}. "
-            "If that is too many, choose with --map obs=A,B"
-        )
+        message = f"its observation is made of {', '.join(states + pictures)}. --map obs=A,B chooses among them"
         reading.note(place, "observed", message)
     return cameras.under_obs(states + pictures)
 
@@ -162,15 +164,43 @@ def _contents(files: dict[str, Source], limits: Limits) -> Any:
     return Contents(read_only=True)
 
 
-def _check_chunks_are_there(array: Any, store: Store, reading: Reading) -> None:
-    expected = math.prod(-(-size // chunk) for size, chunk in zip(array.shape, array.shards or array.chunks))
-    found = sum(key.startswith(f"{array.path}/") and key[-1].isdigit() for key in store.files)
-    if found < expected:
-        message = (
-            f"{expected - found:,} of the {expected:,} chunks of {array.path} are missing, and are read as "
-            f"{array.fill_value or 0}. Unless they really hold nothing else, copy the store again"
-        )
-        reading.note(Place(store.name), f"missing chunks of {array.path}", message)
+def _check_chunks(array: Any, is_vector: bool, store: Store, reading: Reading) -> None:
+    """Zarr leaves out a chunk that holds only the fill value, and so reads a lost one as that value too."""
+    chunk = array.shards or array.chunks
+    grid = [-(-size // length) for size, length in zip(array.shape, chunk)]
+    keys = (key.removeprefix(f"{array.path}/") for key in store.files if key.startswith(f"{array.path}/"))
+    stored = [tuple(map(int, re.findall(r"\d+", key))) for key in keys if re.fullmatch(r"(c[./])?[\d./]+", key)]
+    if not grid or len(stored) >= math.prod(grid):
+        return
+    fill = array.fill_value or 0
+
+    def refuse(row: int) -> None:
+        reading.refuse(MISSING_CHUNK, Place(store.name), array=array.path, row=row, fill=fill)
+
+    def are_fill(index: int, across: tuple[int, ...]) -> np.ndarray:
+        reading.limits.check("unpacked_bytes", math.prod(chunk) * array.dtype.itemsize, f"a chunk of {array.path}")
+        values = array[tuple(slice(i * size, (i + 1) * size) for i, size in zip((index, *across), chunk))]
+        return ((values == fill) | ((values != values) & (fill != fill))).reshape(len(values), -1).all(axis=1)
+
+    if is_vector and not stored:
+        refuse(0)
+    for before, after, across in itertools.islice(_gaps(stored, grid[0]), _MOST_GAPS):
+        sides = [are_fill(i, across)[::step] for i, step in ((before, -1), (after, 1)) if 0 <= i < grid[0]]
+        share = np.concatenate(sides).mean()
+        if is_vector:  # a robot that rests does so next to the gap too, and a usual choice may fill a chunk by chance
+            is_plausible = any(side[: 1 if array.dtype.kind == "f" else 8].all() for side in sides)
+            is_plausible |= share ** chunk[0] > 0.01 or (array.dtype.kind != "f" and array.ndim == 1 and chunk[0] < 8)
+        else:  # rewards and flags are often sparse, which a chunk of a few rows cannot show
+            is_plausible = share > 0 or chunk[0] < 8
+        if not is_plausible:
+            refuse((before + 1) * chunk[0])
+
+
+def _gaps(stored: list[tuple[int, ...]], count: int) -> Iterator[tuple[int, int, tuple[int, ...]]]:
+    """Along the first axis: the chunks before and after each run of missing ones, and its place on the other axes."""
+    for across, group in itertools.groupby(sorted(stored, key=lambda at: (at[1:], at[0])), lambda at: at[1:]):
+        there = [-1, *(at[0] for at in group), count]
+        yield from ((before, after, across) for before, after in itertools.pairwise(there) if after > before + 1)
 
 
 class _Cursor:

@@ -2,11 +2,14 @@
 
 import fnmatch
 import glob
+import lzma
+import posixpath
 import re
 import tarfile
 import urllib.parse
 import zlib
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, NoReturn
@@ -17,22 +20,56 @@ from pyarrow import fs
 
 from offline_rl.core import addresses
 from offline_rl.core.errors import DataError, suggestion
+from offline_rl.core.files import is_left_by_a_file_manager
 from offline_rl.data.column_names import natural_order
 from offline_rl.data.formats import journal, zarr_stores
 from offline_rl.data.formats.source import Source, guarded
 from offline_rl.data.read_options import Limits
 
 UNFINISHED_UPLOAD = "offline-rl-unfinished-upload"
-_CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh": "bz2", b"\x04\x22\x4d\x18": "lz4"}
-ERRORS = (OSError, EOFError, RuntimeError, ValueError, BadZipFile, tarfile.TarError, zlib.error, pa.ArrowException)
+ZIP = rb"PK(\x03\x04|\x05\x06|\x07\x08)"
+_CODECS = {
+    rb"\x1f\x8b": "gzip",
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": "zstd",
+    rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": "bz2",
+    rb"\x04\x22\x4d\x18": "lz4",
+    rb"\xfd7zXZ\0|\x5d\0\0..\xff{8}": "xz",
+}
+ERRORS = (
+    *(OSError, EOFError, RuntimeError, ValueError),
+    *(BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, pa.ArrowException),
+)
 """What the libraries for archives and compression raise on damaged input."""
 _MAX_ARCHIVE_DEPTH = 3
+
+
+@dataclass(frozen=True)
+class Unopened(Source):
+    """An entry of a folder or an archive that gives no content, such as a broken link."""
+
+    reason: str = ""
+
+
+def _unopened(name: object, reason: str) -> Source:
+    def refuse() -> NoReturn:
+        raise DataError(f"{name}: {reason}.")
+
+    return Unopened(str(name), refuse, 0, True, reason=reason)
 
 
 def find(path: str, limits: Limits) -> list[Source]:
     """The files that a path names, in natural order, without hidden ones."""
     found = _remote(path) if re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+://", path) else _local(path)
     return [inner for source in _in_order(found) for inner in _unwrapped(source, limits)]
+
+
+def each_once(sources: list[Source]) -> list[Source]:
+    """Without further names for a file, such as a link `latest.csv` to its neighbour."""
+    by_file: dict[object, Source] = {}
+    for source in sorted(sources, key=lambda source: bool(source.local and source.local.is_symlink())):
+        by_file.setdefault(source.local.resolve() if source.local else id(source), source)
+    kept = set(map(id, by_file.values()))
+    return [source for source in sources if id(source) in kept]
 
 
 def local_path(text: str) -> Path:
@@ -53,7 +90,7 @@ def _in_order(sources: list[Source]) -> list[Source]:
 
 def is_hidden(relative: str) -> bool:
     parts = (part for part in PurePosixPath(relative).parts if part not in zarr_stores.HIDDEN_FILES)
-    return any(part.startswith((".", "~$")) or part == "__MACOSX" for part in parts)
+    return any(part.startswith((".", "~$")) or part == "__MACOSX" or is_left_by_a_file_manager(part) for part in parts)
 
 
 def _local(text: str) -> list[Source]:
@@ -69,14 +106,48 @@ def _local(text: str) -> list[Source]:
         siblings = [str(other) for other in path.parent.iterdir()] if path.parent.is_dir() else []
         problem = "matches no file" if searched else "does not exist"
         raise DataError(f"{text} {problem}.{suggestion(str(path), siblings) or ' Check the path.'}")
-    files: dict[Path, bool] = {}
+    found: dict[str, Source] = {}
+    entered = {match.resolve() for match in matches if match.is_dir() and not match.is_symlink()}
     for match in matches:
-        inside = (file for file in match.rglob("*") if not is_hidden(file.relative_to(match).as_posix()))
-        files |= dict.fromkeys(filter(Path.is_file, inside), True) if match.is_dir() else {match: searched}
-    for folder in {file.parent for file in files}:  # a copy of a remote folder brings the marker along
+        if not match.is_dir():
+            found[str(match)] = _entry(match) if searched else Source.of(match, False)
+        elif not (match.is_symlink() and match.resolve() in entered):
+            found |= {source.name: source for source in _inside(match, entered)}
+    for folder in {Path(name).parent for name in found}:  # a copy of a remote folder brings the marker along
         if (folder / UNFINISHED_UPLOAD).exists():
             _refuse_unfinished(folder)
-    return [Source.of(file, found) for file, found in files.items()]
+    return list(found.values())
+
+
+def _inside(top: Path, entered: set[Path]) -> Iterator[Source]:
+    """Links to folders are followed last, and only to those that have not been `entered` under another name."""
+    folders, links = [top], list[Path]()
+    while folders or links:
+        folder = folders.pop() if folders else links.pop(0)
+        if folder is not top and (real := folder.resolve()) in entered:
+            continue
+        if folder is not top and top.resolve().is_relative_to(real) and real != top.resolve():
+            yield _unopened(folder, f"it is a link to {real}, which holds the folder itself")
+            continue
+        entered.add(folder.resolve())
+        try:
+            entries = sorted(entry for entry in folder.iterdir() if not is_hidden(entry.name))
+        except OSError as error:
+            yield _unopened(folder, error.strerror or str(error))
+            continue
+        for entry in entries:
+            if entry.is_dir():
+                (links if entry.is_symlink() else folders).append(entry)
+            else:
+                yield _entry(entry)
+
+
+def _entry(file: Path) -> Source:
+    if file.is_file():
+        return Source.of(file, True)
+    if file.is_symlink() and not file.exists():
+        return _unopened(file, f"it is a link to {file.readlink()}, which does not exist")
+    return _unopened(file, "it is a pipe, a socket or a device")
 
 
 def _remote(uri: str) -> list[Source]:
@@ -111,12 +182,15 @@ def _remote(uri: str) -> list[Source]:
 
 def _unwrapped(source: Source, limits: Limits, depth: int = 0) -> Iterator[Source]:
     """The file itself, its decompressed content, or the members of the archive that it is."""
+    if isinstance(source, Unopened) or source.name.endswith(".memmap"):  # raw numbers may begin like anything
+        yield source
+        return
     try:
         head = source.head()
-        if codec := next((name for magic, name in _CODECS.items() if head.startswith(magic)), None):
-            opener = partial(_unpacking, lambda: pa.CompressedInputStream(source.open(), codec), source.size, limits)
+        if codec := next((name for magic, name in _CODECS.items() if re.match(magic, head, re.DOTALL)), None):
+            opener = partial(_unpacking, partial(_decompressed, source, codec), source.size, limits)
             inner = [Source(source.name, opener, source.size, source.found_by_search)]
-        elif head.startswith(b"PK"):
+        elif re.match(ZIP, head):
             inner = _zip_members(source, limits)
         elif head[257:262] == b"ustar":
             inner = _tar_members(source, limits)
@@ -134,22 +208,45 @@ def _unwrapped(source: Source, limits: Limits, depth: int = 0) -> Iterator[Sourc
             yield from _unwrapped(member, limits, depth + 1)
 
 
+class _Xz(lzma.LZMAFile):
+    """Closes the file that it is given, as Arrow's streams do."""
+
+    def __init__(self, packed: IO[bytes]) -> None:
+        self.packed = packed
+        super().__init__(packed)
+
+    def close(self) -> None:
+        with self.packed:
+            super().close()
+
+
+def _decompressed(source: Source, codec: str) -> Any:
+    return _Xz(source.open()) if codec == "xz" else pa.CompressedInputStream(source.open(), codec)
+
+
 def _unpacking(unpack: Callable[[], IO[bytes]], stored_size: int, limits: Limits) -> IO[bytes]:
     return guarded(unpack(), stored_size, limits)
 
 
 def _zip_members(source: Source, limits: Limits) -> list[Source]:
-    archive = ZipFile(source.open_seekable(limits))
+    archive = ZipFile(source.open_for_long(limits))
     members = [info for info in archive.infolist() if not info.is_dir() and not is_hidden(info.filename)]
-    if all(info.filename.endswith(".npy") for info in members) or "[Content_Types].xml" in archive.namelist():
+    is_document = "[Content_Types].xml" in archive.NameToInfo or "META-INF/manifest.xml" in archive.NameToInfo
+    if is_document or all(info.filename.endswith(".npy") for info in members):
         return [source]  # an NPZ or an office document: one file, not an archive of files
     openers = {info: partial(_unpacking, partial(archive.open, info), info.compress_size, limits) for info in members}
     return [Source(f"{source.name}/{info.filename}", openers[info], info.compress_size, True) for info in members]
 
 
 def _tar_members(source: Source, limits: Limits) -> list[Source]:
-    archive: Any = tarfile.open(fileobj=source.open_seekable(limits))  # noqa: SIM115 - members are read later
-    members = [info for info in archive if info.isreg() and not info.issparse() and not is_hidden(info.name)]
-    return [
-        Source(f"{source.name}/{info.name}", partial(archive.extractfile, info), info.size, True) for info in members
-    ]
+    archive: Any = tarfile.open(fileobj=source.open_for_long(limits))  # noqa: SIM115 - members are read later
+    members = [info for info in archive if not info.isdir() and not is_hidden(info.name)]
+    names = {posixpath.normpath(name) for info in members for name in (info.name, posixpath.dirname(info.name))}
+    found = []
+    for info in members:
+        name, target = f"{source.name}/{info.name}", posixpath.join(posixpath.dirname(info.name), info.linkname)
+        if info.islnk() or (info.isreg() and not info.issparse()):
+            found.append(Source(name, partial(archive.extractfile, info), info.size, True))
+        elif not (info.issym() and posixpath.normpath(target) in names):  # which is read under its own name
+            found.append(_unopened(name, "it is a link that leaves the archive, or a sparse or special file"))
+    return found

@@ -1,7 +1,7 @@
 """Knowing an episode when it comes again."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -18,6 +18,13 @@ def fingerprints(dataset: EpisodeSet) -> Iterator[bytes]:
         columns = [np.ascontiguousarray(x, _COMPARED_AS.get(x.dtype.kind)) for x in compared]
     for start, stop in zip(dataset.offsets[:-1], dataset.offsets[1:]):
         yield hashlib.blake2b(b"".join(x[start:stop].tobytes() for x in columns), digest_size=16).digest()
+
+
+def originals(datasets: Iterable[EpisodeSet]) -> np.ndarray:
+    """For each episode, which of the distinct ones it is. Those that are equal by chance count as distinct."""
+    numbers: dict[object, int] = {}
+    chunks = ([object() for _ in x.lengths] if has_few_states(x) else fingerprints(x) for x in datasets)
+    return np.array([numbers.setdefault(key, len(numbers)) for keys in chunks for key in keys])
 
 
 def has_few_states(dataset: EpisodeSet) -> bool:

@@ -86,8 +86,9 @@ def overlaps(source: str, out: PathLike, file_format: str | None = None) -> bool
     pattern = local_path(source)
     if any(found.is_relative_to(place) for found in _entries(pattern) for place in places):
         return True
+    searched = [pattern, *(found for found in _entries(pattern) if found.is_dir())]
     return pattern.resolve() == journal.path_for(written).resolve() or any(
-        _would_find(pattern, _new_file(place, file_format, is_folder)) for place in places
+        _would_find(folder, _new_file(place, file_format, is_folder)) for place in places for folder in searched
     )
 
 

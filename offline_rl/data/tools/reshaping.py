@@ -13,6 +13,7 @@ from offline_rl.data.episode_set import choose_episodes
 from offline_rl.data.loading import PathLike, Sources, datasets_of, source_names
 from offline_rl.data.read_options import ReadKeywords
 from offline_rl.data.tally import Tally
+from offline_rl.data.tools import duplicates
 from offline_rl.data.tools.overlap import check_output, overlaps, refuse_overlap
 from offline_rl.data.writing.saving import check_writable, write
 
@@ -63,13 +64,14 @@ def split(
     progress: Progress | None = None,
     **options: Unpack[ReadKeywords],
 ) -> tuple[Totals, Totals]:
-    """Write a random `fraction` of the episodes to `held_out`, and the others to `out`."""
+    """Write a random `fraction` of the episodes to `held_out`, and the others to `out`. Copies stay together."""
     if overlaps(os.fspath(out), held_out) or overlaps(os.fspath(held_out), out):
         raise DataError("The two parts of a split need different paths, neither inside the other.")
     for path in (out, held_out):
         refuse_overlap(source, path)
         check_writable(path, overwrite)
-    chosen = choose_episodes(len(_tally(source, options).lengths), fraction, seed)
+    originals = duplicates.originals(datasets_of(source, options))
+    chosen = choose_episodes(originals.max() + 1, fraction, seed)[originals]
     return (
         _copy(source, options, ~chosen, out, progress, overwrite=overwrite),
         _copy(source, options, chosen, held_out, progress, overwrite=overwrite),

@@ -51,6 +51,7 @@ def inspect(path: Sources, **options: Unpack[ReadKeywords]) -> dict[str, Any]:
         "action_space": str(action_space),
         "spaces_inferred": tally.header.observation_space is None,
         "names": tally.header.names.to_json(),
+        "rate": tally.header.rate,
         "metadata": objects.encode(tally.header.metadata),
         "columns": list(tally.layout),
         "column_statistics": {

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 import offline_rl
-from offline_rl import OfflineRLWarning
+from offline_rl import DataError
 from tests.helpers import assert_same, cli_json, refused
 
 av = pytest.importorskip("av")
@@ -61,6 +61,20 @@ def write_set(version, cameras=(TOP, WRIST), kind="video", codec="mpeg4", **more
     made("meta/info.json").write_text(json.dumps(info))
 
 
+def describe(folder="set", **changes):
+    info = Path(folder, "meta/info.json")
+    info.write_text(json.dumps(json.loads(info.read_text()) | changes))
+
+
+def write_named(folder, names, order, cameras=(), **stated):
+    """The same steps every time, with their entries in `order`."""
+    write_set(2, cameras, **{"observation.state": list(STATE[:, order]), "action": list(-STATE[:, order])})
+    features = json.loads(made("meta/info.json").read_text())["features"]
+    vector = {"dtype": "float32", "shape": [2], "names": names}
+    describe(features=features | {"observation.state": vector, "action": vector}, **stated)
+    return shutil.move("set", folder)
+
+
 def numbers_of(frames):
     assert (frames.dtype, frames.shape[1:]) == (np.uint8, (64, 64, 3))
     return np.rint(frames.mean(axis=(1, 2, 3)) / 10).tolist()
@@ -104,11 +118,11 @@ def test_a_faulty_video_is_named_and_its_camera_can_be_left_out(monkeypatch):
     assert_same(offline_rl.load("set", columns={"obs": "observation.state"})["obs"], STATE)
 
 
-def test_a_copy_without_any_video_gives_its_states():
+def test_a_copy_without_any_video_gives_its_states_when_asked():
     write_set(2)
     shutil.rmtree("set/videos")
-    with pytest.warns(OfflineRLWarning, match="without its videos"):
-        assert_same(offline_rl.load("set")["obs"], STATE)
+    assert "without its videos" in refused("inspect", "set")
+    assert_same(offline_rl.load("set", columns={"obs": "observation.state"})["obs"], STATE)
     assert "is missing" in refused("inspect", "set", "--map", f"obs={TOP}")
 
 
@@ -122,12 +136,114 @@ def test_images_inside_the_table_are_observed_under_any_name():
     assert set(obs) == {"state", "wrist_image"} and numbers_of(obs["wrist_image"]) == list(range(16))
 
 
-@pytest.mark.filterwarnings("ignore:.*left out")
 def test_a_run_on_the_states_alone_goes_on_where_there_are_cameras():
     write_set(2)
-    shutil.move("set/videos", "elsewhere")
+    info = made("meta/info.json").read_text()
+    describe(features={})
     first = offline_rl.train("bc", demos="set", steps=2, out="run")
-    shutil.move("elsewhere", "set/videos")
+    made("meta/info.json").write_text(info)
     resumed = offline_rl.train("bc", steps=4, out="run", resume=True)
     assert resumed.checkpoints()[-1] == 4
     assert offline_rl.train("bc", demos="set", init=first, steps=2, out="next").spaces == first.spaces
+
+
+@pytest.mark.parametrize("names", [["lift", "pan"], {"motors": ["lift", "pan"]}, {"pan": 1, "lift": 0}])
+@pytest.mark.parametrize(
+    "chosen", [None, "observation.state", f"observation.state,{TOP}", "observation.state,timestamp"]
+)
+def test_joints_are_joined_by_name(names, chosen):
+    paths = [write_named("a", ["pan", "lift"], [0, 1], [TOP]), write_named("b", names, [1, 0], [TOP])]
+    options = {"columns": {"obs": chosen}} if chosen else {}
+    for path in paths:
+        offline_rl.convert(path, f"{path}.parquet", **options)
+    offline_rl.merge([offline_rl.stream(path, **options) for path in paths], "both.jsonl")
+    for both in (offline_rl.load(paths, **options), *map(offline_rl.load, (["a.parquet", "b.parquet"], "both.jsonl"))):
+        state = both["obs"]["state"] if isinstance(both["obs"], dict) else both["obs"][:, :2]
+        assert_same((state, both["actions"]), (np.tile(STATE, (2, 1)), np.tile(-STATE, (2, 1))))
+        assert both.names.actions == ("pan", "lift")
+
+
+def test_other_joints_are_refused():
+    paths = [write_named("a", ["pan", "lift"], [0, 1], [TOP]), write_named("b", ["pan", "grip"], [0, 1], [TOP])]
+    with pytest.raises(DataError, match="pan, grip here, but pan, lift"):
+        offline_rl.load(paths)
+    assert offline_rl.load(paths, assume="as-is").steps == 32
+
+
+@pytest.mark.parametrize("cameras", [(), (TOP,)])
+def test_a_policy_from_named_joints_takes_plain_observations(cameras):
+    path = write_named("a", ["pan", "lift"], [0, 1], cameras)
+    policy = offline_rl.load_policy(offline_rl.train("bc", demos=path, steps=1, out="run"))
+    frame = np.zeros((64, 64, 3), np.uint8)
+    assert policy({"state": STATE[0], "images": {"top": frame}} if cameras else STATE[0]).shape == (2,)
+
+
+@pytest.mark.filterwarnings("ignore::offline_rl.OfflineRLWarning")
+@pytest.mark.parametrize("suffix", ["parquet", "jsonl", "hdf5"])
+def test_rates_must_agree_also_after_converting(suffix):
+    paths = [write_named("a", None, [0, 1]), write_named("b", None, [0, 1], fps=5)]
+    copies = [offline_rl.convert(path, f"{path}.{suffix}")["path"] for path in paths]
+    for sources in (paths, copies, [offline_rl.load(path) for path in paths]):
+        with pytest.raises(DataError, match=r"5 steps a second \(fps\), and other data has 10.*--every 0.2s"):
+            offline_rl.merge(sources, "all.parquet")
+    assert offline_rl.inspect(paths, time="timestamp", every="0.2s")["rate"] == 5
+    assert offline_rl.inspect(paths, assume="as-is")["rate"] is None
+    assert offline_rl.validate(copies[0])["valid"]
+
+
+def test_tasks_keep_their_text():
+    for folder, task in (("a", "open"), ("b", "close")):
+        write_set(2, (), task_index=0)
+        if folder == "a":
+            made("meta/tasks.jsonl").write_text(json.dumps({"task_index": 0, "task": task}))
+        else:
+            pd.DataFrame({"task_index": [0]}, [task]).to_parquet(made("meta/tasks.parquet"))
+        shutil.move("set", folder)
+    both = offline_rl.load(["a", "b"])
+    assert both["task"].tolist() == ["open"] * 16 + ["close"] * 16 and "task_index" not in both
+
+
+def test_stated_counts_are_held_to():
+    write_set(2, ())
+    describe(total_episodes=3, total_frames=17)
+    assert "lists 17 rows, but its tables hold 16" in refused("inspect", "set")
+    lines = (json.dumps({"episode_index": i, "length": length}) for i, length in enumerate([4, 8, 5]))
+    made("meta/episodes.jsonl").write_text("\n".join(lines))
+    assert "lists 8 rows for episode 1, but its tables hold 7" in refused("inspect", "set")
+    describe(total_episodes=5)
+    assert offline_rl.validate("set")["counts"] == {"stated counts": 1}
+    assert offline_rl.load("set", assume="as-is").steps == 16
+    made("data/chunk-000/file-000.parquet").write_text("version https://git-lfs.github.com/spec/v1\n")
+    assert "file-000.parquet is a Git LFS pointer" in refused("inspect", "set")
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_frame_for_each_row_outweighs_the_clock(version):
+    write_set(version, [TOP], timestamp=np.concatenate([np.arange(length) for length in LENGTHS]) / 7)
+    assert numbers_of(offline_rl.load("set")["obs"]["images"]["top"]) == list(range(16))
+
+
+@pytest.mark.parametrize(("use_log", "middle"), [(True, 2000 * 4 ** (2048 / 4095) - 1000), (False, 4000.7)])
+def test_depth_is_read_in_millimetres(use_log, middle):
+    if "libx265" not in av.codecs_available:
+        pytest.skip("PyAV cannot write HEVC here")
+    write_set(2, [TOP])
+    for i, length in enumerate(LENGTHS):
+        with av.open(made(f"videos/chunk-000/{TOP}/episode_{i:06d}.mp4"), "w") as container:
+            options = {"x265-params": "lossless=1:log-level=none"}
+            stream = container.add_stream("libx265", FPS, options, width=40, height=32, pix_fmt="gray12le")
+            for code in [0, 2048, 4095, 1, 1, 1, 1][:length]:
+                frame = av.VideoFrame.from_ndarray(np.full((32, 40), code, np.uint16), "gray12le")
+                container.mux(stream.encode(frame))
+            container.mux(stream.encode())
+    info = {
+        "is_depth_map": True,
+        "video.depth_min": 1,
+        "video.depth_max": 7,
+        "video.shift": 1,
+        "video.use_log": use_log,
+    }
+    describe(features={TOP: {"dtype": "video", "shape": [32, 40, 1], "info": info}})
+    depth = offline_rl.load("set")["obs"]["images"]["top"]
+    assert depth.shape == (16, 32, 40, 1)
+    np.testing.assert_allclose(depth[:3, -1, -1, 0], [1000, middle, 7000], rtol=1e-4)

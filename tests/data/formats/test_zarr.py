@@ -91,12 +91,28 @@ def test_faults_are_named(monkeypatch):
         offline_rl.load("a.zarr")
     write_store(state=STATE)
     Path("a.zarr/data/state/1.0").unlink()
-    with pytest.warns(OfflineRLWarning, match="1 of the 6 chunks of data/state are missing"):
-        offline_rl.load("a.zarr")
+    assert "chunk of data/state at row 3 is missing" in refused("inspect", "a.zarr")
+    assert not offline_rl.load("a.zarr", assume="as-is")["obs"][3:6].any()
     Path("a.zarr/data/state/1.0").write_bytes(b"\0" * 40)
     assert "a.zarr: it is damaged" in refused("inspect", "a.zarr")
     monkeypatch.setitem(sys.modules, "zarr", None)
     assert "pip install '.[zarr]'" in refused("inspect", "a.zarr")
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_chunks_that_hold_only_zeros_need_not_be_stored_but_others_must(version):
+    state, action = np.float32(RNG.normal(size=(2, 100, 2)))
+    action[15:47] = 0  # a robot at rest
+    arrays = {"state": state, "action": action, "reward": np.float32(np.arange(100) == 99), "cost": state[:, 0]}
+    root = zarr.open_group("a.zarr", mode="w", zarr_format=version)
+    root.create_array("meta/episode_ends", data=np.array([40, 100]))
+    for name, values in (arrays | {"idle": np.zeros(100, bool)}).items():
+        root.create_array(f"data/{name}", data=values, chunks=(10, *values.shape[1:]))
+    assert len(list(Path("a.zarr/data/reward").rglob("[0-9]"))) == 1
+    assert_same(offline_rl.load("a.zarr")["actions"], action)
+    assert offline_rl.validate("a.zarr")["valid"]
+    Path("a.zarr/data/cost", "9" if version == 2 else "c/9").unlink()
+    assert "chunk of data/cost at row 90 is missing" in refused("inspect", "a.zarr")
 
 
 @needs_external_data

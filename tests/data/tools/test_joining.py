@@ -1,0 +1,75 @@
+"""Joining, splitting and exporting make nothing up."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import offline_rl
+from offline_rl import DataError, OfflineRLWarning
+from offline_rl.core.batch import Batch
+from offline_rl.core.names import Names
+from offline_rl.data.checks.agreement import Agreement
+from tests.helpers import assert_same, small_dataset
+
+RNG = np.random.default_rng(0)
+
+
+def write_arrays(path, obs, **more):
+    rows = np.arange(len(obs))
+    np.savez(path, obs=obs, actions=RNG.normal(size=(len(obs), 1)), episode=rows // 10, **more)
+
+
+@pytest.mark.parametrize(("means", "scales"), [([20, 1000, 0], [1, 5, 1]), ([0, 0, 0], [1, 300, 1])])
+def test_entries_without_names_must_not_contradict_the_names(means, scales):
+    named, unnamed = RNG.normal(means, scales, (2, 60, 3))
+    table = pd.DataFrame(named, columns=["obs:temp", "obs:pressure", "obs:flow"])
+    table.assign(action=RNG.normal(size=60), episode=np.arange(60) // 10).to_csv("a.csv", index=False)
+    write_arrays("b.npz", unnamed)
+    assert offline_rl.load(["a.csv", "b.npz"]).names.obs == ("temp", "pressure", "flow")
+    write_arrays("b.npz", unnamed[:, [1, 2, 0]])
+    for paths in (["a.csv", "b.npz"], ["b.npz", "a.csv"]):
+        for sources in (paths, [offline_rl.load(path) for path in paths]):
+            with pytest.raises(DataError, match=r"have no names.*like 'pressure' and unlike 'temp'"):
+                offline_rl.merge(sources, "all.parquet")
+        streams = [offline_rl.stream(path, assume="as-is") for path in paths]
+        assert offline_rl.merge(streams, "all.parquet", overwrite=True)["steps"] == 120
+
+
+def test_sound_data_agrees_although_it_drifts_and_has_heavy_tails():
+    for seed in range(300):
+        rng, agreement = np.random.default_rng(seed), Agreement()
+        size = rng.integers(2, 15)
+        names = Names(tuple(map(str, range(size))))
+        scales, means = 10 ** rng.uniform(-2, 2, size), rng.normal(size=size) * 10 ** rng.uniform(-2, 3, size)
+        for own in (names, Names()):
+            noise = rng.standard_t(2, (rng.integers(8, 200), size)) * rng.uniform(0.3, 3, size)
+            batch = Batch(obs=means + scales * (rng.normal(size=size) + noise), actions=noise[:, 0])
+            assert not list(agreement.conflicts(batch, None, own, names, "a")), seed
+
+
+def test_copies_of_an_episode_stay_in_one_part_of_a_split():
+    write_arrays("a.npz", RNG.normal(size=(200, 2)))
+    offline_rl.convert("a.npz", "a.jsonl")
+    offline_rl.split(["a.npz", "a.jsonl"], "train.parquet", "test.parquet", fraction=0.25)
+    train, test = (offline_rl.load(f"{name}.parquet") for name in ("train", "test"))
+    assert (train.episodes, test.episodes) == (30, 10) and not np.isin(test["obs"], train["obs"]).any()
+
+
+def test_minari_gets_no_made_up_final_observation():
+    pytest.importorskip("h5py")
+    obs, rows = RNG.normal(size=(20, 2)), np.arange(20)
+    write_arrays("a.npz", obs, rewards=np.float64(rows), timeouts=rows == 9, terminals=rows == 19)
+    with pytest.warns(OfflineRLWarning, match="last row of 1 episodes"):
+        offline_rl.convert("a.npz", "set-v0", file_format="minari")
+    back, kept = offline_rl.load("set-v0"), np.delete(rows, 9)
+    assert_same((back["rewards"], back["new_obs"][:-1]), (np.float64(kept), obs[kept[:-1] + 1]))
+    assert [np.flatnonzero(x).tolist() for x in (back["truncateds"], ~back["has_new_obs"])] == [[8], [18]]
+    with pytest.raises(DataError, match="t=0 does not lead to the next"):
+        offline_rl.convert(small_dataset(new_obs=np.full((5, 1), 9, np.float32)), "other-v0", file_format="minari")
+
+
+@pytest.mark.filterwarnings("ignore:.*cannot hold spaces")
+@pytest.mark.parametrize("name", ["a.npz", "a.csv"])
+def test_an_unknown_next_observation_stays_unknown_in_a_later_part(name):
+    offline_rl.merge([small_dataset(), small_dataset(has_new_obs=np.arange(5) < 4)], name)
+    assert np.flatnonzero(~offline_rl.load(name)["has_new_obs"]).tolist() == [9]
