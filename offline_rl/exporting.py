@@ -1,19 +1,23 @@
 """A run's policy as one file for another runtime. `docs/deployment.md` describes its inputs and outputs."""
 
 import contextlib
+import functools
 import io
 import json
 import logging
+import math
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium.spaces import Box, Space
 from torch import Tensor, nn
 
 from offline_rl.acting.chunk_actor import ChunkActor
+from offline_rl.acting.inputs import whole_bounds
 from offline_rl.core import files, imports, spaces
 from offline_rl.core.batch import Batch, leaves, named_leaves, with_leaves
 from offline_rl.core.errors import OfflineRLError, suggests_keywords, summary
@@ -22,12 +26,23 @@ from offline_rl.models.recurrent import select_state
 from offline_rl.readers.tensors import to_tensors
 from offline_rl.runs.run import Checkpoint, Run
 
+NO_ACTION = torch.iinfo(torch.int64).min
+"""What whole-number actions have in place of NaN. Unlike -1, it is in no space and indexes no list."""
+
 
 @suggests_keywords
 def export(
-    run: str | Path | Run, out: str | Path, *, checkpoint: Checkpoint = "best", overwrite: bool = False
+    run: str | Path | Run,
+    out: str | Path,
+    *,
+    checkpoint: Checkpoint = "best",
+    overwrite: bool = False,
+    trust: bool = False,
 ) -> dict[str, Any]:
-    """Write a run's policy as `.onnx`, or as `.pt2` for `torch.export.load`. Gives its inputs and outputs."""
+    """Write a run's policy as `.onnx`, or as `.pt2` for `torch.export.load`. Gives its inputs and outputs.
+
+    `trust` lets someone else's run import the Python that it names.
+    """
     files.refuse_uri(run)
     files.refuse_uri(out)
     path = Path(out).expanduser()
@@ -35,7 +50,7 @@ def export(
         raise OfflineRLError(f"Cannot export to {out}. End its name in .onnx, or in .pt2 for torch.export.")
     if not overwrite:
         files.refuse_existing(path)
-    if (run := Run(Path(run))).has_custom_policy:
+    if (run := Run(run, trust)).has_custom_policy:
         raise OfflineRLError(f"{run.path} holds a user-written policy. Export its network with torch.export yourself.")
     model = run.load_model(checkpoint).requires_grad_(False)
     policy = (_ChunkedPolicy if model.config.chunks.length else _RecurrentPolicy if model.is_recurrent else _Policy)(
@@ -65,6 +80,7 @@ class _Policy(nn.Module):
         super().__init__()
         self.model, self.observations = model, spaces.space_tree(model.observation_space)
         self.accepted = nn.ModuleList(map(_Accepted, spaces.leaf_spaces(model.action_space)))
+        self.is_valid = nn.ModuleList(map(_IsValid, spaces.leaf_spaces(model.observation_space)))
 
     def example_inputs(self) -> dict[str, Tensor]:
         """Two rows, because a size of one would be taken as fixed."""
@@ -74,9 +90,24 @@ class _Policy(nn.Module):
         return [name for name, _ in named_leaves(spaces.space_tree(self.model.action_space), "actions")]
 
     def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
-        batch = Batch(obs=with_leaves(self.observations, iter(inputs)))
-        actions = self.accept(self.model.distribution(batch).mode())
-        return actions[0] if len(actions) == 1 else actions
+        """A graph cannot raise. So a row that `load_policy` would refuse gets no action, and keeps its state."""
+        obs, others = inputs[: len(self.is_valid)], inputs[len(self.is_valid) :]
+        checks = [is_valid(x) for is_valid, x in zip(self.is_valid, obs)] + [_every(x.isfinite()) for x in others]
+        valid = functools.reduce(torch.logical_and, checks)
+        safe = [_where(valid, x, is_valid.stand_in) for is_valid, x in zip(self.is_valid, obs)]
+        outputs = self.act(*safe, *(_where(valid, x, 0.0) for x in others))
+        actions, state = outputs[: len(self.accepted)], outputs[len(self.accepted) :]
+        outputs = (
+            *(
+                _where(valid, x, math.nan) if x.is_floating_point() else _where(valid, x.long(), NO_ACTION)
+                for x in actions
+            ),
+            *(_where(valid, x, others[0]) for x in state),
+        )
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def act(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return self.accept(self.model.distribution(Batch(obs=with_leaves(self.observations, iter(inputs)))).mode())
 
     def accept(self, actions: Any) -> tuple[Tensor, ...]:
         return tuple(accepted(leaf) for accepted, leaf in zip(self.accepted, leaves(actions)))
@@ -103,7 +134,7 @@ class _RecurrentPolicy(_Policy):
     def output_names(self) -> list[str]:
         return [*super().output_names(), "next_state"]
 
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def act(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         model, given = self.model, iter(inputs)
         obs, state = with_leaves(self.observations, given), next(given)
         rows, (begun, *parts) = state.shape[0], _unpacked(state, self.shapes)
@@ -116,7 +147,7 @@ class _RecurrentPolicy(_Policy):
             distribution, _, memory, _ = model(batch, memory)
         else:
             features, memory = model.actor(batch, model.preprocess, memory)
-            distribution = model.head(features, model.action_mask(obs))
+            distribution = model._choices(features, batch)
         actions = self.accept(distribution.mode())
         return *actions, _packed((begun * 0 + 1, *memory, *actions))
 
@@ -135,7 +166,7 @@ class _ChunkedPolicy(_Policy):
     def output_names(self) -> list[str]:
         return [*super().output_names(), "next_state"]
 
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def act(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         obs = with_leaves(self.observations, iter(inputs))
         actions, state, _ = self.step(obs, tuple(_unpacked(inputs[-1], self.shapes)))
         return *self.accept(actions), _packed(state)
@@ -148,6 +179,41 @@ def _unpacked(state: Tensor, shapes: list[torch.Size]) -> list[Tensor]:
 
 def _packed(parts: tuple[Tensor, ...]) -> Tensor:
     return torch.cat([part.reshape(part.shape[0], -1).float() for part in parts], dim=1)
+
+
+def _every(flags: Tensor) -> Tensor:
+    """For each row."""
+    return (~flags).reshape(flags.shape[0], -1).float().sum(1) == 0
+
+
+def _where(rows: Tensor, x: Tensor, otherwise: Any) -> Tensor:
+    return torch.where(rows.reshape(-1, *[1] * (x.dim() - 1)), x, otherwise)
+
+
+class _IsValid(nn.Module):
+    """Which rows of a leaf are finite, are among its choices, and as pictures have its range of brightness."""
+
+    low: Tensor
+    high: Tensor
+    stand_in: Tensor
+
+    def __init__(self, space: Any) -> None:
+        super().__init__()
+        self.top = float(space.high.max()) if spaces.is_picture(space) else None
+        self.is_whole = space.dtype.kind != "f" and self.top is None
+        largest = np.finfo(np.float32).max
+        low, high = (-largest, largest) if space.dtype.kind == "f" else whole_bounds(space)
+        high = 2 if self.top == 1 else high
+        for name, value in {"low": low, "high": high, "stand_in": np.clip(0, low, high)}.items():
+            self.register_buffer(name, torch.tensor(np.asarray(value).tolist(), dtype=torch.float32))
+
+    def forward(self, x: Tensor) -> Tensor:
+        valid = _every((x >= self.low) & (x <= self.high))
+        if self.is_whole:
+            return valid & _every(x == x.round())
+        if self.top == 255:  # fractions that never exceed 1 would be seen as black
+            return valid & (_every(x == x.round()) | ~_every(x <= 1))
+        return valid
 
 
 class _Accepted(nn.Module):
@@ -171,9 +237,13 @@ class _Accepted(nn.Module):
 
 def _traced(policy: _Policy, inputs: dict[str, Tensor]) -> torch.export.ExportedProgram:
     rows = torch.export.Dim("batch")
-    return torch.export.export(
+    program = torch.export.export(
         policy, tuple(inputs.values()), dynamic_shapes=(tuple({0: rows} for _ in inputs),), strict=False
     )
+    for graph in (each.graph for each in program.graph_module.modules() if isinstance(each, torch.fx.GraphModule)):
+        for node in graph.nodes:
+            node.meta.pop("stack_trace", None)  # it has the paths of whoever exported
+    return program
 
 
 def _descriptions(model: Model) -> dict[str, str]:
@@ -200,7 +270,7 @@ def _as_onnx(policy: _Policy, inputs: dict[str, Tensor]) -> bytes:
     assert program
     proto = program.model_proto
     for node in proto.graph.node:
-        del node.metadata_props[:]  # stack traces, with the paths of whoever exported
+        del node.metadata_props[:]  # the exporter's own stack traces
     for value in (*proto.graph.input, *proto.graph.output):
         value.type.tensor_type.shape.dim[0].dim_param = "batch"
     for name, text in _descriptions(policy.model).items():

@@ -20,7 +20,7 @@ from offline_rl.acting.random_actions import RandomActions
 from offline_rl.core import files, imports
 from offline_rl.core.addresses import without_credentials
 from offline_rl.core.batch import leaves, take
-from offline_rl.core.environments import Environment, EnvLike, env_id, make_env
+from offline_rl.core.environments import Environment, EnvLike, env_id, make_env, provenance, stored_args
 from offline_rl.core.errors import DataError, OfflineRLError, suggests_keywords, warn
 from offline_rl.core.seeding import derive_seed, seed_globals
 from offline_rl.data.episode_set import EpisodeSet
@@ -51,6 +51,7 @@ def record(
     fps: float | None = None,
     file_format: str | None = None,
     shard_bytes: int | None = None,
+    trust: bool = False,
     progress: Callable[[int], None] | None = None,
 ) -> dict[str, Any]:
     """Play episodes and write each as it ends. Gives the totals of what was recorded.
@@ -58,8 +59,9 @@ def record(
     `policy` is "expert", "random", "keyboard", a run, `module:name`, or a callable from one observation to one
     action. With probability `noise` a random action replaces the policy's. An episode depends only on `seed` and its
     id. `workers` play in other processes, which with the address `ray` are on that cluster. For the keyboard, `keys`
-    maps the names of keys to actions, and `fps` sets the pace.
+    maps the names of keys to actions, and `fps` sets the pace. `trust` lets a run import the Python that it names.
     """
+    imports.refuse_while_importing("record")
     workers = worker_count(workers, ray)
     if episodes < 1 or seed < 0 or workers < 0 or not 0 <= noise <= 1:
         raise OfflineRLError(
@@ -73,12 +75,15 @@ def record(
         raise OfflineRLError("--key and --fps are for --policy keyboard.")
     tally, env = Tally(), Environment(env, env_args or {})
     with contextlib.ExitStack() as stack:
-        player = stack.enter_context(contextlib.closing(_Player(env, policy, noise, seed, keys=keys, fps=fps)))
+        player = stack.enter_context(
+            contextlib.closing(_Player(env, policy, noise, seed, trust=trust, keys=keys, fps=fps))
+        )
         if workers:
             # A run's folder need not exist where the workers are.
             sent = player.actor if isinstance(player.actor, Agent) else policy
             make_player = functools.partial(_Player, env, sent, noise, seed)
-            pool = stack.enter_context(WorkerPool(make_player, min(workers, episodes), ray=ray))
+            names = [name for name in (env.env, policy) if isinstance(name, str)]
+            pool = stack.enter_context(WorkerPool(make_player, min(workers, episodes), names, ray))
         appender = Appender(
             out, player.header, append=append, overwrite=overwrite, file_format=file_format, shard_bytes=shard_bytes
         )
@@ -109,17 +114,26 @@ def _in_workers(pool: WorkerPool, ids: range) -> Iterator[EpisodeSet]:
 
 class _Player:
     def __init__(
-        self, env: Environment, policy: PolicyLike, noise: float, seed: int, worker: int = 0, **keyboard: Any
+        self,
+        env: Environment,
+        policy: PolicyLike,
+        noise: float,
+        seed: int,
+        worker: int = 0,
+        trust: bool = False,
+        **keyboard: Any,
     ) -> None:
         self.env, self.noise, self.seed = make_env(env, render=policy == "keyboard"), noise, seed
         self.random = RandomActions(self.env.action_space)
-        self.actor = self.random if policy == "random" else _actor(policy, self.env, keyboard)
+        self.actor = self.random if policy == "random" else _actor(policy, self.env, trust, keyboard)
         # Of a user's function we cannot know how likely its choices were.
         self.is_deterministic = policy == "expert" or isinstance(self.actor, Agent)
         self.owns_generators = isinstance(policy, str) or worker > 0
         own_name = getattr(policy, "__name__", type(policy).__name__)
         name = Path(policy).name if isinstance(policy, str | os.PathLike) else own_name
-        metadata = {"policy": name, "noise": noise, "seed": seed} | ({"env_args": dict(env.args)} if env.args else {})
+        metadata = {"policy": name, "noise": noise, "seed": seed} | provenance(self.env)
+        if env.args and env_id(self.env) in (None, str(env).rpartition(":")[2]):  # a function's are not its id's
+            metadata["env_args"] = stored_args(env.args)
         self.header = Header(self.env.observation_space, self.env.action_space, env_id(self.env), metadata)
         self.builder = EpisodeBuilder(self.header)
 
@@ -171,7 +185,7 @@ class _Player:
         self.env.close()
 
 
-def _actor(policy: PolicyLike, env: gymnasium.Env, keyboard: dict[str, Any]) -> Actor:
+def _actor(policy: PolicyLike, env: gymnasium.Env, trust: bool, keyboard: dict[str, Any]) -> Actor:
     if policy == "keyboard":
         return Keyboard(env, **keyboard)
     if policy == "expert":
@@ -181,7 +195,7 @@ def _actor(policy: PolicyLike, env: gymnasium.Env, keyboard: dict[str, Any]) -> 
     if isinstance(policy, os.PathLike) or (isinstance(policy, str) and Path(policy).expanduser().exists()):
         from offline_rl.runs.run import load_policy  # only this needs torch
 
-        return load_policy(Path(policy)).for_env(env)
+        return load_policy(policy, trust=trust).for_env(env)
     if isinstance(policy, str) and ":" not in policy:
         raise OfflineRLError(
             f"--policy {policy}: there is no such run. Give expert, random, keyboard, a run's folder or module:name."

@@ -17,5 +17,10 @@ def _work_in_a_temporary_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent.parent), prepend=os.pathsep)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _keep_out_of_the_users_data_directory(tmp_path_factory):
+    os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))
+
+
 def pytest_addoption(parser):
     parser.addoption("--every-option", action="store_true", help="try each option in each setting, not a sample")

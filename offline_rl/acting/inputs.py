@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Dict, Space, Tuple
+from gymnasium.spaces import Box, Dict, Space, Tuple
 
 from offline_rl.core import spaces
 from offline_rl.core.batch import Tree, concatenate, named_leaves, with_leaves
@@ -32,6 +32,7 @@ class Inputs:
         self.space, self.names, self.ranges, self.allows_nan = space, names, dict(ranges or {}), allows_nan
         self._structure = spaces.space_tree(space)
         self._leaves = list(named_leaves(self._structure, "obs"))
+        self._pictures = {path for path, leaf in self._leaves if spaces.is_picture(leaf)}
         self._columns = names.obs_columns
 
     def one(self, obs: Any) -> Tree:
@@ -118,13 +119,17 @@ class Inputs:
         )
 
     def _checked(self, columns: list[np.ndarray], index: Any = None) -> Tree:
-        for (path, leaf), column in zip(self._leaves, columns):
+        for i, ((path, leaf), column) in enumerate(zip(self._leaves, columns)):
             if known := self.ranges.get(path):
                 is_usual = bool(((column >= known["low"]) & (column <= known["high"])).all())  # which a NaN is not
             else:
                 is_usual = column.dtype.kind != "f" or self.allows_nan or (np.abs(column) <= _LARGEST).all()
             if not is_usual:
                 self._object_to(column.reshape(len(column), -1), path, leaf, index)
+            if (is_picture := path in self._pictures) and column.size:
+                _check_brightness(column, path, leaf)
+            if column.size and leaf.dtype.kind != "f" and (column.dtype != leaf.dtype or not isinstance(leaf, Box)):
+                columns[i] = _whole(column.round() if is_picture else column, path, leaf)
         typed = (column.astype(leaf.dtype) for (_, leaf), column in zip(self._leaves, columns))
         return with_leaves(self._structure, typed)
 
@@ -147,6 +152,36 @@ class Inputs:
             f"The policy is far outside its training data: {'; '.join(found)}. Check the inputs' order and units. "
             "This is said only once."
         )
+
+
+def _check_brightness(pictures: np.ndarray, path: str, leaf: Box) -> None:
+    """Bytes and fractions are told apart by their values. In the wrong one, a picture is all black or all white."""
+    top, peaks = leaf.high.max(), pictures.reshape(len(pictures), -1).max(1)
+    if top == 255 and pictures.dtype.kind == "f" and ((peaks > 0) & (peaks <= 1)).any():
+        raise OfflineRLError(
+            f"{path} holds floats from 0 to 1, and the policy takes pictures from 0 to 255. "
+            "Multiply it by 255, and give it as uint8."
+        )
+    if leaf.dtype.kind == "f" and top != 255 and peaks.max() > 2 and (top == 1 or pictures.dtype == np.uint8):
+        raise OfflineRLError(
+            f"{path} goes up to {peaks.max():.6g}, and the policy learned from floats, of {leaf}. "
+            "Scale it as they were: for floats from 0 to 1, divide it by 255."
+        )
+
+
+def _whole(column: np.ndarray, path: str, leaf: Any) -> np.ndarray:
+    """Casting would cut off a fraction, and wrap around what the type cannot hold."""
+    low, high = whole_bounds(leaf)
+    if (wrong := (column != np.round(column * 1)) | (column < low) | (column > high)).any():
+        raise OfflineRLError(f"{path} holds {column[wrong][0]:.6g}, which is no value of {leaf}.")
+    return column
+
+
+def whole_bounds(leaf: Any) -> tuple[Any, Any]:
+    """Of the inputs that a leaf of whole numbers can take. A Box's own bounds may be only those of the logs."""
+    if not isinstance(leaf, Box):
+        return spaces.bounds(leaf)
+    return (0, 1) if leaf.dtype.kind == "b" else (np.iinfo(leaf.dtype).min, np.iinfo(leaf.dtype).max)
 
 
 def _has_names(value: Any) -> bool:

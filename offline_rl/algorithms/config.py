@@ -43,7 +43,7 @@ class RunConfig(Options):
     evaluation_envs: NonNegativeInt = 0
     """Copies of the environment that play them side by side. 0 means 1, or up to 20 of Gymnasium's own."""
     evaluation_share: float = Field(default=0.0, ge=0, lt=1)
-    """Skip evaluations beyond this share of the time; 0 skips none. Online 0.2, unless you set the interval."""
+    """Skip evaluations beyond this share of all steps; 0 skips none. Online 0.2, unless you set the interval."""
     select_by: Literal["auto", "fqe"] = "auto"
     """What chooses the best checkpoint. `fqe` is for the offline learners: a value estimated from the logs."""
     fqe_updates: PositiveInt = 4000

@@ -2,12 +2,14 @@
 
 import logging
 import sys
+from pathlib import Path
 from typing import Any
 
 import click
 
 import offline_rl
 from offline_rl.cli import flags
+from offline_rl.cli.results import trust_flag
 from offline_rl.cli.shell import Result, command, number, show_totals, table
 from offline_rl.core.progress import progress_bar, show_row
 
@@ -44,6 +46,7 @@ _MEASURES = {
 @flags.keys
 @click.option("--fps", type=click.FloatRange(min=0), help="For the keyboard: steps per second; 0 waits for each key.")
 @flags.writing
+@trust_flag
 def record(env: str, policy: str, **options: Any) -> Result:
     """Record a policy's episodes.
 
@@ -120,6 +123,7 @@ def _show_run(result: Result) -> None:
 @click.option("--tensorboard", is_flag=True, help="Also log the metrics for TensorBoard, in RUN/tensorboard.")
 @click.option("--resume", is_flag=True, help="Continue the run in --out, up to --steps in total.")
 @flags.overwrite
+@trust_flag
 @flags.reading
 def train(
     algo: str, demos: tuple[str, ...], config: str | None, assignments: tuple[str, ...], **arguments: Any
@@ -135,12 +139,18 @@ def train(
       offline-rl train ppo --env MountainCar-v0 --demos demos.parquet --steps 200000 --out run
       offline-rl train td3 --env Pendulum-v1 --steps 20000 --out run --set actor_hiddens=[64,64]
     """
+    from offline_rl.core import private
     from offline_rl.core.options import dotted, parse_assignment, read_toml
     from offline_rl.learning.team import Team
+    from offline_rl.runs import trust
 
-    from_file = read_toml(config) if config else {}
-    from_file.pop("run", None)  # a run's own config.toml serves as well
-    options = dotted(from_file) | dict(map(parse_assignment, assignments))
+    from_file, assigned = (
+        private.with_paths(read_toml(config)) if config else {},
+        dict(map(parse_assignment, assignments)),
+    )
+    if from_file.pop("run", None) and config and not arguments["trust"]:  # a run's own config.toml serves as well
+        trust.require(Path(config), trust.model_names(from_file), [algo, arguments["env"], *assigned.values()])
+    options = dotted(from_file) | assigned
     reading = flags.given({name: arguments.pop(name) for name in flags.READING})
     if reading and not demos:
         raise click.UsageError(
@@ -190,6 +200,7 @@ def _show_evaluation(result: Result) -> None:
 @flags.checkpoint
 @click.option("--video", metavar="FILE", help="Film the first 3 episodes, as .gif, .mp4 or .webm.")
 @flags.overwrite
+@trust_flag
 def evaluate(run: str, **options: Any) -> Result:
     """Score a run's policy, or those of a group of seeds, on fresh episodes.
 

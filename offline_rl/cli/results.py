@@ -8,6 +8,8 @@ import offline_rl
 from offline_rl.cli import flags
 from offline_rl.cli.shell import Result, command, table
 
+trust_flag = click.option("--trust", is_flag=True, help="Let someone else's run import the Python that it names.")
+
 
 def _show_report(result: Result) -> None:
     click.echo(f"Wrote {result['path']} (runs: {result['runs']}, datasets: {result['datasets']})")
@@ -48,6 +50,7 @@ def _show_export(result: Result) -> None:
 @click.option("--out", metavar="FILE", required=True, help="An .onnx file, or a .pt2 file for torch.export.")
 @flags.checkpoint
 @flags.overwrite
+@trust_flag
 def export(run: str, out: str, **options: Any) -> Result:
     """Write a run's policy for another runtime.
 

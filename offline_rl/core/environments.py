@@ -2,22 +2,28 @@
 
 import contextlib
 import inspect
+import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Any, TypeAlias
 
 import gymnasium
 import numpy as np
+from gymnasium import wrappers
 from gymnasium.spaces import Space
 
-from offline_rl.core import imports
+from offline_rl.core import imports, private
 from offline_rl.core.errors import OfflineRLError, located, summary
 from offline_rl.core.spaces import flat_size, narrowed, space_tree
 
 EnvLike: TypeAlias = str | Callable[[], gymnasium.Env]
 """A Gymnasium id, `module:Id`, `module:factory`, or a function that makes an environment."""
+_PASSIVE = (
+    *(wrappers.TimeLimit, wrappers.Autoreset, wrappers.RecordEpisodeStatistics),
+    *(wrappers.RecordVideo, wrappers.RenderCollection, wrappers.HumanRendering),
+)
 
 
 @dataclass(frozen=True)
@@ -31,7 +37,7 @@ class Environment:
     def __call__(self, render_mode: str | None = None) -> gymnasium.Env:
         made = make_env(self.env, render=render_mode is not None, args=self.args)
         if self.obs_keys and (space := narrowed(made.observation_space, self.obs_keys)) != made.observation_space:
-            return gymnasium.wrappers.TransformObservation(made, lambda obs: narrowed(obs, self.obs_keys), space)
+            return wrappers.TransformObservation(made, lambda obs: narrowed(obs, self.obs_keys), space)
         return made
 
     def __str__(self) -> str:
@@ -42,6 +48,11 @@ def make_env(env: EnvLike, render: bool = False, args: Mapping[str, Any] | None 
     """With `render`, a function that takes a `render_mode` is asked for pictures. Others must set it themselves."""
     if isinstance(env, gymnasium.Env):
         raise OfflineRLError("Give an environment's id, or a function that makes one, not an instance.")
+    if lacking := [key for key, value in (args or {}).items() if private.is_withheld(value)]:
+        raise OfflineRLError(
+            f"{imports.name_of(env)} was made with {', '.join(lacking)}, and secrets and file names are not handed on. "
+            f"Give it again with {' '.join(f'--env-arg {key}=...' for key in lacking)}."
+        )
     try:
         factory = _factory(env)
         asks = render and (factory is None or _takes_render_mode(factory))
@@ -55,12 +66,68 @@ def make_env(env: EnvLike, render: bool = False, args: Mapping[str, Any] | None 
         ) from error
     except Exception as error:
         hint = " Check --env-arg." if args else ""
-        raise OfflineRLError(f"Cannot make the environment '{imports.name_of(env)}': {summary(error)}{hint}") from error
+        reason = summary(error).partition(" was raised from the environment creator")[0]  # then come all keywords
+        raise OfflineRLError(f"Cannot make the environment '{imports.name_of(env)}': {reason}.{hint}") from error
     if not isinstance(made, gymnasium.Env):
         raise OfflineRLError(f"'{imports.name_of(env)}' gave a {type(made).__name__}, not a gymnasium.Env.")
     space_tree(made.observation_space)
     space_tree(made.action_space)
+    refuse_running_statistics(made)
     return made
+
+
+def layers(env: gymnasium.Env) -> Iterator[gymnasium.Wrapper]:
+    """Its wrappers, the outermost first."""
+    while isinstance(env, gymnasium.Wrapper):
+        yield env
+        env = env.env
+
+
+def refuse_running_statistics(env: gymnasium.Env) -> None:
+    """Each copy of such a wrapper has its own, which keep changing, and no recording or checkpoint holds them."""
+    for layer in layers(env):
+        if isinstance(layer, wrappers.NormalizeObservation | wrappers.NormalizeReward) and layer.update_running_mean:
+            raise OfflineRLError(
+                f"The environment is wrapped in {type(layer).__name__}, whose running statistics would be lost. "
+                "Take it off, as the learners scale observations and rewards themselves, or freeze it with "
+                "update_running_mean = False."
+            )
+
+
+def provenance(env: gymnasium.Env, *passive: type) -> dict[str, Any]:
+    """For a recording's metadata: the `env_args` and `env_wrappers` in which it differs from what its id makes."""
+    if (spec := env.unwrapped.spec) is None:
+        return {}
+    usual = gymnasium.registry.get(spec.id, spec)
+    args = {key: x for key, x in spec.kwargs.items() if key not in usual.kwargs or repr(x) != repr(usual.kwargs[key])}
+    args.pop("render_mode", None)
+    # `make` puts its checks around what the id's own function gives, which may have wrappers too.
+    checks = wrappers.OrderEnforcing, wrappers.PassiveEnvChecker
+    added = list(itertools.takewhile(lambda layer: not isinstance(layer, checks), layers(env)))
+    limit = min((x._max_episode_steps for x in added if isinstance(x, wrappers.TimeLimit)), default=None)
+    if limit not in (None, usual.max_episode_steps):
+        args["max_episode_steps"] = limit
+    names = [type(layer).__name__ for layer in added if not isinstance(layer, (*_PASSIVE, *passive))]
+    for own in usual.additional_wrappers:
+        if own.name in names:
+            names.remove(own.name)
+    names += ["unwrapped"] * (limit is None and usual.max_episode_steps is not None)
+    return {key: value for key, value in {"env_args": stored_args(args), "env_wrappers": names}.items() if value}
+
+
+def stored_args(args: Mapping[str, Any]) -> dict[str, Any]:
+    """Keywords as a recording holds them: without secrets, absolute paths and Python objects."""
+
+    def stored(value: Any) -> Any:
+        if isinstance(value, np.generic):
+            return value.item()
+        if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+            return {key: stored(member) for key, member in value.items()}
+        if isinstance(value, list):
+            return list(map(stored, value))
+        return value if isinstance(value, int | float | str | None) else private.WITHHELD
+
+    return stored(private.without_paths(private.without_secrets(args)))
 
 
 def _factory(env: EnvLike) -> Callable[..., gymnasium.Env] | None:
@@ -113,7 +180,7 @@ def env_spaces(env: EnvLike) -> tuple[Space, Space]:
 
 
 def env_id(env: gymnasium.Env) -> str | None:
-    return env.spec.id if env.spec else None
+    return spec.id if (spec := env.unwrapped.spec) else None
 
 
 def is_registered(name: str | None) -> bool:
@@ -123,7 +190,7 @@ def is_registered(name: str | None) -> bool:
 
 def are_plain(args: Any) -> bool:
     """Whether keywords from a dataset are safe to pass on: numbers and single words, which name no file or module."""
-    if isinstance(args, Mapping | list):
+    if isinstance(args, Mapping | list | tuple):
         return all(map(are_plain, args.values() if isinstance(args, Mapping) else args))
     return isinstance(args, int | float) or (isinstance(args, str) and bool(re.fullmatch(r"[\w-]*", args)))
 

@@ -3,29 +3,74 @@
 import functools
 import hashlib
 import importlib
+import importlib.util
 import inspect
 import re
 import sys
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
+from offline_rl.core import scripts
 from offline_rl.core.errors import OfflineRLError, suggestion, summary
 
 # Objects that cannot be imported (those of a notebook or a function) stay reachable in this process.
 named_here: dict[str, Any] = {}
 
+parent_script: str | None = None
+"""In a worker, the name under which its parent's script could be imported."""
+_importing: list[str] = []
 
-def import_module(name: str) -> Any:
-    """Import a module from the installed packages or from the working directory."""
+
+def script_name() -> str | None:
+    """The same for this process. A notebook has none."""
+    main = sys.modules["__main__"]
+    if spec := getattr(main, "__spec__", None):
+        return spec.name
+    return Path(file).stem if (file := getattr(main, "__file__", None)) else None
+
+
+def loaded(name: str) -> ModuleType | None:
+    """The module, if it takes no import to get it. The running script answers to its own name."""
+    return sys.modules.get(name) or (sys.modules["__main__"] if name.removesuffix(".py") == script_name() else None)
+
+
+def import_module(name: str, wanted: str | None = None) -> Any:
+    """Import a module from the installed packages or from the working directory.
+
+    Of a script, which is written `name.py`, only what `wanted` needs is defined.
+    """
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)
+    if name not in sys.modules and (main := loaded(name)):
+        return main
+    _importing.append(name)
     try:
-        return importlib.import_module(name)
+        if not (name.endswith(".py") or name == parent_script):
+            return importlib.import_module(name)
+        spec = importlib.util.find_spec(name.removesuffix(".py"))
+        if not (spec and spec.origin):
+            raise ModuleNotFoundError("there is no such script")
+        if not wanted:
+            raise OfflineRLError("it is a script, and __main__ is not run again. Register the id in a module")
+        module = importlib.util.module_from_spec(spec)
+        module.__name__ = f"{spec.name}.py"
+        scripts.definitions_for(wanted, Path(spec.origin), module)
+        return module
     except Exception as error:
+        where = " It must be installed, on PYTHONPATH or in the working directory." * isinstance(error, ImportError)
+        raise OfflineRLError(f"Cannot import '{name}' ({summary(error).rstrip('.')}).{where}") from error
+    finally:
+        _importing.pop()
+
+
+def refuse_while_importing(work: str) -> None:
+    """A script that is named like a module must not do its work again, and replace what it wrote."""
+    if _importing:
+        name = _importing[-1].removesuffix(".py")
         raise OfflineRLError(
-            f"Cannot import '{name}' ({summary(error)}). "
-            "It must be installed, on PYTHONPATH or in the working directory."
-        ) from error
+            f"it would {work} when imported. Put that under `if __name__ == '__main__':`, or write {name}.py:NAME"
+        )
 
 
 def resolve(name: Any) -> Any:
@@ -42,12 +87,15 @@ def resolve(name: Any) -> Any:
     module_name, _, path = name.partition(":")
     if not path:
         raise OfflineRLError(f"'{name}' does not name a Python object. Write it as module:name.")
-    module = import_module(module_name)
+    module = import_module(module_name, path.partition(".")[0])
     try:
-        return functools.reduce(getattr, path.split("."), module)
+        thing = functools.reduce(getattr, path.split("."), module)
     except AttributeError:
         hint = suggestion(path, dir(module)) or " Move its definition to the top level of a module."
         raise OfflineRLError(f"The module '{module_name}' has no '{path}'.{hint}") from None
+    if module is not sys.modules.get(module_name):  # a script's, which workers get by value
+        named_here[name] = thing
+    return thing
 
 
 def name_of(thing: Any) -> str:
@@ -59,9 +107,8 @@ def name_of(thing: Any) -> str:
     is_bound = inspect.ismethod(thing) and not isinstance(thing.__self__, type)
     if "<" in name or is_bound or not hasattr(thing, "__qualname__"):  # these share their names with others
         name = f"{name}@{id(thing):x}"
-    script = getattr(sys.modules["__main__"], "__file__", None)
-    if module == "__main__" and script:  # other processes know the script by its file name
-        name = name.replace("__main__", Path(script).stem, 1)
+    if module == "__main__" and (script := script_name()):  # other processes know the script by its file name
+        name = name.replace("__main__", f"{script}.py", 1)
     named_here[name] = thing
     return name
 

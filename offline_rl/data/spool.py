@@ -1,58 +1,48 @@
 """Demonstrations that are too large for memory, kept in a temporary file and read back in random pools."""
 
 import copy
-import os
+import dataclasses
 import pickle
-import tempfile
-import weakref
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 import numpy as np
 
 from offline_rl.core.batch import Batch, Tree
+from offline_rl.core.scratch import ScratchFile
 from offline_rl.data import layout
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.episode_set import choose_episodes
-from offline_rl.data.header import Header
 from offline_rl.data.tally import Tally
 
 _PIECES_PER_POOL = 256  # at least, so that a pool of long episodes still mixes many of them
 _PIECE = np.dtype([("episode", np.int64), ("offset", np.int64), ("size", np.int64), ("steps", np.int64)])
 
 
-class _TemporaryFile:
-    """Removed when the process that made it is done with it. Copies sent to workers only read it."""
-
-    def __init__(self) -> None:
-        descriptor, name = tempfile.mkstemp(prefix="offline-rl-", suffix=".spool")
-        os.close(descriptor)
-        self.path = Path(name)
-        weakref.finalize(self, self.path.unlink, missing_ok=True)
-
-
 class Spool:
     """Answers the questions that training asks of a `Dataset`. Its columns are those of one random pool."""
 
     def __init__(self, datasets: Iterable[Dataset], budget: int) -> None:
-        self.budget, self._file = budget, _TemporaryFile()
+        self.budget, self._file = budget, ScratchFile()
         tally, pieces, episode = Tally(), [], 0
-        # Pickle is safe here: only this process's own arrays go in, and only its user can touch the file.
-        with self._file.path.open("wb") as file:
-            for dataset in tally.counting(datasets):
-                length = max(budget * dataset.steps // (_PIECES_PER_POOL * layout.size_in_bytes(dataset.batch)), 8)
-                found = []
-                for start, stop in zip(dataset.offsets[:-1].tolist(), dataset.offsets[1:].tolist()):
-                    for first in range(start, stop, length):
-                        piece = dataset.batch.rows(slice(first, min(first + length, stop)))
-                        found.append((episode, file.tell(), file.write(pickle.dumps(piece, 5)), piece.count))
-                    episode += 1
-                pieces.append(np.array(found, _PIECE))
+        # Pickle is safe here: only this process's own arrays go in, and the file has no name to reach it by.
+        file = self._file.file
+        for dataset in tally.counting(datasets):
+            length = max(budget * dataset.steps // (_PIECES_PER_POOL * layout.size_in_bytes(dataset.batch)), 8)
+            found = []
+            for start, stop in zip(dataset.offsets[:-1].tolist(), dataset.offsets[1:].tolist()):
+                for first in range(start, stop, length):
+                    piece = dataset.batch.rows(slice(first, min(first + length, stop)))
+                    found.append((episode, file.tell(), file.write(pickle.dumps(piece, 5)), piece.count))
+                episode += 1
+            pieces.append(np.array(found, _PIECE))
+        file.flush()
         assert tally.header
         self._pieces, self._returns = np.concatenate(pieces), tally.returns
         self.observation_space, self.action_space = tally.spaces
         self.env_id, self.names = tally.header.env_id, tally.header.names
-        self.header = Header(self.observation_space, self.action_space, self.env_id, tally.header.metadata, self.names)
+        self.header = dataclasses.replace(
+            tally.header, observation_space=self.observation_space, action_space=self.action_space
+        )
         self.columns = list(tally.layout)
 
     @property
@@ -106,9 +96,4 @@ class Spool:
             yield Dataset(self._read(pieces[part]), np.append(offsets[starts], offsets[-1]), self.header)
 
     def _read(self, pieces: np.ndarray) -> Batch:
-        batches = []
-        with self._file.path.open("rb", buffering=0) as file:
-            for _, offset, size, _ in pieces.tolist():
-                file.seek(offset)
-                batches.append(pickle.loads(file.read(size)))
-        return layout.join(batches)
+        return layout.join([pickle.loads(self._file.read(offset, size)) for _, offset, size, _ in pieces.tolist()])

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box
 
-from offline_rl.core import spaces
+from offline_rl.core import private, spaces
 from offline_rl.core.batch import named_leaves
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.loading import Source, datasets_of, source_names
 from offline_rl.data.tally import Tally
 from offline_rl.reporting import charts
-from offline_rl.reporting.sections import Gallery, Picture, Section, Table
+from offline_rl.reporting.sections import Gallery, Picture, Section, Table, short_names
 
 SAMPLE_STEPS, FRAMES, MAX_PICTURES = 20_000, 4, 24
 
@@ -74,9 +74,10 @@ def dataset_section(source: Source, options: Mapping[str, Any]) -> Section:
     counts = [totals["episodes"], totals["steps"], totals["return_mean"], tally.terminated, tally.truncated]
     facts = {"Environment": tally.header.env_id, "Observations": tally.spaces[0], "Actions": tally.spaces[1]}
     facts |= {f"Labels of {name}": ", ".join(labels) for name, labels in tally.header.names.labels.items()}
-    facts |= {"Columns": ", ".join(tally.layout)} | {f"Metadata: {k}": x for k, x in tally.header.metadata.items()}
+    metadata = private.without_paths(private.without_secrets(tally.header.metadata))
+    facts |= {"Columns": ", ".join(tally.layout)} | {f"Metadata: {key}": x for key, x in metadata.items()}
     return Section(
-        ", ".join(source_names(source)),
+        ", ".join(short_names(source_names(source)).values()),
         Table(["Episodes", "Steps", "Mean return", "Terminated", "Truncated"], [counts]),
         galleries,
         tables=[Table([], [list(fact) for fact in facts.items()], "Description")],

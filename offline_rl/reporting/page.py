@@ -11,7 +11,7 @@ import jinja2
 from offline_rl.core import addresses, files
 from offline_rl.core.errors import OfflineRLError, suggests_keywords
 from offline_rl.data.dataset import Dataset
-from offline_rl.data.loading import Source, Stream, listed
+from offline_rl.data.loading import Source, Stream, listed, with_defaults
 from offline_rl.data.read_options import ReadKeywords
 from offline_rl.data.tools.overlap import is_same_file, paths_of
 from offline_rl.reporting.dataset_sections import dataset_section
@@ -40,7 +40,7 @@ def report(
     if runs:
         from offline_rl.reporting.run_sections import run_sections  # only runs need torch
 
-        sections = run_sections(runs) + sections
+        sections = run_sections(runs, [with_defaults(source, options) for source in datasets]) + sections
     template = (resources.files(__package__) / "page.html").read_text(encoding="utf-8")
     engine = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     page = engine.from_string(template).render(sections=sections, shown=shown)
@@ -49,9 +49,15 @@ def report(
 
 
 def _runs_in(source: Source) -> list[Path]:
-    """The run that a path names, or those directly inside it."""
+    """The run that a path names, or those in the folders below it."""
     if isinstance(source, Dataset | Stream) or addresses.is_remote(os.fspath(source)):
         return []
     path = Path(source).expanduser()
-    configs = list(path.glob("config.toml")) or sorted(path.glob("*/config.toml"))
-    return [config.parent for config in configs if (config.parent / "spaces.json").exists()]
+    if (path / "config.toml").exists() and (path / "spaces.json").exists():
+        return [path]
+    return [
+        run
+        for folder in sorted(path.glob("[!.]*/"))
+        if not folder.is_symlink() or (folder / "config.toml").exists()
+        for run in _runs_in(folder)
+    ]

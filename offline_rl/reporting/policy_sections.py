@@ -1,14 +1,25 @@
 """What an engineer asks of a policy on named data: where it departs from the logs, and what it responds to."""
 
+import contextlib
+import logging
+import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from offline_rl.core import spaces
+from offline_rl.core.addresses import is_remote
+from offline_rl.core.errors import OfflineRLError
 from offline_rl.core.names import Names
+from offline_rl.data.demos import Demos, gather
+from offline_rl.data.loading import Source, Stream
 from offline_rl.reporting import charts
 from offline_rl.reporting.sections import Gallery, Picture, Section, Table, shown
 from offline_rl.runs.run import Run
+from offline_rl.runs.sample import random_steps
+
+log = logging.getLogger(__name__)
 
 _MOST_ACTIONS, _MOST_CURVES, _MOST_ROWS, _MOST_INPUTS = 6, 6, 10, 200
 _STATES, _POINTS, _BINS = 64, 11, 4
@@ -39,9 +50,6 @@ class _Input:
         bins = np.digitize(values, np.quantile(values, np.arange(1, _BINS) / _BINS))
         masks = [bins == each for each in np.unique(bins)]
         return {f"{shown(float(values[x].min()))} to {shown(float(values[x].max()))}": x for x in masks}
-
-    def shown(self, row: np.ndarray) -> str | float:
-        return self.labels[row[self.entries].argmax()] if self.labels else float(row[self.entries[0]])
 
 
 @dataclass(frozen=True)
@@ -76,19 +84,46 @@ class _Action:
         )
 
 
-def policy_section(run: Run) -> Section | None:
-    """None for a run without named data, or whose policy would take the user's code to load."""
-    model = run.options.get("model", {})
-    if run.has_custom_policy or model.get("custom_model") or model.get("pretrained_encoder"):
+def policy_section(run: Run, name: str, datasets: Sequence[Source]) -> Section | None:
+    """None for a run without named logs, or whose policy would take the user's code to load."""
+    model, (seen, actions) = run.options.get("model", {}), run.spaces
+    if run.has_custom_policy or model.get("custom_model") or model.get("pretrained_encoder") or not run.checkpoints():
         return None
-    if "obs" not in (sample := run.sample()) or not run.checkpoints():
+    if (
+        not run.names
+        or list((sample := run.sample()).get("ranges", ())) != ["obs"]
+        or None in (seen.shape, actions.shape)
+    ):
         return None
-    return _Study(run, sample["obs"], sample["actions"]).section()
+    if "obs" not in sample:  # which runs held before version 3
+        if (logs := _logs_for(run, datasets)) is None:
+            log.info("For a section on the policy of %s, give its logs too.", run.path)
+            return None
+        drawn = [pool.batch.select("obs", "actions").rows(rows) for pool, rows in random_steps(logs)]
+        sample = {key: np.concatenate([each[key] for each in drawn]) for key in ("obs", "actions")}
+    return _Study(run, name, sample["obs"], sample["actions"]).section()
+
+
+def _logs_for(run: Run, datasets: Sequence[Source]) -> Demos | None:
+    """The first of `datasets` that has the run's columns, or else its own logs, if they still lie on this machine."""
+    with warnings.catch_warnings(action="ignore"):  # all has been said of them
+        for source in datasets:
+            with contextlib.suppress(OfflineRLError):
+                if (logs := gather(source, run.spaces, names=run.names)).names == run.names:
+                    return logs
+        saved = run.settings.get("demos_reading", ())
+        if not any(is_remote(path) for each in saved for path in each["paths"]):
+            with contextlib.suppress(OfflineRLError):
+                own = [Stream(**each | {"env": None, "env_args": None}) for each in saved]
+                if (logs := gather(own, run.spaces, names=run.names)).steps == run.settings["demos_steps"]:
+                    return logs
+    return None
 
 
 class _Study:
-    def __init__(self, run: Run, obs: np.ndarray, logged: np.ndarray) -> None:
-        self.run, self.policy, self.obs = run, run.load_policy(), obs.reshape(len(obs), -1).astype(float)
+    def __init__(self, run: Run, name: str, obs: np.ndarray, logged: np.ndarray) -> None:
+        self.run, self.name = run, name
+        self.policy, self.obs = run.load_policy(), obs.reshape(len(obs), -1).astype(float)
         self.inputs = _inputs(run.names, self.obs.shape[1])
         logged, own = logged.reshape(len(obs), -1).astype(float), self._actions_for(self.obs)
         is_discrete = spaces.is_categorical(self.policy.action_space)
@@ -110,7 +145,7 @@ class _Study:
         rows = [[x.name, x.typical(x.logged), x.typical(x.own), x.difference(everywhere)] for x in self.actions]
         summary = Table(["Action", "In the logs", "The policy", "Mean difference"], rows)
         drawn = sorted(np.argsort([-action.gaps.mean() for action in self.actions], kind="stable")[:_MOST_ACTIONS])
-        note = f"The checkpoint of step {self.run.steps_of('best'):,}, on {len(self.obs):,} steps drawn from its logs."
+        note = f"The checkpoint of step {self.run.steps_of('best'):,}, on {len(self.obs):,} steps drawn from the logs."
         if self.policy.has_memory:
             note += " The policy has memory or a history, and is asked as if each step began an episode."
         if len(drawn) < len(self.actions):
@@ -118,8 +153,8 @@ class _Study:
         comparison = Gallery("Against the logged actions", [_comparison(self.actions[i]) for i in drawn], note)
         sweeps = [self._sweep(each) for each in self.inputs[:_MOST_INPUTS]]
         galleries = [comparison, *(self._responses(i, sweeps) for i in drawn)]
-        tables = [self._regions([self.actions[i] for i in drawn]), self._examples(drawn)]
-        return Section(f"The policy of {self.run.path}", summary, galleries, tables=tables)
+        tables = [self._regions([self.actions[i] for i in drawn])]
+        return Section(f"The policy of {self.name}", summary, galleries, tables=tables)
 
     def _sweep(self, varied: _Input) -> tuple[_Input, np.ndarray, np.ndarray]:
         """The input, its settings, and the actions `[settings, states, actions]` with all other inputs as logged."""
@@ -172,18 +207,6 @@ class _Study:
         ]
         header = ["Where", "Share of steps", "Action", "In the logs", "The policy", "Mean difference"]
         return Table(header, rows, "Where it differs most")
-
-    def _examples(self, drawn: list[int]) -> Table:
-        actions, inputs = [self.actions[i] for i in drawn], self.inputs[:_MOST_ROWS]
-        gaps = np.sum([action.gaps for action in actions], axis=0)
-        rows = [
-            [each.shown(self.obs[step]) for each in inputs]
-            + [action.shown(values[step]) for action in actions for values in (action.logged, action.own)]
-            for step in np.argsort(-gaps, kind="stable")[:_MOST_ROWS]
-            if gaps[step]
-        ]
-        answers = [f"{action.name}, {whose}" for action in actions for whose in ("logged", "policy")]
-        return Table([*(each.name for each in inputs), *answers], rows, "Steps with the greatest differences")
 
 
 def _inputs(names: Names, size: int) -> list[_Input]:

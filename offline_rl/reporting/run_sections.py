@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from offline_rl.acting.evaluation import difference_interval, mean_interval
+from offline_rl.core import private
 from offline_rl.core.errors import OfflineRLError
 from offline_rl.core.options import dotted
+from offline_rl.data.loading import Source
 from offline_rl.reporting import charts
 from offline_rl.reporting.policy_sections import policy_section
-from offline_rl.reporting.sections import Gallery, Picture, Section, Table, shown
+from offline_rl.reporting.sections import Gallery, Picture, Section, Table, short_names, shown
 from offline_rl.runs.run import Run
 
 _LEARNING = {
@@ -29,9 +31,10 @@ _RETURNS = ("evaluation/return_mean", "episode_reward_mean")
 
 
 class _Group:
-    def __init__(self, runs: list[Run], colour: str) -> None:
+    def __init__(self, runs: list[Run], colour: str, names: dict[str, str]) -> None:
         self.runs, self.colour, self.metrics = runs, colour, [run.metrics() for run in runs]
-        self.label = ", ".join(str(run.path) for run in runs)
+        self.names = [names[str(run.path)] for run in runs]
+        self.label = ", ".join(self.names)
         self.teacher = runs[0].settings.get("demos_return_mean")
 
     def curve(self, key: str) -> charts.Curve | None:
@@ -40,27 +43,31 @@ class _Group:
         return charts.Curve(self.colour, [np.array(x, float) for x in seeds if x], level) if any(seeds) else None
 
 
-def run_sections(paths: Sequence[Path]) -> list[Section]:
+def run_sections(paths: Sequence[Path], datasets: Sequence[Source]) -> list[Section]:
+    names = short_names(paths)
     by_env: dict[str, dict[str, list[Run]]] = {}
     for run in map(Run, paths):
         if not run.metrics():
             raise OfflineRLError(f"{run.path} has no metrics yet. Let the run go on for longer.")
         env = run.settings.get("env") or run.settings.get("demos_env_id") or "Runs without an environment"
         recipe = _choices(run) | {"demos": run.settings.get("demos_digest")}  # the same data may lie anywhere
-        recipe["init"] = re.sub(r"/seed-\d+$", "", recipe["init"] or "")
+        recipe["init"] = re.sub(r"(^<withheld \w+>)?/seed-\d+$", "", run.settings.get("init", ""))
         by_env.setdefault(env, {}).setdefault(json.dumps(recipe, sort_keys=True, default=str), []).append(run)
     sections = [
-        _section(env, list(map(_Group, groups.values(), itertools.cycle(charts.COLOURS))))
+        _section(
+            env, [_Group(runs, colour, names) for runs, colour in zip(groups.values(), itertools.cycle(charts.COLOURS))]
+        )
         for env, groups in by_env.items()
     ]
     firsts = (runs[0] for groups in by_env.values() for runs in groups.values())
-    return sections + list(itertools.islice(filter(None, map(policy_section, firsts)), _MOST_POLICIES))
+    policies = (policy_section(run, names[str(run.path)], datasets) for run in firsts)
+    return sections + list(itertools.islice(filter(None, policies), _MOST_POLICIES))
 
 
 def _choices(run: Run) -> dict[str, Any]:
     """All that the user chose, but for the seed."""
     settings = {name: run.settings.get(name) for name in ("algorithm", "steps", "env_args", "demos", "init", "workers")}
-    return settings | dotted(run.options)
+    return private.without_paths(private.without_secrets(settings | dotted(run.options)))
 
 
 def _section(env: str, groups: list[_Group]) -> Section:
@@ -71,8 +78,10 @@ def _section(env: str, groups: list[_Group]) -> Section:
         Gallery("Learning", _pictures(groups, _LEARNING), note),
         Gallery("Losses", _pictures(groups, losses), note),
     ]
-    header = ["Run", "Algorithm", "Seed", "Steps", "Best return", "Last return", "Teacher", "Seconds"]
-    summary = Table(header, [_summary(run, rows) for group in groups for run, rows in zip(group.runs, group.metrics)])
+    header = ["Run", "Algorithm", "Seed", "Steps", "Best step", "Best return", "Last return", "Teacher", "Seconds"]
+    summary = Table(
+        header, [_summary(*each) for group in groups for each in zip(group.runs, group.names, group.metrics)]
+    )
     legend = {group.label: group.colour for group in groups}
     tables = [_over_seeds(groups)] if any(len(group.runs) > 1 for group in groups) else []
     return Section(env, summary, galleries, legend, tables + ([_differences(groups)] if len(groups) > 1 else []))
@@ -109,11 +118,11 @@ def _span(interval: tuple[float, float] | None) -> str | None:
     return interval and " to ".join(map(shown, interval))
 
 
-def _summary(run: Run, rows: list[dict[str, Any]]) -> list[Any]:
-    returns = [row[_RETURNS[0]] for row in rows if row.get(_RETURNS[0]) is not None] or [None]
-    settings, last = run.settings, rows[-1]
-    identity = [str(run.path), settings["algorithm"], str(settings["seed"]), last["steps"]]
-    return [*identity, max(returns), returns[-1], settings.get("demos_return_mean"), last["seconds"]]
+def _summary(run: Run, name: str, rows: list[dict[str, Any]]) -> list[Any]:
+    """The best is the checkpoint that `load_policy` takes, which need not have the highest return."""
+    settings, last, best = run.settings, rows[-1], run.best()[0]
+    identity = [name, settings["algorithm"], str(settings["seed"]), last["steps"], best["steps"]]
+    return [*identity, best.get(_RETURNS[0]), last.get(_RETURNS[0]), settings.get("demos_return_mean"), last["seconds"]]
 
 
 def _pictures(groups: list[_Group], titles: dict[str, str]) -> list[Picture]:

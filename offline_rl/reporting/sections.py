@@ -1,6 +1,9 @@
 """What a page is made of. Users' text goes here, where the template escapes it. Pictures take only their labels."""
 
+import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 
@@ -34,6 +37,14 @@ class Section:
     legend: dict[str, str] = field(default_factory=dict)
     """Colours by label."""
     tables: list[Table] = field(default_factory=list)
+
+
+def short_names(paths: Iterable[str | Path]) -> dict[str, str]:
+    """A name for each path that tells it from the others, and not where on this machine they lie."""
+    names = {str(path): str(path).removeprefix("file://") for path in paths}
+    absolute = [name for name in names.values() if Path(name).is_absolute()]
+    root = os.path.commonpath(map(os.path.dirname, map(os.path.normpath, absolute))) if absolute else ""
+    return {path: os.path.relpath(name, root) if name in absolute else name for path, name in names.items()}
 
 
 def shown(value: Any) -> str:

@@ -1,5 +1,6 @@
 """Runs that differ only in their seed, as `train --seeds` leaves them in `RUN/seed-N`."""
 
+import os
 import re
 from pathlib import Path
 
@@ -9,8 +10,9 @@ from offline_rl.runs.run import Run, is_run
 class RunGroup:
     """The folder of one run per seed. `evaluate` and `report` take it whole; anything else takes one of its `runs`."""
 
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: str | os.PathLike[str], trust: bool = False) -> None:
         self.path = Path(path).expanduser()
+        self.trust: bool = trust or getattr(path, "trust", False)
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -29,4 +31,4 @@ class RunGroup:
 
     @property
     def runs(self) -> list[Run]:
-        return [Run(folder) for folder in map(self.folder, self.seeds) if is_run(folder)]
+        return [Run(folder, self.trust) for folder in map(self.folder, self.seeds) if is_run(folder)]

@@ -3,7 +3,8 @@
 import functools
 import json
 import math
-from collections.abc import Mapping
+import os
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,39 +14,43 @@ from gymnasium.spaces import Space
 from offline_rl.acting.inputs import Inputs
 from offline_rl.acting.model_policy import ModelPolicy
 from offline_rl.acting.policy import Agent
-from offline_rl.core import files, imports, spaces
+from offline_rl.core import files, imports, private, spaces
 from offline_rl.core.environments import Environment, EnvLike, is_registered
 from offline_rl.core.errors import OfflineRLError, suggests_keywords
 from offline_rl.core.names import Names
 from offline_rl.core.options import read_toml
 from offline_rl.models.config import ModelConfig
 from offline_rl.models.model import Model, build_model
-from offline_rl.runs import tensor_files
+from offline_rl.runs import migrations, tensor_files, trust
 
-FORMAT_VERSION = 2
 IMITATION_RETURN = "evaluation/imitation_return"
 FROZEN = "frozen.safetensors"
 NAMES = "names.json"
+NONE = "<none>"
+"""Among the keywords of a recording, since TOML has no null."""
 SAMPLE = "sample.safetensors"
 Checkpoint = Literal["best", "last"] | int
 Row = dict[str, Any]
 
 
 class Run:
-    """A folder that `train` wrote. It names no file outside itself that loading needs, so it can be moved."""
+    """A folder that `train` wrote. It names no file outside itself that loading needs, so it can be moved.
 
-    def __init__(self, path: str | Path) -> None:
+    With `trust`, it may import the Python that its config names, though someone else made it.
+    """
+
+    def __init__(self, path: "str | os.PathLike[str]", trust: bool = False) -> None:
         files.refuse_uri(path)
         self.path = Path(path).expanduser()
+        self.trust: bool = trust or getattr(path, "trust", False)
         if not is_run(self.path):
             if member := next(filter(is_run, sorted(self.path.glob("seed-*"))), None):
                 raise OfflineRLError(f"{self.path} holds one run per seed. Give one of them, such as {member}.")
             problem = "has no config.toml of a run" if self.path.exists() else "does not exist"
             raise OfflineRLError(f"{self.path} {problem}. Give the folder that `train --out` made.")
-        self.options = read_toml(self.path / "config.toml")
+        self.options = private.with_paths(read_toml(self.path / "config.toml"))
         self.settings: dict[str, Any] = self.options.pop("run")
-        if self.settings.get("format_version") not in (1, FORMAT_VERSION):
-            version = self.settings.get("format_version")
+        if (version := self.settings.get("format_version")) not in range(1, migrations.FORMAT_VERSION + 1):
             raise OfflineRLError(f"{self.path} has format version {version}. Upgrade offline-rl to open it.")
 
     def __fspath__(self) -> str:
@@ -84,6 +89,12 @@ class Run:
     def has_custom_policy(self) -> bool:
         return ":" in self.settings["algorithm"]
 
+    def check_trust(self, names: Iterable[trust.Named] | None = None, named_by_user: Collection[Any] = ()) -> None:
+        """To be called before importing these `names` from its config, by default all."""
+        if not self.trust:
+            names = trust.all_names(self.settings, self.options) if names is None else names
+            trust.require(self.path / "config.toml", names, named_by_user)
+
     # Metrics and checkpoints
 
     def metrics(self) -> list[Row]:
@@ -103,8 +114,8 @@ class Run:
             return max(judged, key=lambda row: row["fqe"]), "fqe"
         if imitating := [row for row in rows if row.get(IMITATION_RETURN) is not None]:
             return max(imitating, key=lambda row: row[IMITATION_RETURN]), IMITATION_RETURN
-        success = "evaluation/success_rate"  # runs of version 1 go by the return alone
-        if self.settings["format_version"] > 1 and any(success in row for row in rows):
+        success = "evaluation/success_rate"
+        if migrations.ranks_by_success(self.settings) and any(success in row for row in rows):
             evaluated = [row for row in rows if row.get("evaluation/return_mean") is not None]
             return max(evaluated, key=lambda row: (row.get(success, 0), row["evaluation/return_mean"])), success
         for measure, sign in (("evaluation/return_mean", -1), ("validation_loss", 1)):
@@ -138,6 +149,7 @@ class Run:
         """The model, on the CPU and in evaluation mode."""
         if self.has_custom_policy:
             raise OfflineRLError(f"{self.path} holds a user-written policy, not a model. Use load_policy.")
+        self.check_trust(trust.model_names(self.options))
         with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random numbers alone
             model = build_model(*self.spaces, ModelConfig.build(self.options["model"]), self.names)
         try:
@@ -150,21 +162,48 @@ class Run:
 
     def environment(self, env: EnvLike | None = None, env_args: Mapping[str, Any] | None = None) -> Environment:
         """`env`, by default the one that it trained in or its data came from. That one keeps its other keywords."""
-        own, own_args = self.settings.get("env"), self.settings.get("env_args", {})
-        recorded, recorded_args = self.settings.get("demos_env_id"), self.settings.get("demos_env_args", {})
-        if own is None and is_registered(recorded) and isinstance(recorded_args, dict):
-            own, own_args = recorded, recorded_args
-        if (env := env or own) is None:
-            raise OfflineRLError(f"{self.path} was trained without an environment. Name one with --env.")
-        return Environment(env, (own_args if env == own else {}) | dict(env_args or {}))
+        settings, recorded = self.settings, self.settings.get("demos_env_id")
+        own, args = settings.get("env"), settings.get("env_args", {})
+        if own is None and recorded:
+            own, args = recorded, settings.get("demos_env_args", {})
+            if env is None and (obstacle := self._obstacle_to_recorded_env()):
+                raise OfflineRLError(f"{self.path} learned from {obstacle}. Name the environment to use with --env.")
+            args = {key: None if x == NONE else x for key, x in args.items()} if isinstance(args, dict) else {}
+        if env is None:
+            if own is None:
+                raise OfflineRLError(f"{self.path} was trained without an environment. Name one with --env.")
+            self.check_trust([(own, args)])
+        elif not _is_same_env(env, own):
+            args = {}
+        return Environment(env or own, args | dict(env_args or {}))
+
+    def _obstacle_to_recorded_env(self) -> str | None:
+        name, wrappers = self.settings["demos_env_id"], self.settings.get("demos_env_wrappers")
+        if self.settings.get("demos_env_varies"):
+            return "recordings of several environments, or of one with different keywords"
+        if wrappers:
+            return f"a recording of {name} with other wrappers than that id gives ({', '.join(map(str, wrappers))})"
+        if not isinstance(self.settings.get("demos_env_args", {}), dict):
+            return f"a recording of {name} with keywords that the run does not hold"
+        return None if is_registered(name) else f"a recording of {name}, which is not registered here"
 
     def load_policy(self, checkpoint: Checkpoint = "best") -> Agent:
         if not self.has_custom_policy:
             # Tracing at the first call, and not later, keeps a pause out of the middle of an episode.
             return ModelPolicy(self.load_model(checkpoint), patience=0).agent(self.sample().get("ranges"))
+        self.check_trust([(self.settings["algorithm"], self.options["policy_config"])])
         policy = imports.resolve(self.settings["algorithm"])(*self.spaces, **self.options["policy_config"])
         policy.set_weights(self.weights(checkpoint)["policy"])
         return Agent(policy, *self.spaces, inputs=Inputs(self.spaces[0], self.names, allows_nan=True))
+
+
+def _is_same_env(given: EnvLike, own: str | None) -> bool:
+    """An id is the same with and without the module that registers it."""
+    names = [migrations.lasting_name(imports.name_of(given)), migrations.lasting_name(own or "")]
+    return names[0] == names[1] or (
+        names[0].rpartition(":")[2] == names[1].rpartition(":")[2]
+        and (":" not in names[0] or ":" not in names[1] or "-" in names[0])
+    )
 
 
 def checkpoint_path(run: Path, steps: int) -> Path:
@@ -178,9 +217,10 @@ def is_run(path: Path) -> bool:
 
 
 @suggests_keywords
-def load_policy(run: str | Path | Run, checkpoint: Checkpoint = "best") -> Agent:
+def load_policy(run: str | os.PathLike[str], checkpoint: Checkpoint = "best", *, trust: bool = False) -> Agent:
     """A run's policy: `policy.reset()` starts an episode, and `policy(obs)` gives the deterministic action.
 
     `policy.predict(table)` answers many unrelated observations. `checkpoint` is "best", "last" or a step count.
+    `trust` lets someone else's run import the Python that it names.
     """
-    return Run(Path(run)).load_policy(checkpoint)
+    return Run(run, trust).load_policy(checkpoint)

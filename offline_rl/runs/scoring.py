@@ -25,16 +25,18 @@ def evaluate(
     checkpoint: Checkpoint = "best",
     video: str | Path | None = None,
     overwrite: bool = False,
+    trust: bool = False,
     progress: Callable[[int], None] | None = None,
 ) -> Evaluation:
     """Score a run's policy in `env`, by default the one that it trained in. Episode i starts from `seed + i`.
 
     `video` names a .gif, .mp4 or .webm file for the first three episodes. For a group of seeds, the result
-    has each run's in `runs`, and its intervals are over the seeds.
+    has each run's in `runs`, and its intervals are over the seeds. `trust` lets someone else's run import the
+    Python that it names.
     """
     if episodes < 1:
         raise OfflineRLError("Evaluate at least 1 episode.")
-    if (group := RunGroup(Path(run))).runs:
+    if (group := RunGroup(run, trust)).runs:
         if video is not None:
             raise OfflineRLError(f"--video films one run. Give one of the group's, such as {group.runs[0].path}.")
         if unfinished := [x for x in group.seeds if not _is_finished(group.folder(x))]:
@@ -43,14 +45,13 @@ def evaluate(
         return GroupEvaluation.of({str(run.path): each(run, checkpoint=checkpoint) for run in group.runs})
     if video is not None:
         check_video_path(video := Path(video).expanduser(), overwrite)
-    run = Run(Path(run))
+    run = Run(run, trust)
     env = run.environment(env, env_args)
-    policy = run.load_policy(checkpoint)
-    with (
-        contextlib.closing(make_env(env, render=video is not None)) as made,
-        contextlib.nullcontext(made) if video is None else filming(made, video) as played,
-    ):
-        return score(played, policy.for_env(made), range(seed, seed + episodes), progress)
+    run.steps_of(checkpoint)
+    with contextlib.closing(make_env(env, render=video is not None)) as made:
+        policy = run.load_policy(checkpoint).for_env(made)  # second, as a module that --env has imported is trusted
+        with contextlib.nullcontext(made) if video is None else filming(made, video) as played:
+            return score(played, policy, range(seed, seed + episodes), progress)
 
 
 def _is_finished(folder: Path) -> bool:

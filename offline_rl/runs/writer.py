@@ -13,10 +13,11 @@ import tomli_w
 from gymnasium.spaces import Space
 from torch import Tensor
 
-from offline_rl.core import files, imports, spaces
+from offline_rl.core import files, imports, private, spaces
+from offline_rl.core.addresses import without_credentials
 from offline_rl.core.errors import OfflineRLError
 from offline_rl.core.names import Names
-from offline_rl.runs import tensor_files
+from offline_rl.runs import tensor_files, trust
 from offline_rl.runs.run import FROZEN, NAMES, SAMPLE, Row, Run, checkpoint_path, is_run
 
 STATE = "state.safetensors"
@@ -27,8 +28,21 @@ _EVENTS = "tensorboard/events.out.tfevents.*"
 
 
 def config_text(settings: dict[str, Any], options: dict[str, Any]) -> str:
+    """Without secrets and this machine's paths."""
+
+    def public(table: dict[str, Any]) -> dict[str, Any]:
+        return table | {
+            key: private.without_secrets(table[key]) for key in table.keys() & {"env_args", "demos_env_args"}
+        }
+
+    settings = public(settings)
+    if "demos_reading" in settings:
+        settings["demos_reading"] = list(map(public, settings["demos_reading"]))
+    if examples := options.get("imitation", {}).get("examples"):
+        shown = private.without_paths(without_credentials(examples))
+        options = options | {"imitation": options["imitation"] | {"examples": shown}}
     try:
-        return tomli_w.dumps(options | {"run": settings})
+        return tomli_w.dumps(options | {"run": private.without_paths(settings)})
     except TypeError as error:
         raise OfflineRLError(
             f"Options and env_args must be numbers, text, lists or tables, to fit config.toml: {error}"
@@ -57,6 +71,7 @@ class RunWriter:
         self._row_steps = [row["steps"] for row in rows]
         described = dict(zip(("observation_space", "action_space"), map(spaces.to_json, both)))
         self._texts = {"config.toml": config, "spaces.json": json.dumps(described)}
+        trust.remember(config)
         if state is not None:
             self._describe(path, rows)
             for old in (*path.glob(_EVENTS), *path.glob(_UNFINISHED), *path.glob(f"checkpoints/{_UNFINISHED}")):

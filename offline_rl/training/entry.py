@@ -36,6 +36,7 @@ def train(
     tensorboard: bool = False,
     resume: bool = False,
     overwrite: bool = False,
+    trust: bool = False,
     progress: Callable[[int], None] | None = None,
 ) -> Run: ...
 @overload
@@ -62,6 +63,7 @@ def train(
     tensorboard: bool = False,
     resume: bool = False,
     overwrite: bool = False,
+    trust: bool = False,
     progress: Callable[[int], None] | None = None,
 ) -> Run | RunGroup:
     """Train to the end, and give the run. `Trainer` explains the arguments.

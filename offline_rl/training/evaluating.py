@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,7 +20,7 @@ from offline_rl.training.plan import Plan
 
 log = logging.getLogger(__name__)
 
-_FREE_SECONDS = 10.0  # so that which rows a short run evaluates never depends on the clock
+_FREE_CALLS = 20_000  # of the policy: ten evaluations of Gymnasium's tasks, side by side, stay within them
 
 
 class _AlsoNearest(gymnasium.Wrapper):
@@ -51,30 +50,32 @@ def evaluation_envs(plan: Plan, stack: contextlib.ExitStack) -> list[gymnasium.E
 
 
 class Evaluator:
-    def __init__(self, loop: Loop, envs: Sequence[gymnasium.Env]) -> None:
+    """Keeps evaluation to its share by counting steps, so that the same rows are evaluated on any machine."""
+
+    def __init__(self, loop: Loop, envs: Sequence[gymnasium.Env], earlier: Sequence[Row]) -> None:
         self.loop, self.envs = loop, envs
-        self._seconds: list[float] = []
-        self._trained_before = 0.0 if loop.plan.resumed_at is None else loop.seconds
+        self._steps: list[int] = [row["evaluation/steps"] for row in earlier if "evaluation/steps" in row]
         self._has_skipped = False
 
     def row(self) -> Row:
-        """The metrics of an evaluation that is due, if there is time for it."""
-        if not self._has_time():
+        """The metrics of an evaluation that is due, if its share allows for it."""
+        if not self._is_affordable():
             if not self._has_skipped:
-                log.info("Evaluating less often, as it takes long here. evaluation_share=0 skips no evaluation.")
+                log.info("Evaluating less often, as it takes many steps here. evaluation_share=0 skips no evaluation.")
             self._has_skipped = True
             return {}
-        started, row = time.perf_counter(), self._evaluated()
-        self._seconds.append(time.perf_counter() - started)
+        row = self._evaluated()
+        self._steps.append(row["evaluation/steps"])
         return row
 
-    def _has_time(self) -> bool:
-        """The first and the last always take place, so time is put by for the last as the run goes."""
+    def _is_affordable(self) -> bool:
+        """The first and the last always take place, so steps are put by for the last. Copies step as one."""
         loop, share = self.loop, self.loop.config.evaluation_share
-        if not share or not self._seconds or loop.remaining <= 0:
+        if not share or not self._steps or loop.remaining <= 0:
             return True
-        earned, cost = share / (1 - share) * (loop.seconds - self._trained_before), self._seconds[-1]
-        return sum(self._seconds) + cost <= max(earned - cost * loop.steps / loop.plan.task.steps, _FREE_SECONDS)
+        spent, cost = sum(self._steps) / len(self.envs), self._steps[-1] / len(self.envs)
+        earned = share / (1 - share) * loop.steps
+        return spent + cost <= max(earned - cost * loop.steps / loop.plan.task.steps, _FREE_CALLS)
 
     def _evaluated(self) -> Row:
         """The last evaluation is preceded by those that the algorithm makes its choices by."""

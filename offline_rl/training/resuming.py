@@ -1,20 +1,22 @@
 """Planning the rest of a run that was stopped, and noticing what has changed since."""
 
 import dataclasses
-import itertools
 import logging
 import re
 import warnings
 from typing import Any
 
 from offline_rl.algorithms import trainable_named
-from offline_rl.core import imports, spaces
+from offline_rl.core import imports, private, spaces
+from offline_rl.core.addresses import without_credentials
 from offline_rl.core.environments import are_plain
-from offline_rl.core.errors import DataError, OfflineRLError, warn
+from offline_rl.core.errors import DataError, OfflineRLError
 from offline_rl.core.options import dotted
 from offline_rl.learning.team import Team
 from offline_rl.readers import demo_sources
-from offline_rl.runs.run import FORMAT_VERSION, Run
+from offline_rl.runs import migrations, trust
+from offline_rl.runs.migrations import FORMAT_VERSION
+from offline_rl.runs.run import NONE, Run
 from offline_rl.training import hardware
 from offline_rl.training.plan import Plan, Request, make_plan
 
@@ -38,21 +40,42 @@ def settings_of(plan: Plan) -> dict[str, Any]:
             "demos_env_id": demos.data.env_id,
         }
         settings |= {"demos_steps": demos.data.steps, "demos_return_mean": demos.data.return_mean}
-        recorded_with = demos.data.header.metadata.get("env_args")
-        settings["demos_env_args"] = recorded_with if recorded_with is None or are_plain(recorded_with) else "unsafe"
+        settings |= _recorded_env(demos.data.header.metadata)
         settings |= {"demos_digest": demos.digest, "demos_reading": demos.reading}
     return {name: value for name, value in settings.items() if value is not None}
+
+
+def _recorded_env(metadata: dict[str, Any]) -> dict[str, Any]:
+    """A dataset's keywords are passed on only where they can name no file or module. The user gives the others."""
+    args, wrappers = metadata.get("env_args"), metadata.get("env_wrappers")
+    if isinstance(args, dict):
+        args = {str(key): NONE if x is None else x if are_plain(x) else private.WITHHELD for key, x in args.items()}
+    elif args is not None:
+        args = private.WITHHELD
+    return {
+        "demos_env_args": args or None,
+        "demos_env_wrappers": list(map(str, wrappers)) if isinstance(wrappers, list) and wrappers else None,
+        "demos_env_varies": bool(metadata.get("env_varies")) or None,
+    }
 
 
 def plan_the_rest(run: Run, steps_done: int | None, request: Request, team: Team) -> tuple[Plan, dict[str, Any]]:
     """A plan and its settings. What `request` leaves out is as it was, and what it gives must not differ."""
     saved = run.settings
+    run.check_trust(named_by_user=request_names(request))
+    saved_args, given_args = saved.get("env_args", {}), dict(request.env_args or {})
+    stored_args = private.without_secrets(saved_args)
+    free = {key for key, x in stored_args.items() if private.is_withheld(x)}  # these have to be given again
     _refuse_changes(
         run,
         {
             "the algorithm": (saved["algorithm"], request.algorithm),
             "--env": (saved.get("env"), request.env),
-            "--env-arg": (saved.get("env_args"), dict(request.env_args) if request.env_args else None),
+            "--env-arg": (
+                stored_args or None,
+                stored_args | private.without_secrets({key: x for key, x in given_args.items() if key not in free})
+                or None,
+            ),
             "--seed": (saved["seed"], request.seed),
         },
     )
@@ -65,10 +88,10 @@ def plan_the_rest(run: Run, steps_done: int | None, request: Request, team: Team
     complete = dataclasses.replace(
         request,
         env=request.env or saved.get("env"),
-        env_args=saved.get("env_args"),
+        env_args=saved_args | given_args,
         seed=saved["seed"],
         device=_device_as_before(saved["device"], team) if request.device == "auto" else request.device,
-        init=(request.init or Run(saved["init"])) if starts_from_init else None,
+        init=(request.init or _saved_init(run, request)) if starts_from_init else None,
         workers=workers_before if request.workers is None else request.workers,
         options=options | dict(request.options),
         spaces=run.spaces if steps_done is not None else None,
@@ -83,14 +106,30 @@ def plan_the_rest(run: Run, steps_done: int | None, request: Request, team: Team
     if steps_done is not None:
         spaces.check_fit(f"The run {run.path}", run.spaces, plan.spaces)
     if settings.get("env_digest") != saved.get("env_digest", settings.get("env_digest")):
-        warn("The function that makes the environment has other arguments than it had. The run goes on with it.")
+        raise OfflineRLError(
+            f"Cannot resume {run.path}: the function that makes the environment has other arguments than it had. "
+            f"{_REMEDY} If it still makes the same environment, remove env_digest from config.toml."
+        )
     if request.steps != saved["steps"] and request.steps > (steps_done or 0):
         log.info(
             "The run was planned for %s steps. Falling learning rates now follow the new total.", f"{saved['steps']:,}"
         )
     task = dataclasses.replace(plan.task, initialized="init" in saved)
-    kept = {name: saved[name] for name in ("init", "format_version") if name in saved}
-    return dataclasses.replace(plan, task=task, resumed_at=steps_done), settings | kept
+    settings = migrations.resumed_settings(saved, settings) | {name: saved[name] for name in saved.keys() & {"init"}}
+    return dataclasses.replace(plan, task=task, resumed_at=steps_done), settings
+
+
+def request_names(request: Request) -> list[Any]:
+    """Whatever the user gave that may name Python."""
+    return [request.algorithm, request.env, *request.options.values()]
+
+
+def _saved_init(run: Run, request: Request) -> Run:
+    if private.is_withheld(run.settings["init"]):
+        raise OfflineRLError(f"{run.path} has saved nothing yet, and was to start from another run. Give --init again.")
+    source = Run(run.settings["init"], run.trust)
+    source.check_trust(trust.model_names(source.options), request_names(request))
+    return source
 
 
 def _device_as_before(device: str, team: Team) -> str:
@@ -103,9 +142,8 @@ def _device_as_before(device: str, team: Team) -> str:
 def _plan_with_same_demos(run: Run, request: Request, team: Team) -> tuple[Plan, dict[str, Any]]:
     saved = run.settings
     problem: OfflineRLError | None = None
-    # A run that does not say how it read them may have done so without the environment.
-    for_env = (True, False) if request.env and "demos_reading" not in saved else (True,)
-    for demos, reads_for_env in itertools.product(demo_sources.readings(request.demos, saved), for_env):
+    ways = migrations.ways_to_read(saved, demo_sources.readings(request.demos, saved), request.env is not None)
+    for demos, reads_for_env in ways:
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "The option .* has no effect")  # config.toml lists every option
@@ -116,8 +154,6 @@ def _plan_with_same_demos(run: Run, request: Request, team: Team) -> tuple[Plan,
             continue
         settings = settings_of(plan)
         if settings.get("demos_digest") == saved.get("demos_digest"):
-            if "demos_reading" not in saved:  # so that it may still read them without the environment
-                settings.pop("demos_reading", None)
             return plan, settings
         problem = OfflineRLError(
             f"Cannot resume {run.path}: the demonstrations have changed. It learned from {_described(saved)}, and "
@@ -131,7 +167,9 @@ def _refuse_changes(run: Run, pairs: dict[str, tuple[Any, Any]]) -> None:
     changes = [
         f"{name} was {'not set' if old is None else repr(old)} and is now {new!r}"
         for name, (old, new) in pairs.items()
-        if new is not None and _lasting(old) != _lasting(new)
+        if new is not None
+        and not (isinstance(old, str) and private.is_withheld(old))
+        and _lasting(old) != _lasting(new)
     ]
     if changes:
         raise OfflineRLError(f"Cannot resume {run.path}: {'; '.join(changes)}. {_REMEDY}")
@@ -139,7 +177,9 @@ def _refuse_changes(run: Run, pairs: dict[str, tuple[Any, Any]]) -> None:
 
 def _lasting(value: Any) -> Any:
     """The name of a lambda or a local class ends in its address, which differs in every process."""
-    return re.sub("@[0-9a-f]+$", "", value) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    return migrations.lasting_name(re.sub("@[0-9a-f]+$", "", without_credentials(value)))
 
 
 def _described(settings: dict[str, Any]) -> str:

@@ -23,12 +23,13 @@ log = logging.getLogger(__name__)
 
 
 def train_seeds(train_one: Callable[[dict[str, Any]], Run], seeds: list[int], arguments: dict[str, Any]) -> RunGroup:
-    group = RunGroup(arguments["out"])
+    group = RunGroup(arguments["out"], arguments["trust"])
     _check(group, seeds, arguments)
+    arguments = arguments | with_names(*(arguments[key] for key in ("algorithm", "env", "options")))
     if arguments["resume"] and group.runs and not all(is_run(group.folder(seed)) for seed in seeds):
         arguments = arguments | _as_begun(group.runs[0], arguments)
-    arguments = arguments | with_names(*(arguments[key] for key in ("algorithm", "env", "options")))
     starts = RunGroup(arguments["init"] or group.path)
+    arguments["trust"] |= starts.trust
     jobs: list[dict[str, Any]] = [
         arguments
         | {"seed": seed, "out": group.folder(seed)}
@@ -70,11 +71,13 @@ def _check(group: RunGroup, seeds: list[int], arguments: dict[str, Any]) -> None
 def _as_begun(first: Run, arguments: dict[str, Any]) -> dict[str, Any]:
     """What a resuming call leaves out, for the seeds that have no folder of their own to take it from."""
     saved = first.settings
+    first.check_trust(named_by_user=[arguments["algorithm"], arguments["env"], *arguments["options"].values()])
     demos = next(readings(None, saved)) if arguments["demos"] is None else arguments["demos"]
     init = saved.get("init", "").removesuffix(f"/{first.path.name}") or None  # a group's member stands for the group
-    left_out = {"env": saved.get("env"), "env_args": saved.get("env_args"), "workers": saved["workers"], "init": init}
+    left_out = {"env": saved.get("env"), "workers": saved["workers"], "init": init}
     options = dotted(first.options) | dotted(arguments["options"] or {})
     return {key: value for key, value in left_out.items() if arguments[key] is None} | {
+        "env_args": saved.get("env_args", {}) | dict(arguments["env_args"] or {}),
         "demos": demos,
         "options": options,
     }

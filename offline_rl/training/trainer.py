@@ -10,7 +10,7 @@ from typing import Any
 
 import gymnasium
 
-from offline_rl.core import files, imports, seeding
+from offline_rl.core import files, imports, private, seeding
 from offline_rl.core.environments import EnvLike
 from offline_rl.core.errors import OfflineRLError, suggests_keywords
 from offline_rl.core.options import dotted
@@ -19,6 +19,7 @@ from offline_rl.data.loading import Sources
 from offline_rl.learning.team import Team
 from offline_rl.runs.run import Row, Run, is_run
 from offline_rl.runs.sample import sample_of
+from offline_rl.runs.trust import model_names
 from offline_rl.runs.writer import (
     STATE,
     RunWriter,
@@ -34,7 +35,7 @@ from offline_rl.training.hardware import current_device, tuned_cpu
 from offline_rl.training.loops import make_loop
 from offline_rl.training.loops.base import Loop
 from offline_rl.training.plan import Request, make_plan
-from offline_rl.training.resuming import plan_the_rest, settings_of
+from offline_rl.training.resuming import plan_the_rest, request_names, settings_of
 from offline_rl.training.signals import HeldSignals
 
 log = logging.getLogger(__name__)
@@ -47,7 +48,8 @@ class Trainer:
     `algorithm` is a built-in one's name, or a policy class. `steps` counts steps in the environment, or updates
     for the algorithms that need none. `options` has dotted or nested keys; see `docs/options.md`. `seed` is 0 unless
     given. `ray` is the address of a cluster for the `workers`. `resume` continues the run in `out` up to `steps` in
-    total, and takes from it whatever is left out. `progress` is called with the number of steps just made.
+    total, and takes from it whatever is left out. `trust` lets someone else's run, in `init` or `out`, import the
+    Python that it names. `progress` is called with the number of steps just made.
     """
 
     @suggests_keywords
@@ -70,15 +72,17 @@ class Trainer:
         tensorboard: bool = False,
         resume: bool = False,
         overwrite: bool = False,
+        trust: bool = False,
         progress: Callable[[int], None] | None = None,
     ) -> None:
+        imports.refuse_while_importing("train")
         files.refuse_uri(out)
         self._out, self._progress, self._team = Path(out).expanduser().resolve(), progress, Team.from_environment()
-        self._resume, self._overwrite, self._tensorboard = resume, overwrite, tensorboard
+        self._resume, self._overwrite, self._tensorboard, self._trust = resume, overwrite, tensorboard, trust
         self._check_out()
         if tensorboard:
             summary_writer()
-        source = None if init is None else Run(Path(init))
+        source = None if init is None else Run(init, trust)
         if source and source.path.resolve() == self._out:
             raise OfflineRLError(
                 "--init and --out name the same run, which would be lost. Use --resume, or another --out."
@@ -96,6 +100,8 @@ class Trainer:
             compile=compile,
             **named,
         )
+        if source:
+            source.check_trust(model_names(source.options), request_names(self._request))
         self._settle()
 
     def _settle(self) -> None:
@@ -112,6 +118,7 @@ class Trainer:
             self._plan, settings = plan_the_rest(self.run, steps_done, request, self._team)
             settings["steps"] = max(request.steps, min(steps_done or 0, self.run.settings["steps"]))
         else:
+            _refuse_secrets(request.options)
             self._plan = make_plan(request, self._team)
             settings = settings_of(self._plan)
         self._config_text = config_text(settings, self._plan.config.as_dict())
@@ -124,7 +131,7 @@ class Trainer:
     @property
     def run(self) -> Run:
         """The run folder, once the first row is out."""
-        return Run(self._out)
+        return Run(self._out, self._trust)
 
     def __iter__(self) -> Iterator[Row]:
         team = self._team
@@ -148,7 +155,9 @@ class Trainer:
             stack.enter_context(current_device(plan.device))
             loop = self._start_loop()
             evaluates = plan.config.evaluation_interval and team.leads
-            evaluator = Evaluator(loop, evaluation_envs(plan, stack)) if plan.env and evaluates else None
+            evaluator = None
+            if plan.env and evaluates:
+                evaluator = Evaluator(loop, evaluation_envs(plan, stack), self.run.metrics() if self._writer else [])
             while loop.remaining > 0:
                 yield self._next_row(loop, evaluator)
             if evaluator:
@@ -226,7 +235,7 @@ class Trainer:
         plan, sample = self._plan, None
         if self._state is None and plan.demos and not plan.kind.source.is_online:  # others go where no logs do
             earlier = plan.init.sample().get("ranges", {}) if plan.init else {}
-            sample = sample_of(plan.demos.data, bool(plan.names), earlier)
+            sample = sample_of(plan.demos.data, earlier)
         self._writer = RunWriter(
             self._out, self._config_text, plan.spaces, plan.names, sample, self._state, self._tensorboard
         )
@@ -240,6 +249,17 @@ class Trainer:
             files.refuse_existing(self._out, "Use --resume to continue it or --overwrite to replace it")
         elif not is_ours(self._out):
             files.refuse_existing(self._out, "It is not a run, so --resume and --overwrite leave it alone. Remove it")
+
+
+def _refuse_secrets(options: Mapping[str, Any]) -> None:
+    """A model or a policy is built from its options wherever the run is opened, so none can be withheld."""
+    for key, value in options.items():
+        name = key.rpartition(".")[2]
+        if "_config." in key and name != "key" and private.is_withheld(private.without_secrets(value, name)):
+            raise OfflineRLError(
+                f"The option '{key}' is a secret by its name or its form, and would be written into config.toml. "
+                "Read it from an environment variable in your own code. If it is no secret, give it another name."
+            )
 
 
 def with_names(algorithm: str | type, env: EnvLike | None, options: Mapping[str, Any] | None) -> dict[str, Any]:

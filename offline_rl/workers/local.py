@@ -13,6 +13,7 @@ from multiprocessing.connection import wait
 from typing import Any
 
 from offline_rl.core.errors import summary
+from offline_rl.core.scratch import shared_descriptors
 from offline_rl.workers.service import Answer, Service, Worker, WorkerLost
 
 _BROKEN = (EOFError, OSError, pickle.UnpicklingError)  # the other end is gone, perhaps in the middle of a message
@@ -37,7 +38,7 @@ class _Process:
                 [sys.executable, "-P", "-c", f"{program}_serve({theirs.fileno()})", *paths],
                 stdin=subprocess.PIPE,  # closes when we end, however we end
                 stdout=2,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[theirs.fileno(), *shared_descriptors],
                 env=os.environ | single_threaded,
                 start_new_session=True,  # Ctrl-C is for the parent to handle
             )

@@ -32,7 +32,8 @@ class WorkerPool:
     ) -> None:
         """`names` are the `module:name` strings that the workers will resolve, and `ray` is a cluster's address."""
         named = {name: thing for name, thing in imports.named_here.items() if name in names}
-        self._factory, self._numbers = cloudpickle.dumps((named, factory)), itertools.count(1)
+        script = imports.parent_script or imports.script_name()
+        self._factory, self._numbers = cloudpickle.dumps((named, script, factory)), itertools.count(1)
         self._host: Host = LocalHost() if ray is None else RayHost(ray)
         self._workers: list[Worker] = []
         self._requests: dict[int, Request] = {}  # unanswered, oldest first
@@ -57,10 +58,11 @@ class WorkerPool:
         self._requests[worker] = method, arguments
         self._workers[worker].send(self._requests[worker])
 
-    def next_result(self) -> tuple[int, Any]:
-        """Wait for any worker's answer. One that fails is replaced, and its replacement is asked again."""
+    def next_result(self, only: int | None = None) -> tuple[int, Any]:
+        """Wait for any worker's answer, or `only` for that one's. One that fails is replaced and asked again."""
         while True:
-            worker = self._workers.index(self._host.first_ready([self._workers[busy] for busy in self._requests]))
+            awaited = [self._workers[busy] for busy in self._requests if only in (None, busy)]
+            worker = self._workers.index(self._host.first_ready(awaited))
             try:
                 succeeded, result = self._workers[worker].receive()
             except WorkerLost as loss:

@@ -23,7 +23,7 @@ class Service:
     def answer(self, method: str, arguments: tuple[Any, ...]) -> Answer:
         try:
             if self._object is None:
-                named, factory = pickle.loads(self._recipe)
+                named, imports.parent_script, factory = pickle.loads(self._recipe)
                 imports.named_here.update(named)
                 self._object = factory(self._number)
             return True, getattr(self._object, method)(*arguments)

@@ -216,7 +216,15 @@ def test_an_export_holds_the_names(run):
 
 
 def test_the_report_shows_differences_and_responses(run):
-    offline_rl.report([run.path, train("valves", logs(["feed"], ["level", "shift"])).path], "report.html")
+    offline_rl.report(
+        [
+            run.path,
+            train("valves", logs(["feed"], ["level", "shift"])).path,
+            logs(),
+            logs(["feed"], ["level", "shift"]),
+        ],
+        "report.html",
+    )
     page = Path("report.html").read_text()
     assert re.findall("<figcaption>pump by (.*)<", page)[0] == "temp" and "feed by shift" in page
     assert "Where it differs most" in page and "<b>" not in page and "cool $\\x$ &lt;b&gt;" in page

@@ -48,7 +48,7 @@ def test_keywords_from_a_dataset_name_no_file_or_module():
     offline_rl.record("Pendulum-v1", episodes=2, out="a.parquet")
     demos = offline_rl.load("a.parquet")
     demos.metadata["env_args"] = {"wrapper": "os:system"}
-    with pytest.raises(OfflineRLError, match="--env"):
+    with pytest.raises(OfflineRLError, match="--env-arg wrapper"):
         offline_rl.evaluate(offline_rl.train("bc", demos=demos, steps=1, out="run"))
 
 
@@ -86,6 +86,6 @@ def test_the_best_checkpoint_is_the_most_successful_and_the_return_breaks_ties(v
     ]
     Path("run/metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     config = Path("run/config.toml")
-    config.write_text(config.read_text().replace("format_version = 2", f"format_version = {version}"))
+    config.write_text(config.read_text().replace("format_version = 3", f"format_version = {version}"))
     row, measure = Run("run").best()
     assert (row["steps"], measure) == expected

@@ -1,34 +1,41 @@
-"""Evaluation keeps to its share of a run's time, on a clock that only environments move."""
+"""Evaluation keeps to its share of a run's steps, whatever the clock says."""
 
+import itertools
 import time
 
-import gymnasium
 import pytest
 
 import offline_rl
-
-CLOCK = [0.0]
-
-
-def slow_pendulum():
-    def tick(obs):
-        CLOCK[0] += 1
-        return obs
-
-    env = gymnasium.make("Pendulum-v1", max_episode_steps=10)
-    return gymnasium.wrappers.TransformObservation(env, tick, env.observation_space)
+from offline_rl.training import evaluating
 
 
-def evaluated_rows(monkeypatch, **options):
-    monkeypatch.setattr(time, "perf_counter", lambda: CLOCK[0])
-    options |= {"train_batch_size": 50, "num_envs": 1, "num_sgd_iter": 1, "evaluation_duration": 5}
-    run = offline_rl.train("ppo", env=slow_pendulum, steps=1000, out="run", options=options)
+def evaluated_rows(monkeypatch, stop_at=None, **options):
+    monkeypatch.setattr(evaluating, "_FREE_CALLS", 10)
+    options |= {
+        "train_batch_size": 50,
+        "num_envs": 1,
+        "num_sgd_iter": 1,
+        "evaluation_duration": 5,
+        "evaluation_envs": 1,
+    }
+    given = {
+        "env": "Pendulum-v1",
+        "env_args": {"max_episode_steps": 10},
+        "steps": 1000,
+        "out": "run",
+        "options": options,
+    }
+    if stop_at:
+        next(row for row in offline_rl.Trainer("ppo", **given) if row["steps"] >= stop_at)
+    run = offline_rl.train("ppo", resume=True, **given)
     return [row["steps"] for row in run.metrics() if "evaluation/return_mean" in row]
 
 
-def test_by_default_it_takes_under_a_fifth_and_ends_the_run(monkeypatch):
-    # An evaluation takes 55 ticks, and training 1,100: there is time for five.
-    assert evaluated_rows(monkeypatch) == [100, 500, 800, 1000]
+@pytest.mark.parametrize(("tick", "stop_at"), [(1e-6, None), (100.0, None), (1.0, 550)])
+def test_by_default_it_takes_a_fifth_and_ends_the_run(tick, stop_at, monkeypatch):
+    monkeypatch.setattr(time, "perf_counter", itertools.count(0, tick).__next__)
+    # An evaluation takes 50 steps, and training 1,000: a fifth of all allows for four before the last.
+    assert evaluated_rows(monkeypatch, stop_at) == [100, 500, 800, 1000]
 
 
 @pytest.mark.parametrize("options", [{"evaluation_interval": 100}, {"evaluation_share": 0.0}])

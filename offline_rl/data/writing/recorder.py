@@ -11,7 +11,7 @@ from gymnasium.spaces import Space
 
 from offline_rl.core import spaces
 from offline_rl.core.batch import Batch, Tree, concatenate, object_column, tree_map
-from offline_rl.core.environments import env_id
+from offline_rl.core.environments import env_id, layers, provenance, refuse_running_statistics, stored_args
 from offline_rl.core.errors import DataError, suggests_keywords
 from offline_rl.data import layout
 from offline_rl.data.episode_set import EpisodeSet
@@ -83,11 +83,15 @@ def one_row(space: Any, value: Any, name: str) -> Tree:
         raise DataError(f"{name.capitalize()} {value!r} is not a value of {space}.") from None
 
 
+def _resets_itself(env: gymnasium.Env) -> bool:
+    return any(isinstance(layer, gymnasium.wrappers.Autoreset) for layer in layers(env))
+
+
 class Recorder:
     """Writes steps as you take them. Each episode is safe on disk as soon as it ends.
 
-    `env` gives the spaces and the id; without one, pass the two spaces. `path` ends in `.jsonl` or `.parquet`,
-    or in `/` for rolling shards of `file_format`.
+    `env` gives the spaces, the id and its keywords; without one, pass the two spaces. `path` ends in `.jsonl` or
+    `.parquet`, or in `/` for rolling shards of `file_format`.
     """
 
     @suggests_keywords
@@ -104,13 +108,23 @@ class Recorder:
         file_format: str | None = None,
         shard_bytes: int | None = None,
     ) -> None:
+        metadata = dict(metadata or {})
+        if isinstance(metadata.get("env_args"), Mapping):
+            metadata["env_args"] = stored_args(metadata["env_args"])
         if env is not None:
+            refuse_running_statistics(env)
+            if _resets_itself(env) and not isinstance(env, RecordExperience):
+                raise DataError(
+                    "The environment is wrapped in Autoreset, whose step after an episode's end only resets. "
+                    "Take it off and call reset(), or record with RecordExperience, which leaves those steps out."
+                )
+            metadata = provenance(env, RecordExperience) | metadata
             observation_space = env.observation_space if observation_space is None else observation_space
             action_space = env.action_space if action_space is None else action_space
         if observation_space is None or action_space is None:
             raise DataError("A Recorder needs an environment, or observation_space and action_space.")
         spaces.space_tree(gymnasium.spaces.Tuple([observation_space, action_space]))
-        header = Header(observation_space, action_space, None if env is None else env_id(env), dict(metadata or {}))
+        header = Header(observation_space, action_space, None if env is None else env_id(env), metadata)
         self._episode = EpisodeBuilder(header)
         self._appender: Appender | None = Appender(
             path, header, append=append, overwrite=overwrite, file_format=file_format, shard_bytes=shard_bytes
@@ -164,20 +178,22 @@ class RecordExperience(gymnasium.Wrapper):
 
     def __init__(self, env: gymnasium.Env, path: str | os.PathLike[str], **options: Any) -> None:
         super().__init__(env)
-        self.recorder = Recorder(path, env, **options)
+        self.recorder = Recorder(path, self, **options)
         self._obs: Any = None
+        self._resets_itself, self._has_ended = _resets_itself(env), False
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         self.recorder.end_episode()
         obs, info = self.env.reset(**kwargs)
-        self._obs = copy.deepcopy(obs)
+        self._obs, self._has_ended = copy.deepcopy(obs), False
         return obs, info
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         given = copy.deepcopy(action)
         obs, reward, terminated, truncated, info = self.env.step(action)
-        self.recorder.add(self._obs, given, float(reward), obs, terminated, truncated, info)
-        self._obs = copy.deepcopy(obs)
+        if not (self._resets_itself and self._has_ended):  # or else this call only reset it
+            self.recorder.add(self._obs, given, float(reward), obs, terminated, truncated, info)
+        self._obs, self._has_ended = copy.deepcopy(obs), terminated or truncated
         return obs, reward, terminated, truncated, info
 
     def close(self) -> None:

@@ -1,0 +1,46 @@
+"""What runs of earlier format versions need, in order to act and resume as they did."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from offline_rl.data.dataset import Dataset
+from offline_rl.data.loading import Sources, Stream, listed, options_of
+
+FORMAT_VERSION = 3
+
+
+def ranks_by_success(settings: Mapping[str, Any]) -> bool:
+    """Version 1 chose its best checkpoint by the return alone."""
+    return settings["format_version"] > 1
+
+
+def ways_to_read(
+    settings: Mapping[str, Any], readings: Iterable[Sources | None], has_env: bool
+) -> Iterator[tuple[Sources | None, bool]]:
+    """The demonstrations, and whether they are read for the environment. Their digest tells which way is right.
+
+    Before version 3, reading took files that it now refuses. Version 1 may have read them without the environment.
+    """
+    for demos in readings:
+        for for_env in (True, False) if has_env and "demos_reading" not in settings else (True,):
+            yield demos, for_env
+            if demos is not None and settings["format_version"] < 3:
+                yield [_as_is(source) for source in listed(demos)], for_env
+
+
+def _as_is(source: Any) -> Dataset | Stream:
+    if isinstance(source, Dataset):
+        return source
+    stream = source if isinstance(source, Stream) else Stream(source)
+    return Stream(stream.paths, **options_of(stream) | {"assume": (*stream.options.assume, "as-is")})
+
+
+def resumed_settings(saved: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A run keeps its version, and one that never said how it read its demonstrations keeps both ways open."""
+    kept = {name: x for name, x in settings.items() if name != "demos_reading" or name in saved}
+    return kept | {"format_version": saved["format_version"]}
+
+
+def lasting_name(name: str) -> str:
+    """Before version 3, what a script defined was named `script:name`, and not `script.py:name`."""
+    return name.replace(".py:", ":", 1)
