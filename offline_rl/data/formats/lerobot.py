@@ -44,13 +44,14 @@ def read(source: Source, parts: list[Source], reading: Reading) -> Iterator[Frag
     if others := [name for name in files if not (name in tables or name.startswith(known) or name.endswith(".mp4"))]:
         listed = ", ".join(others[:10]) + (", ..." if others[10:] else "")
         reading.note(place, f"beside {source.name}", f"these are not in LeRobot's layout, and are left out: {listed}")
-    lengths = _lengths(list(tables.values()), reading)
-    _check_counts(info, episodes, lengths, place, reading)
+    sound, lengths = _counted(list(tables.values()), reading)
+    if len(sound) == len(tables):
+        _check_counts(info, episodes, lengths, place, reading)
     pictures = [name for name, feature in features.items() if feature["dtype"] in ("video", "image")]
     unmapped = copy.copy(reading)  # --map may name cameras, which the tables lack
     unmapped.options = dataclasses.replace(reading.options, columns={})
     with contextlib.closing(_Videos(info, files, episodes, lengths, reading)) as videos:
-        for fragment in (fragment for file in tables.values() for fragment in parquet.read(file, unmapped)):
+        for fragment in (fragment for file in sound for fragment in parquet.read(file, unmapped)):
             table = _with_tasks(fragment.batch.without(*pictures), tasks, reading)
             table = Batch({name: _shaped(x, features.get(name, {}).get("shape")) for name, x in table.items()})
             wanted = cameras.wanted(pictures, table, reading)
@@ -88,14 +89,18 @@ def _listed(kind: str, files: dict[str, Source], reading: Reading) -> Listed:
     return {row[f"{kind}_index"]: row for row in rows}
 
 
-def _lengths(tables: list[Source], reading: Reading) -> collections.Counter[int]:
-    """The rows of each episode, counted before any video is decoded."""
-    lengths = collections.Counter[int]()
+def _counted(tables: list[Source], reading: Reading) -> tuple[list[Source], collections.Counter[int]]:
+    """The tables that can be opened, and the rows of each episode, counted before any video is decoded."""
+    sound, lengths = [], collections.Counter[int]()
     for file in tables:
-        with parquet.open_tables(file, reading, ["episode_index"]) as (schema, parts):
-            for part in parts if "episode_index" in schema.names else ():
-                lengths.update(np.ravel(part["episode_index"].to_pylist()).tolist())
-    return lengths
+        try:
+            with parquet.open_tables(file, reading, ["episode_index"]) as (schema, parts):
+                for part in parts if "episode_index" in schema.names else ():
+                    lengths.update(np.ravel(part["episode_index"].to_pylist()).tolist())
+            sound.append(file)
+        except DataError as error:
+            reading.damage(Place(file.name), str(error))
+    return sound, lengths
 
 
 def _check_counts(

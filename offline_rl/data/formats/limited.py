@@ -77,6 +77,8 @@ def same_columns(datasets: Iterable[EpisodeSet], target: str) -> Iterator[Batch]
     omit, first = Omissions(target), None
     for dataset in _marking_unknown(datasets):
         own = layout.layout_of(dataset.batch)
+        if not first and (dataset.header.rate or dataset.names.vectors):
+            warn(f"{target} cannot hold the rate, or names within a Dict, so joining it later cannot check those.")
         first = first or own
         for name in own.keys() - first.keys():
             omit(name, "which only later episodes have")

@@ -15,6 +15,7 @@ from offline_rl.data.formats import arrow, pictures
 from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.formats.source import LFS_POINTER, Source
 from offline_rl.data.formats.tables import table_fragments
+from offline_rl.data.header import Header, describe
 from offline_rl.data.read_options import Reading
 
 _ROW_GROUP_BYTES = 16 * 2**20
@@ -34,9 +35,7 @@ def open_tables(
     Columns that are not `needed` may be left out.
     """
     if (head := source.head()).startswith(LFS_POINTER):
-        raise DataError(
-            f"the file {source.path.name} is a Git LFS pointer, not the data. Fetch that with `git lfs pull`"
-        )
+        raise DataError(f"{source.path.name} is a Git LFS pointer, not the data. Fetch that with `git lfs pull`")
     with pa.OSFile(str(source.local)) if source.local else source.open_seekable(reading.limits) as file:
         try:
             if head.startswith(b"PAR1"):
@@ -67,17 +66,18 @@ def _batches(file: pq.ParquetFile, reading: Reading, needed: list[str] | None) -
 
 
 def write(datasets: Iterable[EpisodeSet], path: Path) -> None:
-    writer = None
+    writer, header = None, None
     try:
         for dataset in _regrouped(datasets):
             own = layout.layout_of(dataset.batch)
-            if writer is None:
+            before, header = header, header.merged(dataset.header) if header else dataset.header
+            if writer is None or before is None:
                 columns, description = own, dataset.description()
                 writer = _open(path, pictures.to_table(dataset.batch.rows(slice(0)), description).schema)
-            elif (wider := layout.widen(columns, own)) != columns:
-                # A file has one schema, so what is already written is copied into the wider one.
+            elif (wider := layout.widen(columns, own)) != columns or _stated(header) != _stated(before):
+                # A file has one schema and one description, so what is already written is copied under the new ones.
                 writer.close()
-                description = description | {"columns": layout.to_json(wider)["dict"]}
+                description = describe(header, (dataset.observation_space, dataset.action_space), wider)
                 writer, columns = _rewritten(path, columns, wider, description), wider
             batch = dataset.batch if own == columns else layout.cast(dataset.batch, columns)
             rows = max(_ROW_GROUP_BYTES * dataset.steps // max(layout.size_in_bytes(batch), 1), 1)
@@ -85,6 +85,11 @@ def write(datasets: Iterable[EpisodeSet], path: Path) -> None:
     finally:
         if writer is not None:
             writer.close()
+
+
+def _stated(header: Header) -> object:
+    """What a later reader would be misled without."""
+    return header.names, header.facts(), header.metadata.get("env_varies")
 
 
 def _open(path: Path, schema: pa.Schema) -> pq.ParquetWriter:

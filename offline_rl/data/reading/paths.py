@@ -3,6 +3,7 @@
 import fnmatch
 import glob
 import lzma
+import os
 import posixpath
 import re
 import tarfile
@@ -65,11 +66,11 @@ def find(path: str, limits: Limits) -> list[Source]:
 
 def each_once(sources: list[Source]) -> list[Source]:
     """Without further names for a file, such as a link `latest.csv` to its neighbour."""
-    by_file: dict[object, Source] = {}
-    for source in sorted(sources, key=lambda source: bool(source.local and source.local.is_symlink())):
-        by_file.setdefault(source.local.resolve() if source.local else id(source), source)
-    kept = set(map(id, by_file.values()))
-    return [source for source in sources if id(source) in kept]
+    names: dict[str, str] = {}
+    for name in sorted((source.name for source in sources), key=os.path.islink):
+        names.setdefault(os.path.realpath(name), name)
+    kept = set(names.values())
+    return [source for source in sources if source.name in kept]
 
 
 def local_path(text: str) -> Path:

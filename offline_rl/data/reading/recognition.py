@@ -169,7 +169,7 @@ def _recognize(source: Source, reading: Reading) -> Reader | str | None:
 
 
 def _is_table(content: str) -> bool:
-    """Whether most lines are rows of several cells, half of them numbers or times."""
+    """Whether most lines are rows of several cells, most of them numbers or times."""
     rows = [re.findall(r"[^,;|\s\"]+", line[:10_000]) for line in content.splitlines()[:100] if line.strip()]
     numbers = [sum(bool(re.fullmatch(r"[-+.]*\d[-+.:/\deETZ]*", cell)) for cell in row) for row in rows]
-    return 2 * sum(count >= max(2, len(row) / 2) for count, row in zip(numbers, rows)) > len(rows)
+    return 2 * sum(count > max(1, len(row) / 2) for count, row in zip(numbers, rows)) > len(rows)

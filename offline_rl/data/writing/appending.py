@@ -232,7 +232,7 @@ def _stored(path: Path) -> Iterator[EpisodeSet]:
     """What a recording holds so far, unchecked: a NaN is the user's to deal with, and no reason to lose the rest."""
     if not path.exists() and not journal.path_for(path).exists():
         return
-    reading = Reading(ReadOptions(), quiet=True)
+    reading = Reading(ReadOptions(assume=("as-is",)), quiet=True)
     for chunk in assemble(recognition.read(str(path), reading), reading, reading.limits.memory_bytes):
         yield chunk.dataset
 

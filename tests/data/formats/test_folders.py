@@ -76,9 +76,10 @@ def test_links_are_followed_once_or_refused():
     write("logs/january/a.csv")
     write("disk/february/a.csv")
     links = {"february": "../disk/february", "again": "february", "current": "january", "last.csv": "january/a.csv"}
-    for name, target in (links | {"loop": "."}).items():
+    write("logs/old.csv.gz", gzip.compress(LOG))
+    for name, target in (links | {"loop": ".", "oldest.csv.gz": "old.csv.gz"}).items():
         Path("logs", name).symlink_to(target)
-    assert offline_rl.load("logs").episodes == offline_rl.load("logs/*").episodes == 2
+    assert offline_rl.load("logs").episodes == offline_rl.load("logs/*").episodes == 3
     assert "overlaps" in refused("convert", "logs", "disk/february/all.parquet")
     with tarfile.open("all.tar", "w") as archive:
         archive.add("logs")

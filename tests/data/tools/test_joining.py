@@ -1,5 +1,7 @@
 """Joining, splitting and exporting make nothing up."""
 
+import dataclasses
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -32,7 +34,7 @@ def test_entries_without_names_must_not_contradict_the_names(means, scales):
             with pytest.raises(DataError, match=r"have no names.*like 'pressure' and unlike 'temp'"):
                 offline_rl.merge(sources, "all.parquet")
         streams = [offline_rl.stream(path, assume="as-is") for path in paths]
-        assert offline_rl.merge(streams, "all.parquet", overwrite=True)["steps"] == 120
+        assert offline_rl.merge(streams, "as-is.parquet", overwrite=True)["steps"] == 120
 
 
 def test_sound_data_agrees_although_it_drifts_and_has_heavy_tails():
@@ -45,6 +47,15 @@ def test_sound_data_agrees_although_it_drifts_and_has_heavy_tails():
             noise = rng.standard_t(2, (rng.integers(8, 200), size)) * rng.uniform(0.3, 3, size)
             batch = Batch(obs=means + scales * (rng.normal(size=size) + noise), actions=noise[:, 0])
             assert not list(agreement.conflicts(batch, None, own, names, "a")), seed
+
+
+def test_what_only_a_later_part_states_is_kept(monkeypatch):
+    monkeypatch.setattr("offline_rl.data.formats.parquet._ROW_GROUP_BYTES", 1)
+    later = small_dataset()
+    later.header = dataclasses.replace(later.header, names=Names(("temp",)), rate=5)
+    offline_rl.merge([small_dataset(), later], "a.parquet")
+    header = offline_rl.load("a.parquet").header
+    assert (header.names.obs, header.rate) == (("temp",), 5)
 
 
 def test_copies_of_an_episode_stay_in_one_part_of_a_split():
