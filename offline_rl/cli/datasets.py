@@ -85,7 +85,7 @@ def validate(path: str, **options: Any) -> Result:
     """Check a dataset, and exit with 1 if it has a fault.
 
     Finds damage, non-finite values, values outside the spaces, observations that do not continue, missing or
-    doubtful episode ends, and duplicate episodes.
+    misplaced end flags, duplicate episodes, and every check that would keep the file from loading.
 
     \b
     Example:

@@ -125,8 +125,8 @@ reading = stacked(
         metavar="LAYOUT",
         multiple=True,
         callback=lambda _, __, words: words or None,
-        help="Settle a doubt: time-first, time-second, padded, autoreset, previous-action, terminal, "
-        "gymnasium-order or as-is.",
+        help="What the file leaves open: time-first, time-second, padded, autoreset, previous-action, reused-ids, "
+        "terminal or gymnasium-order. as-is goes on past every check.",
     ),
     click.option(
         "--limit",

@@ -65,8 +65,8 @@ def narrowed(whole: Any, keys: Sequence[str]) -> Any:
 
 
 def entry_paths(space: Any) -> list[str]:
-    """The `keys` under which `narrowed` keeps exactly the entries of this space. None, unless it is a Dict."""
-    if not isinstance(space, Dict):
+    """The `keys` under which `narrowed` keeps exactly the entries of a Dict space, or of a value of one."""
+    if not isinstance(space, Dict | dict):
         return []
     return [path for key, x in space.items() for path in [f"{key}.{inner}" for inner in entry_paths(x)] or [key]]
 

@@ -1,6 +1,7 @@
 """Finding our columns under the names that other tools and people give them."""
 
 import contextlib
+import copy
 import fnmatch
 import functools
 import re
@@ -94,14 +95,79 @@ def recipes(names: Iterable[str], mapping: ColumnMap) -> dict[str, Recipe]:
 
 @functools.lru_cache(maxsize=64)
 def _recipes(names: tuple[str, ...], mapping: tuple[tuple[str, str | tuple[str, ...]], ...]) -> dict[str, Recipe]:
-    found = {ours: _mapped(ours, theirs, names) for ours, theirs in mapping}
+    if entries := {_mapped(ours, theirs, names): ours for ours, theirs in mapping if _is_entry(ours, theirs, names)}:
+        return _with_entries(names, tuple(item for item in mapping if item[0] not in entries.values()), entries)
+    found = {ours: _mapped(ours, theirs, names) for ours, theirs in mapping if ours != "obs"}
+    if (observed := dict(mapping).get("obs")) is not None:
+        found = {"obs": _mapped("obs", observed, names, _outcomes(names, found))} | found
+        if "new_obs" not in found and (sequel := _sequel(found["obs"], names)):
+            found["new_obs"] = sequel
     free = _without(names, found)
     for ours, aliases in ALIASES.items():
-        if ours not in found:
-            finders = [_exact, _spread] if ours in VECTORS else [_exact]
-            if recipe := next(filter(None, (finder(alias, free) for alias in aliases for finder in finders)), None):
-                found[ours], free = recipe, _without(free, recipe)
-    return found | {f"source_{name}" if name in found else name: name for name in free}
+        is_open = ours not in found and not (ours == "new_obs" and observed and _replaces_obs(found["obs"], names))
+        if is_open and (recipe := _recognized(ours, aliases, free)):
+            found[ours], free = recipe, _without(free, recipe)
+    return found | {f"source_{name}" if name in found or name == "new_obs" else name: name for name in free}
+
+
+def _recognized(ours: str, aliases: Sequence[str], names: Sequence[str]) -> Recipe:
+    finders = [_exact, _spread] if ours in VECTORS else [_exact]
+    return next(filter(None, (finder(alias, names) for alias in aliases for finder in finders)), None)
+
+
+def _outcomes(names: Sequence[str], mapped: dict[str, Recipe]) -> set[str]:
+    """The columns that a pattern for the observations passes over: they are unknown until the policy has acted."""
+    found = {ours: recipe for ours, recipe in mapped.items() if ours in ALIASES}
+    for ours in ALIASES.keys() - {"obs", *mapped}:
+        with contextlib.suppress(DataError):
+            found[ours] = _recognized(ours, ALIASES[ours], names) or []
+    spellings = {simplified(name): name for name in names}
+    later = {spellings[sequel] for name in spellings for sequel in sequels(name) if sequel in spellings}
+    return later | set(sources(found))
+
+
+def sequels(name: str) -> list[str]:
+    """The names under which a file may hold this observed column as it is after the step."""
+    head = re.match(r"(obs(ervations?)?|states?)(?=$|[./_:\[0-9])", name)
+    renamed = [alias + name[head.end() :] for alias in ALIASES["new_obs"]] if head else []
+    return [*renamed, f"next.{name}", f"next_{name}", f"{name}_next"]
+
+
+def sequel_of(name: str, spellings: Mapping[str, str]) -> str | None:
+    """`spellings` has the file's names by their simplified form."""
+    return next((spellings[sequel] for sequel in sequels(simplified(name)) if sequel in spellings), None)
+
+
+def _sequel(recipe: Recipe, names: Sequence[str]) -> Recipe:
+    """The recipe of the next observation, if the file has it for every column of this one."""
+    spellings = {simplified(name): name for name in names}
+    found = {name: sequel_of(name, spellings) for name in sources(recipe)}
+    is_whole = all(found.values()) and found.keys().isdisjoint(found.values())
+    return build(recipe, found.get, list) if is_whole else None
+
+
+def _replaces_obs(recipe: Recipe, names: Sequence[str]) -> bool:
+    """Whether the file has an observation of its own, and another one, to which its next observation belongs."""
+    with contextlib.suppress(DataError):
+        return _recognized("obs", ALIASES["obs"], names) not in (None, recipe)
+    return False
+
+
+def _is_entry(ours: str, theirs: str | tuple[str, ...], names: tuple[str, ...]) -> bool:
+    return simplified(ours).startswith("obs.") and isinstance(_mapped(ours, theirs, names), str)
+
+
+def _with_entries(names: tuple[str, ...], mapping: tuple, entries: dict[str, str]) -> dict[str, Recipe]:
+    """For `--map obs.images.top=COLUMN`, which puts that column into a Dict observation under this path."""
+    found = _recipes(tuple(name for name in names if name not in entries), mapping)
+    obs = copy.deepcopy(found.get("obs", {}))
+    obs = obs if isinstance(obs, dict) else {"state": obs}
+    for name, path in entries.items():
+        *groups, key = re.split("[./]", path)[1:]
+        group = functools.reduce(lambda outer, inner: outer.setdefault(inner, {}), groups, obs)
+        if not isinstance(group, dict) or group.setdefault(key, name) != name:
+            raise DataError(f"--map {path}={name}: the observation has that entry already. Choose another name")
+    return {"source_new_obs" if ours == "new_obs" else ours: x for ours, x in found.items()} | {"obs": obs}
 
 
 def _without(names: Sequence[str], recipe: Recipe) -> list[str]:
@@ -115,7 +181,8 @@ def reached(record: Mapping[str, Any], mapping: ColumnMap) -> Mapping[str, Any]:
         part for theirs in mapping.values() for part in (theirs.split(",") if isinstance(theirs, str) else theirs)
     )
     found = {}
-    for path in (path.strip() for path in listed if re.search("[./]", path)):
+    paths = [path.strip() for path in listed if re.search("[./]", path)]
+    for path in paths + [sequel for given in paths for sequel in sequels(given)]:
         if not _exact(simplified(path), list(record)):
             with contextlib.suppress(LookupError, TypeError):
                 found[path] = functools.reduce(_member, re.split("[./]", path), record)
@@ -206,7 +273,8 @@ def _nest(members: dict[str, str]) -> dict[str, Recipe]:
     return nested
 
 
-def _mapped(ours: str, theirs: str | tuple[str, ...], names: tuple[str, ...]) -> Recipe:
+def _mapped(ours: str, theirs: str | tuple[str, ...], names: tuple[str, ...], taken: Container[str] = ()) -> Recipe:
+    """A pattern passes over the names that are `taken`, unless it matches no others."""
     parts = _parts(theirs, names) if isinstance(theirs, str) else theirs
     flag = f"--map {ours}={theirs if isinstance(theirs, str) else ','.join(theirs)}"
     if near := next((name for name, aliases in ALIASES.items() if ours != name and ours in aliases), None):
@@ -217,6 +285,7 @@ def _mapped(ours: str, theirs: str | tuple[str, ...], names: tuple[str, ...]) ->
         found.append(
             spellings.get(part)
             or spellings.get(simplified(part))
+            or sorted((x for x in fnmatch.filter(names, part) if x not in taken), key=natural_order)
             or sorted(fnmatch.filter(names, part), key=natural_order)
             or _spread(simplified(part), names)
             or find(part, names, flag)

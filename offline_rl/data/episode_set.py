@@ -157,7 +157,7 @@ AnySet = TypeVar("AnySet", bound=EpisodeSet)
 
 def common_names(datasets: Iterable[EpisodeSet]) -> Names:
     """In the order of the first that has any, with the labels of all. Other names are refused."""
-    return functools.reduce(alignment.united, (dataset.names for dataset in datasets), Names())
+    return alignment.common([(dataset.batch, dataset.header) for dataset in datasets])
 
 
 def aligned(episodes: AnySet, names: Names) -> AnySet:

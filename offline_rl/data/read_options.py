@@ -13,6 +13,7 @@ from offline_rl.core.environments import EnvLike
 from offline_rl.core.errors import DataError, suggestion, warn
 from offline_rl.core.names import Names
 from offline_rl.data import durations
+from offline_rl.data.checks.agreement import Agreement
 from offline_rl.data.checks.check import Check
 from offline_rl.data.formula import Formula
 
@@ -24,8 +25,8 @@ CHOICES = {
     "actions": ("continuous", "discrete"),
 }
 _AXES = ("time-first", "time-second")
-ASSUMPTIONS = (*_AXES, "padded", "autoreset", "previous-action", "terminal", "gymnasium-order", "as-is")
-"""What a user may state about a file's layout. `docs/layouts.md` explains each."""
+ASSUMPTIONS = (*_AXES, "padded", "autoreset", "previous-action", "reused-ids", "terminal", "gymnasium-order", "as-is")
+"""What a user may state about a file's layout. `docs/checks.md` explains each."""
 NO_ACTIONS = "lacks_actions"
 
 
@@ -122,6 +123,8 @@ class ReadOptions:
         _check_names(options, cls, "option")
         given = options.get("columns") or {}
         columns = {ours: x if isinstance(x, str) else [str(name) for name in x] for ours, x in given.items()}
+        if isinstance(ids := columns.get("eps_id"), list):
+            columns["eps_id"] = ",".join(ids)
         settled = {"columns": columns, "limits": limits, "missing": options.get("missing") or "refuse"}
         if isinstance(every := options.get("every"), datetime.timedelta):
             settled["every"] = f"{every.total_seconds():f}s"
@@ -245,6 +248,9 @@ class Reading:
         self.assumptions_asked: set[str] = set()
         self.names = Names()
         """To which all that is read is aligned."""
+        self.agreement = Agreement()
+        self.labels: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+        """By text column, how often each label has occurred so far."""
         self.survey: Callable[[], Names] | None = None
         """Finds every label in a pass of its own, since the first chunk already needs their codes."""
 

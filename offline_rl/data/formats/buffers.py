@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from offline_rl.data.checks import layouts
 from offline_rl.data.formats.array_columns import Column, rows_per_part
 from offline_rl.data.read_options import Place, Reading
 
@@ -39,12 +40,11 @@ def filled(
     # A lone `size` could count anything, so the rows have to bear it out.
     size = rows_per_part(columns, reading)
     rest = (arrays[name][start : start + size] for name in core for start in range(stated, rows, size))
-    if "full" not in counters and pointer != count and any(np.nan_to_num(part).any() for part in rest):
-        message = (
-            f"its counters ({', '.join(counters)}) suggest that only {stated:,} of its {rows:,} rows are filled, but "
-            "the others are not zeros, so all are read. If those are unused, save the arrays without them"
-        )
-        reading.note(place, "unfilled", message)
+    is_lone = "full" not in counters and pointer != count and not reading.assumes("padded")
+    if is_lone and any(np.nan_to_num(part).any() for part in rest):
+        is_another_size = any(stated in columns[name].shape[1:] for name in core) or (stated and rows % stated == 0)
+        if not is_another_size or counters.keys() & {"size", *_POINTERS}:
+            reading.refuse(layouts.UNFILLED, place, counters=", ".join(counters), filled=stated, rows=rows)
         stated = rows
     return {name: Column.of(array[:stated]) for name, array in arrays.items()}
 

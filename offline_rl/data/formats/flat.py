@@ -1,5 +1,6 @@
 """Named arrays with a row per step, as in D4RL's HDF5 files, NPZ files and Zarr stores."""
 
+import dataclasses
 from collections.abc import Iterator
 
 from offline_rl.core.batch import Batch, as_column
@@ -39,9 +40,9 @@ def read(columns: dict[str, Column], file: str, reading: Reading) -> Iterator[Fr
         core = [name for name in columns if role[name] in ("obs", "actions")]
         columns = buffers.filled(columns, core, counters, Place(file), reading)
     if (grid := Grid(columns, role, file, reading)).exists():
-        if {"pos", "full"} <= counters.keys() and columns[grid.actions].dtype.kind == "f":
-            _question_action_units(Place(file), reading)
-        yield from grid.fragments(is_ring="full" in counters)
+        is_scaled = {"pos", "full"} <= counters.keys() and columns[grid.actions].dtype.kind == "f"
+        for fragment in grid.fragments(is_ring="full" in counters):
+            yield dataclasses.replace(fragment, from_stable_baselines=is_scaled)
     elif observations == steps + 1:  # one recording, with its final observation
         whole = nested({name: column.whole() for name, column in columns.items()})
         yield records.episode_fragment(whole, Place(file), reading, alone=True)
@@ -56,6 +57,7 @@ def _opened(name: str, reading: Reading) -> str:
         x for theirs in reading.options.columns.values() for x in ([theirs] if isinstance(theirs, str) else theirs)
     )
     paths = [column_names.simplified(path) for listed in mapped for path in listed.split(",")]
+    paths += [sequel for path in paths for sequel in column_names.sequels(path) if sequel[:5] != "next."]
     if any(path.startswith(column_names.simplified(name.partition("/")[0]) + ".") for path in paths):
         return name.replace("/", ".")
     group = next((group for group in _OPENED_GROUPS if name.startswith(group)), "")
@@ -98,12 +100,3 @@ def _with_final_observations(
         record = {name: x.read(length + more[x.shape[0]]) for name, x in columns.items() if x.shape[0] in more}
         if length:
             yield records.episode_fragment(nested(record), Place(file, "episode", number), reading)
-
-
-def _question_action_units(place: Place, reading: Reading) -> None:
-    if reading.options.action_units is None:
-        message = (
-            "Stable-Baselines3's replay buffers hold actions scaled to [-1, 1], but these are read as the "
-            "environment's. Say which they are with --action-units env, or with --action-units normalized and --env"
-        )
-        reading.note(place, "action units", message)

@@ -10,6 +10,8 @@ from offline_rl.data.header import Header
 from offline_rl.data.read_options import Place
 
 NO_HEADER = Header()
+CUT = "$cut"
+"""Marks the rows at which reading truncates a log, where the file itself does not mark time limits."""
 
 
 @dataclass
@@ -25,6 +27,7 @@ class Fragment:
     is_ours: bool = False
     """Written by this package, so that names and dtypes stand as they are."""
     from_rllib: bool = False
+    from_stable_baselines: bool = False
     starts_anew: bool = False
     """Whether its rows are another environment's than those before it in the file."""
 

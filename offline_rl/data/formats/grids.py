@@ -7,7 +7,8 @@ import numpy as np
 
 from offline_rl.core.batch import Batch, as_column, take
 from offline_rl.core.errors import DataError
-from offline_rl.data import column_names
+from offline_rl.data import column_names, motion
+from offline_rl.data.checks import layouts
 from offline_rl.data.formats import offsets, records
 from offline_rl.data.formats.array_columns import Column, parts, rows_per_part
 from offline_rl.data.formats.fragments import Fragment
@@ -70,11 +71,7 @@ class Grid:
             return False
         if len(telling := self._telling()) == 1:
             return telling.pop()
-        message = (
-            f"its arrays have two leading axes, {actions[0]:,} by {actions[1]:,}, and do not show which is time. They "
-            "are read as [episodes, time]; say so with --assume time-second, or for [time, envs] --assume time-first"
-        )
-        self.reading.note(Place(self.file), "axes", message)
+        self.reading.refuse(layouts.AXES, Place(self.file), rows=actions[0], columns=actions[1])
         return False
 
     def _telling(self) -> set[bool]:
@@ -96,7 +93,12 @@ class Grid:
         ended = np.logical_or.reduce(flags) if flags else np.zeros((rows, 2), bool)
         is_whole = rows == self.columns[self.actions].shape[0]
         # Where every lane is whole episodes, each ends in a flag.
-        return {*([False] if ended[:, -1].all() else []), *([True] if is_whole and ended[-1].all() else [])}
+        by_flags = {*([False] if ended[:, -1].all() else []), *([True] if is_whole and ended[-1].all() else [])}
+        obs = first["obs"][:200, :200] if len(by_flags) != 1 else first["obs"][:0]
+        if obs.size and obs.dtype.kind in "iuf":
+            vectors = motion.entries(obs.reshape(len(obs) * obs.shape[1], -1), slice(None)).reshape(*obs.shape[:2], -1)
+            return _by_observations(vectors, obs.dtype.kind == "f") or by_flags
+        return by_flags
 
     def _by_row(self) -> Iterator[Fragment]:
         for numbers, part in parts(self.columns, self.reading):
@@ -120,11 +122,10 @@ class Grid:
         ended = np.logical_or.reduce([flags.any(axis=tuple(range(1, flags.ndim))) for flags in ends])
         if not ends or not ended[:-1].any():
             return fragment
-        if not ended[ended.argmax() :].all():
+        if not ended[ended.argmax() :].all() or (ended.all() and not self.masks and not self.reading.assumes("padded")):
             return dataclasses.replace(fragment, is_episode=False, starts_anew=True)
-        if not self.masks and not self.reading.assumes("padded", "as-is"):
-            message = "steps follow an episode's end, flagged as ends too. If they are padding, use --assume padded"
-            self.reading.note(fragment.place, "padding", message)
+        if not self.masks and not self.reading.assumes("padded"):
+            self.reading.refuse(layouts.PADDING, fragment.place)
         return fragment
 
     def _by_environment(self) -> Iterator[Fragment]:
@@ -151,6 +152,16 @@ class Grid:
                 if self._named("eps_id"):  # environments may count their episodes alike
                     fragment.batch.setdefault("agent_index", np.full(fragment.batch.count, env))
                 yield dataclasses.replace(fragment, starts_anew=not number)
+
+
+def _by_observations(vectors: np.ndarray, are_real: bool) -> set[bool]:
+    """Padding trails along time, and observations drift along it."""
+    lanes = {True: vectors, False: vectors.swapaxes(0, 1)}
+    blank = {first: ~x.any(axis=2) for first, x in lanes.items()}
+    trails = {first for first, x in blank.items() if x.sum() > 1 and not x[0].any() and (x[1:] >= x[:-1]).all()}
+    if are_real and len(trails) == 1:
+        return trails
+    return {first for first, x in lanes.items() if motion.drifts(x)}
 
 
 def _share_equal(a: np.ndarray, b: np.ndarray) -> float:

@@ -15,6 +15,7 @@ import numpy as np
 from offline_rl.core.batch import Batch, as_column
 from offline_rl.core.errors import DataError
 from offline_rl.data import column_names
+from offline_rl.data.checks import layouts
 from offline_rl.data.episode_set import EpisodeSet
 from offline_rl.data.formats import flat, limited
 from offline_rl.data.formats.array_columns import Column
@@ -55,6 +56,9 @@ def _read_arrays(files: dict[str, IO[bytes]], name: str, reading: Reading) -> It
     arrays = {key: reader for key, reader in readers.items() if reader.is_plain}
     names = readers.pop(limited.NAMES_KEY) if arrays.pop(limited.NAMES_KEY, None) else None
     if skipped := [key for key in readers if key not in arrays]:
+        role = column_names.roles(readers, {})
+        for key in (key for key in skipped if role[key] in column_names.ALIASES and role[key] != "infos"):
+            reading.refuse(layouts.PICKLED, Place(name), column=key)
         message = f"{', '.join(skipped)} holds pickled objects, which could run code, and is left out"
         reading.note(Place(name), "left out", message)
     if {"obs", "acts", "indices"} <= arrays.keys():

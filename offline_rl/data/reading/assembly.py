@@ -1,8 +1,9 @@
 """From fragments to datasets of whole episodes, holding a bounded number of steps at a time."""
 
 import bisect
+import collections
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,16 +12,20 @@ import numpy as np
 from offline_rl.core.batch import Batch, take, tree_map
 from offline_rl.core.errors import DataError
 from offline_rl.data import layout
+from offline_rl.data.checks import layouts
 from offline_rl.data.episode_set import EpisodeSet, ends, only_rows
-from offline_rl.data.formats.fragments import Fragment
+from offline_rl.data.formats.fragments import CUT, Fragment
 from offline_rl.data.header import Header
 from offline_rl.data.read_options import Place, Reading
-from offline_rl.data.reading import dialects, fillers, pairing
+from offline_rl.data.reading import dialects, endings, fillers, ordering, pairing
+from offline_rl.data.reading.actions import STABLE_BASELINES, WholeActions
 from offline_rl.data.reading.boundaries import BY_ID, FILE, NUMBER, SERIAL, Segmenter, group
 from offline_rl.data.reading.columns import LONE_DONE, MAYBE_DISCRETE, standardize
 
 _HAS_T = "$has_t"
 _WORKING = (SERIAL, FILE, NUMBER, LONE_DONE, MAYBE_DISCRETE, dialects.FINAL, fillers.RESET, _HAS_T)
+Reread = Callable[[Reading], Iterable[Fragment]]
+"""Gives the same fragments once more."""
 
 
 @dataclass
@@ -30,19 +35,25 @@ class Chunk:
     dataset: EpisodeSet
     files: list[Place]
     origins: Batch
+    has_end_flags: bool = True
+    normalizer: str | None = None
+    """The library that wrote the actions, if it may have normalised them."""
 
     def place_of(self, row: int) -> Place:
         return self.files[self.origins[FILE][row]]._replace(number=int(self.origins[NUMBER][row]))
 
     def select(self, episodes: np.ndarray) -> "Chunk":
-        return Chunk(self.dataset.select(episodes), self.files, self.origins.rows(self.dataset.rows_of(episodes)))
+        origins = self.origins.rows(self.dataset.rows_of(episodes))
+        return dataclasses.replace(self, dataset=self.dataset.select(episodes), origins=origins)
 
 
 class Assembler:
     """Gathers fragments until they fill `budget` bytes, then gives the episodes that are complete."""
 
-    def __init__(self, reading: Reading, budget: float, env_horizon: int | None = None) -> None:
-        self.reading, self.budget = reading, budget
+    def __init__(
+        self, reading: Reading, budget: float, env_horizon: int | None = None, again: Reread | None = None
+    ) -> None:
+        self.reading, self.budget, self.again = reading, budget, again
         self.horizon = reading.options.horizon or env_horizon
         self.segmenter = Segmenter(reading, env_horizon)
         self.masks, self.resets = fillers.Masks(reading), fillers.Resets(reading)
@@ -55,7 +66,12 @@ class Assembler:
         self.unfinished: dict[Any, tuple[int, int, int]] = {}  # of episodes given out: file, first and last t
         self.time_limits_are_marked, self.actions_are_discrete = False, True
         self.has_foreign_rows = False
-        self.first_lone_done: Place | None = None
+        self.has_end_flags = self.resets_in_last_steps = self.action_kind_is_known = False
+        self.normalizer: str | None = None
+        self.lone_dones, self.at_limit, self.whole_actions = endings.LoneDones(), endings.LastSteps(), WholeActions()
+        self.limit_is_surveyed = self.some_limit_is_no_termination = False
+        self.pairs = self.jumps = 0
+        self.first_jump: dict[str, int] = {}
 
     def __call__(self, fragments: Iterable[Fragment]) -> Iterator[Chunk]:
         size, threshold = 0, self.budget
@@ -69,15 +85,21 @@ class Assembler:
                 # Scattered rows have to wait. Reading at least half as much again keeps the cost linear.
                 size, threshold = 0, max(self.budget, sum(map(layout.size_in_bytes, self.held)) / 2)
         yield from self._release(final=True)
-        if self.first_lone_done and not self.time_limits_are_marked and not self.reading.assumes("terminal"):
-            message = (
-                "a lone done flag does not say whether an episode terminated or met a time limit. "
-                "Such ends are taken as terminations; if some are time limits, give the limit with --horizon N"
-            )
-            self.reading.note(self.first_lone_done, "doubtful end", message)
         if self.files:
-            self.resets.doubt()
-            self.dummy_starts.doubt(Place(self.files[0].file))
+            self._check_the_whole(Place(self.files[0].file))
+
+    def _check_the_whole(self, place: Place) -> None:
+        """The checks whose evidence adds up over all chunks."""
+        reading = self.reading
+        self.resets.check()
+        self.dummy_starts.check(place)
+        if self.jumps > self.pairs / 2 and self.has_foreign_rows:
+            reading.refuse(layouts.STEP_NUMBERS, place, **self.first_jump)
+        enough = 3 if self.time_limits_are_marked else 1
+        if self.at_limit.count >= enough and not (self.some_limit_is_no_termination or self.at_limit.show_the_end):
+            reading.refuse(layouts.TERMINAL_AT_THE_LIMIT, place)
+        if self.actions_are_discrete:
+            self.whole_actions.check(place, reading)
 
     def _admit(self, fragment: Fragment) -> Batch | None:
         """The fragment's rows with every core column, if they agree with those before them."""
@@ -101,12 +123,19 @@ class Assembler:
 
         self.has_foreign_rows |= not fragment.is_ours
         self.time_limits_are_marked |= "truncateds" in batch
+        self.action_kind_is_known |= (
+            fragment.is_ours or fragment.from_rllib or bool(header.names.labels.keys() & set(header.names.actions))
+        ) or header.action_space is not None
+        self.normalizer = (
+            "RLlib" if fragment.from_rllib else STABLE_BASELINES if fragment.from_stable_baselines else None
+        )
         serials = self.segmenter(fragment)
+        self.has_end_flags |= "terminateds" in batch or "truncateds" in batch
         if not self.files or self.files[-1][:2] != fragment.place[:2]:
             self.files.append(fragment.place)
         none = np.zeros(count, bool)
         defaults = {"new_obs": batch["obs"], "has_new_obs": ~none if "new_obs" in batch else none}
-        defaults |= {"terminateds": none, "truncateds": none, "eps_id": serials}
+        defaults |= {"terminateds": none, "truncateds": batch.get(CUT, none), "eps_id": serials}
         defaults["t"] = batch["t"] if "t" in batch else np.zeros(count, np.int64)
         numbers = np.full(count, fragment.place.number) if fragment.numbers is None else fragment.numbers
         origins = {SERIAL: serials, FILE: np.full(count, len(self.files) - 1, np.int32), NUMBER: numbers}
@@ -114,7 +143,7 @@ class Assembler:
         origins |= {_HAS_T: ~none if "t" in batch else none}
         resets = self.resets(fragment)
         origins |= {fillers.RESET: resets} if self.reading.assumes("autoreset") else {}
-        return Batch(defaults | batch.without("episode_starts") | origins)
+        return Batch(defaults | batch.without("episode_starts", CUT) | origins)
 
     def _release(self, final: bool) -> Iterator[Chunk]:
         if not self.held:
@@ -123,6 +152,9 @@ class Assembler:
         order, offsets = group(batch, bool(batch[_HAS_T].all()))
         found = EpisodeSet(batch if order is None else batch.rows(order), offsets, self.header)
         del batch
+        is_checked = self.has_foreign_rows and not self.reading.assumes("as-is")
+        if is_checked and not self.resets_in_last_steps and not self.reading.lists_failed_checks:  # those report it
+            self.resets_in_last_steps = endings.resets_within_last_steps(found)
         if not final:
             waiting = self._waiting(found, arrival := np.arange(found.steps) if order is None else order)
             rows = found.rows_of(waiting)
@@ -134,14 +166,23 @@ class Assembler:
             found = self._without_damaged(found)
         if found.episodes:
             self._check_not_resumed(found)
+            if is_checked:
+                self._check_rows(found)
             if (found := self._one_step_per_row(found)).episodes:
-                yield self._completed(found)
+                found = endings.without_final_observations(found) if self.resets_in_last_steps else found
+                yield self._completed(self._with_time_limits(found, is_checked, final))
+
+    def _check_rows(self, found: EpisodeSet) -> None:
+        place, reading = Place(self.files[found[FILE][-1]].file), self.reading
+        ordering.check_order(found, bool((found[SERIAL] == BY_ID).any()) and not reading.options.time, place, reading)
+        if not reading.assumes("padded") and fillers.looks_padded(found):
+            reading.refuse(layouts.PADDING, place)
+        if self.segmenter.may_miss_limits and (steps := endings.unmarked_limit(found)):
+            reading.refuse(layouts.UNMARKED_LIMIT, place, steps=steps)
 
     def _one_step_per_row(self, found: EpisodeSet) -> EpisodeSet:
         if self.reading.assumes("padded"):
             found = fillers.without_unmarked_padding(found)
-        elif self.has_foreign_rows:
-            fillers.question_blank_ends(found, Place(self.files[found[FILE][-1]].file), self.reading)
         if self.reading.assumes("autoreset"):
             found = only_rows(found, ~found[fillers.RESET])
         if self.reading.assumes("previous-action"):
@@ -210,8 +251,9 @@ class Assembler:
             lacking[last] = False
             rows = np.flatnonzero(lacking)
             follows = batch["t"][rows + 1] == batch["t"][rows] + 1
-            if follows.sum() < len(rows) / 2:
-                self._question_step_numbers(batch, rows[~follows][0])
+            self.pairs, self.jumps = self.pairs + len(rows), self.jumps + int((~follows).sum())
+            if not self.first_jump and not follows.all():
+                self.first_jump = dict(zip(("before", "after"), batch["t"][rows[follows.argmin()] :]))
             rows = rows[follows]
             batch["new_obs"], batch["has_new_obs"] = (tree_map(np.copy, batch["new_obs"]), batch["has_new_obs"].copy())
             tree_map(lambda new, obs: new.__setitem__(rows, take(obs, rows + 1)), batch["new_obs"], batch["obs"])
@@ -220,40 +262,44 @@ class Assembler:
         if self.actions_are_discrete:
             actions = batch["actions"][:, 0]
             batch["actions"] = actions.astype(np.int64) if actions.dtype.kind == "f" else actions
-        if (lone := batch[LONE_DONE][last]).any():
-            if self.horizon:
-                limited = np.isin(np.arange(found.steps), last[lone & (found.lengths == self.horizon)])
-                batch["terminateds"] = batch["terminateds"] & ~limited
-                batch["truncateds"] = batch["truncateds"] | limited
-            else:
-                self.first_lone_done = self.first_lone_done or Place(self.files[batch[FILE][last[lone][0]]].file)
-        if self.reading.assumes("terminal"):
-            is_last = np.isin(np.arange(found.steps), last)
-            batch["terminateds"], batch["truncateds"] = batch["terminateds"] | is_last, batch["truncateds"] & ~is_last
-        elif self.horizon and not self.time_limits_are_marked:
-            self._question_terminations(batch, last[found.lengths == self.horizon])
-        if stated := self.reading.options.horizon:
-            unmarked = last[~ends(batch)[last] & (found.lengths == stated)]
-            batch["truncateds"] = batch["truncateds"] | np.isin(np.arange(found.steps), unmarked)
+            if not (self.action_kind_is_known or self.reading.options.env or self.reading.options.actions):
+                self.whole_actions.add(batch["actions"])
         columns = batch.without(*_WORKING, *(("has_new_obs",) if batch["has_new_obs"].all() else ()))
-        ordered = Batch(columns.select(*layout.CORE) | columns)
-        return Chunk(EpisodeSet(ordered, found.offsets, found.header), self.files, batch.select(FILE, NUMBER))
+        dataset = EpisodeSet(Batch(columns.select(*layout.CORE) | columns), found.offsets, found.header)
+        return Chunk(dataset, self.files, batch.select(FILE, NUMBER), self.has_end_flags, self.normalizer)
 
-    def _question_step_numbers(self, batch: Batch, row: int) -> None:
-        message = (
-            f"its step number jumps from {batch['t'][row]} to {batch['t'][row + 1]}, and likewise at most rows, so "
-            "they get no next observation. If that column is a clock and the rows follow each other, give it "
-            "another name with --map clock=COLUMN"
-        )
-        self.reading.note(Place(self.files[batch[FILE][row]].file), "clock", message)
+    def _with_time_limits(self, found: EpisodeSet, is_checked: bool, final: bool) -> EpisodeSet:
+        """With each episode's end as a termination or a truncation, as far as anything tells."""
+        last, lengths, options = found.offsets[1:] - 1, found.lengths, self.reading.options
+        terminated, truncated, lone = (found[name][last] for name in ("terminateds", "truncateds", LONE_DONE))
+        if self.reading.assumes("terminal"):
+            terminated[:], truncated[:] = True, False
+        else:
+            limit = self.horizon
+            if is_checked and not options.horizon and not self.time_limits_are_marked and not self.limit_is_surveyed:
+                self.lone_dones.add(found, lone)
+                if self.again and not final and lone.any() and self.lone_dones.longest != limit:
+                    self.lone_dones, self.limit_is_surveyed = self._surveyed(self.again), True
+            limited = lone & np.isin(lengths, [limit or 0, self.lone_dones.limit or 0])
+            limited |= ~terminated & (lengths == options.horizon)
+            terminated, truncated = terminated & ~limited, truncated | limited
+            if is_checked and "terminateds" not in options.columns:
+                at_limit = (truncated | (lengths == limit)) & (lengths >= min(limit or np.inf, endings.SHORTEST_LIMIT))
+                self.some_limit_is_no_termination |= not terminated[at_limit].all()
+                self.at_limit.add(found, np.flatnonzero(at_limit & (not self.some_limit_is_no_termination)))
+        columns = {name: found[name].copy() for name in ("terminateds", "truncateds")}
+        columns["terminateds"][last], columns["truncateds"][last] = terminated, truncated
+        return EpisodeSet(Batch(found.batch, **columns), found.offsets, found.header)
 
-    def _question_terminations(self, batch: Batch, at_limit: np.ndarray) -> None:
-        if len(rows := at_limit[batch["terminateds"][at_limit]]) and not self.reading.assumes("as-is"):
-            message = (
-                f"episodes terminate exactly at the time limit of {self.horizon:,} steps, and no column marks time "
-                "limits. If its flag is set at those too, use --map dones=COLUMN; if not, --assume as-is"
-            )
-            self.reading.note(Place(self.files[batch[FILE][rows[0]]].file), "terminations at the limit", message)
+    def _surveyed(self, again: Reread) -> endings.LoneDones:
+        """From a pass of its own, since the first chunk already needs the limit that only all lengths show."""
+        for cameras in dict.fromkeys((False, self.reading.options.observes_cameras)):
+            options = dataclasses.replace(self.reading.options, observes_cameras=cameras)
+            survey = Assembler(Reading(options, tolerates=True, quiet=True), self.budget, self.horizon)
+            collections.deque(survey(again(survey.reading)), maxlen=0)
+            if survey.lone_dones.longest:
+                break
+        return endings.LoneDones() if survey.time_limits_are_marked else survey.lone_dones
 
 
 def _without(found: EpisodeSet, waiting: np.ndarray) -> EpisodeSet:

@@ -1,17 +1,22 @@
 """Deciding which rows belong to which episode."""
 
+from typing import Any
+
 import numpy as np
 
 from offline_rl.core.batch import Batch
 from offline_rl.core.errors import DataError
+from offline_rl.data.checks import layouts
 from offline_rl.data.episode_set import continues, ends
 from offline_rl.data.formats.fragments import Fragment
-from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.read_options import Reading
 from offline_rl.data.reading.columns import LONE_DONE
 
 SERIAL, FILE, NUMBER = "$serial", "$file", "$number"
 """Working columns: an episode's number where the file's structure or flags settle it, or else -1; and the place."""
 BY_ID = -1
+_BLOCK = 3
+"""Adjacent rows with one id, on average, from which episodes count as lying in blocks."""
 
 
 class Segmenter:
@@ -23,16 +28,27 @@ class Segmenter:
         self.file = ""
         self.last: Batch | None = None  # the previous row
         self.length = 0  # of the open episode
+        self.may_miss_limits = False
+        self.open_ids: set[Any] = set()  # of the file's episodes that have had no end flag
+        self.last_id: Any = None
+        self.rows = self.blocks = 0
 
     def __call__(self, fragment: Fragment) -> np.ndarray:
         """Each row's episode number. It also flags the time limits that it finds."""
         batch, count = fragment.batch, fragment.batch.count
         if fragment.place.file != self.file or fragment.starts_anew:
             self.file, self.last, self.length = fragment.place.file, None, 0
+            self.open_ids, self.last_id = set(), None
         if fragment.is_episode:
             self.serial, self.last = self.serial + 1, None
             return np.full(count, self.serial)
+        if "eps_id" in batch and self.reading.assumes("reused-ids"):
+            serials = self.serial + self._block_starts(batch["eps_id"]).cumsum()
+            self.serial = int(serials[-1])
+            return serials
         if "eps_id" in batch:
+            if batch.keys().isdisjoint({"t", "new_obs", "agent_index", "agent_id"}):
+                self._check_ids(fragment)
             return np.full(count, BY_ID, np.int8)
         markers = batch.select("terminateds", "truncateds", "episode_starts", "t")
         options = self.reading.options
@@ -42,7 +58,6 @@ class Segmenter:
                 "--map terminateds=COLUMN, give their length with --horizon N, or use --episode-per-file. "
                 "For a continuous log, name its column of times with --time COLUMN."
             )
-        self._question_interleaving(batch)
         unmarked_limits = (
             "truncateds" not in batch and LONE_DONE not in batch and not markers.select("t", "episode_starts")
         )
@@ -50,18 +65,28 @@ class Segmenter:
         horizon = options.horizon or (self.env_horizon if unmarked_limits and markers else None)
         if horizon and "truncateds" not in batch:
             starts = self._cut_at(horizon, starts, batch)
-        elif unmarked_limits and "new_obs" not in batch and not options.episode_per_file:
-            message = "no column marks time limits, so episodes may run together. Give their length with --horizon N"
-            self.reading.note(Place(self.file), "doubtful end", message)
+        elif markers.keys() == {"terminateds"} and "new_obs" not in batch and not options.episode_per_file:
+            self.may_miss_limits = True
         serials = self.serial + starts.cumsum()
         self.serial, self.last = int(serials[-1]), batch.rows(slice(-1, None))
         return serials
 
-    def _question_interleaving(self, batch: Batch) -> None:
-        for name in batch.keys() & {"env", "env_id", "env_index", "env_idx", "env_num", "worker", "worker_id"}:
-            if np.ndim(lane := batch[name]) == 1 and (lane[1:] != lane[:-1]).sum() > max(batch.count / 2, 1):
-                message = f"{name} changes from row to row. If it tells environments apart, use --map eps_id={name}"
-                self.reading.note(Place(self.file), "interleaved", message)
+    def _block_starts(self, ids: np.ndarray) -> np.ndarray:
+        starts, self.last_id = np.append(ids[0] != self.last_id, ids[1:] != ids[:-1]), ids[-1]
+        return starts
+
+    def _check_ids(self, fragment: Fragment) -> None:
+        """Environments that take turns leave no blocks of rows, so there an id that comes back goes on."""
+        ids, flags = fragment.batch["eps_id"], fragment.batch.select("terminateds", "truncateds")
+        starts = self._block_starts(ids)
+        self.rows, self.blocks = self.rows + len(ids), self.blocks + int(starts.sum())
+        if self.rows < _BLOCK * self.blocks:
+            return
+        ended = np.logical_or.reduce([np.zeros(len(ids), bool), *flags.values()])
+        for row in np.flatnonzero(starts | ended):
+            if starts[row] and ids[row] in self.open_ids:
+                self.reading.refuse(layouts.REUSED_IDS, fragment.place_of(row), episode=ids[row])
+            (self.open_ids.discard if ended[row] else self.open_ids.add)(ids[row])
 
     def _starts(self, batch: Batch, by_observations: bool) -> np.ndarray:
         columns = ("terminateds", "truncateds", "t", *(("obs", "new_obs") if by_observations else ()))
@@ -107,14 +132,16 @@ def group(batch: Batch, has_t: bool) -> tuple[np.ndarray | None, np.ndarray]:
 
     if has_t:
         joined = t[following] > t[rows]
-        doubtful = ends(batch)[rows] & (t[following] != t[rows] + 1)
+        may_end = ends(batch)[rows] & (t[following] != t[rows] + 1)
     else:
-        joined, doubtful = np.ones(len(rows), bool), ends(batch)[rows]
+        joined, may_end = np.ones(len(rows), bool), ends(batch)[rows]
+        if len(rows) >= _BLOCK * np.count_nonzero(np.diff(keys)):
+            may_end = may_end | (batch["has_new_obs"][rows] & (following != rows + 1))
     # An id comes back in a separate recording: after an end, or in another file. Only evidence joins those.
     crossing = file[rows] != file[following]
-    for i in np.flatnonzero(same_key & joined & (doubtful | crossing) & (batch[SERIAL][rows] == BY_ID)):
+    for i in np.flatnonzero(same_key & joined & (may_end | crossing) & (batch[SERIAL][rows] == BY_ID)):
         evidence = batch["has_new_obs"][rows[i]] and continues(batch, rows[i : i + 1], following[i : i + 1])[0]
-        if doubtful[i]:
+        if may_end[i]:
             adjacent = following[i] == rows[i] + 1 and not crossing[i]
             joined[i] = evidence or (adjacent and not batch["has_new_obs"][rows[i]])
         else:
@@ -134,8 +161,8 @@ def _plain_offsets(keys: np.ndarray, t: np.ndarray, file: np.ndarray, ended: np.
     """The usual case, which needs no sorting: each key's rows are adjacent, in order, and in one file."""
     same = keys[1:] == keys[:-1]
     offsets = np.flatnonzero(np.concatenate([[True], ~same, [True]]))
-    doubtful = (t[1:] <= t[:-1]) | ended[:-1] | (file[1:] != file[:-1])
-    return offsets if len(offsets) == keys.max() + 2 and not (same & doubtful).any() else None
+    may_end = (t[1:] <= t[:-1]) | ended[:-1] | (file[1:] != file[:-1])
+    return offsets if len(offsets) == keys.max() + 2 and not (same & may_end).any() else None
 
 
 def _keys(batch: Batch) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -11,15 +12,17 @@ from offline_rl.core.environments import Environment, env_id, make_env
 from offline_rl.core.errors import DataError, warn
 from offline_rl.core.names import Names
 from offline_rl.data import alignment
+from offline_rl.data.checks import layouts
 from offline_rl.data.episode_set import AnySet, DistinctIds, EpisodeSet
 from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.read_options import Place, Reading, ReadOptions
 from offline_rl.data.reading import recognition
-from offline_rl.data.reading.assembly import Assembler, Chunk
+from offline_rl.data.reading.actions import STABLE_BASELINES, Units
+from offline_rl.data.reading.assembly import Assembler, Chunk, Reread
 from offline_rl.data.reading.columns import check_actions, named
 from offline_rl.data.reading.dialects import translate
 from offline_rl.data.reading.faults import non_finite
-from offline_rl.data.reading.fitting import fit, has_other_units, with_keys_sorted, with_obs_keys
+from offline_rl.data.reading.fitting import fit, in_env_units, with_keys_sorted, with_obs_keys
 from offline_rl.data.reading.logs import stretches
 
 
@@ -28,7 +31,7 @@ def read_chunks(paths: Sequence[str], reading: Reading, budget: float) -> Iterat
     reading.survey = lambda: _all_names(paths, reading.options)
     for path in paths:
         empty, known = True, len(reading.problems)
-        for chunk in assemble(_fragments(path, reading), reading, budget):
+        for chunk in assemble(_fragments(path, reading), reading, budget, functools.partial(_fragments, path)):
             empty = False
             yield chunk
         if empty and len(reading.problems) == known:
@@ -58,38 +61,36 @@ def joined(datasets: list[AnySet], names: list[str]) -> AnySet:
         raise DataError(f"{', '.join(names)} do not fit together: {error}.") from None
 
 
-def assemble(fragments: Iterable[Fragment], reading: Reading, budget: float) -> Iterator[Chunk]:
+def assemble(
+    fragments: Iterable[Fragment], reading: Reading, budget: float, again: Reread | None = None
+) -> Iterator[Chunk]:
     """Whole episodes, fitted to the environment if one is named."""
     options = reading.options
     if options.env is None:
         if options.action_units == "normalized":
             raise DataError("--action-units normalized needs the bounds to restore. Name the environment with --env.")
-        yield from Assembler(reading, budget)(fragments)
+        for chunk in Assembler(reading, budget, None, again)(fragments):
+            if chunk.normalizer == STABLE_BASELINES and options.action_units is None:
+                reading.refuse(layouts.ACTION_UNITS, Place(chunk.place_of(0).file), library=chunk.normalizer)
+            yield chunk
         return
     environment = options.env if isinstance(options.env, Environment) else Environment(options.env)
     with make_env(options.env, args=options.env_args) as env:
         both, name = (env.observation_space, env.action_space), env_id(env)
         check_actions(options.actions, env.action_space)
         horizon = getattr(env.spec, "max_episode_steps", None)
-
-    def questioning_units(fragment: Fragment) -> Fragment:
-        if fragment.from_rllib and options.action_units is None and has_other_units(both[1]):
-            message = (
-                "RLlib usually records actions normalised to [-1, 1], but these are read as the environment's. "
-                "Say which they are with --action-units normalized or --action-units env"
-            )
-            reading.note(Place(fragment.place.file), "action units", message)
-        return fragment
-
-    for chunk in Assembler(reading, budget, horizon)(map(questioning_units, fragments)):
+    units = Units(both[1], reading)
+    for chunk in Assembler(reading, budget, horizon, again)(fragments):
+        place = Place(chunk.place_of(0).file)
         try:
             dataset = with_obs_keys(chunk.dataset, environment.obs_keys)
-            dataset = with_keys_sorted(dataset, both, Place(chunk.place_of(0).file), reading)
-            chunk.dataset = fit(dataset, *both, options.action_units == "normalized")
+            chunk.dataset = fit(with_keys_sorted(dataset, both, place, reading), *both)
         except DataError as error:
             message = f"it does not fit {environment}: {error}. Check --env"
-            reading.damage(Place(chunk.place_of(0).file), message, "spaces")
+            reading.damage(place, message, "spaces")
             continue
+        if units.are_normalized(chunk.dataset["actions"], chunk.normalizer, place):
+            chunk.dataset = in_env_units(chunk.dataset)
         chunk.dataset.header = dataclasses.replace(chunk.dataset.header, env_id=name)
         yield chunk
 

@@ -1,19 +1,24 @@
 """Giving a fragment our column names and types."""
 
 import dataclasses
+import re
+from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box, Space
+from gymnasium.spaces import Box, Dict, Space
 
 from offline_rl.core import spaces
 from offline_rl.core.batch import Batch, Tree, leaves, object_column, tree_map
 from offline_rl.core.errors import DataError
 from offline_rl.core.names import Names
 from offline_rl.data import alignment, column_names, layout
+from offline_rl.data.checks import layouts
+from offline_rl.data.column_names import Recipe
 from offline_rl.data.formats import cameras, values
 from offline_rl.data.formats.fragments import BadRows, Fragment
+from offline_rl.data.header import Header
 from offline_rl.data.read_options import NO_ACTIONS, Place, Reading
-from offline_rl.data.reading import labels
+from offline_rl.data.reading import joining, labels
 
 LONE_DONE = "$lone_done"
 """Marks the steps that a `done` flag ends without saying why."""
@@ -24,7 +29,7 @@ MAYBE_DISCRETE = "$maybe_discrete"
 def standardize(fragment: Fragment, reading: Reading) -> Fragment | None:
     """The fragment in our terms, and in the order of the names that were read before it."""
     found = named(fragment, reading)
-    return found and _aligned(found, reading)
+    return found and joining.aligned(found, reading)
 
 
 def named(fragment: Fragment, reading: Reading) -> Fragment | None:
@@ -50,18 +55,6 @@ def named(fragment: Fragment, reading: Reading) -> Fragment | None:
     return None
 
 
-def _aligned(fragment: Fragment, reading: Reading) -> Fragment:
-    own = fragment.header.names
-    if own.labels and reading.survey:
-        reading.names, reading.survey = reading.survey(), None
-    try:
-        reading.names = alignment.united(reading.names, own)
-        batch, header = alignment.align(fragment.batch, fragment.header, reading.names)
-    except DataError as error:  # no damage, and so nothing to salvage
-        raise DataError(f"{fragment.place.file}: {error}.") from None
-    return fragment if header is fragment.header else dataclasses.replace(fragment, batch=batch, header=header)
-
-
 def _require_core(batch: Batch, found: list[str]) -> None:
     column_names.require_steps([name for name in batch.select("obs", "actions") if leaves(batch[name])], found)
 
@@ -69,6 +62,8 @@ def _require_core(batch: Batch, found: list[str]) -> None:
 def _standard(fragment: Fragment, reading: Reading) -> Fragment:
     raw, batch = fragment.batch, Batch()
     recipes = column_names.recipes(list(raw), reading.options.columns)
+    _check_unobserved(recipes, Place(fragment.place.file), reading)
+    recipes = _with_steady_columns(recipes, raw)
     with_text, names = labels.encoded(fragment, recipes, reading)
     for name, recipe in recipes.items():
         if name in with_text:
@@ -87,8 +82,6 @@ def _standard(fragment: Fragment, reading: Reading) -> Fragment:
         _usual_ranks(batch)
     if kind := reading.options.actions:
         _actions_as(kind, batch, fragment.header.action_space, names)
-    elif MAYBE_DISCRETE in batch and not alignment.labelled_space(names):
-        _question_discrete(batch["actions"], fragment, reading)
     if "rewards" in batch:
         rewards = values.scalars(values.numbers(batch["rewards"], "rewards"), "rewards")
         batch["rewards"] = rewards if rewards.dtype.kind == "f" else rewards.astype(np.float64)
@@ -101,7 +94,15 @@ def _standard(fragment: Fragment, reading: Reading) -> Fragment:
     if "infos" in batch:
         _info_dicts(batch)
     _interpret_dones(batch)
-    header = fragment.header if names == fragment.header.names else dataclasses.replace(fragment.header, names=names)
+    if "action_prob" in batch:
+        _log_probabilities(batch, Place(fragment.place.file), reading)
+    if "new_obs" not in batch:
+        batch.pop("has_new_obs", None)
+    if fragment.is_ours:  # the next observations that `--map` has replaced
+        batch.pop("source_new_obs", None)
+    names = alignment.restated(names, fragment.header.names, recipes, batch)
+    header = _remapped(fragment.header, recipes, reading.options.columns)
+    header = header if names == header.names else dataclasses.replace(header, names=names)
     return dataclasses.replace(fragment, batch=batch, header=alignment.still_fitting(header, batch))
 
 
@@ -113,14 +114,55 @@ def _unset_where_no_action(flags: Tree, actions: Tree) -> Tree:
     return np.where(np.isin(np.arange(len(flags)), blank), 0, flags)
 
 
-def _question_discrete(actions: np.ndarray, fragment: Fragment, reading: Reading) -> None:
-    is_settled = reading.options.env or fragment.header.action_space is not None or fragment.from_rllib
-    if not is_settled and 50 <= (most := actions.max()) < 10_000 and (actions == np.rint(actions)).all():
-        message = (
-            f"its actions are whole numbers up to {most:g}, and are taken for that many choices. If they are set "
-            "points, use --actions continuous; if not, --actions discrete"
-        )
-        reading.note(Place(fragment.place.file), "whole actions", message)
+def _check_unobserved(recipes: dict[str, Recipe], place: Place, reading: Reading) -> None:
+    observed = set(column_names.sources(recipes.get("obs", [])))
+    for name in (name for name in column_names.sources(recipes.get("actions", [])) if name in observed):
+        reading.refuse(layouts.ACTION_OBSERVED, place, column=name)
+
+
+def _with_steady_columns(recipes: dict[str, Recipe], raw: Batch) -> dict[str, Recipe]:
+    """A column that `--map` adds to the observation joins the stored next one, if it is constant in each episode."""
+    if "new_obs" in recipes or not isinstance(recipes.get("obs"), list) or not isinstance(recipes.get("eps_id"), str):
+        return recipes
+    spellings = {column_names.simplified(name): name for name in raw}
+    sequels = {name: column_names.sequel_of(name, spellings) for name in recipes["obs"]}
+    added = [name for name, sequel in sequels.items() if not sequel]
+    inner = np.flatnonzero(np.ravel(raw[recipes["eps_id"]][1:] == raw[recipes["eps_id"]][:-1]))
+    if len(added) == len(sequels) or not len(inner):
+        return recipes
+    if not all(np.array_equal(leaf[inner], leaf[inner + 1]) for leaf in leaves(raw.select(*added))):
+        return recipes
+    return recipes | {"new_obs": [sequel or name for name, sequel in sequels.items()]}
+
+
+def _remapped(header: Header, recipes: dict[str, Recipe], mapping: column_names.ColumnMap) -> Header:
+    """Without the spaces and the environment that other observations or actions than the file's own do not have."""
+    for ours, field in (("obs", "observation_space"), ("actions", "action_space")):
+        space, recipe = getattr(header, field), recipes.get(ours, ours)
+        if space is not None and recipe != ours and any(key.partition(".")[0] == ours for key in mapping):
+            head, *path = re.split("[./]", recipe) if isinstance(recipe, str) else [""]
+            if head in column_names.ALIASES[ours] and not path:
+                continue
+            for key in path:
+                space = space.spaces.get(key) if isinstance(space, Dict) else None
+            changed: dict[str, Any] = {field: space if head in column_names.ALIASES[ours] else None, "env_id": None}
+            header = dataclasses.replace(header, **changed)
+    return header
+
+
+def _log_probabilities(batch: Batch, place: Place, reading: Reading) -> None:
+    """`action_logp` from `action_prob`. That of continuous actions is a density, which may exceed 1."""
+    column = batch["action_prob"]
+    if "action_prob" not in reading.options.columns:
+        is_scalar = isinstance(column, np.ndarray) and column.size == len(column)
+        if "action_logp" in batch or not is_scalar or reading.assumes("as-is"):
+            return
+    chances = values.scalars(values.numbers(column, "action_prob"), "action_prob").astype(np.float64)
+    is_discrete = all(leaf.dtype.kind != "f" or (leaf == np.rint(leaf)).all() for leaf in leaves(batch["actions"]))
+    if (odd := chances[(chances <= 0) | (is_discrete & (chances > 1 + 1e-6))]).size:
+        reading.refuse(layouts.PROBABILITIES, place, value=odd[0])
+    else:
+        batch["action_logp"] = np.log(chances)
 
 
 def _side_by_side(columns: list[Tree]) -> np.ndarray:

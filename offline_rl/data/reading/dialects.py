@@ -1,11 +1,14 @@
 """Libraries' conventions that a column's name alone does not settle. They hold in any kind of file."""
 
+import contextlib
 import dataclasses
 
 import numpy as np
 
-from offline_rl.core.batch import Batch, Tree, leaves
+from offline_rl.core.batch import Batch, Tree, object_column
+from offline_rl.core.errors import DataError
 from offline_rl.data import column_names
+from offline_rl.data.checks import layouts
 from offline_rl.data.formats import records, values
 from offline_rl.data.formats.fragments import BadRows, Fragment
 from offline_rl.data.read_options import Place, Reading
@@ -16,14 +19,18 @@ _ENDS = {"terminateds", "truncateds", "dones"}
 
 
 def translate(fragment: Fragment, reading: Reading) -> Fragment:
-    if fragment.is_ours or not fragment.batch:
-        return fragment
     batch, mapping = Batch(fragment.batch), reading.options.columns
-    for group in ("next", "collector"):
+    if not batch or (fragment.is_ours and not mapping):
+        return fragment
+    for group in ("next", "collector") if not fragment.is_ours else ():
         if group not in mapping.values() and (members := _members(batch.get(group))):
             batch = Batch(batch.without(group) | {f"{group}.{name}": column for name, column in members.items()})
     reached = column_names.reached(batch, mapping)
     batch.update({path: records.column_of(column) for path, column in reached.items() if path not in batch})
+    if isinstance(ids := mapping.get("eps_id"), str) and "," in ids:
+        _joined_ids(batch, ids)
+    if fragment.is_ours:
+        return dataclasses.replace(fragment, batch=batch)
     named = {column_names.simplified(name): name for name in batch}
     if any(name.startswith("next.") for name in named):
         _torchrl(batch, named, reading)
@@ -35,6 +42,14 @@ def translate(fragment: Fragment, reading: Reading) -> Fragment:
             reading.damage(fragment.place_of(row), message)
             batch = Batch()
     return dataclasses.replace(fragment, batch=batch)
+
+
+def _joined_ids(batch: Batch, listed: str) -> None:
+    """Adds one column for `--map eps_id=run,episode`, under that very name."""
+    with contextlib.suppress(DataError):  # a column that is missing is reported with the others
+        if len(names := column_names.find_all(listed, list(batch), "--map")) > 1:
+            parts = [values.ids(batch[name], name).tolist() for name in names]
+            batch[listed] = object_column(["/".join(map(str, row)) for row in zip(*parts)])
 
 
 def _members(column: Tree) -> dict[str, Tree]:
@@ -51,13 +66,6 @@ def _torchrl(batch: Batch, named: dict[str, str], reading: Reading) -> None:
     for name in named.keys() & {"done", "terminated", "truncated"}:
         if f"next.{name}" in named and named[name] not in mapping.values():
             del batch[named[name]]
-    if {"obs"} != column_names.known(batch, mapping) & {"obs", "new_obs"} or "new_obs" in mapping:
-        return
-    recipe = column_names.recipes(batch, mapping)["obs"]
-    outcomes = {name: named.get(f"next.{column_names.simplified(name)}") for name in column_names.sources(recipe)}
-    are_vectors = all(leaf.ndim < 3 and leaf.dtype != object for leaf in leaves(batch.select(*outcomes)))
-    if all(outcomes.values()) and (are_vectors or not isinstance(recipe, list)):
-        batch["new_obs"] = column_names.build(recipe, lambda name: batch.pop(outcomes[name] or ""), np.column_stack)
 
 
 def _ends(batch: Batch, named: dict[str, str], fragment: Fragment, reading: Reading) -> None:
@@ -79,9 +87,8 @@ def _ends(batch: Batch, named: dict[str, str], fragment: Fragment, reading: Read
 def _rlds(batch: Batch, last: np.ndarray, terminal: np.ndarray, place: Place, reading: Reading) -> None:
     """A last row holds the final observation. Some sets put the reward for success there, which must not be lost."""
     batch["terminateds"], batch["truncateds"], batch[FINAL] = last & terminal, last & ~terminal, last
-    if (terminal & ~last).any():
-        message = "is_terminal is set before an episode's last row, and counts only on that row"
-        reading.note(place, "early terminal", f"{message}. To end episodes at it, use --map terminateds=is_terminal")
+    if (terminal & ~last & ~np.append((last & terminal)[1:], True)).any():  # some flag the last step as well
+        reading.refuse(layouts.EARLY_TERMINAL, place)
     if reading.assumes("previous-action"):
         del batch[FINAL]
     elif "rewards" in column_names.known(batch, reading.options.columns):
@@ -89,11 +96,6 @@ def _rlds(batch: Batch, last: np.ndarray, terminal: np.ndarray, place: Place, re
         rewards = values.scalars(values.numbers(batch[name], name), name)
         if (paid := last & (np.nan_to_num(rewards) != 0)).any():
             batch[FINAL] = last & ~paid
-            message = (
-                "some is_last rows have a reward, and are kept as steps, though in RLDS they hold only the final "
-                "observation. If every last row is a step, use --map dones=is_last. If a row's action and reward "
-                "are those that led to it, use --assume previous-action"
-            )
-            reading.note(place, "paid last row", message)
+            reading.refuse(layouts.PAID_LAST_ROW, place)
     if "invalid" in batch:
         batch["is_step"] = ~values.flags(batch.pop("invalid"), "invalid")

@@ -30,11 +30,16 @@ def non_finite(chunk: Chunk) -> Findings:
                 last = np.isin(np.arange(len(column)), chunk.dataset.offsets[1:] - 1)
                 obs = dict(named_leaves(chunk.dataset["obs"], "new_obs"))[name]
                 faulty &= last | np.roll(np.isfinite(obs).reshape(len(obs), -1).all(axis=1), -1)
+            at_resets = name in ("actions", "rewards") and np.isin(np.flatnonzero(faulty), chunk.dataset.offsets).all()
             for episode, row, step in _first_in_each_episode(chunk, faulty):
                 value = "NaN, or a missing value," if np.isnan(column[row]).any() else "an infinite value"
                 message = f"{name} is not finite: it holds {value} at {step}"
-                if name == "actions" and row == chunk.dataset.offsets[episode]:
-                    message += ". If a first row holds only the observation of a reset, use --assume previous-action"
+                if at_resets:
+                    message += (
+                        ". Only the first rows of episodes lack it. If those hold the observation of a reset, and each "
+                        "row the action and the reward that led to it, use --assume previous-action. If a vector "
+                        "environment only resets on them, use --assume autoreset"
+                    )
                 yield episode, Problem(chunk.place_of(row), "not finite", message)
 
 
@@ -77,6 +82,7 @@ def broken_continuity(chunk: Chunk) -> Findings:
 def missing_ends(chunk: Chunk) -> Findings:
     dataset = chunk.dataset
     unflagged = np.isin(np.arange(dataset.steps), dataset.offsets[1:] - 1) & ~ends(dataset.batch)
+    unflagged &= chunk.has_end_flags and dataset.header.has_end_flags
     for episode, row, step in _first_in_each_episode(chunk, unflagged):
         message = f"the episode is unfinished: no end flag is set at {step}"
         yield episode, Problem(chunk.place_of(row), "missing end", message)

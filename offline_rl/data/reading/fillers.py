@@ -6,7 +6,8 @@ import numpy as np
 
 from offline_rl.core.batch import Batch, Tree, leaves, take
 from offline_rl.core.errors import DataError
-from offline_rl.data import column_names
+from offline_rl.data import column_names, motion
+from offline_rl.data.checks import layouts
 from offline_rl.data.episode_set import EpisodeSet, continues, ends, only_rows
 from offline_rl.data.formats import values
 from offline_rl.data.formats.fragments import Fragment
@@ -58,19 +59,25 @@ class Masks:
         for real in readings:
             if _are_filler(batch, ~real) and not _splits_an_episode(fragment, real):
                 if fragment.numbers is not None:  # in a table of steps, padding is unusual enough to mention
-                    message = f"the rows that {name} marks as padding are left out. To keep them, use --assume as-is"
+                    message = f"the rows that {name} marks as padding are left out"
                     self.reading.note(Place(fragment.place.file), "padding left out", message)
                 return real
-        message = (
-            f"{name} sets apart rows that do not look like padding, so they are kept as steps. If it is true on "
-            f"real steps, use --map is_step={name}; on padding, --map is_pad={name}; if neither, --assume as-is"
-        )
-        self.reading.note(Place(fragment.place.file), "mask", message)
+        if not _mirrors_ends(batch, mask):
+            self.reading.refuse(layouts.MASK, Place(fragment.place.file), column=name)
         return None
 
 
 def _holds_flags(column: Tree) -> bool:
     return isinstance(column, np.ndarray) and column.size == len(column) and bool(((column == 0) | (column == 1)).all())
+
+
+def _mirrors_ends(batch: Batch, mask: np.ndarray) -> bool:
+    """Whether it is false just where episodes end or start, as the masks of value targets are."""
+    flags = list(batch.select("terminateds", "truncateds").values())
+    return any(
+        (mask != ended).all() or (mask[1:] != ended[:-1]).all()
+        for ended in ([*flags, np.logical_or.reduce(flags)] if flags else [])
+    )
 
 
 def _splits_an_episode(fragment: Fragment, real: np.ndarray) -> bool:
@@ -117,24 +124,41 @@ def without_unmarked_padding(found: EpisodeSet) -> EpisodeSet:
     after_the_end = ends_before > np.repeat(ends_before[found.offsets[:-1]], found.lengths)
     real_before = np.append(0, np.cumsum(~_are_blank_steps(found.batch)))
     trailing = real_before[:-1] == np.repeat(real_before[found.offsets[1:]], found.lengths)
-    return only_rows(found, ~trailing & ~after_the_end)
+    return only_rows(found, ~trailing & ~after_the_end & ~np.repeat(_are_leftovers(found), found.lengths))
 
 
-def question_blank_ends(found: EpisodeSet, place: Place, reading: Reading) -> None:
+def _are_leftovers(found: EpisodeSet) -> np.ndarray:
+    """Which episodes are one row over and over, after another's end flag and without one of their own."""
+    ended = ends(found.batch)[found.offsets[1:] - 1]
+    leftovers = np.append(False, ended[:-1]) & ~ended & (found.lengths > 1)
+    for episode in np.flatnonzero(leftovers):
+        rows = motion.entries(found.episode(episode).select("obs", "actions"))
+        leftovers[episode] = (rows[1:] == rows[-1]).all() and (len(rows) > 2 or not rows.any())
+    return leftovers
+
+
+def looks_padded(found: EpisodeSet) -> bool:
     """Rows of zeros could be steps, so only the user can have them left out."""
-    obs, last = leaves(found["obs"]), found.offsets[1:] - 1
-    if not any(leaf.ndim > 2 or leaf.dtype.kind == "f" for leaf in obs) or reading.assumes("as-is"):
-        return
-    last = last[are_blank(take(found.batch.select("actions", "rewards"), last))]
-    blank = _are_blank_steps(found.batch.rows(last))
-    if sum(leaf[0].size for leaf in obs) == 1:  # one number is zero by chance too often
-        blank &= _are_blank_steps(found.batch.rows(last - 1))
-    if blank.any():
-        message = (
-            "episodes end in rows of zeros or NaN, which look like padding or a buffer's unfilled rows. "
-            "Leave them out with --assume padded, or say that they are steps with --assume as-is"
-        )
-        reading.note(place, "padding", message)
+    if not motion.is_real(found["obs"]):
+        return False
+    if _are_leftovers(found).any():
+        return True
+    last, ended = found.offsets[1:] - 1, ends(found.batch)
+    if not are_blank(take(found.batch.select("actions", "rewards"), last)).any():
+        return False
+    blank = _are_blank_steps(found.batch)
+    last_real = np.maximum.accumulate(np.where(blank, -1, np.arange(found.steps)))[last]
+    tails = np.minimum(last - last_real, found.lengths)
+    least = 2 if sum(leaf[0].size for leaf in leaves(found["obs"])) == 1 else 1  # one number is zero by chance
+    if (blank[1:] & blank[:-1] & ended[1:] & ended[:-1]).sum() > 1 and 2 * ended[~blank].mean() < 1:
+        return True  # flagged as ends too
+    padded = (tails >= least) & ~ended[last] & (last_real >= 0) & ((tails < found.lengths) | (last == last[-1]))
+    if len(set(found.lengths[padded])) != 1:
+        return False
+    # A robot that comes to rest is near zero before it gets there.
+    sample = motion.entries(found["obs"], np.flatnonzero(~blank)[: motion.SAMPLE])
+    ruler = motion.Ruler(sample)
+    return bool(np.median(ruler.mean(motion.entries(found["obs"], last_real[padded]))) > 0.3)
 
 
 class Resets:
@@ -155,7 +179,7 @@ class Resets:
             return np.zeros(batch.count, bool)
         ended = np.logical_or.reduce(list(markers.values()))
         carried = bool(self.last_row) and self.file == fragment.place.file and not fragment.starts_anew
-        unpaid = batch["rewards"] == 0 if "rewards" in batch else np.ones(batch.count, bool)
+        unpaid = np.nan_to_num(batch["rewards"]) == 0 if "rewards" in batch else np.ones(batch.count, bool)
         rows = np.flatnonzero(ended[:-1]) + 1
         like_resets = self._like_resets(batch.select(*markers, "new_obs").rows(rows - 1), batch, rows)
         if carried:
@@ -172,17 +196,18 @@ class Resets:
         return resets
 
     def _like_resets(self, before: Batch, batch: Batch, rows: np.ndarray) -> np.ndarray:
-        alike = batch["rewards"][rows] == 0 if "rewards" in batch else np.ones(len(rows), bool)
+        alike = np.nan_to_num(batch["rewards"][rows]) == 0 if "rewards" in batch else np.ones(len(rows), bool)
         if alike.any() and "new_obs" in before:
             pairs = Batch(new_obs=before["new_obs"], obs=take(batch["obs"], rows))
             alike &= continues(pairs, np.arange(len(rows)), np.arange(len(rows)))
-            has_reals = any(leaf.dtype.kind == "f" or leaf.ndim > 2 for leaf in leaves(pairs))
-            if has_reals and "new_obs" in batch:  # no step starts from a terminal state and leads away from it
+            if (
+                motion.is_real(pairs) and "new_obs" in batch
+            ):  # no step starts from a terminal state and leads away from it
                 moves = ~continues(batch, rows, rows)
                 self.saw_terminal_start |= bool((alike & moves & before.get("terminateds", False)).any())
         return alike
 
-    def doubt(self) -> None:
+    def check(self) -> None:
         """Once all rows are seen. A reward of 0 shows nothing where rewards are sparse, or every episode begins so."""
         if (
             self.reading.assumes("autoreset", "previous-action", "as-is")
@@ -192,8 +217,4 @@ class Resets:
             return
         chance = ((self.unpaid - self.after_ends + 1) / (self.steps - self.after_ends + 1)) ** self.after_ends
         if (chance < 0.01 and self.first_step_pays) or self.saw_terminal_start:
-            message = (
-                "every row after an end looks like one on which a vector environment only resets, which is no step. "
-                "Leave those out with --assume autoreset, or say that they are steps with --assume as-is"
-            )
-            self.reading.note(Place(self.file), "autoreset", message)
+            self.reading.refuse(layouts.RESET_ROWS, Place(self.file))

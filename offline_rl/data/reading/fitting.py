@@ -10,11 +10,12 @@ from gymnasium.spaces import Box, Dict, Space, Tuple
 from offline_rl.core import spaces
 from offline_rl.core.batch import Tree, leaves, tree_map, with_leaves
 from offline_rl.core.errors import DataError
+from offline_rl.data.checks import layouts
 from offline_rl.data.episode_set import AnySet
 from offline_rl.data.read_options import NO_ACTIONS, Place, Reading
 
 
-def fit(dataset: AnySet, observation_space: Space, action_space: Space, normalized_actions: bool = False) -> AnySet:
+def fit(dataset: AnySet, observation_space: Space, action_space: Space) -> AnySet:
     columns = {name: _unflattened(observation_space, dataset[name]) for name in ("obs", "new_obs")}
     columns["actions"] = _unflattened(action_space, dataset["actions"])
     if NO_ACTIONS in dataset:  # what stands in for them has to fit too
@@ -22,10 +23,13 @@ def fit(dataset: AnySet, observation_space: Space, action_space: Space, normaliz
         columns["actions"] = with_leaves(
             spaces.space_tree(action_space), (np.repeat(x[None], dataset.steps, 0) for x in lowest)
         )
-    fitted = dataset.with_columns(**columns).with_spaces(observation_space, action_space)
-    if normalized_actions:
-        return fitted.with_columns(actions=tree_map(_to_env_units, spaces.space_tree(action_space), fitted["actions"]))
-    return fitted
+    return dataset.with_columns(**columns).with_spaces(observation_space, action_space)
+
+
+def in_env_units(dataset: AnySet) -> AnySet:
+    """From actions that are normalised to [-1, 1]."""
+    bounds = spaces.space_tree(dataset.action_space)
+    return dataset.with_columns(actions=tree_map(_to_env_units, bounds, dataset["actions"]))
 
 
 def with_obs_keys(dataset: AnySet, keys: Sequence[str]) -> AnySet:
@@ -33,7 +37,8 @@ def with_obs_keys(dataset: AnySet, keys: Sequence[str]) -> AnySet:
     if not keys or not isinstance(dataset["obs"], dict):
         return dataset
     if not spaces.narrowed(dataset["obs"], keys):
-        raise DataError(f"model.obs_keys names none of the observations' entries: {', '.join(dataset['obs'])}.")
+        known = ", ".join(spaces.entry_paths(dataset["obs"]))
+        raise DataError(f"model.obs_keys names none of the observations' entries: {known}.")
     narrow = dataset.with_columns(**{name: spaces.narrowed(dataset[name], keys) for name in ("obs", "new_obs")})
     space = spaces.narrowed(dataset.header.observation_space, keys)
     narrow.header = dataclasses.replace(dataset.header, observation_space=space)
@@ -49,12 +54,8 @@ def with_keys_sorted(dataset: AnySet, both: tuple[Space, Space], place: Place, r
         order = np.concatenate(leaves(_positions(space, 0)))
         if reading.assumes("gymnasium-order") and column.shape[1:] == order.shape:
             dataset = dataset.with_columns(**{name: column[:, order]})
-        elif (np.diff(order) < 0).any() and "unroll_id" not in dataset and not reading.assumes("as-is"):
-            message = (
-                f"its flat {name} is cut into the Dict's keys in sorted order, as RLlib joins them. If "
-                "gymnasium.spaces.flatten made it, use --assume gymnasium-order; if not, --assume as-is"
-            )
-            reading.note(place, "key order", message)
+        elif (np.diff(order) < 0).any() and "unroll_id" not in dataset:
+            reading.refuse(layouts.KEY_ORDER, place, column=name)
     return dataset
 
 
@@ -65,12 +66,6 @@ def _positions(space: Space, start: int) -> Tree:
     members = list(space.spaces.values() if isinstance(space, Dict) else space.spaces)
     found = map(_positions, members, start + np.cumsum([0, *map(spaces.flat_size, members)]))
     return dict(zip(space.spaces, found)) if isinstance(space, Dict) else tuple(found)
-
-
-def has_other_units(action_space: Space) -> bool:
-    """Whether normalised actions would differ from the environment's by more than clipping."""
-    boxes = [leaf for leaf in spaces.leaf_spaces(action_space) if isinstance(leaf, Box) and leaf.is_bounded()]
-    return any((box.low != -1).any() or (box.high != 1).any() for box in boxes)
 
 
 def _unflattened(space: Space, column: Tree) -> Tree:

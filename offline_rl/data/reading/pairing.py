@@ -3,6 +3,8 @@
 import numpy as np
 
 from offline_rl.core.batch import Batch, leaves, take, tree_map
+from offline_rl.data import motion
+from offline_rl.data.checks import layouts
 from offline_rl.data.episode_set import EpisodeSet, only_rows
 from offline_rl.data.formats import values
 from offline_rl.data.read_options import Place, Reading
@@ -53,6 +55,7 @@ class DummyStarts:
     def __init__(self, reading: Reading) -> None:
         self.reading, self.possible = reading, not reading.assumes("previous-action", "as-is")
         self.episodes = self.others = self.blank_others = self.blank_seconds = 0
+        self.errors = np.zeros(2)  # of explaining a change by the action in the row before, and in its own
 
     def add(self, found: EpisodeSet) -> None:
         first = found.offsets[:-1]
@@ -66,13 +69,28 @@ class DummyStarts:
             blank = are_blank(outcomes if is_real else Batch(rewards=outcomes.get("rewards", np.zeros(found.steps))))
             self.episodes, self.others = self.episodes + found.episodes, self.others + found.steps - found.episodes
             self.blank_others += int(blank.sum()) - found.episodes
-            self.blank_seconds += int(blank[first[found.lengths > 1] + 1].sum())  # as when a person starts at rest
+            seconds = first[found.lengths > 1] + 1
+            if is_real:  # a person or a smooth path starts at rest
+                sizes = motion.Ruler(motion.entries(found["actions"])).mean(motion.entries(found["actions"], seconds))
+                self.errors += _errors_of_pairings(found)
+            self.blank_seconds += int((blank[seconds] | (is_real and sizes < 0.3)).sum())
 
-    def doubt(self, place: Place) -> None:
-        rate = max((self.blank_others + 1) / (self.others + 1), self.blank_seconds / max(self.episodes, 1))
-        if self.possible and rate**self.episodes < 0.01:
-            message = (
-                "the first action of every episode is zero, like a dummy. If a row holds the action and the reward "
-                "that led to its observation, as in DrQ's files, use --assume previous-action; if not, --assume as-is"
-            )
-            self.reading.note(place, "dummy actions", message)
+    def check(self, place: Place) -> None:
+        rate = (self.blank_others + 1) / (self.others + 1)
+        as_paired, moved_back = self.errors
+        is_rest = 2 * self.blank_seconds > self.episodes or as_paired < 0.7 * moved_back
+        if self.possible and rate**self.episodes < 0.01 and (not is_rest or moved_back < 0.1 * as_paired):
+            self.reading.refuse(layouts.DUMMY_ACTIONS, place)
+
+
+def _errors_of_pairings(found: EpisodeSet) -> np.ndarray:
+    """Of a linear model of each change, given the observation and the action in the row before or the row after."""
+    rows = np.setdiff1d(np.arange(min(found.steps, 2000)), found.offsets[1:] - 1)
+    obs = motion.entries(found["obs"], rows)
+    changes, errors = motion.entries(found["obs"], rows + 1) - obs, np.zeros(2)
+    for shift in (0, 1):
+        inputs = np.column_stack([obs, motion.entries(found["actions"], rows + shift), np.ones(len(rows))])
+        if len(rows) > 5 * inputs.shape[1]:
+            misses = changes - inputs @ np.linalg.lstsq(inputs, changes, rcond=None)[0]
+            errors[shift] = motion.Ruler(changes).mean(misses).sum()
+    return errors

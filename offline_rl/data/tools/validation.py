@@ -35,8 +35,7 @@ def validate(path: PathLike | Sequence[PathLike], **options: Unpack[ReadKeywords
         steps, episodes = steps + chunk.dataset.steps, episodes + chunk.dataset.episodes
         for _, problem in (finding for check in all_checks for finding in check(chunk)):
             note(problem)
-    doubtful_ends = [each for each in reading.notes if each.kind == "doubtful end"]
-    for problem in (*reading.problems, *reading.failed_checks.values(), *doubtful_ends):
+    for problem in (*reading.problems, *reading.failed_checks.values()):
         note(problem)
     listed.sort(key=lambda problem: (problem.kind != "damaged", problem.place))
     return {
@@ -45,7 +44,7 @@ def validate(path: PathLike | Sequence[PathLike], **options: Unpack[ReadKeywords
         "episodes": episodes,
         "counts": dict(counts),
         "faults": [_as_dict(problem) for problem in listed],
-        "warnings": [_as_dict(each) for each in reading.notes if each not in doubtful_ends],
+        "warnings": [_as_dict(each) for each in reading.notes],
     }
 
 
