@@ -47,9 +47,13 @@ def _fill_the_unit_range(actions: np.ndarray, box: Box) -> bool:
 
 
 def _show_the_bounds(actions: np.ndarray, box: Box) -> bool:
-    """Inside them, and either on one or further out than a normalised policy's samples stray."""
+    """Inside them, and on one, or far from [-1, 1], or spread so widely that a Gaussian policy would have strayed."""
+    if spaces.outside(box, actions).any():
+        return False
     on_a_bound = ((actions == box.low) | (actions == box.high)) & (np.abs(actions) > 1)
-    return not spaces.outside(box, actions).any() and bool(on_a_bound.any() or np.abs(actions).max() > 10)
+    mean, width = actions.mean(axis=0), math.sqrt(2) * actions.std(axis=0) + 1e-9
+    inside = sum(np.vectorize(math.erf)(room / width) / 2 for room in (box.high - mean, mean - box.low))
+    return bool(on_a_bound.any() or np.abs(actions).max() > 10 or np.prod(inside) ** len(actions) < 0.01)
 
 
 class WholeActions:

@@ -11,6 +11,12 @@ from tests.helpers import EXTERNAL, assert_same_dataset, needs_external_data, re
 
 CORPUS = EXTERNAL / "corpus"
 pytestmark = [needs_external_data, pytest.mark.filterwarnings("ignore::offline_rl.OfflineRLWarning")]
+# A policy's unclipped samples, which look the same whether or not RLlib was told to normalise them.
+UNCLIPPED = {
+    "public-pendulum-large": "env",
+    "rllib-parquet-columns-plain": "normalized",
+    "rllib-plain-pendulum": "normalized",
+}
 
 
 def cases(folder):
@@ -49,7 +55,12 @@ def test_trains_a_clone(case):
     classic = case["env"] in ("CartPole-v0", "CartPole-v1", "Pendulum-v1", "Acrobot-v1", "FrozenLake-v1")
     options = {"report_interval": 10, "evaluation_interval": 0, "model.fcnet_hiddens": [8]}
     env = case["env"] if classic else None
-    run = offline_rl.train("bc", demos=CORPUS / case["path"], env=env, steps=2, out="run", options=options)
+    demos = CORPUS / case["path"]
+    if units := UNCLIPPED.get(case["path"].partition("/")[0]):
+        with pytest.raises(offline_rl.DataError, match="--action-units"):
+            offline_rl.load(demos, env=env)
+        demos = offline_rl.stream(demos, env=env, action_units=units)
+    run = offline_rl.train("bc", demos=demos, env=env, steps=2, out="run", options=options)
     assert np.isfinite(run.metrics()[-1]["policy_loss"])
 
 

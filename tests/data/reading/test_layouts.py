@@ -1,7 +1,7 @@
 """Other libraries' layouts. Each holds the same three episodes, of which the second meets a time limit."""
 
 import json
-import warnings
+import re
 from pathlib import Path
 
 import gymnasium
@@ -70,9 +70,14 @@ def check(path, whole=True, **options):
     return dataset
 
 
-def doubted(path, words, **options):
-    with pytest.warns(OfflineRLWarning, match=words):
-        return offline_rl.load(path, **options)
+def asked(path, words, **options):
+    """It is refused, whole and streamed, and `validate` says the same. Gives it as it is."""
+    with pytest.raises(DataError, match=words):
+        offline_rl.load(path, **options)
+    with pytest.raises(DataError, match=words):
+        list(offline_rl.stream(path, limits={"memory_bytes": 4000}, **options))
+    assert any(re.search(words, fault["message"]) for fault in offline_rl.validate(path, **options)["faults"])
+    return offline_rl.load(path, **options | {"assume": ["as-is", *filter(None, [options.get("assume")])]})
 
 
 def padded(arrays, fill=0, left=False):
@@ -129,11 +134,11 @@ def test_padding_in_other_shapes():
 
 
 def test_padding_that_is_not_plain_is_asked_about():
-    doubted(write("npz", padded(WHOLE)), "--assume padded", assume="time-second")
+    asked(write("npz", padded(WHOLE)), "--assume padded", assume="time-second")
     check("a.npz", assume=["padded", "time-second"])
     noisy = padded(WHOLE)
     noisy["obs"][~MASK], noisy["next_obs"][~MASK] = RNG.normal(size=(2, 8, 3))
-    assert doubted(write("npz", noisy | {"mask": MASK}), "--map is_step=mask").steps == 24
+    assert asked(write("npz", noisy | {"mask": MASK}), "--map is_step=mask").steps == 24
     check("a.npz", columns={"is_step": "mask"})
     with pytest.raises(DataError, match="inside an episode"):
         offline_rl.load(write("npz", STEPS | {"episode": np.zeros(16, int), "is_step": ~TIMEOUT}))
@@ -161,9 +166,7 @@ def test_next_observations_show_which_axis_is_time(kind, axis):
 
 def test_axes_that_nothing_shows_are_asked_about():
     arrays = by_environment({name: x[:15] for name, x in WHOLE.items() if name != "next_obs"})
-    with pytest.warns(OfflineRLWarning) as caught:
-        offline_rl.load(write("npz", arrays))
-    assert any("--assume time-first" in str(each.message) for each in caught)
+    asked(write("npz", arrays), "--assume time-second.*--assume time-first")
     assert cli_json("inspect", "a.npz", "--assume", "time-first")["episodes"] == 6
     assert offline_rl.load("a.npz", assume="time-first").lengths.tolist() == [4, 7, 4] * 2
     assert "Did you mean 'time-first'" in refused("inspect", "a.npz", "--assume", "timefirst")
@@ -172,7 +175,7 @@ def test_axes_that_nothing_shows_are_asked_about():
 
 def test_interleaved_environments_are_asked_about():
     rows = {name: x.reshape(32, *x.shape[2:]) for name, x in by_environment(WHOLE).items()}
-    doubted(path := write("parquet", rows | {"env_id": np.arange(32) % 2}), "--map eps_id=env_id")
+    asked(path := write("parquet", rows | {"env_id": np.arange(32) % 2}), "--map eps_id=env_id")
     assert sorted(offline_rl.load(path, columns={"eps_id": "env_id"}).lengths) == sorted(2 * LENGTHS)
 
 
@@ -189,15 +192,19 @@ def test_buffers_give_their_filled_rows_oldest_first(kind):
 def test_stable_baselines_replay_arrays():
     arrays = {"observations": OBS, "next_observations": NEW_OBS, "actions": ACTIONS, "rewards": REWARDS}
     arrays = {name: x[:, None] for name, x in unfilled(arrays | {"dones": 1.0 * LAST, "timeouts": TIMEOUT}).items()}
-    doubted(write("npz", arrays | {"pos": 16, "full": False}), "--action-units")
+    asked(write("npz", arrays | {"pos": 16, "full": False}), "--action-units")
     check("a.npz", action_units="env")
+    write("npz", arrays | {"actions": np.tanh(arrays["actions"]), "pos": 16, "full": False})
+    restored = offline_rl.load("a.npz", env=lambda: Spaces(Box(-9, 9, (3,)), Box(0, 10, (2,))))
+    np.testing.assert_allclose(restored["actions"], 5 + 5 * np.tanh(ACTIONS), atol=1e-5)
 
 
 def test_buffers_that_do_not_say_how_full_they_are():
-    doubted(write("npz", unfilled(WHOLE)), "unfilled rows.*--assume padded")
+    asked(write("npz", unfilled(WHOLE)), "unfilled rows.*--assume padded")
     check("a.npz", assume="padded")
     assert offline_rl.load("a.npz", assume="as-is").steps == 46
-    assert doubted(write("npz", WHOLE | {"size": 5}), "only 5 of its 16 rows").steps == 16
+    assert asked(write("npz", WHOLE | {"size": 5}), "only 5 of its 16 rows").steps == 16
+    assert offline_rl.load("a.npz", assume="padded").steps == 5
 
 
 TORCHRL = {"observation": OBS, "action": ACTIONS, "next/observation": NEW_OBS, "next/reward": REWARDS[:, None]}
@@ -262,19 +269,19 @@ def test_rlds_episodes_hold_their_steps():
 
 
 def test_a_reward_on_the_last_row_is_never_lost():
-    dataset = doubted(write("npz", RLDS | {"reward": 1.0 * (np.arange(19) == 4)}), "is_last rows have a reward")
+    dataset = asked(write("npz", RLDS | {"reward": 1.0 * (np.arange(19) == 4)}), "is_last rows have a reward")
     assert (dataset.lengths.tolist(), dataset.returns.tolist()) == ([5, 7, 5], [1, 0, 0])
     assert offline_rl.load("a.npz", columns={"dones": "is_last"}).lengths.tolist() == [5, 8, 6]
 
 
 def test_actions_that_led_to_their_row():
-    doubted(write("npz", DREAMER), "--assume previous-action")
+    asked(write("npz", DREAMER), "--assume previous-action")
     check("a.npz", assume="previous-action")
     Path("drq").mkdir()
     for i, rows in enumerate(np.split(np.arange(19), [5, 13])):
         episode = {name: DREAMER[name][rows] for name in ("observation", "action", "reward")}
         np.savez(f"drq/{i}.npz", **episode, discount=1.0 - DREAMER["is_terminal"][rows, None])
-    doubted("drq", "dummy.*--assume previous-action", episode_per_file=True)
+    asked("drq", "dummy.*--assume previous-action", episode_per_file=True)
     assert check("drq", episode_per_file=True, assume="previous-action")["t"][:5].tolist() == [0, 1, 2, 3, 0]
 
 
@@ -288,7 +295,7 @@ def test_rows_on_which_an_environment_only_resets(kind):
     at = ENDS[:-1]
     resets = {"obs": NEW_OBS[at - 1], "next_obs": OBS[at], "actions": 0.5}
     path = write(kind, {name: np.insert(x, at, resets.get(name, 0), 0) for name, x in WHOLE.items()})
-    doubted(path, "--assume autoreset")
+    asked(path, "--assume autoreset")
     check(path, assume="autoreset")
 
 
@@ -297,7 +304,7 @@ def test_resets_show_in_the_rewards_unless_every_episode_begins_unpaid():
     starts = np.roll(np.tile(LAST, 3), 1)
     assert offline_rl.load(write("npz", arrays | {"rewards": 1.0 - starts})).episodes == 9
     starts[0] = False
-    doubted(write("npz", arrays | {"rewards": 1.0 - starts}), "--assume autoreset")
+    asked(write("npz", arrays | {"rewards": 1.0 - starts}), "--assume autoreset")
 
 
 def test_terminations_at_the_time_limit():
@@ -306,13 +313,13 @@ def test_terminations_at_the_time_limit():
     dataset = offline_rl.load("a.parquet", env="Pendulum-v1")
     assert dataset["truncateds"][-1] and not dataset["terminateds"].any()
     write("npz", STEPS | {"episode": np.repeat(range(3), LENGTHS), "terminal": LAST})
-    doubted("a.npz", "--map dones=", horizon=7)
+    asked("a.npz", "--map dones=", horizon=7)
     assert_same(offline_rl.load("a.npz", horizon=7, columns={"dones": "terminal"})["truncateds"], TIMEOUT)
 
 
 def test_a_step_number_that_is_a_clock():
     path = write("npz", STEPS | {"episode_ends": ENDS, "timestep": 20 * np.arange(16)})
-    assert not doubted(path, "jumps from 0 to 20.*--map clock=")["has_new_obs"].any()
+    assert not asked(path, "jumps from 0 to 20.*--map clock=")["has_new_obs"].any()
     assert_same(offline_rl.load(path, columns={"clock": "timestep"})["has_new_obs"], ~LAST)
 
 
@@ -353,7 +360,7 @@ def test_the_order_of_flattened_keys():
     write("npz", {"obs": flat, "actions": [0, 1, 0], "episode": [0, 0, 0]})
     obs = offline_rl.load("a.npz", env=lambda: Spaces(space, Discrete(2)), assume="gymnasium-order")["obs"]
     assert [obs[key][2].tolist() for key in space] == [[2], 1, [7, 8]]
-    with pytest.warns(OfflineRLWarning, match="gymnasium-order"), pytest.raises(DataError):
+    with pytest.raises(DataError, match="gymnasium-order"):
         offline_rl.load("a.npz", env=lambda: Spaces(space, Discrete(2)))
 
 
@@ -366,15 +373,3 @@ def test_minari_keeps_an_environments_settings():
     assert json.loads(Path("swing/data/metadata.json").read_text())["dataset_id"] == "swing-v0"
     assert offline_rl.load("swing").metadata == {"env_args": settings}
     assert offline_rl.evaluate(offline_rl.train("bc", demos="swing", steps=1, out="run"), episodes=1).lengths == [20]
-
-
-def test_rewards_that_values_cannot_learn_from_are_pointed_out():
-    write("npz", STEPS | {"rewards": 1.0 * LAST, "terminals": np.zeros(16, bool), "timeouts": LAST})
-    with pytest.warns(OfflineRLWarning, match="100% .* last steps .*--assume terminal"):
-        offline_rl.train("iql", demos="a.npz", steps=1, out="run")
-    ended = offline_rl.stream("a.npz", assume="terminal")
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        offline_rl.train("iql", demos=ended, steps=1, out="ended")
-        offline_rl.train("iql", steps=2, out="ended", resume=True)
-    assert not [each for each in caught if "last steps" in str(each.message)]
-    assert_same(next(iter(ended))["terminateds"], LAST)

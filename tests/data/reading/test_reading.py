@@ -185,8 +185,7 @@ def test_episodes_laid_end_to_end_never_lend_each_other_observations_and_no_row_
     stored = offline_rl.load("stored.h5")
     assert stored.lengths.tolist() == [3, 2, 2] and (stored["new_obs"] == steps["new_obs"]).all()
     np.savez("unmarked.npz", **flat)
-    with pytest.warns(OfflineRLWarning, match="--horizon"):
-        assert offline_rl.load("unmarked.npz").lengths.tolist() == [3, 4]
+    assert offline_rl.load("unmarked.npz").lengths.tolist() == [3, 4]
     assert offline_rl.load("unmarked.npz", horizon=3).lengths.tolist() == [3, 3, 1]
 
 
@@ -229,12 +228,11 @@ def test_home_expands_and_no_match_is_an_error(monkeypatch):
         offline_rl.load("~/*.csv")
 
 
-def test_a_lone_done_warns_unless_a_horizon_or_the_infos_settle_it():
+def test_a_lone_done_is_a_termination_unless_a_horizon_or_the_infos_say_otherwise():
     steps = columns([3, 4])
     steps["dones"] = steps.pop("terminateds") | steps.pop("truncateds")
     write_lines("a.json", {"type": "SampleBatch"} | steps)
-    with pytest.warns(OfflineRLWarning, match="lone done"):
-        assert offline_rl.inspect("a.json")["terminated"] == 2
+    assert offline_rl.inspect("a.json")["terminated"] == 2
     write_lines("b.json", {"type": "SampleBatch", "infos": [{}] * 6 + [{"TimeLimit.truncated": True}]} | steps)
     for summary in (offline_rl.inspect("a.json", horizon=4), offline_rl.inspect("b.json")):
         assert (summary["terminated"], summary["truncated"]) == (1, 1)
@@ -298,8 +296,9 @@ def test_rllibs_flattened_observations_and_normalised_actions_are_restored():
     dataset = offline_rl.load("a.json", env=env, action_units="normalized")
     assert (dataset["obs"]["a"], dataset["obs"]["b"], dataset["new_obs"]["a"]) == (4, 7, 3)
     assert dataset["actions"] == (2, 17.5)
-    with pytest.warns(OfflineRLWarning, match="--action-units"):
-        assert offline_rl.load("a.json", env=env)["actions"][1] == 0.5
+    with pytest.raises(DataError, match="--action-units"):
+        offline_rl.load("a.json", env=env)
+    assert offline_rl.load("a.json", env=env, action_units="env")["actions"][1] == 0.5
     dataset.save("restored.parquet")
     assert offline_rl.load("restored.parquet", env=env)["actions"][1] == 17.5
 
