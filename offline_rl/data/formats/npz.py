@@ -85,7 +85,7 @@ def _imitation(arrays: dict[str, NpyReader], name: str) -> Iterator[Fragment]:
 
 def write(datasets: Iterable[EpisodeSet], path: Path) -> None:
     """An array's header states its length, so each is gathered in a temporary file first."""
-    names, datasets = limited.names_of(datasets)
+    known, datasets = limited.header_of(datasets)
     with contextlib.ExitStack() as stack:
         spools, empties, steps = {}, {}, 0
         for arrays in limited.flat_arrays(datasets, "NPZ"):
@@ -102,6 +102,6 @@ def write(datasets: Iterable[EpisodeSet], path: Path) -> None:
                     np.lib.format.write_array_header_1_0(member, header | {"shape": (steps, *empties[name].shape[1:])})
                     spool.seek(0)
                     shutil.copyfileobj(spool, member)
-            if names:
+            if stated := limited.stated(known):
                 with archive.open(f"{limited.NAMES_KEY}.npy", "w") as member:
-                    np.save(member, [json.dumps(names.to_json())])
+                    np.save(member, [json.dumps(stated)])

@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium.spaces import Box, Space
 
 from offline_rl.core import spaces
-from offline_rl.core.batch import Tree, leaves
+from offline_rl.core.batch import Batch, leaves
 from offline_rl.data.checks import layouts
 from offline_rl.data.read_options import Place, Reading
 
@@ -25,16 +25,17 @@ class Units:
         }
         self.is_stated = bool(self.units) or not self.boxes or reading.assumes("as-is")
 
-    def are_normalized(self, actions: Tree, library: str | None, place: Place) -> bool:
+    def are_normalized(self, steps: Batch, library: str | None, place: Place) -> bool:
         """The first chunk decides, and the others must not contradict it."""
         if self.is_stated or not library:
             return self.units == "normalized" and self.is_stated
-        pairs = [(leaves(actions)[i], box) for i, box in self.boxes.items()]
+        pairs = [(leaves(steps["actions"])[i], box) for i, box in self.boxes.items()]
         largest = max(np.abs(column).max() for column, _ in pairs)
+        are_samples = bool(steps.keys() & {"action_dist_inputs", "unroll_id"})  # the marks of RLlib's sampler
         if self.units is None:
             if largest <= 1 and (library == STABLE_BASELINES or all(_fill_the_unit_range(*pair) for pair in pairs)):
                 self.units = "normalized"
-            elif largest > 1 and all(_show_the_bounds(*pair) for pair in pairs):
+            elif largest > 1 and all(_show_the_bounds(*pair, are_samples) for pair in pairs):
                 self.units = "env"
         if self.units is None or (self.units == "normalized" and largest > 1):
             self.reading.refuse(layouts.ACTION_UNITS, place, library=library)
@@ -46,14 +47,12 @@ def _fill_the_unit_range(actions: np.ndarray, box: Box) -> bool:
     return bool(np.abs(actions).max() > 0.95 and (np.maximum(-box.low, box.high) > 1.5).any())
 
 
-def _show_the_bounds(actions: np.ndarray, box: Box) -> bool:
-    """Inside them, and on one, or far from [-1, 1], or spread so widely that a Gaussian policy would have strayed."""
-    if spaces.outside(box, actions).any():
-        return False
+def _show_the_bounds(actions: np.ndarray, box: Box, are_samples: bool) -> bool:
+    """Inside them. A policy's unclipped samples stray past 1 too, but not far, and never exactly onto a bound."""
     on_a_bound = ((actions == box.low) | (actions == box.high)) & (np.abs(actions) > 1)
-    mean, width = actions.mean(axis=0), math.sqrt(2) * actions.std(axis=0) + 1e-9
-    inside = sum(np.vectorize(math.erf)(room / width) / 2 for room in (box.high - mean, mean - box.low))
-    return bool(on_a_bound.any() or np.abs(actions).max() > 10 or np.prod(inside) ** len(actions) < 0.01)
+    return not spaces.outside(box, actions).any() and (
+        not are_samples or on_a_bound.any() or np.abs(actions).max() > 10
+    )
 
 
 class WholeActions:

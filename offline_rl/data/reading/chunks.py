@@ -89,7 +89,7 @@ def assemble(
             message = f"it does not fit {environment}: {error}. Check --env"
             reading.damage(place, message, "spaces")
             continue
-        if units.are_normalized(chunk.dataset["actions"], chunk.normalizer, place):
+        if units.are_normalized(chunk.dataset.batch, chunk.normalizer, place):
             chunk.dataset = in_env_units(chunk.dataset)
         chunk.dataset.header = dataclasses.replace(chunk.dataset.header, env_id=name)
         yield chunk

@@ -98,6 +98,9 @@ def _take_turns(found: EpisodeSet, column: np.ndarray, is_named: bool) -> bool:
     are_closer = np.median(ruler.mean(within)) < np.median(ruler.mean(across)) / 2
     if is_named:
         return bool(in_turns or are_closer)
+    episodes = np.searchsorted(found.offsets, order, "right")
+    if (np.diff(episodes)[same] == 0).mean() < 0.5:  # it may name the stages of each episode
+        return False
     own_rows = obs[codes == np.bincount(codes).argmax()]
     return bool(are_closer and len(column) >= 30 and (in_turns or motion.drifts(own_rows)))
 

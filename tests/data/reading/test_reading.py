@@ -303,7 +303,7 @@ def test_rllibs_flattened_observations_and_normalised_actions_are_restored():
     assert offline_rl.load("restored.parquet", env=env)["actions"][1] == 17.5
 
 
-def test_lerobot_says_that_it_leaves_videos_out():
+def test_lerobot_without_its_videos_is_read_only_when_asked():
     features = {"observation.images.top": {"dtype": "video"}, "observation.state": {"dtype": "float32", "shape": [1]}}
     write("set/meta/info.json", json.dumps({"codebase_version": "v2.1", "features": features}))
     steps = {"observation.state": [[0.0], [1.0]], "observation.grip": [0.5, 0.25], "action": [[0.0], [1.0]]}
@@ -311,9 +311,8 @@ def test_lerobot_says_that_it_leaves_videos_out():
         "set/data/chunk-000/episode_0.parquet",
         pd.DataFrame(steps | {"episode_index": 0, "next.done": True}).to_parquet(),
     )
-    with pytest.warns(OfflineRLWarning) as warnings:
-        dataset = offline_rl.load("set")
-    assert "observation.images.top" in str(warnings[0].message)
+    assert "observation.images.top" in refused("inspect", "set")
+    dataset = offline_rl.load("set", assume="as-is")
     assert dataset.episodes == 1 and set(dataset["obs"]) == {"state", "grip"}
 
 
