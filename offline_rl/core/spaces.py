@@ -275,6 +275,8 @@ def check_fit(subject: str, own: tuple[Space, Space], offered: tuple[Space, Spac
 def _leaf_fits(mine: Any, theirs: Any, is_action: bool) -> bool:
     if mine.shape != theirs.shape:
         return False
+    if not is_action and is_picture(mine) and is_picture(theirs) and {mine.high.max(), theirs.high.max()} == {1, 255}:
+        return False  # one would look black, or white
     if not is_categorical(mine):
         return not is_action or mine.dtype.kind != "f" or isinstance(theirs, Box)
     if is_action and isinstance(theirs, Box):  # whole numbers in a file need not have been discrete

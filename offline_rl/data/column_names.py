@@ -104,10 +104,10 @@ def _recipes(names: tuple[str, ...], mapping: tuple[tuple[str, str | tuple[str, 
             found["new_obs"] = sequel
     free = _without(names, found)
     for ours, aliases in ALIASES.items():
-        is_open = ours not in found and not (ours == "new_obs" and observed and _replaces_obs(found["obs"], names))
-        if is_open and (recipe := _recognized(ours, aliases, free)):
-            found[ours], free = recipe, _without(free, recipe)
-        elif is_open and ours == "new_obs" and "obs" in found and (recipe := _sequel(found["obs"], free)):
+        if ours in found or (ours == "new_obs" and observed and _replaces_obs(found["obs"], names)):
+            continue
+        recipe = _recognized(ours, aliases, free)
+        if recipe := recipe or (ours == "new_obs" and "obs" in found and _sequel(found["obs"], free)):
             found[ours], free = recipe, _without(free, recipe)
     return found | {f"source_{name}" if name in found or name == "new_obs" else name: name for name in free}
 
