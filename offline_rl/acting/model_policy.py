@@ -47,6 +47,12 @@ class ModelPolicy:
             inputs = to_tensors((batch, tuple(state)), self.model.device)
             return to_numpy(self._accelerator(step, inputs, (explore, plans)) if self._accelerator else step(inputs))
 
+    @torch.no_grad()
+    def probabilities(self, batch: Batch, state: Sequence[np.ndarray]) -> np.ndarray:
+        """`[rows, n]`, for Discrete actions."""
+        distribution: Any = self.model(*to_tensors((batch, tuple(state)), self.model.device)).distribution
+        return to_numpy(distribution.log_probs.double().softmax(-1))
+
     def _step(self, inputs: tuple[Batch, State], explore: bool, plans: bool) -> tuple[Tree, State, Mapping[str, Any]]:
         batch, state = inputs
         if self._chunk_actor:

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import gymnasium
 import numpy as np
-from gymnasium.spaces import Dict, Space
+from gymnasium.spaces import Discrete, Space
 
 from offline_rl.acting.answers import Answers
 from offline_rl.acting.inputs import Inputs, is_pandas
@@ -78,7 +78,7 @@ class Agent:
     def for_env(self, env: gymnasium.Env) -> "Agent":
         """The same policy, answering in the codes, dtypes and bounds of an environment that it fits."""
         own = self.observation_space
-        seen = spaces.narrowed(env.observation_space, list(own) if isinstance(own, Dict) else ())
+        seen = spaces.narrowed(env.observation_space, spaces.entry_paths(own))
         spaces.check_fit("The policy", (own, self.action_space), (seen, env.action_space))
         inputs = Inputs(seen, Names(), allows_nan=self._inputs.allows_nan)
         return Agent(self.policy, seen, env.action_space, self.needs_reward, inputs)
@@ -112,6 +112,20 @@ class Agent:
         if is_pandas(table, "DataFrame"):
             return self._answers.frame(actions, table.index)
         return self._answers.labelled(actions)
+
+    def probabilities(self, obs: Any, reward: float | None = None, action: Any = None) -> np.ndarray:
+        """The chance of each Discrete action under the distribution whose likeliest one `agent(obs)` takes.
+
+        It takes the same arguments, and leaves the episode where it is.
+        """
+        if not isinstance(self.action_space, Discrete):
+            raise OfflineRLError(f"Only Discrete actions have probabilities, and these are {self.action_space}.")
+        if not hasattr(self.policy, "probabilities"):
+            raise OfflineRLError("A user-written policy needs a method probabilities(batch, state) for this.")
+        batch = Batch(obs=self._inputs.one(obs))
+        if self._state:
+            batch.update(self._previous_step(reward, None if action is None else self._answers.coded(action)))
+        return self.policy.probabilities(batch, self._state)[0]
 
     def first_actions(self, obs: Tree) -> Tree:
         """For a column of observations of its space."""

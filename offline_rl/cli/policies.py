@@ -9,6 +9,7 @@ import click
 
 import offline_rl
 from offline_rl.cli import flags
+from offline_rl.cli.estimates import ope
 from offline_rl.cli.results import trust_flag
 from offline_rl.cli.shell import Result, command, number, show_totals, table
 from offline_rl.core.progress import progress_bar, show_row
@@ -210,64 +211,6 @@ def evaluate(run: str, **options: Any) -> Result:
     """
     with progress_bar("episodes", options["episodes"] * max(len(offline_rl.RunGroup(run).runs), 1)) as progress:
         return offline_rl.evaluate(run, progress=progress, **options).as_dict()
-
-
-def _show_estimates(result: Result) -> None:
-    runs = result["runs"]
-    is_brief = not all(found["interval"] for run in runs for found in run["estimates"].values())
-    intervals = "" if is_brief else " with 95% intervals"
-    click.echo(f"Discounted return (gamma {result['gamma']}){intervals}, from {result['episodes']:,} episodes.")
-    click.echo(f"The logged policy's is {number(result['logged_value'])}.")
-    if is_brief:
-        names = list(dict.fromkeys(name for run in runs for name in run["estimates"]))
-        rows = (
-            [rank, run["run"], run["checkpoint"], *(run["estimates"].get(name, {}).get("value") for name in names)]
-            for rank, run in enumerate(runs, 1)
-        )
-        table(rows, ("Rank", "Policy", "Checkpoint", *names))
-        return
-    for rank, run in enumerate(runs, 1):
-        place = f", number {rank} by {result['ranked_by']}" * (len(result["runs"]) > 1)
-        step = "" if run["checkpoint"] is None else f" at step {run['checkpoint']:,}"
-        size = run["effective_sample_size"]
-        click.echo(f"\n{run['run']}{step}{place}" + ("" if size is None else f" (effective sample size {size:.1f})"))
-        table(
-            ([name, found["value"], *found["interval"]] for name, found in run["estimates"].items()),
-            ("Estimator", "value", "from", "to"),
-        )
-
-
-@command(_show_estimates)
-@click.argument("run", metavar="RUN|module:name...", nargs=-1, required=True)
-@click.option("--demos", metavar="PATH", multiple=True, required=True, help="The logs, in any format. May be repeated.")
-@click.option("--checkpoints", is_flag=True, help="Rank all checkpoints of each run, without intervals for fqe.")
-@click.option(
-    "--estimator",
-    "estimators",
-    type=click.Choice(["is", "wis", "fqe", "dr"]),
-    multiple=True,
-    help="May be repeated.  [default: all that the logs allow]",
-)
-@click.option("--gamma", type=click.FloatRange(0, 1), default=0.99, show_default=True, help="Discount.")
-@click.option("--deterministic", is_flag=True, help="Judge the actions that load_policy takes, not the distribution.")
-@click.option(
-    "--fqe-updates", type=click.IntRange(min=1), default=4000, show_default=True, help="Training length of fqe."
-)
-@flags.seed
-@flags.reading
-def ope(run: tuple[str, ...], demos: tuple[str, ...], **arguments: Any) -> Result:
-    """Estimate how good policies are from logs alone, and rank them.
-
-    A policy is a run, or module:name of a callable, such as the present controller. The estimators are ordinary and
-    weighted importance sampling, fitted Q evaluation, and doubly robust.
-
-    \b
-    Examples:
-      offline-rl ope run-a run-b --demos held-out.parquet
-      offline-rl ope run my_module:controller --checkpoints --demos held-out.parquet
-    """
-    reading = flags.given({name: arguments.pop(name) for name in flags.READING})
-    return offline_rl.ope(run, [offline_rl.stream(path, **reading) for path in demos], **arguments)
 
 
 COMMANDS = (record, train, evaluate, ope)

@@ -6,10 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from gymnasium.spaces import Dict
-
 from offline_rl.acting.policy import Actor, Agent
-from offline_rl.core import files, imports
+from offline_rl.core import files, imports, spaces
 from offline_rl.core.errors import OfflineRLError
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.demos import gather, pools
@@ -25,9 +23,11 @@ class Candidate:
     name: str
     checkpoint: int | None
     load: Callable[[], Model | Actor]
+    learned_from: str | None = None
+    """The digest of the logs, if it learned from their rewards."""
 
 
-def candidates(given: Judged, checkpoints: bool) -> Iterator[Candidate]:
+def candidates(given: Judged, checkpoints: bool, trust: bool) -> Iterator[Candidate]:
     if not isinstance(given, str | os.PathLike):
         name = getattr(given, "__name__", type(given).__name__)
         yield Candidate(name, None, functools.partial(_actor, name, given))
@@ -37,10 +37,12 @@ def candidates(given: Judged, checkpoints: bool) -> Iterator[Candidate]:
     if isinstance(given, str) and ":" in name and not path.exists() and len(path.parts) == 1:
         yield Candidate(name, None, functools.partial(_actor, name, imports.resolve(name)))
         return
-    run = Run(path)
+    run = Run(given, trust=trust)
     load = run.load_policy if run.has_custom_policy else run.load_model
+    is_clone = run.settings.get("algorithm") in ("bc", "flow") and run.options.get("best_fraction", 1) == 1
+    learned_from = None if is_clone else run.settings.get("demos_digest")
     for steps in (checkpoints and run.checkpoints()) or [run.steps_of("best")]:
-        yield Candidate(name, steps, functools.partial(load, steps))
+        yield Candidate(name, steps, functools.partial(load, steps), learned_from)
 
 
 def _actor(name: str, thing: Actor) -> Actor:
@@ -58,7 +60,7 @@ def logs_for(policy: Model | Actor, demos: Sources) -> Dataset:
         )
     elif isinstance(policy, Agent):
         seen = policy.observation_space
-        logs = gather(demos, (seen, policy.action_space), list(seen) if isinstance(seen, Dict) else (), policy.names)
+        logs = gather(demos, (seen, policy.action_space), spaces.entry_paths(seen), policy.names)
     else:
         logs = gather(demos)
     return logs if isinstance(logs, Dataset) else Dataset.concatenate(list(pools(logs, whole_episodes=True)))

@@ -8,7 +8,7 @@ import numpy as np
 from offline_rl.data.dataset import Dataset
 
 NEGLIGIBLE = 0.01
-"""A share of the value, or of the actions, that is not worth a warning."""
+"""A share of the value, or of the actions, that is too small to withhold a figure for."""
 
 
 class Endings(NamedTuple):
@@ -34,29 +34,36 @@ def _pile_up(lengths: np.ndarray, longest: int) -> bool:
     return bool(counts[longest] > max(1, 2 * counts[longest // 2 : longest].max()))
 
 
-def ending_notes(logs: Dataset, endings: Endings, gamma: float, names: list[str]) -> list[str]:
-    """Warnings for the figures that these endings put in doubt."""
-    notes, longest, cut = [], int(logs.lengths.max()), logs.lengths[endings.cut]
-    if endings.limit is None:
+def missing_share(logs: Dataset, endings: Endings, gamma: float) -> float:
+    """The share of the discounted steps that would have followed the cuts."""
+    cut, limit = logs.lengths[endings.cut], endings.limit
+    if limit is None:
         missing = gamma**cut
-    elif gamma < 1:
-        missing = (gamma**cut - gamma**longest) / (1 - gamma**longest)
     else:
-        missing = 1 - cut / longest
-    # A cut in the longest episode may be a time limit that only one episode met, which matters however rare it is.
-    if missing.sum() / logs.episodes > NEGLIGIBLE or (longest in cut and gamma**longest > NEGLIGIBLE):
-        limit = f"before the time limit of {longest:,} steps" if endings.limit else "and the logs show no time limit"
-        short = ", ".join([*(name for name in ("is", "wis") if name in names), "logged_value"])
-        note = f"{len(cut):,} of {logs.episodes:,} episodes are cut short, {limit}. "
-        note += f"The rewards after a cut are missing from {short}"
-        modelled = " and ".join(name for name in ("fqe", "dr") if name in names)
-        notes.append(f"{note}, and are estimated in {modelled}." if modelled else f"{note}.")
-    if "fqe" in names and not endings.limit and longest > 1 and _pile_up(logs.lengths, longest):
-        notes.append(
-            f"{(logs.lengths == longest).sum():,} episodes terminate after exactly {longest:,} steps. If that is a "
-            "time limit, mark those ends as truncated: fqe takes them to follow from the observation."
-        )
-    return notes
+        missing = 1 - cut / limit if gamma == 1 else (gamma**cut - gamma**limit) / (1 - gamma**limit)
+    return float(missing.sum() / logs.episodes)
+
+
+def ends_by_the_clock(logs: Dataset) -> bool:
+    """Whether terminations pile up at the greatest length. Then the time is part of the state, shown or not."""
+    longest = int(logs.lengths.max())
+    return longest > 1 and _pile_up(logs.lengths[logs["terminateds"][logs.offsets[1:] - 1]], longest)
+
+
+def possible_returns(logs: Dataset, horizon: int | None, gamma: float) -> tuple[float, float]:
+    """The least and the most that a sequence of the logged rewards adds up to."""
+    steps = horizon or np.inf
+
+    def total(reward: float, count: float) -> float:
+        return reward and reward * (count if gamma == 1 else (1 - gamma**count) / (1 - gamma))
+
+    ongoing, final = (
+        [float(rewards.min()), float(rewards.max())] if len(rewards) else []
+        for rewards in (logs["rewards"][~logs["terminateds"]], logs["rewards"][logs["terminateds"]])
+    )
+    sums = [*final, *(total(reward, steps) for reward in ongoing)]
+    sums += [total(reward, steps - 1) + gamma ** (steps - 1) * last for reward in ongoing for last in final]
+    return min(sums), max(sums)
 
 
 def positions(logs: Dataset) -> np.ndarray:
@@ -67,3 +74,10 @@ def positions(logs: Dataset) -> np.ndarray:
 def discounted_returns(logs: Dataset, values: np.ndarray, gamma: float) -> np.ndarray:
     """Each episode's discounted sum of one value per step."""
     return np.add.reduceat(values * float(gamma) ** positions(logs), logs.offsets[:-1])
+
+
+def at_starts(logs: Dataset, values: np.ndarray) -> np.ndarray:
+    """The influence of the mean of one value per episode: each one's deviation, on the episode's first step."""
+    influence = np.zeros(logs.steps)
+    influence[logs.offsets[:-1]] = (values - values.mean()) / logs.episodes
+    return influence

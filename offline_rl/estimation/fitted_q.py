@@ -1,172 +1,175 @@
-"""Fitted Q evaluation (Le et al. 2019): learn the evaluated policy's action values from the logged transitions.
+"""Fitted Q evaluation (Le et al. 2019) by networks, cross-fitted and debiased (Chernozhukov et al. 2022).
 
-Where the logs show a time limit, values count rewards up to it and no further, as importance sampling does.
-After any other cut they go on.
+Each of five networks learns from four fifths of the episodes. Its last layer is then solved exactly, which carries
+rewards over any distance. The same linear system gives each logged step's weight in the value, so the errors on the
+remaining fifth both correct the value and show its sampling error.
 """
 
 import copy
-from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.nn import functional
 
-from offline_rl.acting.evaluation import student_quantile
 from offline_rl.algorithms.base import ParameterGroup
-from offline_rl.core import spaces
 from offline_rl.core.batch import tree_map
-from offline_rl.core.errors import DataError
-from offline_rl.core.seeding import borrowed_globals
 from offline_rl.data.dataset import Dataset
-from offline_rl.estimation.bootstrap import Bootstrap, interval
-from offline_rl.estimation.endings import NEGLIGIBLE, Endings, positions
-from offline_rl.estimation.logged import Choices, vectors
-from offline_rl.estimation.table import Table, has_target
+from offline_rl.estimation.endings import at_starts, positions
+from offline_rl.estimation.estimate import Estimate, Fit, Unsupported, independent_parts, leverage
+from offline_rl.estimation.logged import Choices, has_boxes, vectors
+from offline_rl.estimation.table import has_target
 from offline_rl.learning.optimizers import FlatAdam
 from offline_rl.models.critics import Critics
 from offline_rl.readers.tensors import to_tensors
 
-_TABLE_RESAMPLES = 200
-_REFITS = 8
+_FOLDS = 5
+_WIDTH = 64
 _UPDATES_PER_BACKUP = 10
-_OUT_OF_REACH = 1e-3
+_AT_ONCE = 2048
 
 
-class Fit(NamedTuple):
-    value: float
-    unbounded: float
-    """The value before it is held within what the rewards allow."""
-    interval: tuple[float, float] | None
-    starts: np.ndarray
-    """The policy's value at the start of each episode."""
-    errors: np.ndarray
-    """`r + gamma * V(s') - Q(s, a)` at each logged step, or 0 where what follows it is unknown."""
-    notes: list[str]
+class Transitions:
+    """The logs as the networks' inputs. For the logs' own policy the action is left out, which leaves V."""
+
+    def __init__(self, logs: Dataset, choices: Choices, gamma: float, horizon: int | None) -> None:
+        self.gamma = gamma
+        states = [vectors(logs.observation_space, choices.obs, choices.obs)]
+        if choices.memory is not None:
+            memory = choices.memory.astype(np.float32)
+            states.append(torch.from_numpy((memory - memory.mean(0)) / (memory.std(0) + 1e-6)))
+        if horizon:
+            left = horizon - np.append(positions(logs), logs.lengths)
+            states.append(torch.from_numpy(np.c_[2 * left / horizon - 1, gamma**left, left == 1]).float())
+        self.states, self.following = torch.cat(states, 1), torch.from_numpy(choices.following)
+        self.taken, self.samples = torch.zeros(logs.steps, 0), torch.zeros(len(self.states), 1, 0)
+        self.relevance = torch.ones(logs.steps)
+        """How much a step says about the policy: by how likely, or how near, its action is."""
+        if choices.samples is not None:
+            self.taken = vectors(logs.action_space, logs["actions"], logs["actions"])
+            flat = tree_map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), choices.samples)
+            self.samples = vectors(logs.action_space, flat, logs["actions"]).unflatten(0, (len(self.states), -1))
+            if has_boxes(logs.action_space):
+                distances = (self.samples[: logs.steps] - self.taken[:, None]).square().sum(-1).mean(1)
+                self.relevance = 1 / (1 + distances / (distances.median() + 1e-6))
+            else:
+                self.relevance = torch.from_numpy(np.asarray(choices.log_probs)).float().exp()
+        ends = logs["terminateds"] | (positions(logs) + 1 == (horizon or 0))
+        self.is_known, self.discounts = to_tensors((has_target(logs) | ends, (gamma * ~ends).astype(np.float32)))
+
+        # Values are learned in units that keep them near 1, and are held within what the rewards allow.
+        lifetime = logs.steps / ends.sum() if ends.any() else np.inf  # of an episode that nothing cuts
+        span = min(horizon or np.inf, 1 / (1 - gamma) if gamma < 1 else 10 * max(logs.lengths.max(), lifetime))
+        self.unit = float(np.abs(logs["rewards"]).mean() * min(span, 3 * lifetime) / 3) or 1.0
+        self.rewards = to_tensors(logs["rewards"] / self.unit)
+        self.bounds = min(float(self.rewards.min()), 0) * span, max(float(self.rewards.max()), 0) * span
+
+    def logged(self, steps: Tensor) -> Tensor:
+        return torch.cat([self.states[steps], self.taken[steps]], -1)
+
+    def chosen(self, rows: Tensor) -> Tensor:
+        """`[rows, samples, inputs]`."""
+        return torch.cat([self.states[rows, None].expand(-1, self.samples.shape[1], -1), self.samples[rows]], -1)
 
 
-def fit(
-    logs: Dataset,
-    choices: Choices,
-    endings: Endings,
-    gamma: float,
-    seed: int,
-    updates: int,
-    has_memory: bool,
-    intervals: bool,
-) -> Fit:
-    bootstrap, horizon, notes = Bootstrap(logs, seed), endings.limit, []
-    table = None if has_memory else Table.of(logs, choices)
-    if gamma == 1 and not horizon and (table.is_endless() if table else not logs["terminateds"].any()):
-        horizon = int(logs.lengths.max())
-        notes.append(
-            "The policy's episodes may never end, which leaves no finite return at gamma 1. "
-            f"fqe counts {horizon:,} steps, as in the longest logged episode. Lower --gamma to count them all."
-        )
-    if table:
-        found = _by_table(table, gamma, horizon, bootstrap, _TABLE_RESAMPLES * intervals)
-    else:
-        has_cuts = bool(endings.cut.any())
-        if horizon and gamma**horizon < _OUT_OF_REACH:  # a network would only pick up noise from the time left
-            horizon, has_cuts = None, True
-        counts = np.concatenate(list(bootstrap.blocks(_REFITS * intervals)))
-        with borrowed_globals(seed):  # every policy gets the same first weights and the same batches
-            found = _by_network(logs, choices, gamma, horizon, has_cuts, counts, updates)
-    return found._replace(notes=notes + found.notes)
+def fit(logs: Dataset, choices: Choices, gamma: float, horizon: int | None, updates: int) -> Fit:
+    data, parts = Transitions(logs, choices, gamma, horizon), independent_parts(logs)
+    if len(parts) < _FOLDS or not data.is_known.any():
+        raise Unsupported("The logs have too few steps whose next observation is known.")
+    folds = (torch.randperm(len(parts)) % _FOLDS).repeat_interleave(torch.from_numpy(np.diff(parts, append=logs.steps)))
+    is_held_out = folds == torch.arange(_FOLDS)[:, None]
+    network = _trained(data, ~is_held_out, updates)
+    return _debiased(network, data, is_held_out, logs)
 
 
-def _by_table(table: Table, gamma: float, horizon: int | None, bootstrap: Bootstrap, resamples: int) -> Fit:
-    logs, notes = table.logs, []
-    all_counts = (counts for block in bootstrap.blocks(resamples) for counts in block)
-    values = np.array([table.value(counts, gamma, horizon) for counts in all_counts])
-    q, v, following = table.at_steps(gamma, horizon)
-    ends = _ends(logs, horizon)
-    if (unseen := table.unseen(~ends)) > NEGLIGIBLE:
-        notes.append(
-            f"{unseen:.0%} of the policy's actions never occur in the logs in that state; fqe counts them as 0."
-        )
-    errors = (logs["rewards"] + gamma * ~ends * following - q) * (has_target(logs) | ends)
-    value = float(values[0])
-    return Fit(value, value, interval(values) if resamples else None, v[logs.offsets[:-1]], errors, notes)
-
-
-def _by_network(
-    logs: Dataset, choices: Choices, gamma: float, horizon: int | None, has_cuts: bool, counts: np.ndarray, updates: int
-) -> Fit:
-    """One network for each resample in `counts`, trained side by side."""
-    rows, ends = torch.from_numpy(choices.rows), _ends(logs, horizon)
-    features = vectors(logs.observation_space, choices.obs, choices.obs)
-    if horizon:
-        elapsed = np.concatenate([np.arange(length + 1) for length in logs.lengths]) / horizon
-        features = torch.cat([features, to_tensors(2 * elapsed[:, None] - 1)], 1)
-    # Values are learned in units that keep them near 1, and are held within what the rewards allow.
-    lifetime = logs.steps / ends.sum() if ends.any() else np.inf  # of an episode that nothing cuts
-    span = min(horizon or np.inf, 1 / (1 - gamma) if gamma < 1 else 10 * max(logs.lengths.max(), lifetime))
-    unit = float(np.abs(logs["rewards"]).mean() * min(span, 3 * lifetime) / 3) or 1.0
-    rewards, continuing = to_tensors((logs["rewards"] / unit, gamma * ~ends))
-    bounds = min(float(rewards.min()), 0) * span, max(float(rewards.max()), 0) * span
-
-    if choices.probabilities is not None:
-        probabilities = to_tensors(choices.probabilities)
-        taken = torch.nn.functional.one_hot(
-            to_tensors(logs["actions"] - spaces.bounds(logs.action_space)[0]).long(), probabilities.shape[1]
-        )
-        network = Critics(len(counts), features.shape[1], [64, 64], "relu", True, probabilities.shape[1])
-    else:
-        taken = vectors(logs.action_space, logs["actions"], logs["actions"])
-        flat = tree_map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), choices.samples)
-        samples = vectors(logs.action_space, flat, logs["actions"]).unflatten(0, (len(features), -1))
-        network = Critics(len(counts), features.shape[1] + taken.shape[1], [64, 64], "relu", True)
-
-    def q(critics: Critics, steps: torch.Tensor) -> torch.Tensor:
-        if choices.probabilities is not None:
-            return (critics(features[rows[steps]]) * taken[steps]).sum(-1)
-        return critics(torch.cat([features[rows[steps]], taken[steps]], -1)).squeeze(-1)
-
-    @torch.no_grad()
-    def v(critics: Critics, at: torch.Tensor, bounds: tuple[float, float] = bounds) -> torch.Tensor:
-        if choices.probabilities is not None:
-            return (critics(features[at]) * probabilities[at]).sum(-1).clamp(*bounds)
-        repeated = features[at, None].expand(-1, samples.shape[1], -1)
-        return critics(torch.cat([repeated, samples[at]], -1)).mean((-1, -2)).clamp(*bounds)
-
+@torch.enable_grad()
+def _trained(data: Transitions, is_used: Tensor, updates: int) -> Critics:
+    network = Critics(_FOLDS, data.states.shape[1] + data.taken.shape[1], [_WIDTH, _WIDTH], "relu", True)
     torch.nn.init.zeros_(network.output.weight)  # random first guesses would linger where the logs are thin
-    if has_cuts and not horizon:  # a process that goes on takes long to climb from 0, so start at the logs' own level
-        torch.nn.init.constant_(network.output.bias, float(rewards.mean() / (1 - continuing.double().mean())))
-    known = has_target(logs) | ends
-    if not known.any():
-        raise DataError("fqe needs steps whose next observation is known, and the logs have none.")
-    usable = torch.from_numpy(np.flatnonzero(known))
-    weights, episode = to_tensors((counts.astype(np.float32), np.repeat(np.arange(logs.episodes), logs.lengths)))
+    level = float(data.rewards.mean() / (1 - data.discounts.double().mean()).clamp(min=1e-9))
+    torch.nn.init.constant_(network.output.bias, np.clip(level, *data.bounds))  # climbing from 0 would take long
     target, adam = copy.deepcopy(network).requires_grad_(False), FlatAdam(ParameterGroup(list(network.parameters())))
+    usable = data.is_known.nonzero()[:, 0]
     for update in range(updates):
         steps = usable[torch.randint(len(usable), (128,))]
-        errors = q(network, steps) - rewards[steps] - continuing[steps] * v(target, rows[steps] + 1)
+        targets = data.rewards[steps]
+        if data.discounts[steps].any():
+            later = target(data.chosen(data.following[steps])).mean((-1, -2)).clamp(*data.bounds)
+            targets = targets + data.discounts[steps] * later
+        errors = network(data.logged(steps)).squeeze(-1) - targets
         adam.lr = 2e-3 * (1 - update / updates)
-        adam.step(adam.gradient((weights[:, episode[steps]] * errors.square()).mean()))
+        adam.step(adam.gradient((is_used[:, steps] * errors.square()).mean()))
         if update % _UPDATES_PER_BACKUP == 0:
             target.load_state_dict(network.state_dict())
+    return network
 
-    with torch.no_grad():
-        parts = torch.arange(logs.steps).split(4096)
-        residuals = [rewards[p] + continuing[p] * v(network, rows[p] + 1)[0] - q(network, p)[0] for p in parts]
-        starts = unit * torch.cat([v(network, p) for p in rows[logs.offsets[:-1]].split(4096)], 1).numpy()
-        free = [v(network, p, (-np.inf, np.inf))[0] for p in rows[logs.offsets[:-1]].split(4096)]
-    value, *refits = (counts * starts).mean(1).tolist()
-    margin = student_quantile(len(refits) - 1) * float(np.std(refits, ddof=1)) if refits else None
-    around = None if margin is None else (value - margin, value + margin)
-    # Each backup carries rewards one step further, and three times the usual reach leaves out about 5% of them.
-    needed = _UPDATES_PER_BACKUP * round(min(horizon or np.inf, 3 / (1 - gamma + gamma / lifetime)))
-    notes = [f"fqe has too few updates to reach distant rewards. Set --fqe-updates to {needed} or more."]
-    errors_at_steps = unit * torch.cat(residuals).numpy() * known
-    return Fit(
-        value,
-        unit * float(torch.cat(free).mean()),
-        around,
-        starts[0],
-        errors_at_steps,
-        notes if updates < needed else [],
+
+@torch.no_grad()
+def _debiased(network: Critics, data: Transitions, is_held_out: Tensor, logs: Dataset) -> Fit:
+    """With `Q = x . w`, least-squares TD solves `A w = b`, and a step's weight in the value is `x . A^-T mean(x_0)`."""
+
+    def features(inputs: Tensor) -> Tensor:
+        """The last hidden layer, a constant, and as many of the inputs, which end with the time and the action."""
+        x = given = inputs.reshape(1, -1, inputs.shape[-1]).expand(_FOLDS, -1, -1)
+        for layer in network.hidden:
+            x = functional.layer_norm(layer(x), (_WIDTH,)).relu()
+        x = torch.cat([functional.pad(x, (0, 1), value=1), given[..., -_WIDTH:]], -1)
+        return x.view(_FOLDS, *inputs.shape[:-1], -1).double()
+
+    def of_steps(steps: Tensor) -> tuple[Tensor, Tensor]:
+        """The features `x`, and `x - gamma * x'`."""
+        x = features(data.logged(steps))
+        if not data.discounts[steps].any():
+            return x, x
+        return x, x - data.discounts[steps, None] * features(data.chosen(data.following[steps])).mean(2)
+
+    relevance, blocks = data.relevance * data.is_known, torch.arange(logs.steps).split(_AT_ONCE)
+    first_steps = torch.from_numpy(logs.offsets[:-1]).split(_AT_ONCE)
+    learned = torch.cat([network.output.weight, network.output.bias], 1).double()
+    learned = functional.pad(learned, (0, 0, 0, min(network.hidden[0].weight.shape[1], _WIDTH)))
+    gram, system = torch.zeros(2, _FOLDS, learned.shape[1], learned.shape[1], dtype=torch.float64)
+    earned = torch.zeros_like(learned)
+    for steps in blocks:
+        x, difference = of_steps(steps)
+        weighted = (x * (relevance[steps] * ~is_held_out[:, steps])[..., None]).mT
+        gram += weighted @ x
+        system += weighted @ difference
+        earned += weighted @ data.rewards[steps, None].double()
+    ridge = torch.stack([_stabilising_ridge(*pair, data.gamma) for pair in zip(gram, system)])
+    system += ridge
+    solution = torch.linalg.solve(system, earned + ridge @ learned)
+    start, starts = torch.zeros_like(learned), []
+    for steps in first_steps:
+        x = features(data.chosen(steps)).mean(2)
+        start += x.sum(1)[..., None] / logs.episodes
+        starts.append((x @ solution).squeeze(-1))
+    # The weights were found for four fifths of the steps, and the five held-out fifths together are all of them.
+    representer = torch.linalg.solve(system.mT, start) * (_FOLDS - 1) / _FOLDS
+
+    pull = data.unit * float((representer.mT @ ridge @ (solution - learned)).mean())  # what the ridge holds back
+
+    held_out = []
+    for steps in blocks:
+        x, difference = of_steps(steps)
+        both = torch.cat([x @ representer, data.rewards[steps, None] - difference @ solution], -1)
+        held_out.append((both * is_held_out[:, steps, None]).sum(0))
+    weights, errors = torch.cat(held_out).T
+    weights, errors = (weights * relevance).numpy(), data.unit * (errors * data.is_known).numpy()
+    values = data.unit * torch.cat(starts, 1).numpy()
+    own = (values * is_held_out[:, logs.offsets[:-1]].numpy()).sum(0)
+    correction = weights * errors
+    estimate = Estimate(
+        float(values.mean() + correction.sum()),
+        correction - correction.mean() + at_starts(logs, values.mean(0)),
+        leverage(weights, np.append(errors[relevance.numpy() > 0], logs["rewards"] - logs["rewards"].mean())),
+        model_error=2 * float(np.hypot(values.mean(1).std(ddof=1), pull)),
     )
+    return Fit(estimate, own, errors)
 
 
-def _ends(logs: Dataset, horizon: int | None) -> np.ndarray:
-    """The steps after which nothing counts."""
-    return logs["terminateds"] | (positions(logs) + 1 == (horizon or 0))
+def _stabilising_ridge(gram: Tensor, system: Tensor, gamma: float) -> Tensor:
+    """The least pull toward the learned weights under which repeated backups stay bounded, as true ones do."""
+    ridge = torch.eye(len(gram), dtype=gram.dtype)  # as much as one logged step
+    while torch.linalg.eigvals(torch.linalg.solve(gram + ridge, gram - system)).real.max() > (1 + gamma) / 2:
+        ridge *= 4
+    return ridge

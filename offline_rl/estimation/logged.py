@@ -1,6 +1,6 @@
 """What the evaluated policy would have done at each logged step."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Self
@@ -10,49 +10,71 @@ import torch
 from gymnasium.spaces import Box, Discrete, Space
 
 from offline_rl.acting.answers import Answers
-from offline_rl.acting.policy import Actor, Agent
+from offline_rl.acting.model_policy import ModelPolicy
+from offline_rl.acting.policy import Actor, Agent, initial_state
 from offline_rl.core import spaces
 from offline_rl.core.batch import Batch, Tree, concatenate, leaves, take, tree_map
 from offline_rl.core.errors import DataError, OfflineRLError, located
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.writing.recorder import one_row
 from offline_rl.estimation import clipping
-from offline_rl.models.distributions import Categorical
+from offline_rl.models.distributions import Categorical, Distribution
 from offline_rl.models.model import Model
 from offline_rl.models.preprocessing import Preprocessor
 from offline_rl.readers.tensors import to_numpy, to_tensors
 
 _SAMPLES = 4
+_NUMBERS_AT_ONCE = 2**22
+
+State = tuple[np.ndarray, ...]
 
 
 @dataclass(frozen=True)
 class Choices:
-    """Rows are the steps of each episode, followed by one for its final observation."""
+    """Rows are the logged steps, and then each episode's final observation. Without `samples`, it is the logs' own."""
 
     obs: Tree
-    log_probs: np.ndarray | None
-    """Of the logged actions, one per step. None for a deterministic choice among continuous actions."""
-    probabilities: np.ndarray | None
+    following: np.ndarray
+    """For each step, the row of its next observation."""
+    samples: Tree = None
+    """`[rows, samples, ...]` of the policy's actions."""
+    probabilities: np.ndarray | None = None
     """`[rows, n]`, for Discrete actions."""
-    samples: Tree
-    """`[rows, samples, ...]` otherwise."""
-    clipped: np.ndarray | None
-    """With `samples`, the share of each row's that had to be clipped."""
-    rows: np.ndarray
-    """Each step's row. What follows it is in the next."""
+    log_probs: np.ndarray | None = None
+    """Of the logged actions, one per step. None for a deterministic choice among continuous actions."""
+    clipped: np.ndarray | None = None
+    """The share of each row's samples that had to be clipped."""
+    memory: np.ndarray | None = None
+    """`[rows, numbers]` of what the policy remembers. With the observation, it makes the state."""
+
+    @classmethod
+    def of_logs(cls, logs: Dataset) -> Self:
+        last, following = logs.offsets[1:] - 1, np.arange(logs.steps) + 1
+        following[last] = logs.steps + np.arange(logs.episodes)
+        return cls(concatenate([logs["obs"], take(logs["new_obs"], last)]), following)
 
 
 @torch.no_grad()
-def choices(policy: Model | Actor, logs: Dataset, deterministic: bool) -> Choices:
-    if isinstance(policy, Model):
-        joined = concatenate([_of_model(policy, episode, deterministic) for episode in logs])
+def choices(policy: Model | Actor, logs: Dataset, stochastic: bool = False) -> Choices:
+    """A run's deployed actions, or with `stochastic` its distribution. A callable's answers are taken as they come."""
+    rows = Choices.of_logs(logs)
+    if isinstance(policy, Model) and stochastic and _has_distribution(policy):
+        found = _in_order(_drawing(policy), initial_state(ModelPolicy(policy), 1), logs, rows)
+    elif isinstance(policy, Model | Agent):
+        deployed = ModelPolicy(policy) if isinstance(policy, Model) else policy.policy
+
+        def act(batch: Batch, state: State) -> tuple[Batch, State]:
+            actions, after, _ = deployed.compute_actions(batch.without("actions"), state, False)
+            return Batch(drawn=actions), tuple(after)
+
+        found = _in_order(act, initial_state(deployed, 1), logs, rows)
     else:
-        joined = concatenate([_of_actor(policy, episode, logs) for episode in logs])
-    rows = np.arange(logs.steps) + np.repeat(np.arange(logs.episodes), logs.lengths)
-    log_probs = joined["log_probs"][rows] if "log_probs" in joined else None
-    return Choices(
-        joined["obs"], log_probs, joined.get("probabilities"), joined.get("samples"), joined.get("clipped"), rows
-    )
+        found = _of_callable(policy, logs, rows)
+    if "drawn" in found:
+        found.update(_of_single_answers(found.pop("drawn"), logs))
+    if "log_probs" in found:
+        found["log_probs"] = found["log_probs"][: logs.steps]
+    return Choices(rows.obs, rows.following, **found)
 
 
 def vectors(space: Space, column: Tree, reference: Tree) -> torch.Tensor:
@@ -62,8 +84,76 @@ def vectors(space: Space, column: Tree, reference: Tree) -> torch.Tensor:
     return torch.cat([leaf.reshape(len(leaf), -1) for leaf in leaves(preprocess(to_tensors(column)))], 1)
 
 
-def _observations(episode: Batch) -> Tree:
-    return concatenate([episode["obs"], take(episode["new_obs"], [episode.count - 1])])
+def has_boxes(space: Space) -> bool:
+    return any(isinstance(leaf, Box) for leaf in spaces.leaf_spaces(space))
+
+
+def _has_distribution(model: Model) -> bool:
+    is_deterministic = has_boxes(model.action_space) and model.config.action_distribution == "deterministic"
+    return not (is_deterministic or model.config.chunks.length)
+
+
+def _in_order(act: Callable[[Batch, State], tuple[Batch, State]], first: State, logs: Dataset, rows: Choices) -> Batch:
+    """All rows at once for a policy without memory, and otherwise all episodes side by side, a step at a time."""
+    count, size = logs.steps + logs.episodes, _NUMBERS_AT_ONCE // max(spaces.flat_size(logs.observation_space), 256) + 1
+
+    def batch_at(at: np.ndarray) -> Batch:
+        return Batch(obs=take(rows.obs, at), actions=take(logs["actions"], np.minimum(at, logs.steps - 1)))
+
+    if not first:
+        return concatenate([act(batch_at(at), ())[0] for at in np.split(np.arange(count), range(size, count, size))])
+    found, order = [], []
+    for at in np.split(logs.offsets[:-1], range(size, logs.episodes, size)):
+        state = tuple(np.repeat(part, len(at), axis=0) for part in first)
+        before = Batch(prev_actions=spaces.zeros(logs.action_space, len(at)), is_first=np.ones(len(at), bool))
+        before["prev_rewards"] = np.zeros(len(at), np.float32)
+        while len(at):
+            answers, state = act(Batch(batch_at(at), **before), state)
+            found.append(Batch(answers, memory=np.hstack([part.reshape(len(at), -1) for part in state])))
+            order.append(at)
+            state, at = tuple(part[at < logs.steps] for part in state), at[at < logs.steps]
+            before = Batch(prev_actions=take(logs["actions"], at), prev_rewards=logs["rewards"][at])
+            before["is_first"], at = np.zeros(len(at), bool), rows.following[at]
+    return take(concatenate(found), np.argsort(np.concatenate(order)))
+
+
+def _drawing(model: Model) -> Callable[[Batch, State], tuple[Batch, State]]:
+    space = model.action_space
+
+    def act(batch: Batch, state: State) -> tuple[Batch, State]:
+        inputs, memory = to_tensors((batch, state), model.device)
+        distribution: Distribution
+        distribution, _, memory, _ = model(inputs, memory) if state else (model.distribution(inputs), None, (), None)
+        drawn = [to_numpy(distribution.sample()) for _ in range(_SAMPLES)]
+        found = Batch(
+            samples=tree_map(lambda *each: np.stack(each, 1), *[spaces.clip(space, x) for x in drawn]),
+            clipped=np.mean([clipping.is_altered(distribution, space, x) for x in drawn], axis=0),
+            log_probs=to_numpy(clipping.log_likelihood(distribution, space, inputs["actions"])),
+        )
+        if isinstance(space, Discrete) and isinstance(distribution, Categorical):
+            found["probabilities"] = to_numpy(distribution.log_probs.exp())
+        return found, tuple(to_numpy(memory))
+
+    return act
+
+
+def _of_single_answers(drawn: Tree, logs: Dataset) -> Batch:
+    """One answer is a fair draw, even from a callable that explores."""
+    space = logs.action_space
+    pairs = list(zip(spaces.leaf_spaces(space), leaves(drawn)))
+    for leaf, column in pairs:
+        if (wrong := ~np.isfinite(column) if isinstance(leaf, Box) else spaces.outside(leaf, column)).any():
+            raise OfflineRLError(
+                f"The policy answers {column[wrong][0]}, which is not among the logs' actions, {leaf}."
+            )
+    found = Batch(samples=take(spaces.clip(space, drawn), (slice(None), None)))
+    found["clipped"] = np.any([spaces.outside(leaf, column) for leaf, column in pairs], axis=0)
+    if not has_boxes(space):
+        same = [(a[: logs.steps] == b).reshape(logs.steps, -1) for a, b in zip(leaves(drawn), leaves(logs["actions"]))]
+        found["log_probs"] = np.where(np.hstack(same).all(1), 0, -np.inf)
+    if isinstance(space, Discrete):
+        found["probabilities"] = drawn[:, None] == space.start + np.arange(space.n)
+    return found
 
 
 class _NamedVector(np.ndarray):
@@ -81,42 +171,32 @@ class _NamedVector(np.ndarray):
         return self.by_name[key] if isinstance(key, str) else self.view(np.ndarray)[key]
 
 
-def _of_actor(actor: Actor, episode: Batch, logs: Dataset) -> Batch:
-    """One call per observation, in their order. One answer is a fair draw even from a callable that explores."""
-    obs, space, answers = _observations(episode), logs.action_space, []
-    given = tree_map(np.copy, obs)  # a callable may change its argument
-    words, sources = Answers(space, logs.names), logs.names.obs_sources
+def _of_callable(actor: Actor, logs: Dataset, rows: Choices) -> Batch:
+    """One call per observation, in their order. Nothing follows a terminal one, so that is not shown."""
+    given = tree_map(np.copy, rows.obs)  # a callable may change its argument
+    words, sources = Answers(logs.action_space, logs.names), logs.names.obs_sources
+    reset, order = getattr(actor, "reset", None), np.arange(logs.steps)
+    order = np.insert(order, logs.offsets[1:], logs.steps + np.arange(logs.episodes))
+    is_terminal = np.append(np.zeros(logs.steps, bool), logs["terminateds"][logs.offsets[1:] - 1])
+    answers, previous = [], logs.steps
     try:
-        if hasattr(actor, "reset"):
-            actor.reset()
-        for row in range(episode.count + 1):
-            if isinstance(actor, Agent):
-                before = (episode["rewards"][row - 1], take(episode["actions"], row - 1)) if row else ()
-                answer = actor.act(take(given, row), *before)
-            else:
+        for row in order.tolist():
+            if reset and previous >= logs.steps:
+                reset()
+            if not is_terminal[row]:
                 seen = take(given, row)
                 answer = words.coded(actor(_NamedVector.of(seen, sources) if sources and seen.ndim else seen))
-            answers.append(_as_action(answer, logs))
+                action = _as_action(answer, logs)
+            answers.append(action)
+            previous = row
     except OfflineRLError:
         raise
     except Exception as error:
         raise OfflineRLError(f"The policy failed with {located(error)}") from error
-
-    drawn, found = concatenate(answers), Batch(obs=obs)
-    pairs = list(zip(spaces.leaf_spaces(space), leaves(drawn)))
-    for leaf, column in pairs:
-        if (wrong := ~np.isfinite(column) if isinstance(leaf, Box) else spaces.outside(leaf, column)).any():
-            raise OfflineRLError(
-                f"The policy answers {column[wrong][0]}, which is not among the logs' actions, {leaf}."
-            )
-    if not any(isinstance(leaf, Box) for leaf, _ in pairs):
-        logged = take(episode["actions"], np.minimum(np.arange(episode.count + 1), episode.count - 1))
-        same = np.hstack([(a == b).reshape(len(a), -1) for a, b in zip(leaves(drawn), leaves(logged))]).all(1)
-        found["log_probs"] = np.where(same, 0, -np.inf)
-    if isinstance(space, Discrete):
-        return Batch(found, probabilities=(drawn[:, None] == space.start + np.arange(space.n)).astype(np.float32))
-    clipped = np.any([spaces.outside(leaf, column) for leaf, column in pairs], axis=0)
-    return Batch(found, samples=take(spaces.clip(space, drawn), (slice(None), None)), clipped=clipped)
+    found = Batch(drawn=take(concatenate(answers), np.argsort(order)))
+    if reset:  # all that shows of its memory, such as a controller's integral, is its answer
+        found["memory"] = np.hstack([leaf.reshape(len(order), -1) for leaf in leaves(found["drawn"])])
+    return found
 
 
 def _as_action(answer: object, logs: Dataset) -> Tree:
@@ -124,35 +204,3 @@ def _as_action(answer: object, logs: Dataset) -> Tree:
         return one_row(logs.action_space, answer, "the action")
     except DataError as error:
         raise OfflineRLError(f"The policy's answer does not fit the logs: {error}") from None
-
-
-def _of_model(model: Model, episode: Batch, deterministic: bool) -> Batch:
-    """One pass over the whole episode, so that a policy with memory has it."""
-    last, count = episode.count - 1, episode.count + 1
-    obs = _observations(episode)
-    previous, current = np.maximum(np.arange(count) - 1, 0), np.minimum(np.arange(count), last)
-    inputs = Batch(obs=obs, actions=take(episode["actions"], current), mask=np.ones(count, np.float32))
-    inputs.update(prev_actions=take(episode["actions"], previous), prev_rewards=episode["rewards"][previous])
-    if model.config.chunks.length:  # judged as if it planned anew at every step
-        past = np.maximum(np.arange(count)[:, None] - np.arange(1, model.config.chunks.history), 0)
-        windows = to_tensors(Batch(obs=obs, past_obs=take(obs, past)), model.device)
-        planned = to_numpy(model.distribution(windows).mode())
-        return Batch(obs=obs, samples=spaces.clip(model.action_space, planned)[:, None])
-    inputs = to_tensors(take(Batch(inputs, is_first=np.arange(count) == 0), None), model.device)
-    distribution, space = model.distribution(inputs), model.action_space
-
-    found = {}
-    if not deterministic:
-        found["log_probs"] = clipping.log_likelihood(distribution, space, inputs["actions"])
-    elif not any(isinstance(leaf, Box) for leaf in spaces.leaf_spaces(space)):
-        pairs = zip(leaves(distribution.mode()), leaves(inputs["actions"]))
-        found["log_probs"] = torch.cat([(a == b).reshape(1, count, -1) for a, b in pairs], -1).all(-1).float().log()
-    if isinstance(space, Discrete) and isinstance(distribution, Categorical):
-        chosen = torch.nn.functional.one_hot(distribution.logits.argmax(-1), int(space.n)).float()
-        found["probabilities"] = chosen if deterministic else distribution.log_probs.exp()
-        return Batch(take(to_numpy(found), 0), obs=obs)
-    draws = [distribution.mode()] if deterministic else [distribution.sample() for _ in range(_SAMPLES)]
-    drawn = [take(to_numpy(x), 0) for x in draws]
-    samples = tree_map(lambda *each: np.stack(each, 1), *[spaces.clip(space, x) for x in drawn])
-    clipped = np.mean([clipping.is_altered(distribution, space, x) for x in drawn], axis=0)
-    return Batch(take(to_numpy(found), 0), obs=obs, samples=samples, clipped=clipped)

@@ -1,6 +1,9 @@
-"""Action values over few states, where fitted Q evaluation is exact: each is the mean target of its cell's steps."""
+"""Fitted Q evaluation over few states, where it is exact: the value of the policy in the logged moves' own frequencies.
 
-from collections import deque
+A cell is a state and an action. Where the policy picks a cell that the logs lack, it counts as doing what they did in
+that state, and the chance of meeting such a gap widens the interval.
+"""
+
 from collections.abc import Iterator
 from typing import Self
 
@@ -9,103 +12,171 @@ import numpy as np
 from offline_rl.core import spaces
 from offline_rl.core.batch import leaves
 from offline_rl.data.dataset import Dataset
-from offline_rl.estimation.endings import positions
+from offline_rl.estimation.endings import at_starts, positions
+from offline_rl.estimation.estimate import IN_SAMPLE, Estimate, Fit, Unsupported, leverage
 from offline_rl.estimation.logged import Choices
 
-_MOST_STATES = 1000
+_MOST_STATES = 2000
 _TINY = 1e-10  # a discount factor below which rewards no longer count
+_MOST_UNSEEN, _MOST_AVOIDED = 0.5, 0.25
 
 
 def has_target(logs: Dataset) -> np.ndarray:
     return logs["terminateds"] | logs.batch.get("has_new_obs", True)
 
 
-class Table:
-    """A cell is a state and an action. `counts` says how often a resample holds each episode."""
+def states_of(choices: Choices) -> np.ndarray | None:
+    """Each row's state as a number, if the states are few enough to recur."""
+    parts = [leaf.reshape(len(leaf), -1) for leaf in (*leaves(choices.obs), choices.memory) if leaf is not None]
+    for rows in (slice(5 * _MOST_STATES), slice(None)):  # a look at the first rows spares sorting all
+        joined = np.hstack([np.ascontiguousarray(part[rows]).view(np.uint8) for part in parts])
+        distinct, states = np.unique(joined.view(f"V{joined.shape[1]}").ravel(), return_inverse=True)
+        if len(distinct) > _MOST_STATES:
+            return None
+    return states if len(distinct) <= len(states) / 4 else None
 
-    def __init__(self, logs: Dataset, states: np.ndarray, following: np.ndarray, policy: np.ndarray) -> None:
-        self.logs, self.states, self.following = logs, states, following
-        self.policy = policy / policy.sum(1, keepdims=True, dtype=float)  # rounding errors would add up over time
-        self.cells = states * policy.shape[1] + (logs["actions"] - spaces.bounds(logs.action_space)[0])
-        moves = np.stack([self.cells, np.where(logs["terminateds"], len(policy), following)])  # one more, worth nothing
-        (self.sources, self.destinations), self.move_of = np.unique(moves, return_inverse=True, axis=1)
-        self.everything = np.ones(logs.episodes)
+
+class Table:
+    """Two states are added: one for all that the logs never leave or do not show, and last the end of an episode."""
+
+    def __init__(self, logs: Dataset, choices: Choices, states: np.ndarray, gamma: float, horizon: int | None) -> None:
+        self.logs, self.gamma, self.horizon = logs, gamma, horizon
+        self.count, width = int(states.max()) + 3, 1
+        self.states, self.cells = states[: logs.steps], states[: logs.steps]
+        if choices.probabilities is not None:
+            width = choices.probabilities.shape[1]
+            self.cells = self.states * width + (logs["actions"] - spaces.bounds(logs.action_space)[0])
+        self.visits = np.bincount(self.cells, minlength=self.count * width).reshape(self.count, width)
+        self.rewards = self._sums(logs["rewards"]) / self.visits.ravel().clip(min=1)
+        self.starts = np.bincount(self.states[logs.offsets[:-1]], minlength=self.count) / logs.episodes
+
+        following, is_known = states[choices.following], has_target(logs)
+        following = np.where(is_known & self.visits.any(1)[following], following, self.count - 2)
+        self.following = np.where(logs["terminateds"], self.count - 1, following)
+        is_used = is_known | (self._sums(is_known) == 0)[self.cells]
+        self.shares = is_used / self._sums(is_used)[self.cells]
+        """Each step's part in what follows its cell."""
+        moves, self.move_of = np.unique(self.cells * self.count + self.following, return_inverse=True)
+        self.sources, self.destinations = np.divmod(moves, self.count)
+        self.chances = np.bincount(self.move_of, self.shares)
+
+        self.usual = self.visits / self.visits.sum(1, keepdims=True).clip(min=1)
+        self.wanted = self.usual
+        if choices.probabilities is not None:  # a callable may answer differently each time
+            chosen = choices.probabilities[: logs.steps]
+            sums = np.stack([np.bincount(self.states, column, self.count) for column in chosen.T], 1)
+            self.wanted = sums / sums.sum(1, keepdims=True).clip(min=_TINY)
+        self._leave_out(self.visits == 0)
+        if gamma == 1 and not horizon:  # where the policy's logged moves only go round, the way out is a gap too
+            self._leave_out((self.visits == 0) | (self._durations() > 0.99 / _TINY)[:, None])
 
     @classmethod
-    def of(cls, logs: Dataset, choices: Choices) -> Self | None:
-        """None unless the actions are Discrete and the states few enough to recur."""
-        if choices.probabilities is None:
+    def of(cls, logs: Dataset, choices: Choices, gamma: float, horizon: int | None) -> Self | None:
+        """None unless the states recur, and the actions are Discrete or the logs' own."""
+        if choices.probabilities is None and choices.samples is not None:
             return None
-        vectors = np.concatenate([leaf.reshape(len(leaf), -1) for leaf in leaves(choices.obs)], axis=1)
-        _, examples, states = np.unique(vectors, return_index=True, return_inverse=True, axis=0)
-        if len(examples) > min(_MOST_STATES, len(states) / 4):
-            return None
-        states = states.ravel()
-        policy = np.zeros((len(examples), choices.probabilities.shape[1]))
-        np.add.at(policy, states, choices.probabilities)  # a callable may answer differently each time
-        return cls(logs, states[choices.rows], states[choices.rows + 1], policy)
+        return None if (states := states_of(choices)) is None else cls(logs, choices, states, gamma, horizon)
 
-    def value(self, counts: np.ndarray, gamma: float, horizon: int | None) -> float:
-        (q,) = deque(self._solutions(counts, gamma, horizon), maxlen=1)
-        return float(counts @ self._v(q)[self.states[self.logs.offsets[:-1]]] / self.logs.episodes)
-
-    def at_steps(self, gamma: float, horizon: int | None) -> np.ndarray:
-        """`Q(s, a)`, `V(s)` and `V(s')` for every logged step, given the time that it has left."""
-        sweeps = _sweeps(gamma, horizon)
-        left = np.minimum(horizon - positions(self.logs), sweeps) if horizon else np.ones(self.logs.steps, int)
-        steps_by_left = np.split(np.argsort(left), np.bincount(left, minlength=sweeps + 1).cumsum()[1:-1])
-        found, v = np.zeros((3, self.logs.steps)), np.zeros(len(self.policy) + 1)
-        for steps, q in zip(steps_by_left, self._solutions(self.everything, gamma, horizon)):
-            later, v = v, self._v(q)
-            found[:, steps] = (
-                q[self.cells[steps]],
-                v[self.states[steps]],
-                (later if horizon else v)[self.following[steps]],
+    def fit(self, is_in_sample: bool = False) -> Fit:
+        """`is_in_sample` says that the policy was fitted to these rewards, and so may have picked the lucky cells."""
+        logs, visits = self.logs, self.visits.ravel()[self.cells]
+        values = self._values(self._v(self.rewards))
+        if self.gamma == 1 and not self.horizon and self.starts @ self._durations() > 1e-3 / _TINY:
+            raise Unsupported("The policy's episodes may never end, which leaves no finite return. Lower --gamma.")
+        # In a state that was visited often, a gap is no accident: the logged policy may have had its reasons.
+        avoided = self.wanted * (self.visits == 0) * (self.visits.sum(1) > 10 * self.visits.shape[1])[:, None]
+        unseen, shunned = self._chance_of(self.gaps), self._chance_of(avoided.sum(1))
+        if unseen > _MOST_UNSEEN or shunned > _MOST_AVOIDED:
+            raise Unsupported(
+                f"In {unseen:.0%} of its episodes the policy takes an action that was never logged in that state, "
+                "or goes where the logs show no way on. It takes logs that try those actions."
             )
-        return found
 
-    def is_endless(self) -> bool:
-        """Whether the policy can get from a start to states that it never leaves."""
-        durations = self._stationary(np.ones(self.policy.size), self._model(self.everything)[1], 1.0)
-        return bool(self._v(durations)[self.states[self.logs.offsets[:-1]]].max() > 1e-3 / _TINY)
+        # Each logged step moves the value by its error, times how often the policy meets its cell, over the visits.
+        use, onward, contrast = np.zeros(self.visits.size), np.zeros(len(self.sources)), np.zeros(self.visits.size)
+        errors, surprises = np.zeros((2, logs.steps))
+        for occupancy, later, steps in self._times(values):
+            after = self._expected(later)
+            use += occupancy
+            onward += occupancy[self.sources] * self.gamma * (later[self.destinations] - after[self.sources])
+            q = self.rewards + self.gamma * after
+            by_state = q.reshape(self.usual.shape)
+            advantages = (by_state - (self.usual * by_state).sum(1, keepdims=True)).ravel()
+            contrast += occupancy * advantages
+            errors[steps] = logs["rewards"][steps] + self.gamma * later[self.following[steps]] - q[self.cells[steps]]
+            surprises[steps] = errors[steps] + advantages[self.cells[steps]]
+        weights = use[self.cells] / visits
+        luck = weights * (logs["rewards"] - self.rewards[self.cells]) + self.shares * onward[self.move_of]
+        # A cell's own mean hides part of its noise. With one visit it hides all, so the state's mean stands in.
+        spread = np.sqrt(visits / (visits - 1).clip(min=1))
+        luck = np.where(visits > 1, spread * luck, contrast[self.cells])
+        errors = np.where(visits > 1, spread * errors, 0) * (self.shares > 0)
 
-    def unseen(self, continuing: np.ndarray) -> float:
-        """How often the policy would take an action whose outcome the logs never show, in the states they reach."""
-        known = np.bincount(self.cells, has_target(self.logs) | ~continuing, self.policy.size) > 0
-        reached = np.append(self.states[self.logs.offsets[:-1]], self.following[continuing])
-        return float(self._v(~known)[reached].mean())
+        starts = values[-1][self.states[logs.offsets[:-1]]]
+        cell_errors = np.sqrt(self._sums(np.square(luck)))
+        if is_in_sample and cell_errors.sum() > 4 * np.linalg.norm(cell_errors):
+            raise Unsupported(IN_SAMPLE)
+        estimate = Estimate(
+            float(starts.mean()),
+            luck + at_starts(logs, starts),
+            leverage(weights, surprises),
+            unseen,
+            optimism=float(cell_errors.sum()) * is_in_sample,
+        )
+        return Fit(estimate, starts, errors)
+
+    def _leave_out(self, is_gap: np.ndarray) -> None:
+        self.gaps = (self.wanted * is_gap).sum(1)
+        self.policy = self.wanted * ~is_gap + self.gaps[:, None] * self.usual
+        self.gaps[-2] = 1
+
+    def _sums(self, values: np.ndarray) -> np.ndarray:
+        return np.bincount(self.cells, values, self.visits.size)
 
     def _v(self, q: np.ndarray) -> np.ndarray:
-        return np.append((self.policy * q.reshape(self.policy.shape)).sum(1), 0)
+        """The unknown state is worth what a logged step is on average."""
+        v = (self.policy * q.reshape(self.policy.shape)).sum(1)
+        v[-2] = self.visits.ravel() @ q / self.logs.steps
+        return v
 
-    def _model(self, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each cell's mean reward, and each move's chance."""
-        weights, size = np.repeat(counts, self.logs.lengths), self.policy.size
-        rewards = np.bincount(self.cells, weights * self.logs["rewards"], size)
-        moves = np.bincount(self.move_of.ravel(), weights * has_target(self.logs))
-        visits, departures = np.bincount(self.cells, weights, size), np.bincount(self.sources, moves, size)
-        return rewards / visits.clip(min=1), moves / departures.clip(min=1)[self.sources]
+    def _occupancy(self, of_states: np.ndarray) -> np.ndarray:
+        return (of_states[:, None] * self.policy + of_states[-2] * self.visits / self.logs.steps).ravel()
 
-    def _backup(self, rewards: np.ndarray, chances: np.ndarray, gamma: float, v: np.ndarray) -> np.ndarray:
-        return rewards + gamma * np.bincount(self.sources, chances * v[self.destinations], self.policy.size)
+    def _expected(self, v: np.ndarray) -> np.ndarray:
+        """Each cell's mean of `v` in the next state."""
+        return np.bincount(self.sources, self.chances * v[self.destinations], self.visits.size)
 
-    def _stationary(self, rewards: np.ndarray, chances: np.ndarray, gamma: float) -> np.ndarray:
-        """Q without a time limit, from `V = r + gamma * P V`."""
-        count, gamma = len(self.policy) + 1, min(gamma, 1 - _TINY)
-        system = np.eye(count)
-        flows = gamma * chances * self.policy.ravel()[self.sources]
-        np.subtract.at(system, (self.sources // self.policy.shape[1], self.destinations), flows)
-        return self._backup(rewards, chances, gamma, np.linalg.solve(system, self._v(rewards)))
+    def _transitions(self) -> np.ndarray:
+        """From state to state, with the discount."""
+        matrix, origins = np.zeros((self.count, self.count)), self.sources // self.visits.shape[1]
+        np.add.at(matrix, (origins, self.destinations), self.chances * self.policy.ravel()[self.sources])
+        np.add.at(matrix[-2], self.destinations, self.chances * self.visits.ravel()[self.sources] / self.logs.steps)
+        return min(self.gamma, 1 - _TINY) * matrix
 
-    def _solutions(self, counts: np.ndarray, gamma: float, horizon: int | None) -> Iterator[np.ndarray]:
-        """Q with 1, 2, ... steps left until more make no difference, or the one Q that holds without a time limit."""
-        rewards, chances = self._model(counts)
-        yield (q := rewards if horizon else self._stationary(rewards, chances, gamma))
-        for _ in range(_sweeps(gamma, horizon) - 1):
-            yield (q := self._backup(rewards, chances, gamma, self._v(q)))
+    def _values(self, rewards: np.ndarray, going_on: np.ndarray | float = 1.0) -> list[np.ndarray]:
+        """V with 0, 1, 2, ... steps left, or the one V that holds without a time limit."""
+        if not self.horizon:
+            return [np.linalg.solve(np.eye(self.count) - (going_on * self._transitions().T).T, rewards)]
+        values = [np.zeros(self.count)]
+        for _ in range(self.horizon):
+            values.append(rewards + going_on * self.gamma * self._v(self._expected(values[-1])))
+        return values
 
+    def _durations(self) -> np.ndarray:
+        return self._values(1.0 * self.visits.any(1))[-1]
 
-def _sweeps(gamma: float, horizon: int | None) -> int:
-    if not horizon or gamma == 0:
-        return 1
-    return horizon if gamma == 1 else min(horizon, 1 + int(np.log(_TINY) / np.log(gamma)))
+    def _chance_of(self, events: np.ndarray) -> float:
+        """The discounted chance of meeting at least one, from their chance in each state."""
+        return float(self.starts @ self._values(events, 1 - events)[-1])
+
+    def _times(self, values: list[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray | slice]]:
+        """For each time: the policy's discounted use of each cell, the next V, and the logged steps."""
+        if not self.horizon:
+            reached = np.linalg.solve(np.eye(self.count) - self._transitions().T, self.starts)
+            yield self._occupancy(reached), values[0], slice(None)
+            return
+        times, reached = positions(self.logs), self.starts
+        by_time = np.split(np.argsort(times), np.bincount(times, minlength=self.horizon).cumsum()[:-1])
+        for steps, later in zip(by_time, values[-2::-1]):
+            yield (occupancy := self._occupancy(reached)), later, steps
+            reached = self.gamma * np.bincount(self.destinations, self.chances * occupancy[self.sources], self.count)

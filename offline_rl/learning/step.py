@@ -27,7 +27,7 @@ from offline_rl.tracing.promises import is_ours, is_promised, is_watched
 
 Resting = tuple[str, ...]
 
-_MEASURE_EVERY = 7  # metrics cost a quarter of a small update; a prime meets every phase of a delayed actor
+_MEASURE_EVERY = 7  # metrics cost a quarter of a small update
 
 
 class Step:
@@ -74,7 +74,9 @@ class Step:
         if self.accelerator is None:
             return self.compute(inputs, resting, measured=True)
         self.calls += 1
-        measured = self.calls <= CALLS_BEFORE_TRACING or self.calls % _MEASURE_EVERY == 0
+        # Of any `delay` updates in a row, one moves the actor.
+        delay = 1 if resting else getattr(self.algorithm.config, "policy_delay", 1)
+        measured = self.calls <= CALLS_BEFORE_TRACING or self.calls % _MEASURE_EVERY < delay
         if self._hook_runs_plain:  # its first call is checked for what it reaches, which takes the real graph
             return self.compute(inputs, resting, measured, defers=self.calls > 1 and not is_watched(self._parts))
         if self._changes_losses and self._draws is None:

@@ -9,7 +9,7 @@ import torch
 import offline_rl
 from offline_rl import Dataset, OfflineRLError
 from offline_rl.estimation import support
-from offline_rl.estimation.endings import endings_of
+from offline_rl.estimation.endings import possible_returns
 from offline_rl.estimation.logged import choices
 from tests.estimation.test_ope import GAMMA, TARGET, logs, steady, truth
 from tests.helpers import cli, cli_json, refused
@@ -30,7 +30,9 @@ def drifting(noise=0.3, steps=600):
         actions[t] = controller(obs[t]) + rng.normal(0, noise)
         obs[t + 1] = obs[t] + actions[t] + rng.normal(0, 0.3)
     columns = {"obs": obs[:-1], "new_obs": obs[1:], "actions": actions, "rewards": -np.abs(obs[1:, 0])}
-    return Dataset.from_arrays(columns | {"truncateds": np.isin(np.arange(steps), [99, 250, steps - 1])})
+    return Dataset.from_arrays(
+        columns | {"truncateds": np.isin(np.arange(steps), [steps // 6, steps * 5 // 12, steps - 1])}
+    )
 
 
 def test_every_estimator_finds_the_value_of_a_callable():
@@ -69,7 +71,7 @@ def test_a_faulty_callable_is_refused(policy, said):
 @pytest.mark.parametrize("noise", [0, 0.3])
 def test_far_actions_are_told_from_those_of_the_logged_controller(noise):
     def share(policy):
-        return support.far_share(data, choices(policy, data, True))
+        return support.far_share(data, choices(policy, data))
 
     data = drifting(noise)
     assert share(controller) < 0.02 and share(lambda obs: obs) > 0.3
@@ -78,17 +80,16 @@ def test_far_actions_are_told_from_those_of_the_logged_controller(noise):
 def test_a_discrete_action_is_far_where_it_is_never_logged():
     data = steady([50] * 10, network=True)
     data = data.with_columns(actions=(data["obs"][:, 0] > 0).astype(int))
-    assert not support.distance_notes(data, choices(lambda obs: int(obs[0] > 0), data, True))
-    assert "lie far" in support.distance_notes(data, choices(lambda obs: int(obs[0] < 0), data, True))[0]
+    assert support.far_share(data, choices(lambda obs: int(obs[0] > 0), data)) == 0
+    assert "lie far" in offline_rl.ope(lambda obs: int(obs[0] < 0), data, estimators=["fqe"])["runs"][0]["reason"]
 
 
-def test_an_impossible_estimate_is_named():
-    def notes(data, **values):
-        return " ".join(support.range_notes(data, endings_of(data), 0.9, values))
-
-    assert not notes(steady([3, 4, 9]), fqe=10, wis=3) and not notes(steady([3, 4, 9], True), fqe=1)
-    assert "fqe arrives at 3, outside the range of 10 to 10" in notes(steady([3, 4, 9]), fqe=3)
-    assert "dr arrives at 2.5, outside the range of 1.9 to 1.9" in notes(steady([2, 2]), dr=2.5)
+def test_the_range_of_possible_returns():
+    assert possible_returns(steady([3, 4, 9]), None, 0.9) == pytest.approx((10, 10))
+    assert possible_returns(steady([2, 2]), 2, 0.9) == pytest.approx((1.9, 1.9))
+    data = steady([3, 4, 9], True)
+    assert possible_returns(data, None, 1.0) == (1, np.inf)
+    assert possible_returns(data.with_columns(rewards=1.0 * data["terminateds"]), None, 1.0) == (0, 1)
 
 
 def test_the_command_ranks_checkpoints_beside_a_controller():
@@ -104,7 +105,7 @@ def test_the_command_ranks_checkpoints_beside_a_controller():
     values = [each["estimates"]["fqe"]["value"] for each in found]
     assert values == sorted(set(values), reverse=True)
     shown = cli(*command)
-    assert "Checkpoint" in shown.stdout and shown.stderr.count("run: With only 3 episodes") <= 1
+    assert "run at step 20, number" in shown.stdout
     assert "a callable has none" in refused("ope", *command[2:])
     loaded = offline_rl.ope([run, run.load_policy()], "logs.parquet", deterministic=True, fqe_updates=20)["runs"]
     assert loaded[0]["estimates"]["fqe"]["value"] == pytest.approx(loaded[1]["estimates"]["fqe"]["value"], rel=1e-3)
@@ -116,14 +117,14 @@ def test_a_run_chooses_by_fqe_and_learns_as_it_would_without(name):
         options = tiny(name, evaluation_interval=0, report_interval=4, **options)
         return offline_rl.Trainer(name, demos="logs.parquet", steps=12, out=out, options=options, resume=resume)
 
-    drifting().save("logs.parquet")
+    drifting(steps=120).save("logs.parquet")
     list(trainer("plain"))
     for _ in trainer("run", select_by="fqe", fqe_updates=30):
         break
     result = cli_json("train", name, "--steps", 12, "--out", "run", "--resume")
     run, plain = offline_rl.Run("run"), offline_rl.Run("plain")
     assert all(map(torch.equal, run.weights("last")["model"].values(), plain.weights("last")["model"].values()))
-    ranked = offline_rl.ope(run, "logs.parquet", checkpoints=True, deterministic=True, fqe_updates=30)["runs"]
+    ranked = offline_rl.ope(run, "logs.parquet", checkpoints=True, fqe_updates=30)["runs"]
     found = {each["checkpoint"]: each["estimates"]["fqe"]["value"] for each in ranked}
     assert {row["steps"]: row["fqe"] for row in run.metrics()} == pytest.approx(found)
     assert result["best_by"] == "fqe" and result["best"]["steps"] == run.steps_of("best") == ranked[0]["checkpoint"]
@@ -133,7 +134,7 @@ def test_a_run_chooses_by_fqe_and_learns_as_it_would_without(name):
 def test_a_run_on_a_gpu_is_judged_too(name):
     options = tiny(name, evaluation_interval=0, report_interval=2, select_by="fqe", fqe_updates=2)
     with contextlib.nullcontext() if torch.cuda.is_available() else pretend_gpus():
-        run = offline_rl.train(name, demos=drifting(), steps=2, out="run", device="cuda", options=options)
+        run = offline_rl.train(name, demos=drifting(steps=120), steps=2, out="run", device="cuda", options=options)
     assert run.best()[1] == "fqe"
 
 

@@ -11,7 +11,7 @@ from offline_rl.core import spaces
 from offline_rl.core.batch import Batch
 from offline_rl.estimation.clipping import log_likelihood
 from offline_rl.estimation.endings import endings_of
-from offline_rl.estimation.ope import ESTIMATORS, estimate
+from offline_rl.estimation.judge import ESTIMATORS, Judge
 from tests.envs import Counter
 from tests.helpers import ROOT, cli, cli_json, refused
 from tests.learners import tiny
@@ -53,7 +53,7 @@ def tabular(policy, observation_space=None):
 
 def estimates(model, data, wanted=None, gamma=GAMMA, deterministic=False):
     torch.manual_seed(0)
-    return estimate(model, data, wanted, gamma, deterministic, fqe_updates=400, seed=0)
+    return Judge(data, gamma, fqe_updates=100)(model, wanted, stochastic=not deterministic)
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
@@ -91,26 +91,26 @@ def test_weights_use_the_new_policys_probability_of_the_logged_action():
         "terminateds": [0, 1, 1],
     }
     data = Dataset.from_arrays(steps | {"action_logp": np.log([0.5, 0.25, 0.5])}, Discrete(3), Discrete(2))
-    found = estimates(tabular(TARGET), data, ["is", "wis"], gamma=0.5)
+    found = estimates(tabular(TARGET), Dataset.concatenate([data] * 4), ["is", "wis"], gamma=0.5)
     first, second = np.array([0.6, 0.6 * 2.8]), 1.4
     assert found["estimates"]["is"]["value"] == pytest.approx((first @ [1, 0.5 * 2] + second * 4) / 2)
     assert found["estimates"]["wis"]["value"] == pytest.approx(
         (0.6 + 1.4 * 4) / 2 + 0.5 * 2 * first[1] / (first[1] + second)
     )
-    assert found["effective_sample_size"] == pytest.approx((first[1] + second) ** 2 / (first[1] ** 2 + second**2))
+    assert found["effective_sample_size"] == pytest.approx(4 * (first[1] + second) ** 2 / (first[1] ** 2 + second**2))
 
 
-def test_the_command_ranks_runs_and_warns_when_the_logs_cannot_support_an_estimate():
-    offline_rl.record("CartPole-v1", episodes=30, out="logs.parquet")
+def test_the_command_ranks_runs_and_withholds_what_the_logs_cannot_support():
+    offline_rl.record("CartPole-v1", "expert", noise=0.7, episodes=100, out="logs.parquet")
     offline_rl.record("CartPole-v1", lambda obs: 0, episodes=5, out="left.parquet")
     for name, demos in (("bad", "left.parquet"), ("good", ROOT / "datasets/cartpole-expert.parquet")):
         offline_rl.train("bc", demos=demos, steps=200, out=name)
-    command = ["ope", "bad", "good", "--demos", "logs.parquet", "--fqe-updates", 400]
+    command = ["ope", "bad", "good", "--demos", "logs.parquet", "--fqe-updates", 200]
     result = cli_json(*command)
-    assert [run["run"] for run in result["runs"]] == ["good", "bad"]
+    assert [(run["rank"], run["run"]) for run in result["runs"]] == [(1, "good"), (2, "bad")]
     assert list(result["runs"][0]["estimates"]) == list(ESTIMATORS)
     shown = cli(*command[:-1], 1)
-    assert "effective sample size is" in shown.stderr and "number 2 by fqe" in shown.stdout
+    assert "The effective sample size is" in shown.stdout and "No figure from is, wis, dr" in shown.stdout
 
 
 @pytest.mark.parametrize("name", ["bc", "td3bc"])
@@ -129,7 +129,9 @@ def test_probabilities_are_never_invented(name, memory):
     (run,) = cli_json(*command, "logs.jsonl")["runs"]
     assert list(run["estimates"]) == ["fqe"] and "action_logp" in run["warnings"][0]
     assert "action_logp" in refused(*command, "logs.jsonl", "--estimator", "wis")
-    assert len(cli_json(*command, "random.jsonl")["runs"][0]["estimates"]) == (4 if name == "bc" else 1)
+    assert list(cli_json(*command, "random.jsonl")["runs"][0]["estimates"]) == ["fqe"]
+    drawn = cli_json(*command, "random.jsonl", "--stochastic")["runs"][0]["estimates"]
+    assert len(drawn) == (4 if name == "bc" else 1)
 
 
 def steady(lengths, terminated=False, network=False, **columns):
@@ -181,20 +183,21 @@ def test_one_episode_shows_the_time_limit_of_a_registered_environment():
 def test_a_process_goes_on_after_outages(network):
     found = estimates(coin(), steady(STRETCHES, network=network), gamma=0.99)
     assert [values(found)[name] for name in ("fqe", "dr")] == pytest.approx([100, 100], rel=0.03)
-    assert values(found)["is"] < 10 and "missing from is, wis, logged_value" in found["warnings"][-1]
+    assert values(found)["is"] is None and "cut short" in found["estimates"]["wis"]["reason"]
+    assert found["estimates"]["fqe"]["gain"] == pytest.approx(0, abs=1) and not found["warnings"]
 
 
 @pytest.mark.parametrize("network", [False, True])
 def test_unfinished_episodes_go_on_to_the_time_limit(network):
     found = estimates(coin(), steady([8] * 40 + [3] * 15 + [5] * 10, network=network), gamma=1.0)
     assert [values(found)[name] for name in ("fqe", "dr")] == pytest.approx([8, 8], rel=0.05)
-    assert "25 of 65 episodes are cut short, before the time limit of 8" in found["warnings"][-1]
+    assert "25 of 65 episodes are cut short" in found["estimates"]["is"]["reason"]
 
 
 @pytest.mark.parametrize("network", [False, True])
 def test_an_endless_return_is_counted_as_far_as_the_logs_go(network):
     found = estimates(coin(), steady(STRETCHES, network=network), ["fqe"], gamma=1.0)
-    assert values(found)["fqe"] == pytest.approx(11, rel=0.05) and "may never end" in found["warnings"][0]
+    assert values(found)["fqe"] == pytest.approx(11, rel=0.05) and "count 11 steps" in found["warnings"][0]
 
 
 def test_a_time_limit_beyond_the_discounts_reach_is_a_cut_like_any_other():
@@ -208,14 +211,24 @@ def test_one_cut_episode_does_not_shorten_the_others():
     assert values(found)["fqe"] == pytest.approx(3.5, rel=0.02)
 
 
-def test_doubtful_logs_and_settings_are_named():
-    def warnings(data, wanted, gamma=GAMMA):
-        return " ".join(estimates(coin(), data, wanted, gamma)["warnings"])
+def test_wrong_probabilities_give_no_figure():
+    found = estimates(coin(), steady([5] * 30, action_logp=np.full(150, np.log(0.9))), ["is"])["estimates"]["is"]
+    assert found["value"] is None and "ratios average 0.556" in found["reason"]
+    assert "action_prob" in estimates(coin(), steady([5] * 30, action_logp=np.full(150, 0.5)))["warnings"][0]
 
-    assert "terminate after exactly 5 steps" in warnings(steady([5] * 30, True), ["fqe"])
-    assert "--fqe-updates to 600" in warnings(steady([60] * 3, network=True), ["fqe"], gamma=0.99)
-    assert "ratios average 0.556" in warnings(steady([5] * 30, action_logp=np.full(150, np.log(0.9))), ["is"])
-    assert "lack the log" in warnings(steady([5] * 30, action_logp=np.full(150, 0.5)), None)
+
+@pytest.mark.parametrize("network", [False, True])
+def test_an_end_by_the_clock_is_counted_to_the_step(network):
+    """Only the fifth and last step pays, which the observation does not show."""
+    data = steady([5] * 200, True, network)
+    found = estimates(coin(), data.with_columns(rewards=1.0 * data["terminateds"]), ["fqe"], gamma=0.5)
+    assert values(found)["fqe"] == pytest.approx(0.5**4, abs=0.02 if network else 1e-6)
+
+
+def test_few_updates_still_reach_distant_rewards():
+    data = steady([60] * 30, network=True, actions=np.random.default_rng(1).integers(2, size=1800))
+    found = Judge(data.with_columns(rewards=1.0 * data["actions"]), 0.99, fqe_updates=1)(lambda obs: 1, ["fqe"])
+    assert values(found)["fqe"] == pytest.approx((1 - 0.99**60) / 0.01, rel=0.05)
 
 
 def gaussian(space, kind="gaussian"):
@@ -242,16 +255,16 @@ def test_likelihoods_are_those_of_clipped_and_rounded_draws(kind):
 
 
 @pytest.mark.parametrize("kind", ["gaussian", "mixture"])
-def test_importance_sampling_is_right_for_rounded_actions_and_warns_of_clipped_ones(kind):
+def test_importance_sampling_is_right_for_rounded_actions_and_withheld_for_clipped_ones(kind):
     rng, gears, force = np.random.default_rng(0), Box(0, 3, (1,), np.int64), Box(-1, 1, (1,))
     data = with_actions(gears, rng.integers(4, size=(1000, 1)), np.full(1000, np.log(0.25)))
     found = estimates(gaussian(gears, kind), data, ["is"], gamma=1.0)
     assert values(found)["is"] == pytest.approx(2, rel=0.05) and not found["warnings"]
 
-    actions = rng.uniform(-1, 1, (200, 1)).astype(np.float32)
+    actions = rng.uniform(-1, 1, (600, 1)).astype(np.float32)
     for logged, said in ((actions, "actions are clipped"), ((2 * actions).clip(-1, 1), "lie on a bound")):
-        data = with_actions(force, logged, np.full(200, np.log(0.5)))
-        assert said in estimates(gaussian(force, kind), data, ["is"])["warnings"][0]
+        data = with_actions(force, logged, np.full(600, np.log(0.5)))
+        assert said in estimates(gaussian(force, kind), data, ["is"])["estimates"]["is"]["reason"]
 
 
 def test_memory_follows_the_steps():
