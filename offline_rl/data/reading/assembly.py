@@ -149,10 +149,12 @@ class Assembler:
         if not self.held:
             return
         batch, self.held = layout.join(self.held), []
-        order, offsets = group(batch, bool(batch[_HAS_T].all()))
+        is_checked = self.has_foreign_rows and not self.reading.assumes("as-is")
+        order, offsets = group(
+            batch, bool(batch[_HAS_T].all()), is_checked and "eps_id" in self.reading.options.columns
+        )
         found = EpisodeSet(batch if order is None else batch.rows(order), offsets, self.header)
         del batch
-        is_checked = self.has_foreign_rows and not self.reading.assumes("as-is")
         if is_checked and not self.resets_in_last_steps and not self.reading.lists_failed_checks:  # those report it
             self.resets_in_last_steps = endings.resets_within_last_steps(found)
         if not final:

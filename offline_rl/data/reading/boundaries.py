@@ -116,7 +116,7 @@ class Segmenter:
         return starts | (position % horizon == 0)
 
 
-def group(batch: Batch, has_t: bool) -> tuple[np.ndarray | None, np.ndarray]:
+def group(batch: Batch, has_t: bool, ids_may_name_units: bool) -> tuple[np.ndarray | None, np.ndarray]:
     """The order that brings each episode's rows together, or None if they are so already, and the offsets."""
     keys = _keys(batch)
     t, file = batch["t"].astype(np.int64, copy=False), batch[FILE]
@@ -143,7 +143,10 @@ def group(batch: Batch, has_t: bool) -> tuple[np.ndarray | None, np.ndarray]:
         evidence = batch["has_new_obs"][rows[i]] and continues(batch, rows[i : i + 1], following[i : i + 1])[0]
         if may_end[i]:
             adjacent = following[i] == rows[i] + 1 and not crossing[i]
-            joined[i] = evidence or (adjacent and not batch["has_new_obs"][rows[i]])
+            # Some logs flag every step at the goal. But a machine's id stays the same over many episodes.
+            stays_flagged = batch["terminateds"][following[i]] or batch["truncateds"][following[i]]
+            goes_on = adjacent and not batch["has_new_obs"][rows[i]] and (stays_flagged or not ids_may_name_units)
+            joined[i] = evidence or goes_on
         else:
             joined[i] = evidence or (has_t and t[following[i]] == t[rows[i]] + 1)
     offsets = np.flatnonzero(np.concatenate([[True], ~(same_key & joined), [True]]))

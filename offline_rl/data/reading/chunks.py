@@ -91,7 +91,10 @@ def assemble(
             continue
         if units.are_normalized(chunk.dataset.batch, chunk.normalizer, place):
             chunk.dataset = in_env_units(chunk.dataset)
-        chunk.dataset.header = dataclasses.replace(chunk.dataset.header, env_id=name)
+        header = chunk.dataset.header
+        stale = ("env_args", "env_wrappers") if header.env_id != name else ()  # they describe another environment
+        metadata = {key: value for key, value in header.metadata.items() if key not in stale}
+        chunk.dataset.header = dataclasses.replace(header, env_id=name, metadata=metadata)
         yield chunk
 
 

@@ -9,13 +9,15 @@ from offline_rl.data.checks import layouts
 from offline_rl.data.episode_set import EpisodeSet, continues, ends
 from offline_rl.data.read_options import Place, Reading
 
-_UNIT = re.compile(
-    r"((env|environment|worker|unit|machine|tank|device|robot|asset|patient|subject|vehicle|reactor|seed|run)"
-    r"_?(id|index|idx|num|number|no|name)?|id)"
+UNIT_TITLE = re.compile(
+    "(env|environment|worker|unit|machine|tank|vessel|reactor|device|robot|vehicle|asset|plant|site|building|patient"
+    "|subject|seed|run)_?(id|index|idx|num|number|no|name)?|id"
 )
 _CYCLE = re.compile("time|date|minute|hour|day|week|month|season|shift|phase|period|step")
-_CLOCK = re.compile(r"(source_t|ts|clock|date|((date|sim|wall|unix|elapsed)_?)?time|(time_?)?stamp)(_?\(?[mun]?s\)?)?")
-_STAMP = re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d{2,4}|\d\d?:\d\d:\d\d")
+_CLOCK = re.compile(
+    r"(source_t|ts|clock|date|((date|sim|wall|unix|elapsed)_?)?time|(.*time_?)?stamp)(_?[(\[]?([mun]?s|sec|utc)[)\]]?)?"
+)
+_STAMP = re.compile(r"\d{4}([-/.]\d\d?){2}|(\d\d?[-/.]){2}\d{2,4}\b|.{0,20}\d{4}.{0,20}\d:\d\d")
 _SAMPLE = 2000
 
 
@@ -28,23 +30,21 @@ def check_order(found: EpisodeSet, has_ids: bool, place: Place, reading: Reading
     clocks = {name: column for name, column in columns.items() if _is_clock(name, column)}
     labels = {name: column for name, column in columns.items() if _may_name_units(name, column)}
     if not (clocks or labels) or not (rows := _paired_by_position(found)).size:
-        return None
+        return
     for name, column in labels.items():
         changes = rows[(column[1:] != column[:-1])[rows]]
-        is_named = bool(_UNIT.fullmatch(column_names.simplified(name)))
-        if len(changes) > len(rows) / 4 and _take_turns(found, column[:_SAMPLE], is_named):
-            key = "agent_index" if has_ids else "eps_id"
-            return reading.refuse(layouts.SEVERAL_UNITS, place, column=name, key=key)
-        if 0 < len(changes) <= len(rows) / 4 and _in_blocks(found, column, changes):
+        is_named = bool(UNIT_TITLE.fullmatch(column_names.simplified(name)))
+        if len(changes) > len(rows) / 4:
+            are_units = _take_turns(found, column[:_SAMPLE], is_named)
+        elif are_units := len(changes) > 0 and _in_blocks(found, column, changes):
             restarts = any((_directions(clock, changes[:_SAMPLE]) < 0).all() for clock in clocks.values())
-            if is_named or restarts or _leaps_at(found, changes, rows):
-                key = "agent_index" if has_ids else "eps_id"
-                return reading.refuse(layouts.SEVERAL_UNITS, place, column=name, key=key)
+            are_units = is_named or restarts or _leaps_at(found, changes, rows)
+        if are_units:
+            reading.refuse(layouts.SEVERAL_UNITS, place, column=name, key="agent_index" if has_ids else "eps_id")
     for name, clock in clocks.items() if not reading.options.time else ():
         directions = _directions(clock, rows[:_SAMPLE])
         if (falls := (directions < 0).sum()) > 1 and falls > np.count_nonzero(directions) / 4:
-            return reading.refuse(layouts.BACKWARDS, place, column=name.removeprefix("source_"))
-    return None
+            reading.refuse(layouts.BACKWARDS, place, column=name.removeprefix("source_"))
 
 
 def _paired_by_position(found: EpisodeSet) -> np.ndarray:
@@ -58,9 +58,9 @@ def _paired_by_position(found: EpisodeSet) -> np.ndarray:
 
 
 def _is_clock(name: str, column: np.ndarray) -> bool:
-    if column.dtype.kind in "iuf":
-        return bool(_CLOCK.fullmatch(column_names.simplified(name)))
-    return bool(_STAMP.match(str(column[0])))
+    if _CLOCK.fullmatch(column_names.simplified(name)):
+        return True
+    return column.dtype.kind in "OM" and not isinstance(column[0], dict) and bool(_STAMP.match(str(column[0])))
 
 
 def _directions(clock: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -78,7 +78,7 @@ def _directions(clock: np.ndarray, rows: np.ndarray) -> np.ndarray:
 
 def _may_name_units(name: str, column: np.ndarray) -> bool:
     name = column_names.simplified(name)
-    if _UNIT.fullmatch(name):
+    if UNIT_TITLE.fullmatch(name):
         return bool((column == column).all())
     return (column.dtype.kind in "iu" or isinstance(column[0], str)) and not _CYCLE.search(name)
 
