@@ -2,15 +2,15 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
 import pyarrow as pa
 from gymnasium.spaces import Space
 
 from offline_rl.core.batch import Tree
-from offline_rl.data import header, layout
-from offline_rl.data.episode_set import EpisodeSet
+from offline_rl.data import duplicates, header, layout
+from offline_rl.data.episode_set import EpisodeSet, choose_episodes
 from offline_rl.data.formats.arrow import to_table
 from offline_rl.data.header import Header
 from offline_rl.data.read_options import ReadKeywords
@@ -54,6 +54,13 @@ class Dataset(EpisodeSet):
     def from_pandas(frame: "pd.DataFrame", **options: Unpack[ReadKeywords]) -> "Dataset":
         """From a frame of steps. Takes the options of `load`."""
         return Dataset.of(in_memory.from_pandas(frame, options))
+
+    def split(self, fraction: float, seed: int = 0) -> tuple[Self, Self]:
+        """The remaining episodes, and a random `fraction` of them. Neither part is empty, and copies stay together."""
+        originals = duplicates.originals([self])
+        held_out = choose_episodes(originals.max() + 1, fraction, seed)[originals]
+        whole = self.with_spaces(self.observation_space, self.action_space)  # so that both parts agree on them
+        return whole.select(~held_out), whole.select(held_out)
 
     def to_arrays(self) -> dict[str, Tree]:
         return dict(self.batch)

@@ -117,12 +117,6 @@ class EpisodeSet:
         offsets = np.append(0, self.lengths[episodes].cumsum())
         return type(self)(self.batch.rows(self.rows_of(episodes)), offsets, self.header)
 
-    def split(self, fraction: float, seed: int = 0) -> tuple[Self, Self]:
-        """The remaining episodes, and a random `fraction` of them. Each part gets at least one."""
-        held_out = choose_episodes(self.episodes, fraction, seed)
-        whole = self.with_spaces(self.observation_space, self.action_space)  # so that both parts agree on them
-        return whole.select(~held_out), whole.select(held_out)
-
     def with_columns(self, **columns: Tree) -> Self:
         """A dataset with these columns added or replaced."""
         batch = Batch(self.batch, **as_column(columns))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from offline_rl.core.batch import Batch, leaves, take, tree_map
+from offline_rl.core.batch import Batch, Tree, leaves, take, tree_map
 from offline_rl.data import motion
 from offline_rl.data.checks import layouts
 from offline_rl.data.episode_set import EpisodeSet, only_rows
@@ -70,10 +70,10 @@ class DummyStarts:
             self.episodes, self.others = self.episodes + found.episodes, self.others + found.steps - found.episodes
             self.blank_others += int(blank.sum()) - found.episodes
             seconds = first[found.lengths > 1] + 1
-            if is_real:  # a person or a smooth path starts at rest
-                sizes = motion.Ruler(motion.entries(found["actions"])).mean(motion.entries(found["actions"], seconds))
+            if is_real:
+                blank[seconds] |= _rise_gently(found["actions"], seconds)
                 self.errors += _errors_of_pairings(found)
-            self.blank_seconds += int((blank[seconds] | (is_real and sizes < 0.3)).sum())
+            self.blank_seconds += int(blank[seconds].sum())  # as when a person or a smooth path starts at rest
 
     def check(self, place: Place) -> None:
         rate = (self.blank_others + 1) / (self.others + 1)
@@ -81,6 +81,14 @@ class DummyStarts:
         is_rest = 2 * self.blank_seconds > self.episodes or as_paired < 0.7 * moved_back
         if self.possible and rate**self.episodes < 0.01 and (not is_rest or moved_back < 0.1 * as_paired):
             self.reading.refuse(layouts.DUMMY_ACTIONS, place)
+
+
+def _rise_gently(actions: Tree, seconds: np.ndarray) -> np.ndarray:
+    """Which of these rows hold a small action, or one within the usual change of actions that change slowly."""
+    sample = motion.entries(actions)
+    ruler = motion.Ruler(sample)
+    change = ruler.mean(np.diff(sample, axis=0)).mean() if len(sample) > 1 else 0
+    return ruler.mean(motion.entries(actions, seconds)) < max(0.3, 3 * change if change < 0.35 else 0)
 
 
 def _errors_of_pairings(found: EpisodeSet) -> np.ndarray:

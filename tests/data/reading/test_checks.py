@@ -125,7 +125,7 @@ def test_a_game_of_one_length_terminates(sign, rng):
 def test_a_terminal_flag_that_is_set_at_every_timeout(rng):
     last = last_rows([40] * 5)
     path = saved(obs=walks([40] * 5, rng), actions=rng.normal(size=(200, 1)), terminals=last, timeouts=last)
-    with pytest.raises(DataError, match="time limit.*--map dones="):
+    with pytest.raises(DataError, match=r"time limit.*--map dones="):
         offline_rl.load(path)
     assert ends(offline_rl.load(path, columns={"dones": "terminals"})) == (0, 5)
 
@@ -257,8 +257,9 @@ def test_map_on_our_own_files_takes_the_next_observation_along(path):
     with warnings.catch_warnings(action="ignore"):  # HDF5 holds no spaces
         offline_rl.convert("own.parquet", path)
     whole = offline_rl.load(path)
-    pose = offline_rl.load(path, columns={"obs": "obs/arm/pose"})
-    both = offline_rl.load(path, columns={"obs": "obs.arm.grip,obs.goal"})
+    obs = "observations" if path == "a.hdf5" else "obs"
+    pose = offline_rl.load(path, columns={"obs": f"{obs}/arm/pose"})
+    both = offline_rl.load(path, columns={"obs": f"{obs}.arm.grip,{obs}.goal"})
     for name in ("obs", "new_obs"):
         assert_same(pose[name], whole[name]["arm"]["pose"])
         assert_same(both[name], np.column_stack([whole[name]["arm"]["grip"], whole[name]["goal"]]))
@@ -310,7 +311,7 @@ def test_whole_set_points_are_not_taken_for_choices(kind, rng):
 def test_a_reward_left_blank_on_each_reset_row(rng):
     table = pd.DataFrame({"episode": np.arange(12) // 4, "obs": rng.random(12), "action": rng.random(12)})
     table.assign(reward=np.where(np.arange(12) % 4, 1.0, np.nan)).to_parquet("a.parquet")
-    with pytest.raises(DataError, match="Only the first rows.*--assume previous-action"):
+    with pytest.raises(DataError, match=r"Only the first rows.*--assume previous-action"):
         offline_rl.load("a.parquet")
     assert offline_rl.load("a.parquet", assume="previous-action").returns.tolist() == [3, 3, 3]
 
@@ -325,6 +326,12 @@ def test_episodes_are_unfinished_only_where_the_file_has_end_flags(rng):
     steps = {"obs": rng.random(6), "actions": rng.random(6), "episode": [0, 0, 0, 1, 1, 1]}
     assert offline_rl.validate(saved(**steps))["valid"]
     assert offline_rl.validate(saved(**steps, done=np.arange(6) == 2))["counts"] == {"missing end": 1}
+
+
+def test_copies_of_an_episode_stay_on_one_side_of_a_split(rng):
+    once = Dataset.from_arrays({"obs": rng.random(60), "actions": rng.random(60), "episode": np.arange(60) // 3})
+    rest, held_out = Dataset.concatenate([once, once]).split(0.25)
+    assert held_out.episodes == 10 and set(rest["obs"].ravel()).isdisjoint(held_out["obs"].ravel())
 
 
 def test_the_manual_lists_every_check():

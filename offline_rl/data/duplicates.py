@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from offline_rl.core.batch import leaves
+from offline_rl.data import motion
 from offline_rl.data.episode_set import EpisodeSet
 
 _COMPARED_AS = {"f": np.float32, "i": np.int64}  # whichever format each copy came through
@@ -29,4 +30,4 @@ def originals(datasets: Iterable[EpisodeSet]) -> np.ndarray:
 
 def has_few_states(dataset: EpisodeSet) -> bool:
     """Then, as in a grid world, equal episodes are to be expected."""
-    return not any(leaf.dtype.kind == "f" or leaf.ndim > 2 for leaf in leaves(dataset["obs"]))
+    return not motion.is_real(dataset["obs"])
