@@ -9,6 +9,7 @@ import torch
 from gymnasium.spaces import Box, Discrete
 from torch import nn
 
+from offline_rl.core.batch import Batch
 from offline_rl.models.heads import BoxHead, CategoricalHead, GaussianHead, SquashedHead
 from offline_rl.models.model import Model
 from offline_rl.tracing.acceleration import Accelerator
@@ -52,6 +53,7 @@ class NumpyActor:
 
     def __init__(self, model: Model) -> None:
         self.head, standardize = model.head.parts[0], model.preprocess.parts[0]
+        self.model, self.input_angles, self.action_angles = model, standardize.angles, model.action_angles[0]
         self.shift, self.scale, self.limit = (_view(standardize.get_buffer(x)) for x in ("shift", "scale", "limit"))
         output = self.head.logits if isinstance(self.head, CategoricalHead) else self.head.mean
         self.encoder = None if model.has_builtin_networks else model.actor.encoder
@@ -70,8 +72,16 @@ class NumpyActor:
         self.start = int(model.action_space.start) if isinstance(model.action_space, Discrete) else None
 
     def __call__(self, obs: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
-        """Actions sampled with `rng`, or without it the modes."""
-        x = (obs.astype(np.float32, copy=False) - self.shift) * self.scale
+        """Actions sampled with `rng`, or without it the modes. Angles are rare enough to be left to torch."""
+        obs = obs.astype(np.float32, copy=False)
+        actions = self._actions(_view(self.input_angles(torch.tensor(obs))) if self.input_angles else obs, rng)
+        if not self.action_angles:
+            return actions
+        bearings = self.model.bearings(Batch(obs=torch.tensor(obs)))
+        return _view(self.action_angles.inverse(torch.from_numpy(actions), bearings))
+
+    def _actions(self, obs: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
+        x = (obs - self.shift) * self.scale
         x = np.minimum(np.maximum(x, -self.limit), self.limit)
         x = (
             x.reshape(len(obs), -1)

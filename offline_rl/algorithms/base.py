@@ -21,6 +21,7 @@ from offline_rl.models.config import ModelConfig, replaced_part
 from offline_rl.models.imitation import ImitationTerm
 from offline_rl.models.model import Losses, Model
 from offline_rl.models.targets import Targets
+from offline_rl.readers.demonstrations import sample
 from offline_rl.readers.steps import BatchShape
 
 Weights = Mapping[str, Mapping[str, Tensor]]
@@ -140,9 +141,7 @@ class Algorithm(nn.Module, Trainable):
     def fit_model(cls, config: Any, model: Model, demos: Demos, is_new: bool) -> None:
         """Scale a model to the data. That stays fixed: moving it would shift the inputs under a clone."""
         if is_new:
-            model.head.fit(demos["actions"])
-            if config.model.normalize_observations:
-                model.preprocess.update(demos["obs"])
+            model.fit(sample(demos))
 
     @classmethod
     def pretraining(cls, config: Any, model: Model) -> "tuple[Algorithm, int] | None":

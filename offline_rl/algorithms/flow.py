@@ -22,7 +22,7 @@ from offline_rl.algorithms.config import AlgorithmConfig, Task
 from offline_rl.core.batch import Batch
 from offline_rl.core.spaces import Simplex
 from offline_rl.data.dataset import Dataset
-from offline_rl.data.demos import Demos
+from offline_rl.data.demos import Demos, unbroken
 from offline_rl.models.config import ChunksConfig, ModelConfig
 from offline_rl.models.model import Model
 from offline_rl.models.targets import Targets
@@ -82,14 +82,15 @@ class Flow(Algorithm):
 
     @classmethod
     def fit_model(cls, config: FlowConfig, model: Model, demos: Demos, is_new: bool) -> None:
-        if is_new and config.model.normalize_observations:
-            model.preprocess.update(demos["obs"])
+        super().fit_model(config, model, demos, is_new)
         if not model.head.chosen_length:
-            episodes = sample(demos)
+            episodes = unbroken(sample(demos))
             vectors = torch.cat(
                 [torch.zeros(episodes.steps, 0), *model.preprocess.vectors(to_tensors(episodes["obs"]))], 1
             )
             model.head.fit(*_windows(model, vectors, episodes), periods_of(vectors, episodes.offsets))
+            if angles := model.action_angles[0]:
+                episodes = episodes.with_columns(actions=angles(to_tensors(episodes["actions"])).numpy())
             model.head.chosen_length.fill_(steady_steps(episodes, max(config.model.chunks.length // 2, 1)))
 
     @property
@@ -160,8 +161,13 @@ def periods_of(vectors: torch.Tensor, offsets: np.ndarray) -> torch.Tensor:
 def _windows(model: Model, vectors: torch.Tensor, episodes: Dataset) -> tuple[torch.Tensor, torch.Tensor]:
     """A sample of the vectors that the head sees, and of the chunks that go with them."""
     steps = episodic_steps(Batch(obs=vectors, actions=episodes["actions"]), episodes.offsets[:-1], torch.device("cpu"))
-    batch = steps.batch(np.arange(0, episodes.steps, -(-episodes.steps // _WINDOWS_TO_FIT)), model.batch_shape())
+    rows = np.arange(0, episodes.steps, -(-episodes.steps // _WINDOWS_TO_FIT))
+    batch = steps.batch(rows, model.batch_shape())
     frames, chunks = (
-        [batch[now][:, None], batch[other]] for now, other in (("obs", "past_obs"), ("actions", "future_actions"))
+        torch.cat([batch[now][:, None], batch[other]], 1)
+        for now, other in (("obs", "past_obs"), ("actions", "future_actions"))
     )
-    return torch.cat(frames, 1), torch.cat(chunks, 1)
+    if angles := model.action_angles[0]:
+        bearings = model.bearings(Batch(obs=to_tensors(episodes["obs"])))
+        chunks = angles.continuous(angles(chunks, None if bearings is None else bearings[rows, None]))
+    return frames, chunks

@@ -25,7 +25,7 @@ from offline_rl.core.batch import Batch, take
 from offline_rl.core.options import Fraction
 from offline_rl.core.returns import discounted_sums
 from offline_rl.data.dataset import Dataset
-from offline_rl.data.demos import Demos
+from offline_rl.data.demos import Demos, unbroken
 from offline_rl.models.model import Model
 from offline_rl.readers.demonstrations import sample
 
@@ -77,7 +77,7 @@ class MARWIL(Cloning):
 
     def fit(self, demos: Demos) -> None:
         """V is learned in units of a typical return, as a network starts near 1."""
-        returns = self.prepare(sample(demos))["returns"]
+        returns = self.prepare(unbroken(sample(demos)))["returns"]
         self.value_scale.fill_(float(np.sqrt(np.mean(returns.astype(float) ** 2))) or 1.0)
 
     def prepare(self, episodes: Dataset) -> Dataset:
@@ -85,7 +85,8 @@ class MARWIL(Cloning):
         last = np.repeat(episodes.offsets[1:] - 1, episodes.lengths)
         steps_left, gamma = last - np.arange(episodes.steps) + 1, self.config.gamma
         returns = discounted_sums(episodes["rewards"], gamma * (steps_left > 1))
-        open_ended = ~episodes["terminateds"] & episodes.batch.get("has_new_obs", True)
+        # Before a gap the episode goes on, and its last observation stands in for the unknown next one.
+        open_ended = ~episodes["terminateds"] & (episodes.batch.get("has_new_obs", True) | ~episodes["truncateds"])
         return episodes.with_columns(
             returns=returns,
             final_obs=take(episodes["new_obs"], last),

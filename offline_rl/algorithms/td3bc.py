@@ -13,13 +13,8 @@ from pydantic import NonNegativeFloat, PositiveFloat
 
 from offline_rl.algorithms.base import Objective
 from offline_rl.algorithms.config import Task
-from offline_rl.algorithms.families.q_learning import (
-    QLearning,
-    at_successors,
-    defaults_for_logs,
-    has_sparse_rewards,
-    successors,
-)
+from offline_rl.algorithms.edges import has_distant_outcomes
+from offline_rl.algorithms.families.q_learning import QLearning, at_successors, defaults_for_logs, successors
 from offline_rl.algorithms.losses import action_distance
 from offline_rl.algorithms.sources import RewardedLogsConfig
 from offline_rl.algorithms.td3 import SmoothingConfig, greedy_loss, target_actions
@@ -46,7 +41,7 @@ class TD3BC(QLearning):
             "policy_delay": 2,
             "critic_layer_norm": True,
         }
-        if not _has_distant_outcomes(task):  # a window would only blur what one action does with those after it
+        if not has_distant_outcomes(task):  # a window would only blur what one action does with those after it
             own["n_step"] = 1
         return super().defaults(task) | defaults_for_logs(task) | own
 
@@ -57,13 +52,14 @@ class TD3BC(QLearning):
         return episodes.with_columns(next_actions=episodes["actions"][ahead % episodes.steps], has_next_action=known)
 
     def losses(self, batch: Batch, wanted: Collection[str] = ("policy", "value")) -> Objective:
-        config, scale = self.config, self.critic.scale
+        config, scale, nearest = self.config, self.critic.scale, self.model.action_angles[0].nearest
         with torch.no_grad():
             following = successors(batch)
             next_actions = target_actions(self, following, config)
             targets = self.bootstrapped(batch, self.target_values(following, next_actions))
             if config.critic_penalty:
-                distance = action_distance(at_successors(batch, next_actions), batch["next_actions"], scale.half_range)
+                chosen = at_successors(batch, next_actions)
+                distance = action_distance(chosen, nearest(batch["next_actions"], chosen), scale.half_range)
                 targets = targets - batch["discounts"] * config.critic_penalty * distance * batch["has_next_action"]
         features = self.critic.features(batch)
         q = self.critic(features, batch["actions"])
@@ -72,14 +68,9 @@ class TD3BC(QLearning):
 
         if "policy" in wanted:
             actions = self.model.distribution(batch).mode()
-            cloning_error = batch.mean(action_distance(actions, batch["actions"], scale.half_range))
+            cloning_error = batch.mean(action_distance(actions, nearest(batch["actions"], actions), scale.half_range))
             losses["policy"] = (
                 config.alpha * greedy_loss(self, batch, features, actions, normalize=True) + cloning_error
             )
             metrics |= {"actor_loss": losses["policy"], "imitation_loss": cloning_error}
         return Objective(losses, metrics)
-
-
-def _has_distant_outcomes(task: Task) -> bool:
-    """A plant's logs have none: nothing ends, and the rewards tell at every step how things stand."""
-    return has_sparse_rewards(task) or (task.demos is not None and bool(task.demos["terminateds"].any()))

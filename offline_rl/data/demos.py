@@ -16,10 +16,11 @@ from offline_rl.core.names import Names
 from offline_rl.data import layout
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.episode_set import DistinctIds, aligned, in_one_order
-from offline_rl.data.loading import Sources, Stream, datasets_of, listed, source_names, with_defaults
+from offline_rl.data.loading import Sources, Stream, datasets_of, listed, options_of, source_names, with_defaults
 from offline_rl.data.read_options import Limits
 from offline_rl.data.reading.chunks import joined
 from offline_rl.data.reading.fitting import fit, with_obs_keys
+from offline_rl.data.spikes import without_spikes
 from offline_rl.data.spool import Spool
 
 Demos: TypeAlias = Dataset | Spool
@@ -30,6 +31,10 @@ def gather(
     both: tuple[Space, Space] | None = None,
     obs_keys: Sequence[str] = (),
     names: Names | None = None,
+    *,
+    checks_units: bool = False,
+    needs_rewards: bool = False,
+    removes_spikes: bool = False,
 ) -> Demos:
     """`both` is an observation space and an action space, and `names` are a run's. Datasets in memory stay there."""
     if isinstance(sources, Spool):
@@ -43,14 +48,36 @@ def gather(
         parts = [with_defaults(part, {"observes_cameras": False}) for part in parts]
     # Spaces go by position, so the columns have to be in order before they are fitted to them.
     sets = _in_one_order([_aligned(part, names or Names()) for part in parts])
-    fitted = [_fitted(chunks, part, both, obs_keys) for chunks, part in zip(sets, parts)]
-    chunks, held, size = _agreeing_on_rewards(fitted), [], 0
+    fitted = [
+        _fitted(chunks, part, both, obs_keys, checks_units and not is_taken_as_is(part))
+        for chunks, part in zip(sets, parts)
+    ]
+
+    def finished(data: Dataset, is_whole: bool = False) -> Dataset:
+        if removes_spikes:
+            data = without_spikes(data, unbroken(data).offsets[:-1], fits_bounds=is_whole and both is None)
+        return _clipped(data)
+
+    chunks, held, size = _agreeing_on_rewards(fitted, parts, needs_rewards), [], 0
     for chunk in chunks:
         held.append(chunk)
         if (size := size + layout.size_in_bytes(chunk.batch)) > budget and not in_memory:
             emptied = (held.pop(0) for _ in range(len(held)))
-            return Spool(map(DistinctIds(), itertools.chain(emptied, chunks)), budget)
-    return joined(held, source_names(sources))
+            return Spool(map(DistinctIds(), map(finished, itertools.chain(emptied, chunks))), budget)
+    return finished(joined(held, source_names(sources)), is_whole=True)
+
+
+def is_taken_as_is(sources: Sources) -> bool:
+    return all("as-is" in options_of(source).get("assume", ()) for source in listed(sources))
+
+
+def unbroken(data: Dataset) -> Dataset:
+    """With episodes cut where `t` skips steps. One that is numbered in larger strides throughout skips none."""
+    strides = np.diff(data["t"].astype(np.float64), prepend=-np.inf)
+    strides[data.offsets[:-1]] = np.inf
+    usual = np.where(data.lengths > 2, np.minimum.reduceat(strides, data.offsets[:-1]), 1)
+    starts = np.flatnonzero(strides > 1.5 * np.repeat(usual.clip(min=1), data.lengths))
+    return data if len(starts) == data.episodes else Dataset(data.batch, np.append(starts, data.steps), data.header)
 
 
 def pools(demos: Demos, whole_episodes: bool = False) -> Iterator[Dataset]:
@@ -83,7 +110,11 @@ def _in_one_order(sets: list[Iterator[Dataset]]) -> list[Iterator[Dataset]]:
 
 
 def _fitted(
-    chunks: Iterator[Dataset], source: Sources, both: tuple[Space, Space] | None, obs_keys: Sequence[str]
+    chunks: Iterator[Dataset],
+    source: Sources,
+    both: tuple[Space, Space] | None,
+    obs_keys: Sequence[str],
+    checks_units: bool,
 ) -> Iterator[Dataset]:
     name, clipped = ", ".join(source_names(source)), 0
     for chunk in chunks:
@@ -98,20 +129,66 @@ def _fitted(
         ):
             if (outside := spaces.outside(leaf, column)).any() and not isinstance(leaf, Box):
                 raise DataError(f"{name} has the {path} {column[outside][0]}, outside {leaf}. Check --env.")
+            if checks_units and both and outside.any():
+                _check_units(f"{path} in {name}", leaf, column, "action_logp" in chunk)
             clipped += int(outside.sum())
-        yield chunk.with_columns(actions=spaces.clip(space, chunk["actions"])) if clipped else chunk
+        yield chunk
     if clipped:
-        warn(f"{clipped:,} actions in {name} lie outside the action space, and are clipped. Are they in other units?")
+        warn(f"{clipped:,} actions in {name} lie outside the action space. They are clipped, as they are in acting.")
 
 
-def _agreeing_on_rewards(sets: list[Iterator[Dataset]]) -> Iterator[Dataset]:
+def _check_units(subject: str, space: Box, column: np.ndarray, are_samples: bool) -> None:
+    """Samples of a policy, logged before they were clipped, often lie outside the bounds, but seldom far."""
+    rows, low, high = column.reshape(len(column), -1), space.low.ravel().astype(float), space.high.ravel().astype(float)
+    excess = np.maximum(low - rows, rows - high)
+    width = np.where(np.isfinite(high - low), high - low, np.abs(np.where(np.isfinite(low), low, high)))
+    moving = (rows != 0).sum(0)  # 0 is the same in every unit
+    outside, far = ((excess > share * width).sum(0) for share in (0.05, 3))
+    is_off = (far > np.maximum(moving / 10, 3)) | ((outside > np.maximum(moving / 3, 10)) & (not are_samples))
+    for entry in np.flatnonzero(is_off)[:1]:
+        raise DataError(
+            f"Entry {entry} of the {subject} runs from {rows[:, entry].min():.4g} to {rows[:, entry].max():.4g}, and "
+            f"lies outside the action space's {low[entry]:.4g} to {high[entry]:.4g} in {outside[entry]:,} of "
+            f"{len(rows):,} steps. If it is in other units, convert it to the environment's. If the environment "
+            "clipped these commands, clip them too, or read the file with --assume as-is."
+        )
+
+
+def _clipped(data: Dataset) -> Dataset:
+    space = data.header.action_space
+    parts = zip(spaces.leaf_spaces(space) if space else (), leaves(data["actions"]))
+    is_outside = any(isinstance(leaf, Box) and spaces.outside(leaf, column).any() for leaf, column in parts)
+    return data.with_columns(actions=spaces.clip(space, data["actions"])) if is_outside else data
+
+
+def _agreeing_on_rewards(
+    sets: list[Iterator[Dataset]], sources: Sequence[Sources], needs_rewards: bool
+) -> Iterator[Dataset]:
     firsts = [next(chunks) for chunks in sets]
-    mixed = len({"rewards" in first for first in firsts}) > 1
-    if mixed:
-        warn("Only some of the demonstrations have rewards, so no rewards are used.")
+    lacking = [", ".join(source_names(source)) for source, first in zip(sources, firsts) if "rewards" not in first]
+    if mixed := 0 < len(lacking) < len(sets):
+        cause = f"Only some of the demonstrations have rewards: there are none in {', '.join(lacking)}"
+        if needs_rewards:
+            raise DataError(f"{cause}. Leave those out, name their rewards with --map rewards=COLUMN, or use bc.")
+        warn(f"{cause}. So all are used without rewards.")
     for chunks in sets:
         for chunk in itertools.chain([firsts.pop(0)], chunks):
             yield Dataset(chunk.batch.without("rewards"), chunk.offsets, chunk.header) if mixed else chunk
+
+
+def check_rewards_have_targets(data: Dataset) -> None:
+    """Steps without a next observation are left out of value learning, which matters if they are the ones that pay."""
+    if "rewards" not in data or not (lost := ~(data.batch.get("has_new_obs", True) | data["terminateds"])).any():
+        return
+    unusual = np.abs(data["rewards"] - np.median(data["rewards"]), dtype=float)
+    share, largest = (part / (unusual.sum() or 1) for part in (unusual[lost].sum(), unusual[lost].max()))
+    # In a heavy tail, one large reward may fall on such a step by chance.
+    if share > 0.99 or share - largest > max(0.1, 2 * lost.mean()):
+        raise DataError(
+            f"{share:.0%} of what sets rewards apart lies on last steps that neither terminate nor have a next "
+            "observation, so values cannot be learned from it. If the task ends there, use --assume terminal. "
+            "Otherwise record the final observations, or learn without those steps with --assume as-is."
+        )
 
 
 def check_legal(demos: Demos, mask_key: str) -> None:

@@ -8,6 +8,7 @@ from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 from offline_rl.core.errors import OfflineRLError
+from offline_rl.models.angles import Angles
 from offline_rl.models.config import ChunksConfig
 from offline_rl.models.distributions import Distribution, Gaussian
 from offline_rl.models.layers import linear
@@ -123,6 +124,9 @@ class Chunks(Distribution):
         self.head, self.seen, self.explained, self.future_actions = head, seen, explained, future_actions
         self.steering: Gaussian | None = None
         """Where the policy is steered, the distribution of the noise for the actions that are executed."""
+        self.angles: Angles | None = None
+        self.bearings: Tensor | None = None
+        """`[B, 1, F]`, as a whole plan is turned by the centre of its first step."""
 
     def steered(self, noise: Tensor) -> Tensor:
         """Standard noise as the policy would have it."""
@@ -138,7 +142,8 @@ class Chunks(Distribution):
         for step in range(steps or 1):
             time = torch.full_like(point[:, :1], step / (steps or 1))
             point = point + head.velocity(context, point, time) / (steps or 1)
-        return (self.explained + head.spread * point).reshape(-1, head.config.length, *head.shape)
+        plans = (self.explained + head.spread * point).reshape(-1, head.config.length, *head.shape)
+        return self.angles.inverse(plans, self.bearings) if self.angles else plans
 
     def sample(self) -> Tensor:
         return self.plan(self.steered(torch.randn_like(self.explained)))[:, 0]
@@ -150,8 +155,9 @@ class Chunks(Distribution):
         """`|v(x_t, t) - (x_1 - x_0)|^2` on the line from noise x_0 to x_1: these actions, and those that followed."""
         if self.future_actions is None:
             raise OfflineRLError("A chunked policy imitates batches that have future_actions. Use its make_reader.")
-        chunk = torch.cat([actions[:, None], self.future_actions], 1).flatten(1)
-        end = (chunk - self.explained) / self.head.spread
+        chunk = torch.cat([actions[:, None], self.future_actions], 1)
+        chunk = self.angles.continuous(self.angles(chunk, self.bearings)) if self.angles else chunk
+        end = (chunk.flatten(1) - self.explained) / self.head.spread
         start, time = torch.randn_like(end), torch.rand_like(end[:, :1])
         if not self.head.config.sampling_steps:
             start, time = 0 * start, 0 * time

@@ -36,7 +36,7 @@ class ModelConfig(Options):
     """The options under `model.`. A run that is older than an option gets the default that stands here."""
 
     obs_keys: list[str] = Field(default=[])
-    """The entries of a Dict observation to use; empty uses all. An action mask is always kept."""
+    """The entries of a Dict observation to use, a nested one as `a.b`; empty uses all. An action mask is kept."""
     fcnet_hiddens: list[PositiveInt] = Field(default=[64, 64])
     """Widths of the encoder's layers."""
     fcnet_activation: Activation = "tanh"
@@ -72,6 +72,10 @@ class ModelConfig(Options):
     """Let networks read and write bounded actions in [-1, 1]. Batches hold environment units either way."""
     normalize_observations: bool = True
     """Standardise vectors: by the demonstrations if there are any, otherwise by running statistics."""
+    wrap_angles: bool = False
+    """Find the inputs and actions that wrap around in the demonstrations, and learn them as angles. On in new runs."""
+    remove_spikes: bool = False
+    """Leave out single demonstrated values that lie far from the steps before and after. On in new runs."""
     action_mask_key: str = "action_mask"
     """The entry of a Dict observation that marks legal discrete actions with 1."""
 
@@ -158,7 +162,7 @@ class ModelConfig(Options):
             idle["lstm_cell_size"] = "model.use_lstm is off"
         elif self.replaced_part != "model":
             idle["_time_major"] = "the built-in LSTM computes the same either way"
-        if self.burn_in > self.max_seq_len:
+        if min(self.burn_in, ModelConfig.model_fields["burn_in"].default) >= self.max_seq_len:  # as with the default
             idle["burn_in"] = "no more than model.max_seq_len steps are used"
         if not self.use_lstm and self.replaced_part in (None, "encoder"):
             idle |= dict.fromkeys(("max_seq_len", "burn_in", "_time_major"), "the model has no memory")

@@ -4,6 +4,7 @@ They are leaner than `torch.distributions`, whose checks and broadcasts cost as 
 """
 
 import math
+from collections.abc import Sequence
 from typing import Self
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from offline_rl.core.batch import Tree, leaves, with_leaves
+from offline_rl.models.angles import Angles
 from offline_rl.models.preprocessing import ActionScale
 
 _EDGE = 1e-6  # Beta and Dirichlet densities can be infinite at the very edge
@@ -290,6 +292,51 @@ class Dirichlet(Distribution):
 
     def kl(self, other: Self) -> Tensor:
         return torch.distributions.kl_divergence(self.dirichlet, other.dirichlet)
+
+
+class Wrapped(Distribution):
+    """A distribution over the networks' angles, as one over logged angles. `angles` has a member for each leaf."""
+
+    def __init__(self, inner: Distribution, angles: Sequence[Angles], bearings: Tensor | None) -> None:
+        self.inner, self.angles, self.bearings = inner, angles, bearings
+
+    def _inward(self, actions: Tree) -> Tree:
+        return with_leaves(actions, (own(x, self.bearings) for own, x in zip(self.angles, leaves(actions))))
+
+    def _outward(self, actions: Tree) -> Tree:
+        return with_leaves(actions, (own.inverse(x, self.bearings) for own, x in zip(self.angles, leaves(actions))))
+
+    @property
+    def inputs(self) -> Tensor:
+        return self.inner.inputs
+
+    def with_inputs(self, inputs: Tensor) -> Self:
+        return type(self)(self.inner.with_inputs(inputs), self.angles, self.bearings)
+
+    def sample(self) -> Tree:
+        return self._outward(self.inner.sample())
+
+    def mode(self) -> Tree:
+        return self._outward(self.inner.mode())
+
+    def log_prob(self, actions: Tree) -> Tensor:
+        return self.inner.log_prob(self._inward(actions))
+
+    def sample_with_log_prob(self) -> tuple[Tree, Tensor]:
+        actions, log_prob = self.inner.sample_with_log_prob()
+        return self._outward(actions), log_prob
+
+    def entropy(self) -> Tensor:
+        return self.inner.entropy()
+
+    def kl(self, other: Self) -> Tensor:
+        return self.inner.kl(other.inner)
+
+    def imitation_loss(self, actions: Tree) -> Tensor:
+        return self.inner.imitation_loss(self._inward(actions))
+
+    def with_fixed_spread(self) -> Self:
+        return type(self)(self.inner.with_fixed_spread(), self.angles, self.bearings)
 
 
 class Composite(Distribution):

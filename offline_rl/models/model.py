@@ -9,14 +9,16 @@ from gymnasium.spaces import Box, Space
 from torch import Tensor, nn
 
 from offline_rl.core import imports, spaces
-from offline_rl.core.batch import Batch, Tree, take
+from offline_rl.core.batch import Batch, Tree, leaves, take, tree_map, with_leaves
 from offline_rl.core.errors import OfflineRLError, summary
 from offline_rl.core.names import Names
-from offline_rl.data.demos import Demos, gather
+from offline_rl.data.dataset import Dataset
+from offline_rl.data.demos import Demos, gather, unbroken
 from offline_rl.data.loading import Sources
+from offline_rl.models.angles import Angles
 from offline_rl.models.chunks import STEERING_WIDTH, ChunkHead, Chunks, Steering, steering_layers
 from offline_rl.models.config import ModelConfig
-from offline_rl.models.distributions import Distribution
+from offline_rl.models.distributions import Distribution, Wrapped
 from offline_rl.models.encoders import Encoder
 from offline_rl.models.heads import ActionHead, output_layer
 from offline_rl.models.layers import MLP
@@ -25,7 +27,7 @@ from offline_rl.models.recurrent import LSTM, PreviousStep, RecurrentNetwork, St
 from offline_rl.models.tower import Tower
 from offline_rl.readers.reader import Reader
 from offline_rl.readers.steps import BatchShape
-from offline_rl.readers.tensors import to_tensors
+from offline_rl.readers.tensors import to_numpy, to_tensors
 from offline_rl.tracing.promises import is_promised, is_traceable, is_watched
 
 Losses = dict[str, Tensor]
@@ -61,6 +63,7 @@ class Model(nn.Module):
         self.observation_space, self.action_space = spaces.narrowed(observation_space, config.kept_keys), action_space
         self.data_names = _names_of_new_model.get(Names())
         self.preprocess = Preprocessor(self.observation_space, config)
+        self.action_angles: Any = nn.ModuleList(Angles() for _ in spaces.leaf_spaces(action_space))
         self.actor = self.build_tower(config.fcnet_hiddens, config.post_fcnet_hiddens)
         self.head: Any = (
             self._chunk_head() if config.chunks.length else ActionHead(self.actor.output_size, action_space, config)
@@ -136,6 +139,40 @@ class Model(nn.Module):
             )
         return mask is not None and choices > 0
 
+    # Scales
+
+    def fit(self, episodes: Dataset) -> None:
+        """Take from demonstrations which entries are angles, and the scales of inputs and of unbounded actions."""
+        offsets = unbroken(episodes).offsets
+        if self.config.wrap_angles and self.config.normalize_observations:
+            self.preprocess.find_angles(episodes["obs"], offsets)
+        if self.config.normalize_observations:
+            self.preprocess.fit(episodes["obs"])
+        if self.config.wrap_angles:
+            bearings = self.preprocess.bearings(to_tensors(episodes["obs"]))
+            parts = zip(self.action_angles, spaces.leaf_spaces(self.action_space), leaves(episodes["actions"]))
+            for angles, leaf, column in parts:
+                if isinstance(leaf, Box):
+                    angles.fit(column, offsets, bearings)
+        if not self.config.chunks.length:
+            self.head.fit(self.turned_actions(episodes))
+
+    def turned_actions(self, episodes: Demos) -> Tree:
+        """Demonstrated actions as the head learns them, with angles turned away from their seam."""
+        if not any(self.action_angles):
+            return episodes["actions"]
+        bearings, actions = self.bearings(Batch(obs=to_tensors(episodes["obs"]))), to_tensors(episodes["actions"])
+        return to_numpy(with_leaves(actions, (own(x, bearings) for own, x in zip(self.action_angles, leaves(actions)))))
+
+    def bearings(self, batch: Batch) -> Tensor | None:
+        """What the centre of an angle among the actions follows, if any does."""
+        if all(angles.readout is None for angles in self.action_angles):
+            return None
+        if "mask" not in batch:
+            return self.preprocess.bearings(batch["obs"])
+        steps = tree_map(lambda x: x.flatten(0, 1), batch["obs"])
+        return self.preprocess.bearings(steps).unflatten(0, batch["mask"].shape)
+
     # Forward
 
     def initial_state(self) -> State:
@@ -172,7 +209,8 @@ class Model(nn.Module):
 
     def _choices(self, features: Tensor, batch: Batch) -> Distribution:
         if not self.config.chunks.length:
-            return self.head(features, self.action_mask(batch["obs"]))
+            choices = self.head(features, self.action_mask(batch["obs"]))
+            return Wrapped(choices, self.action_angles, self.bearings(batch)) if any(self.action_angles) else choices
         frames = [self._frame(batch["obs"], features)]
         for age in range(self.config.chunks.history - 1):  # without a past, as at an episode's start, nothing has moved
             frames.append(
@@ -180,6 +218,8 @@ class Model(nn.Module):
             )
         chunks = self.head(torch.stack(frames, 1), batch.get("future_actions"))
         chunks.steering = self.steering(chunks.seen) if self.config.chunks.steered else None
+        bearings = self.bearings(batch)
+        chunks.angles, chunks.bearings = self.action_angles[0], None if bearings is None else bearings[:, None]
         return chunks
 
     def _frame(self, obs: Tree, features: Tensor | None = None) -> Tensor:
@@ -303,7 +343,8 @@ class Model(nn.Module):
 
     def make_reader(self, input_files: Sources | Demos, batch_size: int = 256, seed: int | None = None) -> Reader:
         """A reader whose batches this model takes: fitted to its spaces, on its device, in sequences if need be."""
-        demos = gather(input_files, (self.observation_space, self.action_space), self.config.kept_keys, self.data_names)
+        both = self.observation_space, self.action_space
+        demos = gather(input_files, both, self.config.kept_keys, self.data_names, checks_units=True)
         needed = ("obs", "actions", "rewards") if self.is_recurrent else ("obs", "actions")
         columns = None if self.reads_whole_batch else needed
         return Reader(demos, batch_size, seed=seed, device=self.device, shape=self.batch_shape(), columns=columns)

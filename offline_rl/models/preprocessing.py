@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from offline_rl.core import spaces
 from offline_rl.core.batch import Batch, Tree, leaves, with_leaves
-from offline_rl.core.errors import warn
+from offline_rl.core.errors import OfflineRLError
+from offline_rl.models.angles import Angles
 from offline_rl.models.config import ModelConfig
 from offline_rl.models.pictures import Layout
 
@@ -19,6 +20,13 @@ _ROUNDING = 2.0**-23  # of a float32
 
 def buffer(values: np.ndarray | float, dtype: torch.dtype = torch.float32) -> Tensor:
     return torch.tensor(np.array(values), dtype=dtype)
+
+
+def winsorized(rows: np.ndarray) -> np.ndarray:
+    """Each entry within its central 98%, widened by that width on either side. One that hardly ever moves is kept."""
+    low, high = np.quantile(rows[:: -(-len(rows) // 100_000)].astype(np.float64), [0.01, 0.99], axis=0)
+    margin = np.where(high > low, high - low, np.inf)
+    return rows.clip(low - margin, high + margin).astype(rows.dtype if rows.dtype.kind == "f" else np.float32)
 
 
 class RunningMoments(nn.Module):
@@ -51,14 +59,17 @@ class Standardize(nn.Module):
     shift: Tensor
     scale: Tensor
     limit: Tensor
-    _has_warned = False
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
-        self.moments = RunningMoments(shape)
+        self.moments, self.angles = RunningMoments(shape), Angles()
         self.register_buffer("shift", torch.zeros(shape))
         self.register_buffer("scale", torch.ones(shape))
         self.register_buffer("limit", torch.tensor(torch.finfo(torch.float32).max))
+
+    def fit(self, rows: np.ndarray) -> None:
+        """To demonstrations, of which a few wild rows must not set the scale."""
+        self.update(winsorized(self.angles(torch.tensor(rows)).numpy() if self.angles else rows))
 
     def update(self, rows: np.ndarray) -> None:
         self.moments.update(rows)
@@ -68,19 +79,20 @@ class Standardize(nn.Module):
         varies = std > 1e-12 + _ROUNDING * self.moments.mean.abs()
         self.scale.copy_(torch.where(varies, 1 / (std + (std / 10).clamp(max=1e-3)), 1.0))
         self.limit.fill_(CLIP)
-        if rows.dtype == np.float64 and len(rows) > 100 and not self._has_warned:
-            self._warn_of_rounding(std)
+        if rows.dtype == np.float64 and (len(rows) > 100 or 0 <= self.moments.count - 1000 < len(rows)):
+            self._check_precision(std.flatten(), self.moments.mean.abs().flatten())
 
-    def _warn_of_rounding(self, std: Tensor) -> None:
-        size = self.moments.mean.abs()
-        for index in ((std > 1e-12 * size) & (std < 10 * _ROUNDING * size)).flatten().nonzero()[:1, 0].tolist():
-            self._has_warned = True
-            warn(
-                f"Input {index} varies by {float(std.flatten()[index]):.2g} around {float(size.flatten()[index]):.8g}, "
-                "which the networks' float32 rounds away. Subtract that offset from it, in the data and when acting."
+    @staticmethod
+    def _check_precision(std: Tensor, size: Tensor) -> None:
+        """Around a small number, such as a cosine's 1, so little variation is a simulator's jitter."""
+        for index in ((size > 10) & (std > 1e-12 * size) & (std < 4 * _ROUNDING * size)).nonzero()[:1, 0].tolist():
+            raise OfflineRLError(
+                f"Input {index} varies by {float(std[index]):.2g} around {float(size[index]):.8g}, which the networks' "
+                "float32 rounds away. Subtract that offset from it, in the data and when acting, or leave it out."
             )
 
     def forward(self, x: Tensor) -> Tensor:
+        x = self.angles(x) if self.angles else x
         return ((x - self.shift) * self.scale).clamp(-self.limit, self.limit)
 
 
@@ -146,6 +158,17 @@ class Preprocessor(nn.Module):
             return Brightness(leaf)
         return Standardize(leaf.shape) if isinstance(leaf, Box) else Floats()
 
+    def fit(self, obs: Tree) -> None:
+        """Take the statistics from demonstrations."""
+        for part, rows, layout in zip(self.parts, leaves(obs), self.layouts):
+            if isinstance(part, Standardize):
+                (part.update if layout else part.fit)(rows)
+
+    def find_angles(self, obs: Tree, offsets: np.ndarray) -> None:
+        for part, rows, layout in zip(self.parts, leaves(obs), self.layouts):
+            if isinstance(part, Standardize) and not layout:
+                part.angles.fit(rows, offsets)
+
     def update(self, obs: Tree) -> None:
         """Take a column of raw observations into the statistics."""
         for part, rows in zip(self.parts, leaves(obs)):
@@ -181,6 +204,14 @@ class Preprocessor(nn.Module):
         """The preprocessed leaves that are not pictures, each flat behind its first axis."""
         parts = zip(self.parts, leaves(obs), self.layouts)
         return [part(x).reshape(x.shape[0], -1) for part, x, layout in parts if not layout]
+
+    def bearings(self, obs: Tree) -> Tensor:
+        """`[B, F]`, from which a linear map can read a direction: 1, the vectors, and angles as sine and cosine."""
+        parts = zip(self.parts, leaves(obs))
+        circles = [y for part, x in parts if getattr(part, "angles", None) for y in part.angles.on_circle(x)]
+        first = leaves(obs)[0]
+        ones = torch.ones(first.shape[0], 1, device=first.device)
+        return torch.cat([ones, *self.vectors(obs), *(x.reshape(x.shape[0], -1) for x in circles)], 1)
 
     def forward(self, obs: Tree) -> Tree:
         return with_leaves(self.structure, (part(x) for part, x in zip(self.parts, leaves(obs))))

@@ -33,8 +33,10 @@ class Demonstrations:
         obs_keys: list[str],
         names: Names,
         needs_actions: bool = True,
+        **treatment: bool,
     ) -> Self:
-        data = gather(read_for(sources, env, needs_actions), both, obs_keys, names)
+        """`treatment` has the keywords of `gather`."""
+        data = gather(read_for(sources, env, needs_actions), both, obs_keys, names, **treatment)
         return cls(data, tuple(describe(sources)), digest(data))
 
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from offline_rl.core.batch import Batch, object_column
-from offline_rl.core.errors import DataError, warn
+from offline_rl.core.errors import DataError
 from offline_rl.data.dataset import Dataset
-from offline_rl.data.demos import gather
+from offline_rl.data.demos import gather, unbroken
 from offline_rl.data.loading import Sources
 from offline_rl.data.spool import Spool
 from offline_rl.readers.steps import BatchShape, Steps, episodic_steps, sequence_starts
@@ -101,7 +101,7 @@ class Reader:
 
     def _on_device(self, dataset: Dataset) -> tuple[Steps, np.ndarray]:
         """The steps, and the rows from which a transition or a sequence may start."""
-        dataset = self.prepare(dataset) if self.prepare else dataset
+        dataset = self.prepare(unbroken(dataset)) if self.prepare else unbroken(dataset)
         # Recorded states belong to another network, and previous actions are derived afresh.
         batch = dataset.batch.without(
             "state_in", "prev_actions", "prev_rewards", "is_first", "mask", "burn_in", "past_obs", "future_actions"
@@ -112,20 +112,4 @@ class Reader:
             batch = batch.select(*self.columns, "has_new_obs")
         steps = episodic_steps(batch, dataset.offsets[:-1], self.device)
         starts = sequence_starts(dataset.offsets[:-1], dataset.steps, self.shape.seq_len)
-        if self.shape.n_step and not self.pools_held:
-            _warn_of_lost_rewards(steps)
         return steps, starts[steps.has_target[starts]] if self.shape.n_step else starts
-
-
-def _warn_of_lost_rewards(steps: Steps) -> None:
-    """Steps without a target are left out of value learning, which matters if they are the ones that pay."""
-    if steps.has_target.all():
-        return
-    unusual = np.abs(steps.rewards - np.median(steps.rewards))
-    share = unusual[~steps.has_target].sum() / (unusual.sum() or 1)
-    if share > min(max(0.05, 2 * (1 - steps.has_target.mean())), 0.99):
-        warn(
-            f"{share:.0%} of what sets rewards apart lies on last steps that neither terminate nor have a next "
-            "observation, so values cannot be learned from it. If the task ends there, use --assume terminal. "
-            "Otherwise record the final observations."
-        )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from gymnasium.spaces import Dict, Discrete, Space
+from gymnasium.spaces import Dict, Space
 
 from offline_rl.algorithms import ALGORITHMS, trainable_named
 from offline_rl.algorithms.base import Trainable
@@ -20,20 +20,21 @@ from offline_rl.core.errors import OfflineRLError, warn
 from offline_rl.core.names import Names
 from offline_rl.core.options import dotted
 from offline_rl.core.seeding import derive_seed
-from offline_rl.data.demos import Demos, check_legal
+from offline_rl.data.demos import Demos, check_legal, check_rewards_have_targets, is_taken_as_is
 from offline_rl.data.loading import Sources
 from offline_rl.data.read_options import NO_ACTIONS
 from offline_rl.data.spool import Spool
 from offline_rl.learning.team import ALONE, Team
 from offline_rl.models.config import ModelConfig
-from offline_rl.readers.demonstrations import Demonstrations
+from offline_rl.readers.demonstrations import Demonstrations, sample
 from offline_rl.readers.nearest import NearestReward
 from offline_rl.runs.run import Run
 from offline_rl.training import hardware, rewards
 from offline_rl.training.transfer import inherited_options
 from offline_rl.workers.pool import worker_count
 
-_OF_SEEING = ("obs_keys", "action_mask_key")
+_OF_SEEING = ("obs_keys", "action_mask_key", "remove_spikes")
+_OF_NEW_RUNS = {"model.wrap_angles": True, "model.remove_spikes": True}
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,9 @@ def make_plan(request: Request, team: Team = ALONE) -> Plan:
     workers = worker_count(request.workers, request.ray, default=kind.source.usual_workers)
     kind.Config.check_keys(given)
     settled = (inherited_options(kind, init) if init else {}) | dict(given)
-    seeing = ModelConfig.build({key: settled[f"model.{key}"] for key in _OF_SEEING if f"model.{key}" in settled})
+    usual = _OF_NEW_RUNS if issubclass(kind.Config, AlgorithmConfig) else {}
+    chosen = usual | settled
+    seeing = ModelConfig.build({key: chosen[f"model.{key}"] for key in _OF_SEEING if f"model.{key}" in chosen})
     env = None if request.env is None else Environment(request.env, request.env_args or {}, seeing.kept_keys)
 
     both = env_spaces(env) if env is not None else (init.spaces if init else request.spaces)
@@ -130,13 +133,16 @@ def make_plan(request: Request, team: Team = ALONE) -> Plan:
     makes_reward = settled.get("imitation.reward") == "nearest"
     read = functools.partial(Demonstrations.read, env=env if request.reads_for_env else None, obs_keys=seeing.kept_keys)
     needs_actions = not (makes_reward and kind.source.is_online)
-    demos = None if request.demos is None else read(request.demos, both=both, names=names, needs_actions=needs_actions)
+    needs_rewards = not kind.source.is_online and "rewards" in kind.columns and not makes_reward
+    read = functools.partial(read, removes_spikes=seeing.remove_spikes, checks_units=request.spaces is None)
+    needs = {"needs_actions": needs_actions, "needs_rewards": needs_rewards}
+    demos = None if request.demos is None else read(request.demos, both=both, names=names, **needs)
     data = demos.data if demos else None
     if both is None:
         assert data is not None
         both = data.observation_space, data.action_space
         _check_obs_keys(seeing.obs_keys, both[0])
-        _check_support(name, kind, both[1], isinstance(both[1], Discrete))
+        _check_support(name, kind, both[1], spaces.is_categorical(both[1]))
 
     reward = None
     if makes_reward:
@@ -149,7 +155,7 @@ def make_plan(request: Request, team: Team = ALONE) -> Plan:
         data = None if NO_ACTIONS in demos.data else rewards.relabelled(demos.data, reward)
 
     task = Task(*both, request.steps, data, init is not None, workers, settled, hardware.may_use_gpu(request.device))
-    defaults = _intervals(request, kind.source) | kind.defaults(task)
+    defaults = _intervals(request, kind.source) | usual | kind.defaults(task)
     config = kind.Config.build(defaults, settled)
     if config.evaluation_interval and env is None:
         raise OfflineRLError("evaluation_interval needs an environment. Name one with --env, or set it to 0.")
@@ -157,7 +163,7 @@ def make_plan(request: Request, team: Team = ALONE) -> Plan:
         lack = f"{name} learns in an environment, which judges it" if kind.source.is_online else "these have no rewards"
         raise OfflineRLError(f"select_by=fqe judges an offline learner by its logs, and {lack}. Leave it out.")
     if isinstance(config, AlgorithmConfig):
-        _check_model(name, kind, config.model, task)
+        _check_model(name, kind, config.model, task, request.spaces is None and init is None)
         if reward and config.model.lstm_use_prev_reward:
             raise OfflineRLError("model.lstm_use_prev_reward would show the environment's reward. Turn it off.")
     if data is not None:
@@ -193,16 +199,24 @@ def _check_request(request: Request, source: Source, team: Team) -> None:
 def _check_support(name: str, kind: type[Trainable], action_space: Space, is_read_as_choices: bool = False) -> None:
     if not kind.supports(action_space):
         able = ", ".join(other for other, algorithm in ALGORITHMS.items() if algorithm.supports(action_space))
-        hint = " If logged whole numbers are set points, use --actions continuous." * is_read_as_choices
-        raise OfflineRLError(f"{name} cannot choose actions from {action_space}. These algorithms can: {able}.{hint}")
+        refusal = f"{name} cannot choose actions from {action_space}. These algorithms can: {able}."
+        if is_read_as_choices:
+            cause = "The logged actions are whole numbers, and so are read as choices"
+            refusal = f"{cause}. If they are set points or other amounts, use --actions continuous. Otherwise {refusal}"
+        raise OfflineRLError(refusal)
 
 
 def _check_obs_keys(keys: list[str], kept: Space) -> None:
-    if isinstance(kept, Dict) and (missing := [key for key in keys if key not in kept.spaces]):
+    if isinstance(kept, Dict) and (missing := [key for key in keys if not spaces.narrowed(kept, [key]).spaces]):
         raise OfflineRLError(f"model.obs_keys: the observations have no '{missing[0]}'. `inspect` lists their entries.")
 
 
-def _check_model(name: str, kind: type[Trainable], model: ModelConfig, task: Task) -> None:
+def _check_model(name: str, kind: type[Trainable], model: ModelConfig, task: Task, is_new: bool) -> None:
+    if is_new and model.obs_keys and not isinstance(task.observation_space, Dict):
+        raise OfflineRLError(
+            f"model.obs_keys chooses entries of a Dict, and the observation is {task.observation_space}. "
+            "Choose a table's columns with --map obs=A,B instead."
+        )
     if model.chunks.length and not kind.learns_chunks:
         able = ", ".join(other for other, algorithm in ALGORITHMS.items() if algorithm.learns_chunks)
         raise OfflineRLError(f"{name} cannot train a chunked policy, from --init or model.chunks.length. Use {able}.")
@@ -220,6 +234,9 @@ def _check_demos(request: Request, kind: type[Trainable], config: RunConfig, dem
         )
     if kind.source is Source.FRAGMENTS and request.ray is not None and isinstance(demos, Spool):
         raise OfflineRLError(f"Each {name} worker on Ray holds the demonstrations whole. Raise --limit memory_bytes.")
+    learns_values = not kind.source.is_online and "new_obs" in kind.columns
+    if learns_values and request.spaces is None and request.demos is not None and not is_taken_as_is(request.demos):
+        check_rewards_have_targets(sample(demos))
     if isinstance(config, AlgorithmConfig):
         check_legal(demos, config.model.action_mask_key)
         if config.model.lstm_use_prev_reward and "rewards" not in demos:

@@ -19,6 +19,7 @@ _STARTING_STD = 0.15  # of half the action range, for a policy that had no devia
 
 def inherited_options(kind: type[Trainable], source: Run) -> dict[str, Any]:
     options = kind.inherited_options(source.options)
+    options.pop("model.remove_spikes", None)  # it is about the data, not the networks
     if options.get("model.chunks.steered") and not options["model.chunks.executed"]:  # steering builds on the choice
         options["model.chunks.executed"] = int(source.weights()["model"]["head.chosen_length"])
     return options
@@ -26,6 +27,7 @@ def inherited_options(kind: type[Trainable], source: Run) -> dict[str, Any]:
 
 def carry_policy(model: Model, source: Run) -> None:
     weights = source.weights()["model"]
+    model.load_state_dict({name: x for name, x in weights.items() if "angles." in name}, strict=False)
     wanted = {name: tensor for name, tensor in model.state_dict().items() if not name.startswith("value_")}
     fitting = {name: weights[name] for name in wanted if name in weights and weights[name].shape == wanted[name].shape}
     model.load_state_dict(fitting, strict=False)

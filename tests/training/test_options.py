@@ -23,6 +23,7 @@ from tests.training.test_conformance import IMAGE, MEMORY
 BESIDE_LEARNING = ("report_interval", "evaluation_interval", "evaluation_duration", "num_threads")
 BESIDE_LEARNING += ("select_by", "fqe_updates", "evaluation_envs", "evaluation_share")
 OF_ACTING = ("model.chunks.executed", "model.chunks.sampling_steps")  # tests/algorithms/test_flow.py has these
+OF_FAULTS = ("model.wrap_angles", "model.remove_spikes")  # tests/models/test_angles.py and test_robustness.py
 # Where a step from the present value would be too small to show in a tiny run, or would mean nothing.
 OTHER_VALUES = {
     "model.conv_filters": [[2, 2, 2]],
@@ -138,7 +139,7 @@ def test_every_option_acts_or_says_why_not(name, setting, request):
     ignored = []
     for key in keys:
         is_sampled = setting == "usual" or zlib.crc32(f"{name}{setting}{key}".encode()) % 6 == 0
-        if key not in BESIDE_LEARNING + OF_ACTING and (is_sampled or request.config.getoption("--every-option")):
+        if key not in BESIDE_LEARNING + OF_ACTING + OF_FAULTS and (is_sampled or request.config.getoption("--every-option")):
             _, other, _ = outcome(name, arguments, base | {key: another_value(config, key)}, key)
             if other is not None and np.array_equal(weights, other):
                 ignored.append(key)
