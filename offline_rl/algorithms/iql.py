@@ -5,6 +5,7 @@ value loss = mean(|expectile - 1(u < 0)| * u^2) + mean(sum_i (Q_i(s, a) - r - di
 policy loss = -mean(min(exp(beta * u / rms(u)), max_weight) * log pi(a | s))
 
 The paper rescales rewards per dataset. Dividing u by its size does that job, and leaves Q in the rewards' units.
+Unlike the paper's, r is lowered at the edge of the logged states: good actions in a row would otherwise cross it.
 """
 
 from collections.abc import Collection
@@ -16,11 +17,15 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from offline_rl.algorithms.base import Objective
 from offline_rl.algorithms.config import Task
+from offline_rl.algorithms.edges import Edges, has_distant_outcomes
 from offline_rl.algorithms.families.q_learning import QLearning, QLearningConfig, defaults_for_logs, successors
 from offline_rl.algorithms.losses import advantage_weights, expectile_loss
 from offline_rl.algorithms.sources import RewardedLogsConfig
 from offline_rl.core.batch import Batch
+from offline_rl.data.dataset import Dataset
+from offline_rl.data.demos import Demos
 from offline_rl.models.model import Model
+from offline_rl.readers.demonstrations import sample
 
 
 class IQLConfig(QLearningConfig, RewardedLogsConfig):
@@ -30,20 +35,28 @@ class IQLConfig(QLearningConfig, RewardedLogsConfig):
     """How strongly actions with an advantage are preferred; 0 is plain cloning."""
     max_weight: PositiveFloat = 100.0
     """Cap on a step's weight."""
+    edge_penalty: NonNegativeFloat = 0.0
+    """Weight of a cost on going far into a tail of the logged states that pays well. 2 for logs like a plant's."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.model.vf_share_layers:
             raise ValueError("iql needs a value network of its own, so leave model.vf_share_layers off")
+        if self.edge_penalty and self.model.lstm_use_prev_reward:
+            raise ValueError("edge_penalty changes the rewards that model.lstm_use_prev_reward shows, so set it to 0")
         return self
 
     def idle_options(self, task: Task) -> dict[str, str]:
-        return super().idle_options(task) | ({} if self.beta else {"max_weight": "beta is 0"})
+        idle = super().idle_options(task) | ({} if self.beta else {"max_weight": "beta is 0"})
+        if self.edge_penalty and task.demos is not None and not Edges.of(sample(task.demos)).slopes.any():
+            idle["edge_penalty"] = "no tail of the logged states pays more than the others"
+        return idle
 
 
 class IQL(QLearning):
     Config = IQLConfig
     config: IQLConfig
+    edges: Edges | None = None
 
     def __init__(self, config: IQLConfig, model: Model) -> None:
         super().__init__(config, model)
@@ -56,7 +69,24 @@ class IQL(QLearning):
 
     @classmethod
     def defaults(cls, task: Task) -> dict[str, Any]:
-        return super().defaults(task) | defaults_for_logs(task) | {"model.vf_share_layers": False}
+        own: dict[str, Any] = {"model.vf_share_layers": False}
+        if not has_distant_outcomes(task) and not task.given.get("model.lstm_use_prev_reward"):
+            own["edge_penalty"] = 2.0
+        return super().defaults(task) | defaults_for_logs(task) | own
+
+    def fit(self, demos: Demos) -> None:
+        super().fit(demos)
+        self.edges = Edges.of(sample(demos)) if self.config.edge_penalty else None
+
+    @property
+    def prepares(self) -> bool:
+        return self.edges is not None or type(self).prepare is not IQL.prepare
+
+    def prepare(self, episodes: Dataset) -> Dataset:
+        if self.edges is None:
+            return episodes
+        costs = self.config.edge_penalty * self.edges.cost(episodes["new_obs"])
+        return episodes.with_columns(rewards=episodes["rewards"] - costs)
 
     def losses(self, batch: Batch, wanted: Collection[str] = ()) -> Objective:
         config = self.config

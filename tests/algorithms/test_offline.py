@@ -8,6 +8,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 import offline_rl
 from examples import two_routes
 from offline_rl import Batch, DataError, Dataset, OfflineRLError
+from offline_rl.algorithms.edges import Edges
 from offline_rl.core.batch import tree_map
 from offline_rl.learning.learner import Learner
 from tests.helpers import columns, small_dataset
@@ -216,3 +217,30 @@ def test_a_rare_action_is_not_taken_for_the_best_where_every_reward_is_a_cost(na
     logs = Dataset.from_arrays(columns | {"eps_id": np.arange(2000) // 500})
     policy = offline_rl.load_policy(offline_rl.train(name, demos=logs, steps=300, out="run"))
     assert np.mean(policy.predict(columns["obs"])) < 0.05
+
+
+@pytest.mark.parametrize(("unit", "offset"), [(1, 0), (1000, 0), (1, -1)])
+def test_cql_prefers_the_rarer_action_that_pays_now_and_then(unit, offset):
+    rng = np.random.default_rng(1)
+    actions = (rng.random(3000) < 0.25).astype(int)
+    rewards = unit * (offset + 1.0 * (rng.random(3000) < np.where(actions, 0.1, 0.01)))
+    steps = {"obs": np.ones((3000, 1)), "actions": actions, "rewards": rewards, "terminateds": np.ones(3000, bool)}
+    steps["truncateds"] = ~steps["terminateds"]
+    options = {"model.fcnet_hiddens": [], "critic_hiddens": [], "actor_lr": 0.05, "critic_lr": 0.05}
+    run = offline_rl.train("cql", demos=Dataset.from_arrays(steps), steps=100, out="run", options=options)
+    assert run.load_policy("last")(np.ones(1)) == 1
+
+
+def test_iql_pays_less_the_further_a_step_goes_into_a_tail_that_pays_well():
+    rng = np.random.default_rng(0)
+    heat, other, cosine = rng.normal(size=4000), rng.normal(size=4000), np.cos(rng.uniform(-3, 3, 4000))
+    obs = np.c_[heat, other, cosine]
+    steps = {"obs": obs, "new_obs": obs, "actions": other[:, None], "rewards": heat + cosine - other**2}
+    logs = Dataset.from_arrays(steps | {"eps_id": np.arange(4000)})
+    costs = Edges.of(logs).cost(np.array([[1, 0, 0], [-4, 4, 1], [2.5, 0, 0], [3.5, 0, 0]]))
+    assert costs[:2].max() < 0.05 and costs[3] - costs[2] == pytest.approx(2, abs=0.3)
+    for ends, weight in ((False, 2), (True, 0)):
+        demos = logs.with_columns(terminateds=np.full(4000, ends))
+        assert (
+            offline_rl.train("iql", demos=demos, steps=1, out="run", overwrite=True).options["edge_penalty"] == weight
+        )
