@@ -141,7 +141,7 @@ class Algorithm(nn.Module, Trainable):
     def fit_model(cls, config: Any, model: Model, demos: Demos, is_new: bool) -> None:
         """Scale a model to the data. That stays fixed: moving it would shift the inputs under a clone."""
         if is_new:
-            model.fit(sample(demos))
+            model.fit_scales(sample(demos))
 
     @classmethod
     def pretraining(cls, config: Any, model: Model) -> "tuple[Algorithm, int] | None":

@@ -1,8 +1,7 @@
 """Angles that wrap around. Networks see them turned, so that their seam lies where the data does not."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
@@ -33,18 +32,21 @@ class Angles(nn.Module):
     def __bool__(self) -> bool:
         return self._buffers["turn"] is not None  # asked at every step, and an attribute is slower to find
 
-    def _load_from_state_dict(self, state: Mapping[str, Tensor], prefix: str, *others: Any) -> None:
+    def make_room(self, state: Mapping[str, Tensor], prefix: str, device: torch.device) -> None:
+        """Have the buffers that this state has, and no others."""
         for name in _BUFFERS:
-            if prefix + name in state and getattr(self, name) is None:
-                setattr(self, name, state[prefix + name].clone())
-        super()._load_from_state_dict(state, prefix, *others)
+            if prefix + name not in state:
+                setattr(self, name, None)
+            elif getattr(self, name) is None:
+                setattr(self, name, state[prefix + name].to(device, copy=True))
 
-    def fit(self, column: np.ndarray, offsets: np.ndarray, inputs: Tensor | None = None) -> None:
-        """`offsets` bound the unbroken sequences. Actions come with the `inputs` that they answer."""
+    def fit(self, column: np.ndarray, offsets: np.ndarray, bearings: Callable[[], Tensor] | None = None) -> None:
+        """`offsets` bound the unbroken sequences. Actions come with the `bearings` of their observations."""
         entries = column.reshape(len(column), -1).T
         low, turn = np.array([convention_of(values, offsets) for values in entries]).reshape(-1, 2).T
         if not turn.any():
             return
+        inputs = bearings() if bearings else None
         centre, readout = low + turn / 2, np.zeros((1 if inputs is None else inputs.shape[1], 2, len(turn)))
         for i in np.flatnonzero(turn):
             emptiest, is_empty = _emptiest_place((entries[i] - low[i]) / turn[i] % 1)

@@ -141,21 +141,31 @@ class Model(nn.Module):
 
     # Scales
 
-    def fit(self, episodes: Dataset) -> None:
+    def fit_scales(self, episodes: Dataset) -> None:
         """Take from demonstrations which entries are angles, and the scales of inputs and of unbounded actions."""
         offsets = unbroken(episodes).offsets
-        if self.config.wrap_angles and self.config.normalize_observations:
+        if self.config.wrap_angles:
             self.preprocess.find_angles(episodes["obs"], offsets)
         if self.config.normalize_observations:
             self.preprocess.fit(episodes["obs"])
         if self.config.wrap_angles:
-            bearings = self.preprocess.bearings(to_tensors(episodes["obs"]))
             parts = zip(self.action_angles, spaces.leaf_spaces(self.action_space), leaves(episodes["actions"]))
             for angles, leaf, column in parts:
                 if isinstance(leaf, Box):
-                    angles.fit(column, offsets, bearings)
+                    angles.fit(column, offsets, lambda: self.preprocess.bearings(to_tensors(episodes["obs"])))
         if not self.config.chunks.length:
             self.head.fit(self.turned_actions(episodes))
+
+    def expect_angles(self, state: Mapping[str, Tensor], prefix: str = "") -> None:
+        """Which entries are angles is part of a policy's weights."""
+        for path, part in self.named_modules():
+            if isinstance(part, Angles):
+                part.make_room(state, f"{prefix}{path}.", self.device)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:
+        if any(name.startswith(f"{prefix}head.") for name in state):  # and not a critic's weights alone
+            self.expect_angles(state, prefix)
+        super()._load_from_state_dict(state, prefix, *others)
 
     def turned_actions(self, episodes: Demos) -> Tree:
         """Demonstrated actions as the head learns them, with angles turned away from their seam."""

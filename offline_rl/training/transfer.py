@@ -27,7 +27,7 @@ def inherited_options(kind: type[Trainable], source: Run) -> dict[str, Any]:
 
 def carry_policy(model: Model, source: Run) -> None:
     weights = source.weights()["model"]
-    model.load_state_dict({name: x for name, x in weights.items() if "angles." in name}, strict=False)
+    model.expect_angles(weights)
     wanted = {name: tensor for name, tensor in model.state_dict().items() if not name.startswith("value_")}
     fitting = {name: weights[name] for name in wanted if name in weights and weights[name].shape == wanted[name].shape}
     model.load_state_dict(fitting, strict=False)

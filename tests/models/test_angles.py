@@ -81,6 +81,14 @@ def test_angles_pass_to_a_run_that_starts_from_this_one_and_can_be_turned_off():
     assert not [name for name in plain.weights()["model"] if "angles" in name]
 
 
+def test_a_run_resumes_with_the_angles_that_it_had_and_not_those_of_its_data():
+    data = wrist(0, 360)
+    first = offline_rl.train("iql", demos=data.with_columns(obs=data["obs"] / 7), steps=1, out="first", options=QUICK)
+    offline_rl.train("iql", demos=data, init=first, steps=1, out="second")
+    second = offline_rl.train("iql", demos=data, steps=2, out="second", resume=True)
+    assert second.weights()["model"].keys() == first.weights()["model"].keys()
+
+
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize(("low", "turn"), [(-np.pi, 2 * np.pi), (0, 360)])
 def test_other_signals_in_the_same_range_are_no_angles(low, turn, seed):

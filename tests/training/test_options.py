@@ -139,7 +139,9 @@ def test_every_option_acts_or_says_why_not(name, setting, request):
     ignored = []
     for key in keys:
         is_sampled = setting == "usual" or zlib.crc32(f"{name}{setting}{key}".encode()) % 6 == 0
-        if key not in BESIDE_LEARNING + OF_ACTING + OF_FAULTS and (is_sampled or request.config.getoption("--every-option")):
+        if key not in BESIDE_LEARNING + OF_ACTING + OF_FAULTS and (
+            is_sampled or request.config.getoption("--every-option")
+        ):
             _, other, _ = outcome(name, arguments, base | {key: another_value(config, key)}, key)
             if other is not None and np.array_equal(weights, other):
                 ignored.append(key)
