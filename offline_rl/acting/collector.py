@@ -50,7 +50,7 @@ class Collector:
         *,
         first_id: int = 0,
         keep_infos: bool = True,
-        reward: Callable[[Tree], np.ndarray] | None = None,
+        reward: Callable[[Tree, np.ndarray], np.ndarray] | None = None,
     ) -> None:
         self.envs = [make_env(env) for _ in range(num_envs)]
         self.observation_space, self.action_space = self.envs[0].observation_space, self.envs[0].action_space
@@ -78,7 +78,8 @@ class Collector:
             return stacked.swapaxes(0, 1).reshape(-1, *stacked.shape[2:])
 
         batch = tree_map(by_environment, *rounds)
-        batch["rewards"] = self.reward(batch["new_obs"]) if self.reward else batch["rewards"].astype(np.float32)
+        rewards = self.reward(batch["new_obs"], batch["terminateds"]) if self.reward else batch["rewards"]
+        batch["rewards"] = rewards.astype(np.float32)
         if not all(np.isfinite(leaf).all() for leaf in leaves((batch["new_obs"], batch["rewards"]))):
             raise OfflineRLError("The environment gave a NaN or infinite observation or reward.")
         return batch

@@ -70,6 +70,7 @@ class AlgorithmConfig(RunConfig):
         idle = super().idle_options(task) | self.model.idle_options(task.observation_space, task.action_space)
         if task.initialized:
             idle["model.normalize_observations"] = "the statistics come from --init"
+            idle["model.wrap_angles"] = "the angles come from --init"
         if self.model.action_distribution == "beta" and not (self.model.lstm_use_prev_action or self.critic_widths):
             idle["model.normalize_actions"] = "a Beta distribution is stretched over the bounds"
         return idle
@@ -86,8 +87,8 @@ class AlgorithmConfig(RunConfig):
 class RewardConfig(Options):
     reward: Literal["environment", "nearest"] = "environment"
     """`nearest` learns from closeness to demonstrated states. The environment's reward is then only reported."""
-    ending: Literal["good", "bad"] = "bad"
-    """Whether that reward should hasten termination or put it off. By default the run judges, and says how."""
+    ending: Literal["good", "bad", "demonstrated"] = "bad"
+    """Whether that reward hastens termination, puts it off, or hastens only the demonstrated kind. The run judges."""
 
     def idle_for_reward(self) -> dict[str, str]:
         keys = ("imitation.ending", "imitation.examples") if self.reward == "environment" else ()
@@ -97,6 +98,10 @@ class RewardConfig(Options):
 class ImitationConfig(RewardConfig):
     """The options under `imitation.`: how an online learner uses `--demos`."""
 
+    use_teacher: bool = True
+    """Learn from the demonstrations. By default a trial in the environment drops those no better than random play."""
+    use_rewards: bool = True
+    """Learn from their rewards. By default that trial drops rewards that contradict the environment's."""
     weight: NonNegativeFloat | Points = 0.0
     """Weight of the imitation loss: a constant, or `[[step, weight], ...]`."""
     batch_size: PositiveInt = 256
@@ -112,8 +117,10 @@ class ImitationConfig(RewardConfig):
 
     def idle_options(self, task: Task, model: ModelConfig) -> dict[str, str]:
         if task.demos is None:
-            of_cloning = (f"imitation.{key}" for key in self.dotted_keys() if key not in RewardConfig.model_fields)
-            return dict.fromkeys(of_cloning, "there are no demonstrations with actions") | self.idle_for_reward()
+            kept = {*RewardConfig.model_fields, *([] if self.use_teacher else ["use_teacher"])}
+            of_cloning = (f"imitation.{key}" for key in self.dotted_keys() if key not in kept)
+            reason = "there are no demonstrations with actions" if self.use_teacher else "imitation.use_teacher is off"
+            return dict.fromkeys(of_cloning, reason) | self.idle_for_reward()
         idle = {}
         weights = [value for _, value in self.weight] if isinstance(self.weight, list) else [self.weight]
         if not any(weights) and not self.clone_updates:

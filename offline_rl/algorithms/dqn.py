@@ -20,7 +20,7 @@ from offline_rl.acting.exploration import EpsilonConfig, EpsilonGreedy
 from offline_rl.acting.model_policy import ModelPolicy
 from offline_rl.algorithms.base import Algorithm, Objective, ParameterGroup, Weights, same_shapes
 from offline_rl.algorithms.config import Task
-from offline_rl.algorithms.families.q_learning import at_successors, successors, typical_size, value_metrics
+from offline_rl.algorithms.families.q_learning import at_successors, successors, value_metrics
 from offline_rl.algorithms.families.replaying import Replaying
 from offline_rl.algorithms.losses import dueling_values, td_loss, td_target
 from offline_rl.algorithms.sources import ReplayConfig
@@ -50,7 +50,7 @@ class DQNConfig(ReplayConfig):
     tau: Fraction = 0.01
     """How far targets move toward the networks each time."""
     reward_scale: PositiveFloat = 0.1
-    """Factor on the rewards that Q learns from. Demonstrated rewards are brought near 0.1."""
+    """Factor on the rewards that Q learns from. By default it brings a typical one to 0.1."""
     double_q: bool = True
     """Choose the next action by the network, and value it by the target."""
     dueling: bool = True
@@ -71,6 +71,7 @@ class DQNConfig(ReplayConfig):
 class DQN(Replaying):
     Config = DQNConfig
     config: DQNConfig
+    reward_size = 0.1
 
     def __init__(self, config: DQNConfig, model: Model) -> None:
         super().__init__(config, model)
@@ -93,7 +94,6 @@ class DQN(Replaying):
             defaults["imitation.clone_updates"] = 0 if task.initialized else min(2000, max(task.steps // 2, 1))
             if "rewards" in task.demos:
                 defaults["demo_fraction"] = 0.25
-                defaults["reward_scale"] = float(f"{0.1 / typical_size(task.demos['rewards']):.2g}")
         return defaults
 
     @classmethod
@@ -128,6 +128,12 @@ class DQN(Replaying):
     def after_update(self, updates: int, metrics: Mapping[str, Any]) -> None:
         self.targets.follow(self.config.tau)
 
+    def rescale_values(self, factor: float) -> None:
+        for model in (self.model, self.targets["model"]):
+            for layer in (model.get_submodule("head"), model.get_submodule("value_head")):
+                for parameter in layer.parameters():
+                    parameter *= factor
+
     def _values(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Categorical]:
         """Q of every action, and the policy that goes with it."""
         policy, value, _, _ = model(batch)
@@ -147,11 +153,11 @@ class DQN(Replaying):
         values, target_policy = self._values(self.targets["model"], following)
         best = (self.model.distribution(following) if self.config.double_q else target_policy).mode()
         next_values = at_successors(batch, values.gather(-1, target_policy.index(best)).squeeze(-1))
-        return td_target(self.config.reward_scale * batch["rewards"], batch["discounts"], next_values)
+        return td_target(self.scaled(batch["rewards"]), batch["discounts"], next_values)
 
     def take_critic(self, weights: Weights, earlier: Mapping[str, Any]) -> bool:
         alike = all(earlier.get(key) == getattr(self.config, key) for key in _OF_VALUES)
-        if fits := alike and same_shapes(weights["model"], self.model.state_dict()):
+        if fits := alike and same_shapes(weights["model"], self.model.state_dict()) and self.take_reward_scale(weights):
             self.model.load_state_dict(weights["model"])
             self.targets.follow(1.0)
         return fits

@@ -33,6 +33,11 @@ def td_target(rewards: Tensor, discounts: Tensor, next_values: Tensor) -> Tensor
     return rewards + discounts * next_values
 
 
+def summed_discounts(discounts: Tensor, gamma: float, n_step: int) -> Tensor:
+    """`gamma + ... + gamma^k` where `discounts` is gamma^k, and 0 where that is 0."""
+    return n_step * discounts if gamma == 1 else (discounts > 0) * gamma * (1 - discounts) / (1 - gamma)
+
+
 def td_loss(td_errors: Tensor, huber_threshold: float | None = None) -> Tensor:
     """Half the squared error, which turns linear beyond a threshold if there is one. Summed over the critics."""
     if huber_threshold is None:

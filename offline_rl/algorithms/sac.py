@@ -5,6 +5,7 @@ value loss = mean(weight * sum_i 0.5 * (Q_i(s, a) - y)^2)
 policy loss = mean(alpha * log pi(a | s) - min_i Q_i(s, a)),  a ~ pi(s)
 temperature loss = log(alpha) * (entropy - target_entropy)
 
+In a target of n steps, the entropy at s' stands in for that of each step on the way.
 Entropies are those of actions scaled to [-1, 1].
 """
 
@@ -21,8 +22,8 @@ from torch import Tensor, nn
 from offline_rl.algorithms.base import Objective, ParameterGroup
 from offline_rl.algorithms.config import Task
 from offline_rl.algorithms.families.off_policy import OffPolicy, OffPolicyConfig, action_spread
-from offline_rl.algorithms.families.q_learning import successors, value_metrics
-from offline_rl.algorithms.losses import td_loss
+from offline_rl.algorithms.families.q_learning import at_successors, successors, value_metrics
+from offline_rl.algorithms.losses import summed_discounts, td_loss
 from offline_rl.core import spaces
 from offline_rl.core.batch import Batch
 from offline_rl.models.distributions import Distribution
@@ -40,6 +41,8 @@ class SACConfig(OffPolicyConfig):
     """The entropy toward which that weight steers, for actions scaled to [-1, 1]. By default -1 for each."""
     backup_entropy: bool = True
     """Count future entropy as reward. Beside sparse rewards it would outweigh them."""
+    n_step_entropy: bool = False
+    """Count it for each of the `n_step` steps of a target, and not for the last alone. On in new runs."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -50,7 +53,10 @@ class SACConfig(OffPolicyConfig):
         return self
 
     def idle_options(self, task: Task) -> dict[str, str]:
-        return super().idle_options(task) | ({} if self.trust_radius else {"action_spread": "trust_radius is 0"})
+        idle = super().idle_options(task) | ({} if self.trust_radius else {"action_spread": "trust_radius is 0"})
+        if not self.backup_entropy or self.n_step == 1:
+            idle["n_step_entropy"] = "n_step is 1" if self.backup_entropy else "backup_entropy is off"
+        return idle
 
 
 class SAC(OffPolicy):
@@ -74,7 +80,7 @@ class SAC(OffPolicy):
         squashes = has_bounds and task.given.get("model.squash_actions", True)  # a policy from another run may not
         defaults = super().defaults(task) | {"model.action_distribution": "squashed" if squashes else "gaussian"}
         defaults |= {"model.free_log_std": task.starts_skilled, "target_entropy": -float(space.shape[0])}
-        defaults |= {"n_step": 3, "tau": 0.01}
+        defaults |= {"n_step": 3, "tau": 0.01, "n_step_entropy": True}
         if task.starts_skilled:
             defaults |= cls.skilled_recipe(task) | {"policy_delay": 2}
             if task.given.get("trust_radius", defaults.get("trust_radius")):
@@ -118,7 +124,18 @@ class SAC(OffPolicy):
         following = successors(batch)
         actions, log_probs = self._draw(self.model.distribution(following))
         values = self.target_values(following, self.critic.scale.clip(actions))
-        return self.bootstrapped(batch, values - alpha * log_probs if self.config.backup_entropy else values)
+        target = self.bootstrapped(batch, values)
+        if not self.config.backup_entropy:
+            return target
+        weights = batch["discounts"]
+        if self.config.n_step_entropy:
+            weights = summed_discounts(weights, self.config.gamma, self.config.n_step)
+        return target - weights * alpha * at_successors(batch, log_probs)
+
+    def rescale_values(self, factor: float) -> None:
+        super().rescale_values(factor)
+        if self.anchor is None:  # then alpha is in units of reward
+            self.log_alpha.add_(math.log(factor))
 
     def _draw(self, distribution: Distribution) -> tuple[Tensor, Tensor]:
         actions, log_probs = distribution.sample_with_log_prob()

@@ -80,6 +80,8 @@ class BufferConfig(Options):
 class ReplayConfig(OnlineConfig):
     demo_fraction: float = Field(default=0.0, ge=0, lt=1)
     """Share of each batch drawn from the demonstrations, which are never evicted."""
+    normalize_rewards: bool = False
+    """Let the scale of rewards follow those collected, starting at `reward_scale`. On, unless you set that."""
     updates_per_step: PositiveFloat = 1.0
     """Updates per step in the environment."""
     rollout_fragment_length: PositiveInt = 1

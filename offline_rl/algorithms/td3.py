@@ -89,7 +89,6 @@ class TD3(OffPolicy):
     def defaults(cls, task: Task) -> dict[str, Any]:
         defaults = super().defaults(task) | _actor_layers(task) | {"policy_delay": 2, "n_step": 3}
         defaults["exploration_config.random_timesteps"] = 0 if task.starts_skilled else cls.warm_up(task)
-        defaults["model.normalize_observations"] = task.demos is not None
         if task.starts_skilled:
             defaults |= cls.skilled_recipe(task) | {"normalize_q": True}
         if "action_spread" in defaults:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import gymnasium
+import numpy as np
 
 from offline_rl.acting.evaluation import Evaluation, score_side_by_side
 from offline_rl.algorithms.config import AlgorithmConfig
@@ -32,7 +33,7 @@ class _AlsoNearest(gymnasium.Wrapper):
 
     def step(self, action: Any) -> Any:
         outcome = self.env.step(action)
-        self.total += float(self.reward(spaces.stack(self.observation_space, [outcome[0]]))[0])
+        self.total += float(self.reward(spaces.stack(self.observation_space, [outcome[0]]), np.array([outcome[2]]))[0])
         return outcome
 
 

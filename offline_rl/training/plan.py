@@ -11,7 +11,7 @@ from gymnasium.spaces import Dict, Space
 
 from offline_rl.algorithms import ALGORITHMS, trainable_named
 from offline_rl.algorithms.base import Trainable
-from offline_rl.algorithms.config import AlgorithmConfig, RunConfig, Task
+from offline_rl.algorithms.config import AlgorithmConfig, OnlineConfig, RunConfig, Task
 from offline_rl.algorithms.sources import Source
 from offline_rl.core import spaces
 from offline_rl.core.batch import named_leaves
@@ -29,7 +29,7 @@ from offline_rl.models.config import ModelConfig
 from offline_rl.readers.demonstrations import Demonstrations, sample
 from offline_rl.readers.nearest import NearestReward
 from offline_rl.runs.run import Run
-from offline_rl.training import hardware, rewards
+from offline_rl.training import hardware, rewards, teacher
 from offline_rl.training.transfer import inherited_options
 from offline_rl.workers.pool import worker_count
 
@@ -153,6 +153,10 @@ def make_plan(request: Request, team: Team = ALONE) -> Plan:
         others = env if env and kind.source.is_online else demos.data
         reward, settled["imitation.ending"] = rewards.nearest(examples.data, settled.get("imitation.ending"), others)
         data = None if NO_ACTIONS in demos.data else rewards.relabelled(demos.data, reward)
+
+    if env and data is not None and issubclass(kind.Config, OnlineConfig):
+        data, verdicts = teacher.judged(data, env, kind.source, request.steps, settled)
+        settled |= verdicts
 
     task = Task(*both, request.steps, data, init is not None, workers, settled, hardware.may_use_gpu(request.device))
     defaults = _intervals(request, kind.source) | usual | kind.defaults(task)

@@ -1,27 +1,27 @@
 """Planning a run that learns from a reward made of demonstrations: whose states count, and whether ending is good."""
 
 import contextlib
-import itertools
 import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from offline_rl.acting.episodes import play
 from offline_rl.acting.random_actions import RandomActions
 from offline_rl.core import spaces
+from offline_rl.core.batch import Tree, take
 from offline_rl.core.environments import Environment, make_env
-from offline_rl.core.errors import OfflineRLError, warn
+from offline_rl.core.errors import OfflineRLError
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.demos import Demos, pools
 from offline_rl.data.spool import Spool
 from offline_rl.readers.demonstrations import Demonstrations, sample
-from offline_rl.readers.nearest import NearestReward
+from offline_rl.readers.nearest import Ending, NearestReward, as_vectors
+from offline_rl.training.teacher import trial
 
 log = logging.getLogger(__name__)
 
-_TRIALS = 5
+_TRIALS = 10
 
 
 def examples_for(
@@ -34,47 +34,59 @@ def examples_for(
     return demos if is_online else read(options["imitation.examples"], names=demos.data.names, needs_actions=False)
 
 
-def nearest(examples: Demos, ending: str | None, others: Environment | Demos) -> tuple[NearestReward, str]:
+def nearest(examples: Demos, ending: Ending | None, others: Environment | Demos) -> tuple[NearestReward, str]:
     """The reward, and what it takes an ending for."""
     good = sample(examples)
-    ending = assumed_ending(good, others) if ending is None else ending
-    return NearestReward.of(good, ending_is_good=ending == "good"), ending
+    if ending is None:
+        ending, reason = judged_ending(good, others)
+        log.info("The reward has imitation.ending=%s, because %s.", ending, reason)
+    return NearestReward.of(good, ending), ending
 
 
 def relabelled(demos: Demos, reward: NearestReward) -> Demos:
     if spaces.has_pictures(demos.observation_space):
         log.info("The reward leaves the pictures out, and compares the other entries of observations.")
-    parts = (part.with_columns(rewards=reward(part["new_obs"])) for part in pools(demos, whole_episodes=True))
+    whole = pools(demos, whole_episodes=True)
+    parts = (part.with_columns(rewards=reward(part["new_obs"], part["terminateds"])) for part in whole)
     return Spool(parts, demos.budget) if isinstance(demos, Spool) else next(parts)
 
 
-def assumed_ending(examples: Dataset, others: Environment | Demos) -> str:
-    """Good episodes may end by arriving or by falling. Those that outlast aimless ones were putting the end off."""
+def judged_ending(examples: Dataset, others: Environment | Demos) -> tuple[Ending, str]:
+    """Good episodes may end by arriving or by falling. Aimless ones show which. Also gives the reason."""
     ended = examples["terminateds"][examples.offsets[1:] - 1]
     if not ended.any():
-        log.info("No demonstration terminates, so the reward pays for going on. imitation.ending=good changes that.")
-        return "bad"
-    usual = float(np.median(examples.lengths[ended]))
-    if isinstance(others, Environment):
-        name, lengths = "random actions", _lengths_at_random(others, int(usual) + 1)
-    else:
-        logs = sample(others)
-        name, lengths = "the logs", np.where(logs["terminateds"][logs.offsets[1:] - 1], logs.lengths, np.inf)
-    ending, other = ("bad", "good") if np.median(lengths) < usual else ("good", "bad")
-    warn(
-        f"The demonstrations terminate after about {usual:,.0f} steps, and {name} usually "
-        f"{'do so sooner' if ending == 'bad' else 'do not'}. So the reward assumes that ending is {ending}. "
-        f"If it is not, set imitation.ending={other}."
+        return "bad", "no demonstration terminates"
+    usual = int(np.median(examples.lengths[ended]))
+    name, aimless = (
+        ("random actions", _at_random(others, usual + 1))
+        if isinstance(others, Environment)
+        else ("the logs", sample(others))
     )
-    return ending
+    last = aimless.offsets[1:] - 1
+    early = last[aimless["terminateds"][last] & (aimless.lengths < usual)]
+    finals = take(aimless["new_obs"], early)
+    is_elsewhere = NearestReward.of(examples, "good").beyond_goals(finals) > 0 if early.size else np.zeros(0, bool)
+    if 2 * len(early) <= len(last):
+        return "demonstrated" if is_elsewhere.any() else "good", f"the demonstrations terminate sooner than {name}"
+    if ended.all() and is_elsewhere.mean() > 0.5 and _past_same_limit(examples, aimless, finals).mean() < 0.25:
+        return "demonstrated", f"the demonstrations all come to an end that {name} miss"
+    return "bad", f"the demonstrations put off the end that {name} soon come to"
 
 
-def _lengths_at_random(env: Environment, limit: int) -> np.ndarray:
-    """Until termination; infinite where that does not come within the limit."""
+def _past_same_limit(examples: Dataset, aimless: Dataset, finals: Tree) -> np.ndarray:
+    """Which `finals` pass a limit, such as an angle, that no running episode passes and some demonstration ends at."""
+
+    def both_ways(obs: Tree) -> np.ndarray:
+        vectors = as_vectors(examples.observation_space, obs)
+        return np.column_stack([vectors, -vectors])
+
+    limits = np.maximum(*(both_ways(data["obs"]).max(0) for data in (examples, aimless)))
+    demonstrated = (both_ways(take(examples["new_obs"], np.flatnonzero(examples["terminateds"]))) > limits).any(0)
+    return ((both_ways(finals) > limits) & demonstrated).any(1)
+
+
+def _at_random(env: Environment, limit: int) -> Dataset:
     with contextlib.closing(make_env(env)) as made:
-        actor = RandomActions(made.action_space)
-        trials = [
-            [step.terminated for step in itertools.islice(play(made, actor, seed), limit)] for seed in range(_TRIALS)
-        ]
-    log.info("Trying random actions took %s steps in the environment.", f"{sum(map(len, trials)):,}")
-    return np.array([len(ends) if ends[-1] else np.inf for ends in trials])
+        episodes = trial(made, RandomActions(made.action_space), [limit] * _TRIALS)
+    log.info("Trying random actions took %s steps in the environment.", f"{episodes.steps:,}")
+    return episodes

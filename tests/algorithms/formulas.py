@@ -170,8 +170,10 @@ def sac(live, fixed, batch):
     config, obs, alpha = fixed.config, batch["obs"], fixed.log_alpha.exp()
     ahead, ahead_density = _squashed_draw(fixed, batch["new_obs"], torch.randn_like(batch["actions"]))
     following = _lower_or_mean(config, q(fixed.targets, batch["new_obs"], ahead))
-    following = following - config.backup_entropy * alpha * ahead_density
-    errors = q(live, obs, batch["actions"]) - backup(batch, following)
+    last = batch["discounts"]  # gamma^k, of the geometric series gamma + ... + gamma^k
+    series = torch.where(last > 0, (config.gamma - config.gamma * last) / (1 - config.gamma), 0)
+    entropy = -config.backup_entropy * series * alpha * ahead_density
+    errors = q(live, obs, batch["actions"]) - backup(batch, following) - entropy
     normal = torch.randn_like(batch["actions"])
     (actions, density), (fixed_actions, fixed_density) = (_squashed_draw(x, obs, normal) for x in (live, fixed))
     improving = -_lower_or_mean(config, q(fixed, obs, actions)).mean()

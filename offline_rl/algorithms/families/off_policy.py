@@ -18,6 +18,7 @@ from torch import Tensor
 
 from offline_rl.algorithms.config import Task
 from offline_rl.algorithms.families.online import smoothing_for_cloning
+from offline_rl.algorithms.families.predicting import PREDICTABLE, quick_clone
 from offline_rl.algorithms.families.q_learning import QLearning, QLearningConfig, action_correlation, has_sparse_rewards
 from offline_rl.algorithms.families.replaying import Replaying
 from offline_rl.algorithms.losses import proximal_loss
@@ -29,6 +30,7 @@ from offline_rl.core.options import Points
 from offline_rl.core.schedules import value_at
 from offline_rl.models.model import Model
 from offline_rl.models.targets import Targets
+from offline_rl.readers.demonstrations import sample
 
 _UNKNOWN_SPREAD = 0.5  # of a policy from another run
 
@@ -53,6 +55,8 @@ class OffPolicy(QLearning, Replaying):
     config: OffPolicyConfig
     spread: Tensor
     radius: Tensor
+    scaled = Replaying.scaled
+    take_reward_scale = Replaying.take_reward_scale
     reach = 1.0
     """A factor on the default `trust_radius`."""
 
@@ -72,7 +76,7 @@ class OffPolicy(QLearning, Replaying):
     @classmethod
     def skilled_recipe(cls, task: Task) -> dict[str, Any]:
         """Clone, then improve within the trust region. `docs/demonstrations.md` gives the reasons."""
-        spread, correlation = action_spread(task), action_correlation(task)
+        spread, correlation = action_spread(task), max(action_correlation(task), 0)
         recipe: dict[str, Any] = {"n_step": 5, "tau": 0.02, "actor_lr": 3e-4, "critic_layer_norm": len(spread) > 1}
         if task.demos is not None:
             recipe["imitation.clone_updates"] = 0 if task.initialized else min(4000, max(task.steps // 2, 1))
@@ -99,6 +103,11 @@ class OffPolicy(QLearning, Replaying):
     def resting_groups(self, steps: int, updates: int) -> set[str]:
         return {"policy"} if steps < self.config.critic_warmup_steps else super().resting_groups(steps, updates)
 
+    def rescale_values(self, factor: float) -> None:
+        for critic in (self.critic, self.target_critic):
+            for parameter in critic.critics.output.parameters():
+                parameter *= factor
+
     def combined(self, values: Tensor) -> Tensor:
         return values.mean(0) if self.config.average_critics else super().combined(values)
 
@@ -115,13 +124,23 @@ class OffPolicy(QLearning, Replaying):
         steepness = batch.mean((slopes * unit).square().sum(-1)).sqrt().clamp(min=1e-12)
         with torch.no_grad():
             start = self.anchor["model"].distribution(batch).mode()  # type: ignore[operator]
+            start = self.model.action_angles[0].nearest(start, modes)
         moves = (modes - start) / unit
         losses = proximal_loss((slopes * actions).sum(-1) / steepness, moves, self.radius)
         return batch.mean(losses), batch.mean(moves.detach().square().sum(-1)).sqrt()
 
 
 def has_random_teacher(task: Task) -> bool:
-    return task.demos is not None and action_correlation(task) < 0.1
+    """Whether states say next to nothing of its actions.
+
+    Where it may have gone by pictures or by the past, its consecutive actions have to be unrelated too.
+    """
+    if task.demos is None:
+        return False
+    clone = quick_clone(sample(task.demos))
+    if clone and clone.is_predictive:
+        return False
+    return bool(clone and not task.given.get("model.use_lstm")) or action_correlation(task) < 2 * PREDICTABLE
 
 
 def action_spread(task: Task) -> list[float]:
@@ -130,5 +149,7 @@ def action_spread(task: Task) -> list[float]:
     if task.demos is None:
         return [_UNKNOWN_SPREAD] * space.shape[0]
     width = space.high.astype(float) - space.low
-    spread = task.demos["actions"].std(0, dtype=float) / np.where((width > 0) & (width < 1e9), width / 2, 1)
+    actions = task.demos["actions"]
+    usual = np.clip(actions, *np.quantile(actions, [0.001, 0.999], axis=0, method="nearest"))  # without glitches
+    spread = usual.std(0, dtype=float) / np.where((width > 0) & (width < 1e9), width / 2, 1)
     return [float(f"{x:.3g}") for x in np.maximum(spread, 0.1 * spread.mean() or _UNKNOWN_SPREAD)]

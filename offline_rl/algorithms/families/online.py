@@ -7,6 +7,7 @@ from offline_rl.core import spaces
 from offline_rl.data.demos import Demos
 from offline_rl.models.imitation import ImitationTerm
 from offline_rl.models.model import Model
+from offline_rl.readers.demonstrations import sample
 
 
 class Online(Algorithm):
@@ -16,7 +17,7 @@ class Online(Algorithm):
     def fit_model(cls, config: OnlineConfig, model: Model, demos: Demos, is_new: bool) -> None:
         super().fit_model(config, model, demos, is_new)
         if config.imitation.exploration_std:
-            model.head.set_exploration(demos["actions"], config.imitation.exploration_std)
+            model.head.set_exploration(model.turned_actions(sample(demos)), config.imitation.exploration_std)
 
     @classmethod
     def pretraining(cls, config: OnlineConfig, model: Model) -> tuple[Algorithm, int] | None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from offline_rl.algorithms.base import Algorithm, ParameterGroup, Weights, excluding, same_shapes
 from offline_rl.algorithms.config import AlgorithmConfig, Task
+from offline_rl.algorithms.families.reward_scale import reward_scale_for
 from offline_rl.algorithms.losses import action_distance, td_target
 from offline_rl.core.batch import Batch, tree_map
 from offline_rl.core.options import Fraction
@@ -26,7 +27,7 @@ class QLearningConfig(AlgorithmConfig):
     gamma: Fraction = 0.99
     """Discount."""
     reward_scale: PositiveFloat = 1.0
-    """Factor on the rewards that the critics learn from. Very large or small logged rewards are brought near 1."""
+    """Factor on the rewards that the critics learn from. By default it brings a typical one to 1."""
     initial_value: float = 0.0
     """What new critics start from. For logs of Discrete actions, by default the value of their mean reward."""
     critic_hiddens: list[PositiveInt] = Field(default=[128, 128])
@@ -95,6 +96,8 @@ class QLearning(Algorithm):
     def inherited_options(cls, earlier: Mapping[str, Any]) -> dict[str, Any]:
         has_critic = "critic_hiddens" in earlier
         critic = {key: earlier.get(key, cls.Config.model_fields[key].default) for key in CRITIC_OPTIONS if has_critic}
+        if earlier.get("normalize_rewards") and not cls.source.is_online:  # it was only where that run began
+            critic.pop("reward_scale", None)
         return super().inherited_options(earlier) | critic
 
     @property
@@ -138,10 +141,15 @@ class QLearning(Algorithm):
             earlier.get(key, self.Config.model_fields[key].default) == getattr(self.config, key)
             for key in CRITIC_OPTIONS
         )
-        if fits := alike and "critic" in weights and same_shapes(weights["critic"], self.critic.state_dict()):
+        alike = alike and "critic" in weights and same_shapes(weights["critic"], self.critic.state_dict())
+        if fits := alike and self.take_reward_scale(weights):
             self.critic.load_state_dict(weights["critic"])
             self.update_target(1.0)
         return fits
+
+    def take_reward_scale(self, weights: Weights) -> bool:
+        """Whether a run's critic has values at this one's scale, given the same options."""
+        return "reward_normalizer" not in weights
 
     def target_values(self, following: Batch, actions: Tensor) -> Tensor:
         return self.combined(self.target_critic(self.target_critic.features(following), actions))
@@ -156,8 +164,10 @@ class QLearning(Algorithm):
 
     def bootstrapped(self, batch: Batch, next_values: Tensor) -> Tensor:
         """The critics' targets, given the values of `successors(batch)`."""
-        rewards = batch["rewards"] if self.config.reward_scale == 1 else batch["rewards"] * self.config.reward_scale
-        return td_target(rewards, batch["discounts"], at_successors(batch, next_values))
+        return td_target(self.scaled(batch["rewards"]), batch["discounts"], at_successors(batch, next_values))
+
+    def scaled(self, rewards: Tensor) -> Tensor:
+        return rewards * self.config.reward_scale
 
     def within_bounds(self, actions: Tensor) -> Tensor:
         """An actor that does not squash, as one from another algorithm, is clipped. Its gradient passes the clip."""
@@ -180,17 +190,6 @@ def value_metrics(batch: Batch, q: Tensor, td_errors: Tensor) -> dict[str, Tenso
     real_q = q if "mask" not in batch else torch.where(batch["mask"] > 0, q, mean_q)
     metrics = {"mean_q": mean_q, "max_q": real_q.max(), "min_q": real_q.min()}
     return metrics | {"mean_td_error": batch.mean(td_errors), "td_error": batch.mean(td_errors.abs())}
-
-
-def typical_size(rewards: np.ndarray) -> float:
-    """Of those that are not 0, so that sparse rewards count as they are."""
-    return float(np.abs(rewards[rewards != 0], dtype=float).mean()) if rewards.any() else 1.0
-
-
-def reward_scale_for(task: Task) -> float:
-    """Networks start near 1 and move by the learning rate, so they learn well only values of a moderate size."""
-    size = typical_size(task.demos["rewards"]) if task.demos is not None and "rewards" in task.demos else 1.0
-    return 1.0 if 0.05 <= size <= 20 else float(f"{1 / size:.2g}")
 
 
 def has_sparse_rewards(task: Task) -> bool:

@@ -5,14 +5,18 @@ from typing import Any
 import numpy as np
 import torch
 
+from offline_rl.algorithms.families.replaying import Replaying
 from offline_rl.core.batch import Batch, tree_map, unstacked
 from offline_rl.core.errors import OfflineRLError
+from offline_rl.core.schedules import crosses
 from offline_rl.core.seeding import derive_seed
 from offline_rl.core.spaces import has_pictures
 from offline_rl.readers.replay import ReplayBuffer
 from offline_rl.training.loops.base import OnlineLoop
 from offline_rl.training.plan import Plan
 from offline_rl.training.preparation import reader_for
+
+_STEPS_BETWEEN_SCALINGS = 1000
 
 
 class OffPolicyLoop(OnlineLoop):
@@ -49,6 +53,7 @@ class OffPolicyLoop(OnlineLoop):
         collected = self.collect(self._steps_to_collect())
         self.track_observations(collected)
         rows = self.replay.add(algorithm.postprocess(collected).select(*self.columns, "eps_id", "t"))
+        self._follow_rewards(collected)
         if config.replay_buffer_config.worker_side_prioritization and len(rows):
             errors = algorithm.td_errors(self.replay.batch(rows, np.ones(len(rows))))
             self._prioritize(rows, errors if errors is None else self.plan.team.average(errors))
@@ -66,6 +71,17 @@ class OffPolicyLoop(OnlineLoop):
                 self._prioritize(rows, td_errors)
                 self.averages.add(metrics)
             due -= count
+
+    def _follow_rewards(self, collected: Batch) -> None:
+        """From the first update on, now and then, and at once for a reward of a size not seen before."""
+        algorithm, start = self.learner.algorithm, self.config.num_steps_sampled_before_learning_starts
+        steps = self.steps + collected.count
+        if not isinstance(algorithm, Replaying) or not (normalizer := algorithm.reward_normalizer) or steps <= start:
+            return
+        is_due = self.steps <= start or crosses(_STEPS_BETWEEN_SCALINGS, self.steps, steps)
+        if is_due or normalizer.is_outgrown_by(collected["rewards"]):
+            algorithm.follow_rewards(self.replay.steps.rewards[: len(self.replay)])
+            self.latest["reward_scale"] = float(normalizer.scale)
 
     def _steps_to_collect(self) -> int:
         """With one environment, rows and checkpoints fall on the very steps that were asked for."""

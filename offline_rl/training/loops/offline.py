@@ -47,4 +47,5 @@ class OfflineLoop(LearnerLoop):
     def report(self) -> dict[str, float]:
         algorithm, held_out = self.learner.algorithm, self.validation_reader
         metrics = super().report() | (algorithm.validate(held_out.sweep()) if held_out else {})
-        return metrics | ({"fqe": self.judge(algorithm.acting_model)} if self.judge else {})
+        value = self.judge(algorithm.acting_model) if self.judge else None
+        return metrics | ({} if value is None else {"fqe": value})

@@ -23,13 +23,16 @@ class OnPolicyLoop(OnlineLoop):
         algorithm, updates = self.learner.algorithm, []
         self.advance_schedules()
         collected = self.collect(self.config.train_batch_size)
+        if is_first := not self.steps:  # so that no update is made on raw observations
+            self.track_observations(collected)
         for minibatch in self._minibatches(training_batch(algorithm, collected), collected.count):
             updates.append(metrics := self.learner.update(minibatch).metrics)
             self.averages.add(metrics)
             if algorithm.ends_round(metrics):
                 break
         self.latest |= algorithm.after_round(self.steps, updates)
-        self.track_observations(collected)
+        if not is_first:  # only now, so that the updates began with the policy that acted
+            self.track_observations(collected)
         self.steps += collected.count
 
     def _minibatches(self, batch: Batch, steps: int) -> Iterator[Batch]:
