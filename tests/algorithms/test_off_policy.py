@@ -34,7 +34,7 @@ QUICK = {"report_interval": 200, "evaluation_interval": 0, "train_batch_size": 3
 
 def test_dqn_learns_the_values_of_a_bandit():
     env = functools.partial(Bandit, Discrete(3, start=1), {1: 1, 2: 5, 3: 2}.get)
-    options = QUICK | {"lr": 0.05, "exploration_config.final_epsilon": 1.0}
+    options = QUICK | {"lr": 0.05, "reward_scale": 0.1, "exploration_config.final_epsilon": 1.0}
     run = offline_rl.train("dqn", env=env, steps=800, out="run", options=options)
     output = run.load_model("last")(Batch(obs=torch.zeros(1, 1)))
     values = dueling_values(output.value, 0.1 * output.distribution.logits, torch.ones(1, 3))

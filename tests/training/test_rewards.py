@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import offline_rl
-from offline_rl import Dataset, OfflineRLError, OfflineRLWarning
+from offline_rl import Dataset, OfflineRLError
 from offline_rl.readers.nearest import NearestReward
 from tests.envs import Counter
 from tests.helpers import ROOT
@@ -17,15 +17,14 @@ from tests.learners import tiny
 
 NEAREST = {"imitation.reward": "nearest"}
 PENDULUM = ROOT / "datasets/pendulum-noisy.parquet"
-pytestmark = pytest.mark.filterwarnings("ignore:The demonstrations terminate")
 
 
 def test_the_reward_falls_with_the_standardised_distance_to_the_nearest_state():
     states = np.float32([[0, 0], [2, 200]])
     examples = Dataset.from_arrays({"obs": states, "new_obs": states, "actions": [0, 1], "eps_id": [0, 0]})
     points, expected = np.float32([[2, 200], [-1, -100], [2, 240]]), np.exp(-2 * np.array([0, 1, 0.4 / 2**0.5]))
-    assert NearestReward.of(examples, ending_is_good=False)(points) == pytest.approx(expected, abs=1e-5)
-    assert NearestReward.of(examples, ending_is_good=True)(points) == pytest.approx(expected - 2, abs=1e-5)
+    assert NearestReward.of(examples, "bad")(points) == pytest.approx(expected, abs=1e-5)
+    assert NearestReward.of(examples, "good")(points) == pytest.approx(expected - 2, abs=1e-5)
 
 
 def paying(name, factor):
@@ -63,12 +62,33 @@ def test_a_file_of_states_alone_will_do_and_resumes(name, workers):
 
 
 @pytest.mark.parametrize(("env", "noise", "ending"), [("MountainCar-v0", 0.0, "good"), ("CartPole-v1", 0.7, "bad")])
-def test_where_demonstrations_terminate_the_run_says_what_it_assumes(env, noise, ending):
+def test_arriving_is_told_from_falling(env, noise, ending):
     offline_rl.record(env, "expert", noise=noise, episodes=5, out="demos.jsonl")
     task = {"env": env, "demos": "demos.jsonl", "steps": 1, "out": "run"}
-    with pytest.warns(OfflineRLWarning, match=f"assumes that ending is {ending}"):
-        assert offline_rl.Trainer("ppo", options=NEAREST, **task)._plan.config.imitation.ending == ending
+    assert offline_rl.Trainer("ppo", options=NEAREST, **task)._plan.config.imitation.ending == ending
     assert offline_rl.Trainer("ppo", options=NEAREST | {"imitation.ending": "good"}, **task)._plan.reward.shift == -2
+
+
+class Tightrope(gymnasium.Env):
+    """Twelve steps ahead arrive. Two steps to one side fall off."""
+
+    observation_space, action_space = gymnasium.spaces.Box(-2, 12, (2,)), gymnasium.spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        self.place = np.zeros(2, np.float32)
+        return self.place, {}
+
+    def step(self, action):
+        self.place = self.place + np.float32([[1, 0], [0, 1], [0, -1]][action])
+        return self.place, 0.0, bool(self.place[0] == 12 or abs(self.place[1]) == 2), False, {}
+
+
+def test_where_all_demonstrations_arrive_and_random_play_falls_arriving_beats_waiting_and_falling():
+    offline_rl.record(Tightrope, lambda obs: 0, episodes=2, out="demos.jsonl")
+    plan = offline_rl.Trainer("dqn", env=Tightrope, demos="demos.jsonl", steps=1, out="run", options=NEAREST)._plan
+    step, arrival, fall = plan.reward(np.float32([[1, 0], [12, 0], [1, 2]]), np.array([False, True, True]))
+    assert plan.config.imitation.ending == "demonstrated"
+    assert step == pytest.approx(-1) and arrival == pytest.approx(-1) and fall < 11 * step + arrival
 
 
 @pytest.mark.parametrize("name", ["marwil", "td3bc", "iql", "cql"])
