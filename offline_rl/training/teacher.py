@@ -203,9 +203,10 @@ def contradiction(demos: Dataset, tried: Sequence[Dataset], clone: Regression | 
     all_paid = np.concatenate([x["rewards"] for x in tried]).astype(float)
     paid, claimed = all_paid[near], logged[nearest[near]]
     excess = np.abs(paid - claimed) - 2 * gaps[nearest[near]]
-    differs = _is_better(excess, 0.1 * np.abs(all_paid).mean(keepdims=True))
-    both = (paid != 0) & (claimed != 0)
-    if both.sum() >= _LEAST_PAIRS:  # rewards that vary widely between like steps still show their unit and sign
+    slight = 0.1 * np.abs(all_paid).mean(keepdims=True)
+    differs = _is_better(excess, slight)
+    both = (paid != 0) & (claimed != 0) & (np.maximum(np.abs(paid), np.abs(claimed)) > slight)
+    if both.sum() >= max(_LEAST_PAIRS, len(paid) / 4):  # rewards that vary widely still show their unit and sign
         differs |= not 0.25 < typical_size(claimed[both]) / typical_size(paid[both]) < 4
         differs |= _is_better(np.array([-0.2]), np.sign(paid[both] * claimed[both]))
     return (float(claimed.mean()), float(paid.mean())) if differs else None

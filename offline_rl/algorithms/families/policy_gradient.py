@@ -183,7 +183,8 @@ class PolicyGradient(Online):
             next_values[cuts] = to_numpy(self.model(following, last[1]).value)
         rewards = batch["rewards"]
         if config.normalize_rewards:
-            rewards = np.clip(rewards / (float(self.return_moments.variance.sqrt()) + 1e-8), -CLIP, CLIP)
+            deviation = float(self.return_moments.variance.sqrt()) if self.return_moments.count else abs(rewards).max()
+            rewards = np.clip(rewards / (deviation + 1e-8), -CLIP, CLIP)
         advantages, targets = advantages_and_targets(
             rewards,
             values,

@@ -13,7 +13,7 @@ from offline_rl.learning.learner import Learner
 from offline_rl.models.model import build_model
 from offline_rl.readers.tensors import to_numpy, to_tensors
 from offline_rl.training.collectors import local_collector
-from offline_rl.training.loops.base import OnlineLoop
+from offline_rl.training.loops.base import OnlineLoop, tracks_observations
 from offline_rl.training.loops.rollouts import training_batch
 from offline_rl.training.plan import Plan
 from offline_rl.training.preparation import build_algorithm
@@ -44,7 +44,7 @@ class GradientWorker:
                 derive_seed(plan.acting_seed, "imitation", number),
                 compile=plan.compile,
             )
-        self.learner = learner
+        self.learner, self.tracks_observations = learner, tracks_observations(plan)
         model = learner.algorithm.model
         policy = plan.kind.explorer(plan.config, model, derive_seed(plan.acting_seed, "policy", number))
         self.collector = local_collector(plan, policy, number, model.reads_whole_batch)
@@ -54,6 +54,8 @@ class GradientWorker:
             tensor.copy_(torch.from_numpy(array))
         self.learner.advance(steps_so_far)
         collected = self.collector.collect(steps)
+        if self.tracks_observations and not steps_so_far:  # so that no gradient is taken on raw observations
+            self.learner.algorithm.model.preprocess.update(collected["obs"])
         batch = training_batch(self.learner.algorithm, collected)
         gradients, metrics, _ = self.learner.gradients(batch)
         return Contribution(

@@ -138,7 +138,6 @@ class OnlineLoop(LearnerLoop):
             self.averages.add(cloning)
         self.learner = prepare_learner(plan, self.model, demos)
         self.latest = self.learner.advance(0)
-        self.tracks_observations = self.config.model.normalize_observations and not plan.task.starts_skilled
         self._phase = ""
 
     def advance_schedules(self) -> None:
@@ -168,11 +167,16 @@ class OnlineLoop(LearnerLoop):
         return collected
 
     def track_observations(self, batch: Batch) -> None:
-        if self.tracks_observations:
+        if tracks_observations(self.plan):
             self.model.preprocess.update(batch["obs"])
 
     def close(self) -> None:
         self.collector.close()
+
+
+def tracks_observations(plan: Plan) -> bool:
+    """A skilled policy keeps the statistics that it was trained with."""
+    return plan.config.model.normalize_observations and not plan.task.starts_skilled
 
 
 def _explorer(kind: type[Algorithm], both: tuple[Space, Space], config: Any, seed: int) -> TrainablePolicy:
