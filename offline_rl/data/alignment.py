@@ -132,7 +132,7 @@ def restated(names: Names, stated: Names, recipes: Mapping[str, Recipe], batch: 
     """With what a format calls the entries of its own columns, for those that `recipes` made into ours."""
     if not stated.vectors:
         return names
-    found = {}
+    found: dict[str, tuple[str, ...]] = {}
     for part in _PARTS:
         for path, column in _origins(recipes.get(part, {}), batch[part], part).items():
             inside = (key for key in stated.vectors if f"{key}.".startswith(f"{column}."))

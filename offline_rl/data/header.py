@@ -7,7 +7,7 @@ from typing import Any
 
 from gymnasium.spaces import Space
 
-from offline_rl.core import spaces
+from offline_rl.core import private, spaces
 from offline_rl.core.errors import DataError
 from offline_rl.core.names import Names
 from offline_rl.data import layout, objects
@@ -36,9 +36,16 @@ class Header:
     """Whether it was read with `--assume as-is`, which also holds when it is joined later. Files do not keep this."""
 
     @property
+    def public_metadata(self) -> dict[str, Any]:
+        """As files get it: an older recording's `env_args` may hold passwords and paths."""
+        if not isinstance(args := self.metadata.get("env_args"), Mapping):
+            return self.metadata
+        return self.metadata | {"env_args": private.without_paths(private.without_secrets(args))}
+
+    @property
     def env_settings(self) -> Any:
         """The keywords and wrappers with which its environment was made, in a form that can be compared."""
-        return objects.encode([self.metadata.get(key) or None for key in ("env_args", "env_wrappers")])
+        return objects.encode([self.public_metadata.get(key) or None for key in ("env_args", "env_wrappers")])
 
     def facts(self) -> dict[str, Any]:
         """What its format stated besides names, as JSON."""
@@ -65,7 +72,8 @@ class Header:
             for key, value in (other.metadata | self.metadata).items()
             if objects.encode(other.metadata.get(key, value)) == objects.encode(value)
         }
-        if self.env_id and other.env_id and (self.env_id, self.env_settings) != (other.env_id, other.env_settings):
+        is_alike = agreed.keys() == self.metadata.keys() == other.metadata.keys()  # as on most lines of a file
+        if len(ids) > 1 or (self.env_id and other.env_id and not is_alike and self.env_settings != other.env_settings):
             agreed["env_varies"] = True
         rate = self.rate or other.rate
         return Header(
@@ -91,7 +99,7 @@ def describe(header: Header, inferred: tuple[Space, Space], columns: layout.Layo
         "action_space": spaces.to_json(inferred[1] if header.action_space is None else header.action_space),
         "spaces_inferred": header.observation_space is None or header.action_space is None,
         "columns": layout.to_json(columns)["dict"],
-        "metadata": objects.encode(header.metadata),
+        "metadata": objects.encode(header.public_metadata),
         **({"names": header.names.to_json()} if header.names else {}),
         **header.facts(),
     }

@@ -72,10 +72,10 @@ def are_in(column: Tree) -> bool:
 
 def _as_bytes(cell: Any) -> bytes:
     cell = cell.get("bytes") if isinstance(cell, dict) else cell
-    if isinstance(cell, np.ndarray) and cell.dtype == np.uint8:
+    if isinstance(cell, np.void) or (isinstance(cell, np.ndarray) and cell.dtype == np.uint8):
         return cell.tobytes()
     # NumPy's strings of one length drop the zeros in which a file ends.
-    return bytes(cell) + bytes(16) if isinstance(cell, bytes | np.void) else b""
+    return cell + bytes(16) if isinstance(cell, bytes) else b""
 
 
 def decoded(column: Tree, limits: Limits, name: str = "") -> Tree:

@@ -188,7 +188,7 @@ def write(datasets: Iterable[EpisodeSet], path: Path) -> None:
     }
     if (env_id := tally.header.env_id) and is_registered(env_id) and not tally.header.metadata.get("env_varies"):
         with contextlib.suppress(ValueError, TypeError):  # a spec that holds a function has no JSON form
-            spec, given = gymnasium.spec(env_id), dict(tally.header.metadata.get("env_args", {}))
+            spec, given = gymnasium.spec(env_id), dict(tally.header.public_metadata.get("env_args", {}))
             limit = given.pop("max_episode_steps", spec.max_episode_steps)
             spec = dataclasses.replace(spec, max_episode_steps=limit, kwargs=spec.kwargs | given)
             metadata["env_spec"] = spec.to_json()

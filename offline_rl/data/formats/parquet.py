@@ -66,7 +66,8 @@ def _batches(file: pq.ParquetFile, reading: Reading, needed: list[str] | None) -
 
 
 def write(datasets: Iterable[EpisodeSet], path: Path) -> None:
-    writer, header = None, None
+    writer = None
+    header: Header | None = None
     try:
         for dataset in _regrouped(datasets):
             own = layout.layout_of(dataset.batch)

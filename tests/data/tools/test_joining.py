@@ -58,6 +58,16 @@ def test_what_only_a_later_part_states_is_kept(monkeypatch):
     assert (header.names.obs, header.rate) == (("temp",), 5)
 
 
+@pytest.mark.parametrize(("out", "file_format"), [("a.jsonl", None), ("set-v0", "minari")])
+def test_a_copy_leaves_out_the_passwords_of_its_source(out, file_format):
+    source = small_dataset()
+    made = {"env_id": "CartPole-v1", "metadata": {"env_args": {"password": "hunter2", "size": 3}}}
+    source.header = dataclasses.replace(source.header, **made)
+    offline_rl.convert(source, out, file_format=file_format)
+    args = offline_rl.load(out).metadata["env_args"]
+    assert args["size"] == 3 and "hunter2" not in str(args)
+
+
 def test_copies_of_an_episode_stay_in_one_part_of_a_split():
     write_arrays("a.npz", RNG.normal(size=(200, 2)))
     offline_rl.convert("a.npz", "a.jsonl")
