@@ -201,9 +201,10 @@ class _IsValid(nn.Module):
         super().__init__()
         self.top = float(space.high.max()) if spaces.is_picture(space) else None
         self.is_whole = space.dtype.kind != "f" and self.top is None
-        largest = np.finfo(np.float32).max
+        largest = float(np.finfo(np.float32).max)
         low, high = (-largest, largest) if space.dtype.kind == "f" else whole_bounds(space)
-        high = 2 if self.top == 1 else high
+        if self.top is not None:  # resizing overshoots a little
+            low, high = low - 0.5, 2 if self.top == 1 else high + 0.5
         for name, value in {"low": low, "high": high, "stand_in": np.clip(0, low, high)}.items():
             self.register_buffer(name, torch.tensor(np.asarray(value).tolist(), dtype=torch.float32))
 

@@ -126,7 +126,11 @@ class Inputs:
                 is_usual = column.dtype.kind != "f" or self.allows_nan or (np.abs(column) <= _LARGEST).all()
             if not is_usual:
                 self._object_to(column.reshape(len(column), -1), path, leaf, index)
-            if (is_picture := path in self._pictures) and column.size:
+            if (
+                (is_picture := path in self._pictures)
+                and column.size
+                and (column.dtype.kind == "f" or leaf.dtype.kind == "f")
+            ):
                 _check_brightness(column, path, leaf)
             if column.size and leaf.dtype.kind != "f" and (column.dtype != leaf.dtype or not isinstance(leaf, Box)):
                 columns[i] = _whole(column.round() if is_picture else column, path, leaf)

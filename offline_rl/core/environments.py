@@ -20,6 +20,8 @@ from offline_rl.core.spaces import flat_size, narrowed, space_tree
 
 EnvLike: TypeAlias = str | Callable[[], gymnasium.Env]
 """A Gymnasium id, `module:Id`, `module:factory`, or a function that makes an environment."""
+NONE = "<none>"
+"""A keyword's value in config.toml, since TOML has no null."""
 _PASSIVE = (
     *(wrappers.TimeLimit, wrappers.Autoreset, wrappers.RecordEpisodeStatistics),
     *(wrappers.RecordVideo, wrappers.RenderCollection, wrappers.HumanRendering),
@@ -56,8 +58,11 @@ def make_env(env: EnvLike, render: bool = False, args: Mapping[str, Any] | None 
     try:
         factory = _factory(env)
         asks = render and (factory is None or _takes_render_mode(factory))
-        options: dict[str, Any] = dict(args or {}) | ({"render_mode": "rgb_array"} if asks else {})
-        made = factory(**options) if factory else gymnasium.make(str(env), **options)
+        options: dict[str, Any] = {
+            key: None if isinstance(x, str) and x == NONE else x for key, x in (args or {}).items()
+        }
+        options |= {"render_mode": "rgb_array"} if asks else {}
+        made = factory(**options) if factory else gymnasium.make(str(env).rpartition(":")[2], **options)
     except OfflineRLError:
         raise
     except gymnasium.error.UnregisteredEnv as error:
@@ -136,7 +141,7 @@ def _factory(env: EnvLike) -> Callable[..., gymnasium.Env] | None:
     module, _, name = env.partition(":")
     if not name:
         return None
-    if "-" in name or "/" in name:  # an id, not a Python name
+    if ("-" in name or "/" in name) and "@" not in env:  # an id, not a Python name
         imports.import_module(module)
         return None
     try:
@@ -186,6 +191,13 @@ def env_id(env: gymnasium.Env) -> str | None:
 def is_registered(name: str | None) -> bool:
     """Whether an id from a dataset is safe to make: it names no module, and Gymnasium already knows it."""
     return name is not None and ":" not in name and name in gymnasium.registry
+
+
+def is_same_env(given: EnvLike, own: str | None) -> bool:
+    """An id is the same with and without the module that registers it, and a script with and without `.py`."""
+    (module, _, name), (own_module, _, own_name) = imports.name_of(given).rpartition(":"), (own or "").rpartition(":")
+    is_id = "-" in name or not (module and own_module)
+    return name == own_name and (is_id or module.removesuffix(".py") == own_module.removesuffix(".py"))
 
 
 def are_plain(args: Any) -> bool:

@@ -38,7 +38,7 @@ def loaded(name: str) -> ModuleType | None:
 def import_module(name: str, wanted: str | None = None) -> Any:
     """Import a module from the installed packages or from the working directory.
 
-    Of a script, which is written `name.py`, only what `wanted` needs is defined.
+    Of a script, which is written `name.py` or would train when imported, only what `wanted` needs is defined.
     """
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)
@@ -46,16 +46,15 @@ def import_module(name: str, wanted: str | None = None) -> Any:
         return main
     _importing.append(name)
     try:
-        if not (name.endswith(".py") or name == parent_script):
+        spec = None if name in sys.modules else importlib.util.find_spec(name.removesuffix(".py"))
+        source = Path(spec.origin) if spec and spec.origin and spec.origin.endswith(".py") else None
+        if not (spec and source and (name.endswith(".py") or name == parent_script or scripts.does_work(source))):
             return importlib.import_module(name)
-        spec = importlib.util.find_spec(name.removesuffix(".py"))
-        if not (spec and spec.origin):
-            raise ModuleNotFoundError("there is no such script")
         if not wanted:
             raise OfflineRLError("it is a script, and __main__ is not run again. Register the id in a module")
         module = importlib.util.module_from_spec(spec)
         module.__name__ = f"{spec.name}.py"
-        scripts.definitions_for(wanted, Path(spec.origin), module)
+        scripts.definitions_for(wanted, source, module)
         return module
     except Exception as error:
         where = " It must be installed, on PYTHONPATH or in the working directory." * isinstance(error, ImportError)

@@ -16,7 +16,7 @@ def definitions_for(name: str, path: Path, module: ModuleType) -> None:
     An assignment that calls something counts as a constant only where a `__main__` guard sets the work apart.
     """
     statements = ast.parse(path.read_bytes(), path).body
-    guards = [each for each in statements if isinstance(each, ast.If) and "__name__" in _names(each.test)]
+    guards = list(filter(_is_guard, statements))
     kept = [each for each in statements if _only_imports(each)]
     fixed = {bound for each in kept for bound in _bound(each)}
     fixed |= {each.name for each in statements if isinstance(each, _DEFINITIONS)}
@@ -33,6 +33,24 @@ def definitions_for(name: str, path: Path, module: ModuleType) -> None:
         kept += more
     program = ast.Module([each for each in statements if each in kept], [])
     exec(compile(program, path, "exec", dont_inherit=True), vars(module))
+
+
+def does_work(path: Path) -> bool:
+    """Whether importing the file would train or record, by itself or through its own functions."""
+    statements = ast.parse(path.read_bytes(), path).body
+    functions = {each.name: each for each in statements if isinstance(each, ast.FunctionDef)}
+    calls = [call for each in statements if not _is_guard(each) for call in _calls(each)]
+    for call in calls:
+        name = ast.unparse(call.func)
+        if name.rpartition(".")[2] in ("train", "Trainer", "record") and {"out", None} & {x.arg for x in call.keywords}:
+            return True
+        if function := functions.pop(name, None):
+            calls += [inner for each in function.body for inner in _calls(each)]
+    return False
+
+
+def _is_guard(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.If) and "__name__" in _names(statement.test)
 
 
 def _only_imports(statement: ast.stmt) -> bool:

@@ -15,7 +15,7 @@ from offline_rl.acting.inputs import Inputs
 from offline_rl.acting.model_policy import ModelPolicy
 from offline_rl.acting.policy import Agent
 from offline_rl.core import files, imports, private, spaces
-from offline_rl.core.environments import Environment, EnvLike, is_registered
+from offline_rl.core.environments import Environment, EnvLike, is_registered, is_same_env
 from offline_rl.core.errors import OfflineRLError, suggests_keywords
 from offline_rl.core.names import Names
 from offline_rl.core.options import read_toml
@@ -26,8 +26,6 @@ from offline_rl.runs import migrations, tensor_files, trust
 IMITATION_RETURN = "evaluation/imitation_return"
 FROZEN = "frozen.safetensors"
 NAMES = "names.json"
-NONE = "<none>"
-"""Among the keywords of a recording, since TOML has no null."""
 SAMPLE = "sample.safetensors"
 Checkpoint = Literal["best", "last"] | int
 Row = dict[str, Any]
@@ -168,12 +166,12 @@ class Run:
             own, args = recorded, settings.get("demos_env_args", {})
             if env is None and (obstacle := self._obstacle_to_recorded_env()):
                 raise OfflineRLError(f"{self.path} learned from {obstacle}. Name the environment to use with --env.")
-            args = {key: None if x == NONE else x for key, x in args.items()} if isinstance(args, dict) else {}
+            args = args if isinstance(args, dict) else {}
         if env is None:
             if own is None:
                 raise OfflineRLError(f"{self.path} was trained without an environment. Name one with --env.")
             self.check_trust([(own, args)])
-        elif not _is_same_env(env, own):
+        elif not is_same_env(env, own):
             args = {}
         return Environment(env or own, args | dict(env_args or {}))
 
@@ -195,15 +193,6 @@ class Run:
         policy = imports.resolve(self.settings["algorithm"])(*self.spaces, **self.options["policy_config"])
         policy.set_weights(self.weights(checkpoint)["policy"])
         return Agent(policy, *self.spaces, inputs=Inputs(self.spaces[0], self.names, allows_nan=True))
-
-
-def _is_same_env(given: EnvLike, own: str | None) -> bool:
-    """An id is the same with and without the module that registers it."""
-    names = [migrations.lasting_name(imports.name_of(given)), migrations.lasting_name(own or "")]
-    return names[0] == names[1] or (
-        names[0].rpartition(":")[2] == names[1].rpartition(":")[2]
-        and (":" not in names[0] or ":" not in names[1] or "-" in names[0])
-    )
 
 
 def checkpoint_path(run: Path, steps: int) -> Path:

@@ -1,4 +1,4 @@
-"""Planning the rest of a run that was stopped, and noticing what has changed since."""
+"""The settings that a run stores, and planning the rest of one that was stopped, noticing what has changed since."""
 
 import dataclasses
 import logging
@@ -9,14 +9,14 @@ from typing import Any
 from offline_rl.algorithms import trainable_named
 from offline_rl.core import imports, private, spaces
 from offline_rl.core.addresses import without_credentials
-from offline_rl.core.environments import are_plain
-from offline_rl.core.errors import DataError, OfflineRLError
+from offline_rl.core.environments import NONE, are_plain, is_same_env
+from offline_rl.core.errors import DataError, OfflineRLError, warn
 from offline_rl.core.options import dotted
 from offline_rl.learning.team import Team
 from offline_rl.readers import demo_sources
 from offline_rl.runs import migrations, trust
 from offline_rl.runs.migrations import FORMAT_VERSION
-from offline_rl.runs.run import NONE, Run
+from offline_rl.runs.run import Run
 from offline_rl.training import hardware
 from offline_rl.training.plan import Plan, Request, make_plan
 
@@ -43,6 +43,22 @@ def settings_of(plan: Plan) -> dict[str, Any]:
         settings |= _recorded_env(demos.data.header.metadata)
         settings |= {"demos_digest": demos.digest, "demos_reading": demos.reading}
     return {name: value for name, value in settings.items() if value is not None}
+
+
+def plan_from_the_start(request: Request, team: Team) -> tuple[Plan, dict[str, Any]]:
+    """An offline learner is scored in the environment that its logs came from, so it takes their keywords."""
+    settings = settings_of(plan := make_plan(request, team))
+    recorded, given = settings.get("demos_env_args"), dict(request.env_args or {})
+    if not (request.env and isinstance(recorded, dict) and is_same_env(request.env, settings.get("demos_env_id"))):
+        return plan, settings
+    if left_out := ", ".join(key for key in recorded if key not in given):
+        if plan.kind.source.is_online:
+            warn(f"The demonstrations were recorded with {left_out}. The run learns without, unless you add --env-arg.")
+        else:
+            log.info("The environment takes %s from the recording.", left_out)
+            del plan  # and its demonstrations, which are read anew for that environment
+            settings = settings_of(plan := make_plan(dataclasses.replace(request, env_args=recorded | given), team))
+    return plan, settings
 
 
 def _recorded_env(metadata: dict[str, Any]) -> dict[str, Any]:

@@ -34,8 +34,8 @@ from offline_rl.training.evaluating import Evaluator, evaluation_envs, warn_of_d
 from offline_rl.training.hardware import current_device, tuned_cpu
 from offline_rl.training.loops import make_loop
 from offline_rl.training.loops.base import Loop
-from offline_rl.training.plan import Request, make_plan
-from offline_rl.training.resuming import plan_the_rest, request_names, settings_of
+from offline_rl.training.plan import Request
+from offline_rl.training.resuming import plan_from_the_start, plan_the_rest, request_names
 from offline_rl.training.signals import HeldSignals
 
 log = logging.getLogger(__name__)
@@ -119,8 +119,7 @@ class Trainer:
             settings["steps"] = max(request.steps, min(steps_done or 0, self.run.settings["steps"]))
         else:
             _refuse_secrets(request.options)
-            self._plan = make_plan(request, self._team)
-            settings = settings_of(self._plan)
+            self._plan, settings = plan_from_the_start(request, self._team)
         self._config_text = config_text(settings, self._plan.config.as_dict())
 
     def _stamp(self) -> tuple[int, int] | None:

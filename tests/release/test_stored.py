@@ -10,6 +10,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 
 import offline_rl
 from offline_rl.core.batch import take
+from offline_rl.readers.demonstrations import Demonstrations
 from tests.helpers import assert_same, assert_same_dataset, cli_json, columns
 
 V1 = Path(__file__).parent / "v1"
@@ -65,6 +66,20 @@ def test_a_run_acts_as_it_did_reports_and_resumes(name):
     algorithm = offline_rl.Run("run").settings["algorithm"]
     resumed = cli_json("train", algorithm, "--demos", V1 / "demos.parquet", "--steps", 32, "--out", "run", "--resume")
     assert resumed["steps"] == 32
+
+
+def test_an_old_run_resumes_on_files_that_reading_has_come_to_refuse(monkeypatch):
+    read = Demonstrations.read
+
+    def strictly(sources, **others):
+        if not all("as-is" in source.options.assume for source in sources):
+            raise offline_rl.DataError("It has two readings.")
+        return read(sources, **others)
+
+    shutil.copytree(V2 / "run-flow", "run")
+    monkeypatch.setattr(Demonstrations, "read", strictly)
+    assert cli_json("train", "flow", "--demos", V1 / "demos.parquet", "--steps", 17, "--out", "run", "--resume")
+    assert offline_rl.Run("run").settings["format_version"] == 2
 
 
 def test_a_run_from_a_gpu_and_from_before_an_option_existed_goes_on():

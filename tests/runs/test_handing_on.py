@@ -124,9 +124,11 @@ def test_the_top_level_of_a_script_runs_once():
     before = Path("run/metrics.jsonl").read_text()
     assert offline_rl.evaluate("run", episodes=1).lengths == [3] and offline_rl.export("run", "a.pt2")
     offline_rl.record("experiment.py:make", "run", episodes=1, out="b.parquet", workers=1)
+    assert offline_rl.evaluate("run", "experiment:make", episodes=1)  # as the config of an earlier release names it
     assert Path("log").read_text() == "working\n"
-    with pytest.raises(OfflineRLError, match="__main__"):  # as the config of an earlier release names it
-        offline_rl.evaluate("run", "experiment:make")
+    Path("marker.py").write_text("from offline_rl import train as go\ngo('bc', steps=1, out='run', overwrite=True)")
+    with pytest.raises(OfflineRLError, match="would train when imported"):
+        offline_rl.evaluate("run", "marker:make")
     assert Path("run/metrics.jsonl").read_text() == before
 
 

@@ -13,7 +13,7 @@ import pytest
 import tomli_w
 
 import offline_rl
-from offline_rl import OfflineRLError, OfflineRLWarning, Run, Trainer
+from offline_rl import OfflineRLError, Run, Trainer
 from offline_rl.runs import tensor_files
 from tests.helpers import cli, cli_json, process
 from tests.learners import tiny
@@ -175,7 +175,7 @@ class Maker:
 def test_resuming_notices_an_environment_with_other_arguments(under):
     offline_rl.train("td3", env=under(10), steps=8, out="run", options=tiny("td3"))
     offline_rl.train("td3", env=under(10), steps=16, out="run", resume=True)
-    with pytest.warns(OfflineRLWarning, match="other arguments"):
+    with pytest.raises(OfflineRLError, match="other arguments"):
         offline_rl.train("td3", env=under(3), steps=24, out="run", resume=True)
 
 

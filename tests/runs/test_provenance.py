@@ -52,6 +52,13 @@ def test_the_wrappers_of_an_id_are_its_own(monkeypatch):
     assert [offline_rl.evaluate(run, env, episodes=1).lengths for env in (None, "tests.envs:Swing-v0")] == [[4], [4]]
 
 
+def test_an_offline_learner_is_scored_under_the_keywords_of_its_logs():
+    offline_rl.record("Pendulum-v1", episodes=2, out="a.parquet", env_args={"max_episode_steps": 3, "g": 2.5})
+    given = {"demos": "a.parquet", "steps": 1, "options": {"evaluation_duration": 1}}
+    run = offline_rl.train("bc", env="Pendulum-v1", env_args={"g": 1.5}, out="run", **given)
+    assert run.metrics()[-1]["evaluation/length_mean"] == 3 and run.settings["env_args"]["g"] == 1.5
+
+
 @pytest.mark.parametrize("wrapper", [wrappers.NormalizeObservation, wrappers.NormalizeReward])
 def test_running_statistics_are_refused_unless_frozen(wrapper):
     env = wrapper(gymnasium.make("CartPole-v1"))
