@@ -99,7 +99,7 @@ def _counted(tables: list[Source], reading: Reading) -> tuple[list[Source], coll
                     lengths.update(np.ravel(part["episode_index"].to_pylist()).tolist())
             sound.append(file)
         except DataError as error:
-            reading.damage(Place(file.name), str(error))
+            reading.damage(Place(file.name), str(error).replace(file.name, "it"))
     return sound, lengths
 
 

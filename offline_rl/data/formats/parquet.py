@@ -35,7 +35,7 @@ def open_tables(
     Columns that are not `needed` may be left out.
     """
     if (head := source.head()).startswith(LFS_POINTER):
-        raise DataError(f"{source.path.name} is a Git LFS pointer, not the data. Fetch that with `git lfs pull`")
+        raise DataError(f"{source.name} is a Git LFS pointer, not the data. Fetch that with `git lfs pull`")
     with pa.OSFile(str(source.local)) if source.local else source.open_seekable(reading.limits) as file:
         try:
             if head.startswith(b"PAR1"):

@@ -214,7 +214,7 @@ def test_stated_counts_are_held_to():
     assert offline_rl.validate("set")["counts"] == {"stated counts": 1}
     assert offline_rl.load("set", assume="as-is").steps == 16
     made("data/chunk-000/file-000.parquet").write_text("version https://git-lfs.github.com/spec/v1\n")
-    assert "file-000.parquet is a Git LFS pointer" in refused("inspect", "set")
+    assert "file-000.parquet: it is a Git LFS pointer" in refused("inspect", "set")
 
 
 @pytest.mark.parametrize("version", [2, 3])
