@@ -68,21 +68,29 @@ def judged_ending(examples: Dataset, others: Environment | Demos) -> tuple[Endin
     is_elsewhere = NearestReward.of(examples, "good").beyond_goals(finals) > 0 if early.size else np.zeros(0, bool)
     if 2 * len(early) <= len(last):
         return "demonstrated" if is_elsewhere.any() else "good", f"the demonstrations terminate sooner than {name}"
-    if ended.all() and is_elsewhere.mean() > 0.5 and _past_same_limit(examples, aimless, finals).mean() < 0.25:
+    if ended.all() and is_elsewhere.mean() > 0.5 and not _fall_too(examples, aimless, finals):
         return "demonstrated", f"the demonstrations all come to an end that {name} miss"
     return "bad", f"the demonstrations put off the end that {name} soon come to"
 
 
-def _past_same_limit(examples: Dataset, aimless: Dataset, finals: Tree) -> np.ndarray:
-    """Which `finals` pass a limit, such as an angle, that no running episode passes and some demonstration ends at."""
+def _fall_too(examples: Dataset, aimless: Dataset, finals: Tree) -> bool:
+    """Whether the examples, like these `finals`, end past limits that no running episode passes, such as an angle's.
+
+    A limit that they approach steadily is a finishing line instead, unless aimless episodes pass it too.
+    """
 
     def both_ways(obs: Tree) -> np.ndarray:
         vectors = as_vectors(examples.observation_space, obs)
         return np.column_stack([vectors, -vectors])
 
-    limits = np.maximum(*(both_ways(data["obs"]).max(0) for data in (examples, aimless)))
-    demonstrated = (both_ways(take(examples["new_obs"], np.flatnonzero(examples["terminateds"]))) > limits).any(0)
-    return ((both_ways(finals) > limits) & demonstrated).any(1)
+    running = both_ways(examples["obs"])
+    limits = np.maximum(running.max(0), both_ways(aimless["obs"]).max(0))
+    ours = both_ways(take(examples["new_obs"], np.flatnonzero(examples["terminateds"]))) > limits
+    theirs = both_ways(finals) > limits
+    progress = np.concatenate([np.linspace(-1, 1, length) for length in examples.lengths])
+    is_steady = progress @ (running - running.mean(0)) > 0.5 * len(running) * progress.std() * running.std(0)
+    is_shared = (theirs & ours.any(0)).any(1).mean() >= 0.25
+    return bool(is_shared or min((ours & ~is_steady).any(1).mean(), theirs.any(1).mean()) > 0.5)
 
 
 def _at_random(env: Environment, limit: int) -> Dataset:

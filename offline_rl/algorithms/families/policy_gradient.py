@@ -60,7 +60,7 @@ class PolicyGradientConfig(OnlineConfig):
         return self
 
     def idle_options(self, task: Task) -> dict[str, str]:
-        idle = super().idle_options(task)
+        idle = super().idle_options(task) | {"imitation.use_rewards": "values are learned from rollouts alone"}
         if self.lr_schedule:
             idle["lr"] = "lr_schedule is set"
         if self.entropy_coeff_schedule:
