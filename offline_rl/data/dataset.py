@@ -58,6 +58,7 @@ class Dataset(EpisodeSet):
     def split(self, fraction: float, seed: int = 0) -> tuple[Self, Self]:
         """The remaining episodes, and a random `fraction` of them. Neither part is empty, and copies stay together."""
         originals = duplicates.originals([self])
+        originals = originals if originals.any() else np.arange(self.episodes)  # copies of one can only be divided
         held_out = choose_episodes(originals.max() + 1, fraction, seed)[originals]
         whole = self.with_spaces(self.observation_space, self.action_space)  # so that both parts agree on them
         return whole.select(~held_out), whole.select(held_out)

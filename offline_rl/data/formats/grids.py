@@ -157,7 +157,7 @@ class Grid:
 def _by_observations(vectors: np.ndarray, are_real: bool) -> set[bool]:
     """Padding trails along time, and observations drift along it."""
     lanes = {True: vectors, False: vectors.swapaxes(0, 1)}
-    blank = {first: ~x.any(axis=2) for first, x in lanes.items()}
+    blank = {first: np.count_nonzero(x, axis=2) == 0 for first, x in lanes.items()}
     trails = {first for first, x in blank.items() if x.sum() > 1 and not x[0].any() and (x[1:] >= x[:-1]).all()}
     if are_real and len(trails) == 1:
         return trails

@@ -83,7 +83,7 @@ class Segmenter:
         if self.rows < _BLOCK * self.blocks:
             return
         ended = np.logical_or.reduce([np.zeros(len(ids), bool), *flags.values()])
-        for row in np.flatnonzero(starts | ended):
+        for row in np.flatnonzero(starts | ended).tolist():
             if starts[row] and ids[row] in self.open_ids:
                 self.reading.refuse(layouts.REUSED_IDS, fragment.place_of(row), episode=ids[row])
             (self.open_ids.discard if ended[row] else self.open_ids.add)(ids[row])

@@ -72,11 +72,11 @@ def unmarked_limit(found: EpisodeSet) -> int | None:
         return None
     changes = np.diff(motion.entries(found["obs"]), axis=0)[inner]
     sizes, position = motion.Ruler(changes).of_most(changes), position[1:][inner]
-    leaps = sizes > max(3 * np.median(sizes), np.quantile(sizes, 0.9))
+    leaps = sizes > max(2, np.quantile(sizes, 0.9))
     rows, hits = np.bincount(position), np.bincount(position, leaps)
     for steps in np.flatnonzero(hits[SHORTEST_LIMIT:]) + SHORTEST_LIMIT:
         tried, hit = int(rows[steps::steps].sum()), int(hits[steps::steps].sum())
-        if hit >= 0.7 * tried and math.log(math.comb(tried, hit)) + hit * math.log(leaps.mean()) < math.log(1e-7):
+        if hit >= 0.6 * tried and math.log(math.comb(tried, hit)) + hit * math.log(leaps.mean()) < math.log(1e-7):
             return int(steps)
     return None
 

@@ -131,7 +131,7 @@ def _are_leftovers(found: EpisodeSet) -> np.ndarray:
     """Which episodes are one row over and over, after another's end flag and without one of their own."""
     ended = ends(found.batch)[found.offsets[1:] - 1]
     leftovers = np.append(False, ended[:-1]) & ~ended & (found.lengths > 1)
-    for episode in np.flatnonzero(leftovers):
+    for episode in np.flatnonzero(leftovers).tolist():
         rows = motion.entries(found.episode(episode).select("obs", "actions"))
         leftovers[episode] = (rows[1:] == rows[-1]).all() and (len(rows) > 2 or not rows.any())
     return leftovers

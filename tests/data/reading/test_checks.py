@@ -332,6 +332,7 @@ def test_copies_of_an_episode_stay_on_one_side_of_a_split(rng):
     once = Dataset.from_arrays({"obs": rng.random(60), "actions": rng.random(60), "episode": np.arange(60) // 3})
     rest, held_out = Dataset.concatenate([once, once]).split(0.25)
     assert held_out.episodes == 10 and set(rest["obs"].ravel()).isdisjoint(held_out["obs"].ravel())
+    assert [part.episodes for part in once.select([0, 0, 0, 0]).split(0.25)] == [3, 1]
 
 
 def test_the_manual_lists_every_check():
