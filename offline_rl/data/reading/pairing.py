@@ -84,11 +84,10 @@ class DummyStarts:
 
 
 def _rise_gently(actions: Tree, seconds: np.ndarray) -> np.ndarray:
-    """Which of these rows hold a small action, or one within the usual change of actions that change slowly."""
-    sample = motion.entries(actions)
-    ruler = motion.Ruler(sample)
-    change = ruler.mean(np.diff(sample, axis=0)).mean() if len(sample) > 1 else 0
-    return ruler.mean(motion.entries(actions, seconds)) < max(0.3, 3 * change if change < 0.35 else 0)
+    """Which of these rows hold a small action, or one that lies halfway from zero to the next."""
+    ruler = motion.Ruler(motion.entries(actions))
+    second, third = (motion.entries(actions, np.minimum(seconds + n, len(leaves(actions)[0]) - 1)) for n in (0, 1))
+    return (ruler.mean(second) < 0.3) | (ruler.mean(second - third / 2) < 0.25 * ruler.mean(second))
 
 
 def _errors_of_pairings(found: EpisodeSet) -> np.ndarray:
