@@ -27,6 +27,14 @@ _SYNTAX = (ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.Call, ast.Name, 
 _ADVICE = "It may hold numbers, + - * / ** %, comparisons, and, or, not, abs, min, max, and names in `backticks`"
 
 
+def label_key(label: str) -> str:
+    """`ON` and `On` are one label. Single letters may be keys or codes, whose case matters."""
+    return label.casefold() if len(label) > 1 else label
+
+
+_label_keys = np.frompyfunc(lambda cell: label_key(cell) if isinstance(cell, str) else cell, 1, 1)
+
+
 class Formula:
     def __init__(self, text: str) -> None:
         self.text, quoted = text, dict[str, str]()
@@ -75,5 +83,6 @@ class _OverColumns(simpleeval.SimpleEval):
         sides = [self._eval(side) for side in (node.left, *node.comparators)]
         if len({side.dtype == object for side in sides}) > 1:
             raise TypeError
+        sides = [np.asarray(_label_keys(side), object) if side.dtype == object else side for side in sides]
         answers = (self.operators[type(op)](left, right) for op, left, right in zip(node.ops, sides, sides[1:]))
         return 1.0 * functools.reduce(np.logical_and, answers)

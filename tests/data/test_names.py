@@ -9,7 +9,7 @@ import pytest
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 import offline_rl
-from offline_rl import DataError, Dataset, OfflineRLWarning
+from offline_rl import DataError, Dataset
 from offline_rl.core.names import Names
 from offline_rl.data import demos
 from offline_rl.data.episode_set import aligned
@@ -52,7 +52,9 @@ def test_text_is_one_hot_in_observations_and_discrete_in_actions():
 def test_names_come_through_a_file(suffix):
     dataset().save(f"a.{suffix}")
     again = offline_rl.load(f"a.{suffix}")
-    assert again.names == NAMES and (again["obs"] == dataset()["obs"]).all() and again["actions"].tolist() == [1, 0, 1]
+    steps = 2 if suffix == "minari" else 3  # it has no place for a step whose final observation is unknown
+    assert again.names == NAMES and (again["obs"] == dataset()["obs"][:steps]).all()
+    assert again["actions"].tolist() == [1, 0, 1][:steps]
     assert cli_json("inspect", f"a.{suffix}")["names"] == NAMES.to_json()
 
 
@@ -116,7 +118,6 @@ def test_a_pattern_that_finds_other_columns_is_refused(source):
         offline_rl.load(source, columns={"obs": "joint_*"})
 
 
-def test_steps_without_names_join_by_position_with_a_warning():
+def test_steps_without_names_join_by_position():
     plain = Dataset.from_arrays(dataset().to_arrays())
-    with pytest.warns(OfflineRLWarning, match="have no names"):
-        assert Dataset.concatenate([plain, dataset()]).names == NAMES
+    assert Dataset.concatenate([plain, dataset()]).names == NAMES

@@ -30,7 +30,7 @@ _NEEDS_APOSTROPHE = re.compile(r"[-=+@'\s\[({0-9.]|[A-Za-z_][\w.]*\(|(true|false
 
 
 class CellParser:
-    def __init__(self, titles: list[str], place: Place, reading: Reading) -> None:
+    def __init__(self, titles: list[str], place: Place, reading: Reading, mark: str | None = None) -> None:
         self.titles = ["" if re.fullmatch(r"Unnamed: \d+", title) else title for title in titles]
         if repeated := [title for title, count in collections.Counter(self.titles).items() if title and count > 1]:
             raise DataError(f"{place.unit} {place.number} names the column '{repeated[0]}' twice. Rename one")
@@ -41,7 +41,8 @@ class CellParser:
                 if column_names.simplified(title) in wanted and self.roles[title] not in column_names.ALIASES:
                     self.roles[title] = "obs"
         self.roles |= dict.fromkeys(clock_columns(list(self.roles), reading), "time")
-        self.place, self.reading, self.decimal_mark, self.is_at_top = place, reading, "", True
+        self.place, self.reading, self.is_at_top = place, reading, True
+        self.decimal_mark, self.seeks_mark = mark or "", mark is None
 
     def fragments(self, table: pa.Table, lines: np.ndarray) -> Iterator[Fragment]:
         """The rows that can be read, if any. The others are reported."""
@@ -54,9 +55,10 @@ class CellParser:
         # An unnamed first column is pandas' index.
         columns = {title or f"column_{i}": table[i] for i, title in enumerate(self.titles) if title or i}
         columns = {name: cells for name, cells in columns.items() if name in self.roles or is_filled(cells).any()}
-        columns = self._with_nan_where_no_action(columns)
+        columns = self._with_blank_outcomes_as_nan(columns)
         numeric = (cells for name, cells in columns.items() if self.roles.get(name) in _NUMERIC)
-        self.decimal_mark = self.decimal_mark or numerals.decimal_mark(numeric)
+        if self.seeks_mark and not self.decimal_mark:
+            self.decimal_mark = numerals.decimal_mark(numeric)
         try:
             batch = Batch({name: self._column(cells, name) for name, cells in columns.items()})
         except BadRows as bad:
@@ -67,15 +69,14 @@ class CellParser:
         else:
             yield Fragment(batch, self.place._replace(number=int(lines[0])), lines)
 
-    def _with_nan_where_no_action(self, columns: dict[str, pa.ChunkedArray]) -> dict[str, pa.ChunkedArray]:
-        """Such a row may hold an episode's first or final observation, which only its neighbours can show."""
-        filled = [is_filled(cells) for name, cells in columns.items() if self.roles.get(name) == "actions"]
-        if not filled or (has_action := np.any(filled, axis=0)).all() or self.reading.options.takes_whole_files:
-            return columns
-        outcomes = (name for name in columns if self.roles.get(name) in ("actions", "rewards"))
-        return columns | {
-            name: pc.if_else(has_action | is_filled(columns[name]), columns[name], "nan") for name in outcomes
-        }
+    def _with_blank_outcomes_as_nan(self, columns: dict[str, pa.ChunkedArray]) -> dict[str, pa.ChunkedArray]:
+        """A row without an action or a reward may be an episode's first or last, which only its neighbours show."""
+        filled = {name: is_filled(x) for name, x in columns.items() if self.roles.get(name) in ("actions", "rewards")}
+        has_action = np.any([x for name, x in filled.items() if self.roles[name] == "actions"], axis=0)
+        kept = {name: x | has_action if self.roles[name] == "actions" else x for name, x in filled.items()}
+        if self.reading.options.takes_whole_files:
+            kept = {name: x for name, x in kept.items() if self.roles[name] == "rewards"}
+        return columns | {name: pc.if_else(x, columns[name], "nan") for name, x in kept.items() if not x.all()}
 
     def _column(self, cells: pa.ChunkedArray, name: str) -> Tree:
         role = self.roles.get(name)
@@ -103,8 +104,10 @@ class CellParser:
         return numerals.converted(cells, _text)
 
     def _numeric(self, cells: pa.ChunkedArray, name: str, may_be_text: bool) -> Tree:
-        if may_be_text and values.categories(words := numerals.converted(cells, _text)):
-            return words
+        if may_be_text:
+            words = numerals.converted(cells, _text)
+            if values.names_picture(words[0]) or values.categories(words):
+                return words
         if self.reading.options.missing != "refuse":
             return column_of([self._value_or_none(cell) for cell in cells.to_pylist()])
         for row in np.flatnonzero(matches(cells, r"(?s)\[.*\.\.\."))[:1]:
@@ -139,10 +142,15 @@ class CellParser:
             return self._value(cell)
 
 
+def holds_data(cell: str) -> bool:
+    """Whether it is a number or a time."""
+    return bool(_DATA.fullmatch(cell))
+
+
 def _rows_of_units(table: pa.Table) -> int:
     """How many rows at the top hold no number and no time, above one that does."""
     top = zip(*(cells[: _ROWS_OF_UNITS + 1].to_pylist() for cells in table.columns))
-    return next((row for row, cells in enumerate(top) if any(map(_DATA.fullmatch, cells))), 0)
+    return next((row for row, cells in enumerate(top) if any(map(holds_data, cells))), 0)
 
 
 def _id(cell: str) -> Any:

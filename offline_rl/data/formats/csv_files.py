@@ -13,13 +13,16 @@ import pyarrow.csv
 
 from offline_rl.core.errors import DataError
 from offline_rl.data import column_names
+from offline_rl.data.checks.tables import ROW_NAMES
 from offline_rl.data.formats import arrow, numerals, text
-from offline_rl.data.formats.csv_cells import CellParser
+from offline_rl.data.formats.csv_cells import CellParser, holds_data
 from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.formats.source import Source
 from offline_rl.data.read_options import Place, Reading
 
 _LINES_ABOVE_HEADER = 100
+_BYTES_PER_COLUMN = 4096  # of a block, each of which costs some time for every column
+_UNKNOWN = "its format is not recognised"
 _LINE_END = r"\r\n?|\n"
 
 
@@ -38,22 +41,60 @@ class _Header(NamedTuple):
 
 
 def has_header(beginning: str, reading: Reading) -> bool:
-    found = _find_header(beginning, reading)
+    found = find_header(beginning, reading)
     return found is not None and found.names_steps and found.is_delimited
 
 
-def read(source: Source, reading: Reading, unit: str = "line") -> Iterator[Fragment]:
-    blocks = text.blocks(source, reading.limits)
-    header = _find_header((first := next(blocks)).decode(), reading)
-    if header is None:
-        raise DataError("its format is not recognised. A CSV file needs a row of column names")
-    parser, line = CellParser(header.titles, Place(source.name, unit, header.line), reading), header.line + 1
-    for block in itertools.chain([b"".join(first.splitlines(keepends=True)[header.line :])], blocks):
-        if block.count(b'"') % 2:  # it may end inside a cell
-            block += next(blocks, b"")
+def read(source: Source, reading: Reading, unit: str = "line", mark: str | None = None) -> Iterator[Fragment]:
+    """`mark` is the decimal mark, where the cells are not to be asked for it."""
+    blocks = text.blocks(source, reading)
+    header = find_header((first := next(blocks)).decode(), reading)
+    lines = first.splitlines(keepends=True)[header.line if header else 0 :]
+    top = [line.decode() for line in lines[:_LINES_ABOVE_HEADER] if line.strip()]
+    if header is None or _is_like_its_rows(header, top):
+        cause = "it has no header" if any(map(holds_data, re.split(r"[,;|\s]", "".join(top[:1])))) else _UNKNOWN
+        raise DataError(f"{cause}. A CSV file needs a row of column names above its data")
+    place = Place(source.name, unit, header.line)
+    header = _with_row_names(header, top, place, reading)
+    parser, line = CellParser(header.titles, place, reading, mark), header.line + 1
+    for block in _whole_rows(itertools.chain([b"".join(lines)], blocks), header, reading):
         if block and not block.isspace():
             yield from parser.fragments(*_rows(block, header, Place(source.name, unit, line), reading))
         line += text.count_lines(block)
+
+
+def _is_like_its_rows(header: _Header, top: list[str]) -> bool:
+    """Whether a line that names none of our columns has numbers or times just where the next one has."""
+    kinds = [list(map(holds_data, cells)) for cells in (header.titles, *(_split(x, header.delimiter) for x in top[:1]))]
+    return not header.known_names and any(kinds[0]) and kinds[0] == kinds[-1]
+
+
+def _with_row_names(header: _Header, top: list[str], place: Place, reading: Reading) -> _Header:
+    """R writes no title above them."""
+    rows = [_split(line, header.delimiter) for line in top[: 2 + 2**16 // header.width]]
+    if len(rows) < 2 or any(len(row) != header.width + 1 for row in rows) or not all(row[-1] for row in rows[:2]):
+        return header
+    if len({row[0] for row in rows}) < len(rows):
+        return header
+    if not all(re.match(r'"[0-9]+"', line) for line in top) or all(line.count('"') > 2 * header.width for line in top):
+        reading.refuse(ROW_NAMES, place)
+    return header._replace(titles=["", *header.titles])
+
+
+def _whole_rows(blocks: Iterator[bytes], header: _Header, reading: Reading) -> Iterator[bytes]:
+    """Blocks that do not end inside a quoted cell. A quote in the middle of a cell is only text."""
+    edge = re.escape(header.delimiter)
+    opening = rf"(?:(?<![^\r\n{edge}])|(?<={edge} ))"
+    rows = re.compile(rf'(?:(?:[^"\r\n]++|{opening}"[^"]*+(?:""[^"]*+)*+"|(?!{opening})")*+[\r\n])*+'.encode())
+    held, size = b"", min(_BYTES_PER_COLUMN * header.width, reading.part_bytes)
+    for block in blocks:
+        if len(held) >= size:
+            end = found.end() if b'"' in held and (found := rows.match(held)) else len(held)
+            yield held[:end]
+            held = held[end:]
+            reading.limits.check("line_bytes", len(held), "the size of a row, in which a quote may never be closed,")
+        held += block
+    yield held
 
 
 def _rows(block: bytes, header: _Header, start: Place, reading: Reading) -> tuple[pa.Table, np.ndarray]:
@@ -126,7 +167,7 @@ def _is_data(cells: list[str]) -> bool:
     return len(set(numbers)) < len(numbers) or any(cell.lower() in ("true", "false") for cell in cells)
 
 
-def _find_header(beginning: str, reading: Reading) -> _Header | None:
+def find_header(beginning: str, reading: Reading) -> _Header | None:
     """The first of the lines and delimiters that name the most of our columns; failing that, the widest."""
     possible, lines = [], re.split(_LINE_END, beginning, maxsplit=_LINES_ABOVE_HEADER)[:_LINES_ABOVE_HEADER]
     for (number, line), delimiter in itertools.product(enumerate(lines, 1), ",;\t| "):

@@ -61,7 +61,7 @@ def read(source: Source, reading: Reading) -> Iterator[Fragment]:
 def is_side_file(source: Source, reading: Reading) -> bool:
     """Whether a file is one small object that names no observations or actions, such as a dataset's card."""
     try:
-        document = json.loads(text.beginning(source))
+        document = json.loads(text.beginning(source, reading.options.encoding))
     except (ValueError, RecursionError):
         return False
     mapped = set(reading.options.columns.values())
@@ -75,7 +75,7 @@ def is_side_file(source: Source, reading: Reading) -> bool:
 def _records(source: Source, reading: Reading) -> Iterator[Record]:
     lines: Iterator[tuple[int, bytes]] = itertools.dropwhile(
         lambda line: line[1].lstrip().startswith((b"#", b"//")),
-        (line for line in text.lines(source, reading.limits) if not line[1].startswith(b"```")),
+        (line for line in text.lines(source, reading) if not line[1].startswith(b"```")),
     )
     first = list(itertools.islice(lines, 2))
     if not first:

@@ -69,6 +69,8 @@ def number(cell: str, mark: str) -> int | float:
     cell = cell.removeprefix("'").replace("\u2212", "-")
     if re.fullmatch(_SPACED, cell):
         cell = re.sub(r"[^-0-9.,]", "", cell)
+    elif re.fullmatch(r"[-+]?[1-9][0-9]{0,2}(,[0-9]{3}){2,}", cell) and not mark:
+        cell = cell.replace(",", "")
     elif mark and re.fullmatch(_GROUPED[mark], cell):
         cell = re.sub(f"[^-0-9{mark}]", "", cell)
     if "_" in cell or not cell.isascii() or (mark == "," and "." in cell):

@@ -39,6 +39,7 @@ def table_fragments(
                     reading.damage(place._replace(number=start + row), str(error))
         else:
             clock = [] if description else clock_columns(table.schema.names, reading)
+            clock = [name for name in clock if table[name].null_count or not _is_number(table[name].type)]
             batch = restore(arrow.from_table(table.drop_columns(clock), layouts))
             is_ours = bool(description) and _as_described(batch, layouts)
             if not description:
@@ -53,6 +54,10 @@ def table_fragments(
 def clock_columns(titles: list[str], reading: Reading) -> list[str]:
     """Those of `--time`. They stay in Arrow, which spares a Python object for every time."""
     return column_names.find_all(reading.options.time, titles, "--time") if reading.options.time else []
+
+
+def _is_number(kind: pa.DataType) -> bool:
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind)
 
 
 def _as_described(batch: Batch, layouts: layout.Layout) -> bool:

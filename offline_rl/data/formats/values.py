@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from offline_rl.core.batch import Tree, leaves, object_column
+from offline_rl.data.formats import encoded_pictures
 from offline_rl.data.formats.fragments import BadRows
 
 _WORDS = {
@@ -20,6 +21,10 @@ _NO_WORD = re.compile(r"[\[({]|[\w.]+\(.*[0-9]|[-+\u2212]?([0-9]*[.,][0-9]|[0-9]
 
 Categories = tuple[tuple[str, ...], np.ndarray]
 """Sorted labels, and each row's position among them, or -1 where it has none."""
+
+
+def names_picture(cell: Any) -> bool:
+    return isinstance(cell, str) and cell.strip().lower().endswith(encoded_pictures.SUFFIXES)
 
 
 def categories(column: Tree) -> Categories | None:

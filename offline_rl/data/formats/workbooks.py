@@ -1,6 +1,7 @@
-"""Excel workbooks. Each sheet is read as the CSV that it would be saved as."""
+"""Excel and OpenDocument workbooks. Each sheet is read as the CSV that it would be saved as."""
 
 import csv
+import dataclasses
 import datetime
 import functools
 import io
@@ -9,70 +10,119 @@ import zipfile
 from collections.abc import Iterator
 from typing import Any
 
+import pyarrow as pa
+
 from offline_rl.core.errors import DataError
-from offline_rl.data.formats import csv_files
+from offline_rl.data import column_names
+from offline_rl.data.checks.tables import MERGED_OUTCOMES, SHEET_LEFT_OUT, UNCOMPUTED_FORMULAS
+from offline_rl.data.formats import csv_files, numerals, workbook_xml
+from offline_rl.data.formats.csv_cells import CellParser, holds_data
 from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.formats.source import Source
 from offline_rl.data.read_options import Limits, Place, Reading
 
-SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls")
-_BYTES_PER_CELL = 32  # in the library's grid, which also holds every empty cell between the filled ones
+SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+_OUTCOMES = ("rewards", "terminateds", "truncateds", "dones", "episode_starts")
+
+
+@dataclasses.dataclass
+class _Sheet:
+    text: str
+    mark: str
+    """The decimal mark of the numbers that were typed as text. True numbers show none."""
+    first_row: list[str]
+    merged: list[tuple[int, int]]
+    """The first row and the column of the cells that span several rows."""
+    uncomputed: set[int]
+    """The columns with formulas that have no value."""
 
 
 def is_zipped_workbook(source: Source, limits: Limits) -> bool:
     with source.open_seekable(limits) as file, zipfile.ZipFile(file) as archive:
+        if "mimetype" in archive.namelist():
+            return b"opendocument.spreadsheet" in archive.open("mimetype").read(100)
         return any(name.startswith("xl/workbook.") for name in archive.namelist())
 
 
 def read(source: Source, reading: Reading) -> Iterator[Fragment]:
-    sheets = _sheets(source, reading)
-    wanted = [name for name, text in sheets.items() if csv_files.has_header(text[: 2**20], reading)]
+    sheets = _sheets(source.read(reading.limits), reading.limits)
+    wanted = [name for name, sheet in sheets.items() if csv_files.has_header(sheet.text[: 2**20], reading)]
     if (wanted or source.found_by_search) and (others := [name for name in sheets if name not in wanted]):
+        for name in (name for name in others if wanted and _continues(sheets[name], sheets[wanted[0]], reading)):
+            reading.refuse(SHEET_LEFT_OUT, Place(source.name), sheet=name, other=wanted[0])
         message = f"these sheets name no observations and actions, and are skipped: {', '.join(others)}"
         reading.note(Place(source.name), f"sheets of {source.name}", message)
     elif not wanted and sheets:  # reading the largest explains what is missing
-        wanted = [max(sheets, key=lambda name: len(sheets[name]))]
+        wanted = [max(sheets, key=lambda name: len(sheets[name].text))]
+    as_written = dataclasses.replace(source, local=None, found_by_search=False)
     for name in wanted:
-        title, text = f"{source.name}, sheet '{name}'" if len(sheets) > 1 else source.name, sheets[name].encode()
-        yield from csv_files.read(Source(title, functools.partial(io.BytesIO, text), len(text)), reading, "row")
+        title = f"{source.name}, sheet '{name}'" if len(sheets) > 1 else source.name
+        _check_columns(sheet := sheets[name], Place(title, "row"), reading)
+        opener = functools.partial(io.BytesIO, sheet.text.encode("utf-8-sig"))  # the mark outranks --encoding
+        yield from csv_files.read(dataclasses.replace(as_written, name=title, open=opener), reading, "row", sheet.mark)
 
 
-def _sheets(source: Source, reading: Reading) -> dict[str, str]:
+def _continues(sheet: _Sheet, first: _Sheet, reading: Reading) -> bool:
+    header = csv_files.find_header(first.text[: 2**20], reading)
+    titles, cells = set(filter(None, header.titles if header else ())), sheet.first_row
+    is_data = len(cells) == len(titles) and 2 * sum(map(holds_data, cells)) > len(cells)
+    return is_data or 2 * len(titles.intersection(cells)) > len(titles)
+
+
+def _check_columns(sheet: _Sheet, place: Place, reading: Reading) -> None:
+    if not (sheet.merged or sheet.uncomputed) or not (header := csv_files.find_header(sheet.text[: 2**20], reading)):
+        return
+    roles = CellParser(header.titles, place._replace(number=header.line), reading).roles
+    used = {i: title for i, title in enumerate(header.titles) if roles.get(title) in (*column_names.ALIASES, "time")}
+    for column in sorted(sheet.uncomputed & used.keys()):
+        reading.refuse(UNCOMPUTED_FORMULAS, Place(place.file), column=used[column])
+    for row, column in sheet.merged:
+        if row >= header.line and column in used and roles[used[column]] in _OUTCOMES:
+            reading.refuse(MERGED_OUTCOMES, place._replace(number=row + 1), column=used[column])
+
+
+def _sheets(content: bytes, limits: Limits) -> dict[str, _Sheet]:
     import python_calamine
 
-    content = source.read(reading.limits)
-    if content.startswith(b"PK"):
-        _check_size(content, reading.limits)
+    content_marked = workbook_xml.with_uncomputed_marked(content, limits) if content.startswith(b"PK") else None
     try:
         book = python_calamine.load_workbook(io.BytesIO(content))
-        sheets = {name: _as_csv(book.get_sheet_by_name(name).to_python(False)) for name in book.sheet_names}
+        marked = content_marked and python_calamine.load_workbook(io.BytesIO(content_marked))
+        sheets = {
+            name: _sheet(
+                book.get_sheet_by_name(name), marked.get_sheet_by_name(name).to_python(False) if marked else []
+            )
+            for name in book.sheet_names
+        }
     except python_calamine.CalamineError as error:
         raise DataError(f"it is a damaged or locked workbook ({error}). Save it again, without a password") from None
-    return {name: text for name, text in sheets.items() if text.strip()}
+    return {name: sheet for name, sheet in sheets.items() if sheet.text.strip()}
 
 
-def _check_size(content: bytes, limits: Limits) -> None:
-    with zipfile.ZipFile(io.BytesIO(content)) as archive:
-        limits.check("unpacked_bytes", sum(member.file_size for member in archive.infolist()), "its unpacked size")
-        for name in (name for name in archive.namelist() if re.search(r"worksheets/[^/]+\.xml$", name)):
-            xml = archive.read(name)
-            rows = max(map(int, re.findall(rb"""row [^>]*?\br=["']([0-9]+)""", xml)), default=0)
-            letters = max(
-                set(re.findall(rb""" r=["']([A-Z]+)[0-9]+["'][^>/]*>""", xml)), key=lambda x: (len(x), x), default=b""
-            )
-            columns = sum((letter - 64) * 26**place for place, letter in enumerate(reversed(letters)))
-            limits.check(
-                "unpacked_bytes", _BYTES_PER_CELL * rows * columns, f"a sheet of {rows:,} by {columns:,} cells"
-            )
-
-
-def _as_csv(rows: list[list[Any]]) -> str:
+def _sheet(sheet: Any, marked: list[list[Any]]) -> _Sheet:
+    rows, merged = sheet.to_python(False), []
+    for (top, column), (bottom, _) in sheet.merged_cell_ranges or ():
+        if top < bottom and top < len(rows) and column < len(rows[top]):
+            merged.append((top, column))
+            for row in rows[top + 1 : bottom + 1]:
+                row[column] = rows[top][column]
+    typed = [
+        cell
+        for row in rows
+        for cell in row
+        if isinstance(cell, str) and re.fullmatch(r"\W*[0-9.,]*[.,][0-9]+\s*", cell)
+    ]
+    mark = numerals.decimal_mark([pa.array(typed, pa.string())]) if typed else ""
     text = io.StringIO()
-    csv.writer(text, delimiter="\t", lineterminator="\n").writerows(map(_as_text, row) for row in rows)
-    return text.getvalue()
+    csv.writer(text, delimiter="\t", lineterminator="\n").writerows([_as_text(x, mark) for x in row] for row in rows)
+    first = next((cells for row in rows if (cells := [_as_text(cell, mark) for cell in row if cell != ""])), [])
+    uncomputed = {i for row in marked for i, cell in enumerate(row) if cell == workbook_xml.UNCOMPUTED}
+    return _Sheet(text.getvalue(), mark, first, merged, uncomputed)
 
 
-def _as_text(cell: Any) -> str:
+def _as_text(cell: Any, mark: str) -> str:
+    if isinstance(cell, datetime.timedelta):
+        cell = cell.total_seconds()
     if isinstance(cell, float):
-        return str(int(cell)) if cell.is_integer() and abs(cell) < 2**53 else repr(cell)
-    return str(cell.total_seconds()) if isinstance(cell, datetime.timedelta) else " ".join(str(cell).split())
+        return str(int(cell)) if cell.is_integer() and abs(cell) < 2**53 else repr(cell).replace(".", mark or ".")
+    return " ".join(str(cell).split())

@@ -1,6 +1,8 @@
 """Observations and actions that are made of a table's columns: their names, and text among them as numbers."""
 
-from collections.abc import Mapping
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -8,34 +10,52 @@ from offline_rl.core.batch import Batch, Tree
 from offline_rl.core.errors import DataError
 from offline_rl.core.names import Names
 from offline_rl.data import alignment, column_names
+from offline_rl.data.checks.tables import LABELS_FOR_ENVIRONMENT, MISSING_CODE, NOT_LABELS
 from offline_rl.data.column_names import Recipe
-from offline_rl.data.formats import values
+from offline_rl.data.formats import missing_codes, parts, values
 from offline_rl.data.formats.fragments import BadRows, Fragment
+from offline_rl.data.formula import label_key
 from offline_rl.data.read_options import Place, Reading
 
 MAX_LABELS = 1000
+_FEWEST_IDS = 20
+_CURRENCY = r"EUR|USD|GBP|CHF|JPY|CNY|RMB|INR|CAD|AUD|SEK|NOK|DKK|PLN|CZK|BRL|MXN|ZAR|RUB|kr|Rs|Fr|[A-Z]{0,2}[$€£¥₹]"
+_LOOKALIKES = {
+    "prices": (3, rf"({_CURRENCY})\.? ?[-+]?[0-9][0-9.,' ]*|[-+]?[0-9][0-9.,' ]*({_CURRENCY})"),
+    "numbers with a unit": (
+        13,
+        r"\D{0,12}[0-9]+[.,][0-9]+\D{0,12}[23]?|[-+<>~]? ?[0-9]+ ?\D{1,12}|\D{1,12}[=:] ?-?[0-9]+\D*",
+    ),
+    "dates or times": (25, r".*([0-9]:[0-5][0-9]|[0-9][-./][0-9]+[-./][0-9]|[0-9]{1,2}\W.*\b(19|20)[0-9]{2}\b).*"),
+}
+"""What texts may be instead of labels: how many different ones it takes to tell, and the pattern of each."""
 
 
 def encoded(fragment: Fragment, recipes: Mapping[str, Recipe], reading: Reading) -> tuple[Batch, Names]:
     """The three vector columns, where they hold text; and the names, which the file's own stand in for."""
     raw, stored, mapped = fragment.batch, fragment.header.names, reading.options.columns
-    parts = {
+    vectors = {
         part: column_names.sources(recipes[part])
         for part in column_names.VECTORS
         if isinstance(recipes.get(part), str | list)
     }
-    text = {name: found for part in parts.values() for name in part if (found := values.categories(raw[name]))}
-    for name, (labels, _) in text.items():
-        _check(name, labels, fragment, reading)
-    if "new_obs" in parts and any(name in text for name in (*parts["new_obs"], *parts.get("obs", ()))):
-        _share_labels(parts.get("obs", []), parts["new_obs"], text)
+    text = {}
+    for name in dict.fromkeys(name for sources in vectors.values() for name in sources):
+        if found := values.categories(raw[name]):
+            text[name] = _counted(name, found, Place(fragment.place.file), reading)
+        elif _is_plain_table(fragment, reading) and (coded := missing_codes.find(raw[name])):
+            reading.refuse(MISSING_CODE, fragment.place_of(coded[0].argmax()), column=name, **coded[1])
+    if "new_obs" in vectors and any(name in text for name in (*vectors["new_obs"], *vectors.get("obs", ()))):
+        _share_labels(vectors.get("obs", []), vectors["new_obs"], text)
     batch, columns = Batch(), {"obs": stored.obs_columns, "actions": list(stored.actions)}
-    for part, sources in parts.items():
+    for part, sources in vectors.items():
         if has_text := any(name in text for name in sources):
             if part == "actions" and (numeric := [name for name in sources if name not in text]):
                 raise DataError(
                     f"the actions mix text with the numbers of '{numeric[0]}'. Choose one kind with --map actions=..."
                 )
+            if pictures := [name for name in sources if np.ndim(raw[name]) > 2]:
+                raise DataError(f"labels cannot stand beside the pictures of '{pictures[0]}'. Number them in the table")
             made = [_numbers(raw[name], name, text.get(name), one_hot=part != "actions") for name in sources]
             batch[part] = np.concatenate(made, axis=1)
         is_chosen = part in mapped and mapped[part] != part
@@ -57,16 +77,56 @@ def _entries(raw: Batch, sources: list[str]) -> list[str]:
     return [name if size == 1 else f"{name}[{i}]" for name, size in zip(names, widths) for i in range(size or 0)]
 
 
-def _check(name: str, labels: tuple[str, ...], fragment: Fragment, reading: Reading) -> None:
-    place = Place(fragment.place.file)
-    if len(labels) > MAX_LABELS:
+def _is_plain_table(fragment: Fragment, reading: Reading) -> bool:
+    """Rows that another program wrote, and that have not passed through `logs`."""
+    return fragment.numbers is not None and not fragment.is_ours and not reading.options.takes_whole_files
+
+
+def _counted(name: str, found: values.Categories, place: Place, reading: Reading) -> values.Categories:
+    """With each label in the spelling that came first.
+
+    A label with digits may be the id of a batch, so it is counted once for each run of rows. Others are by the row.
+    """
+    written, codes = found
+    seen = reading.labels[name]
+    key = str if "as-is" in reading.options.assume else label_key
+    spellings = {key(label): label for label in (*written[::-1], *seen)}
+    labels = tuple(sorted({spellings[key(label)] for label in written}))
+    position = {label: i for i, label in enumerate(labels)}
+    codes = np.array([*(position[spellings[key(label)]] for label in written), -1])[codes]
+    runs = np.bincount(codes[np.append(True, np.diff(codes) != 0)] + 1, minlength=len(labels) + 1)[1:]
+    rows = np.bincount(codes + 1, minlength=len(labels) + 1)[1:]
+    seen.update({x: int(runs[i] if re.search("[0-9]", x) else rows[i]) for i, x in enumerate(labels)})
+    for what, (fewest, pattern) in _LOOKALIKES.items():
+        alike = [label for label in seen if len(label) < 99 and re.fullmatch(pattern, label)]
+        if len(alike) >= fewest and 2 * len(alike) > len(seen):
+            advice = "Export plain numbers, or leave it out with --map"
+            reading.refuse(NOT_LABELS, place, column=name, what=what, example=alike[0], advice=advice)
+    if len(seen) > MAX_LABELS:
         raise DataError(f"'{name}' holds over {MAX_LABELS:,} different texts, too many for categories. Leave it out")
-    if len({label.casefold() for label in labels}) < len(labels):
-        message = f"'{name}' has labels that differ only in letter case, and they are kept apart: {', '.join(labels)}"
-        reading.note(place, f"case of {name}", message)
     if reading.options.env is not None:
-        message = f"the labels of '{name}' are numbered in alphabetical order, which has to be the environment's"
-        reading.note(place, f"codes of {name}", message)
+        reading.refuse(LABELS_FOR_ENVIRONMENT, place, column=name, labels=", ".join(labels[:20]))
+    return labels, codes
+
+
+def check_recurrence(place: Place, reading: Reading) -> None:
+    """Once all rows are read. Labels come back, while an id or a remark has one row, or one run of rows."""
+    for name, runs in reading.labels.items():
+        once = [label for label, count in runs.items() if count == 1]
+        if len(once) >= _FEWEST_IDS and 2 * len(once) > runs.total():
+            advice = "Leave it out with --map, or name it as eps_id"
+            reading.refuse(NOT_LABELS, place, column=name, what="ids or free text", example=once[0], advice=advice)
+
+
+def in_parts(fragment: Fragment, reading: Reading) -> Iterator[Fragment]:
+    """Small enough for the memory limit once each label is an entry of its own."""
+    texts = {name: x for name, x in fragment.batch.items() if isinstance(x, np.ndarray) and x.dtype == object}
+    with contextlib.suppress(DataError, TypeError):  # a column that is missing, or lists, are dealt with later
+        roles = column_names.roles(fragment.batch, reading.options.columns) if texts else {}
+        if own := sum(len(set(x)) for name, x in texts.items() if roles.get(name) == "obs"):
+            width = max(min(own, MAX_LABELS), len(reading.names.obs))
+            return parts.of(fragment, reading.part_bytes // (16 * width))
+    return iter([fragment])
 
 
 def _share_labels(obs: list[str], new_obs: list[str], text: dict[str, values.Categories]) -> None:
@@ -74,9 +134,10 @@ def _share_labels(obs: list[str], new_obs: list[str], text: dict[str, values.Cat
         raise DataError("obs and new_obs must have their text columns in the same places")
     for pair in (pair for pair in zip(obs, new_obs) if pair[0] in text):
         shared = tuple(sorted({label for name in pair for label in text[name][0]}))
+        position = {label: i for i, label in enumerate(shared)}
         for name in pair:
             labels, codes = text[name]
-            text[name] = shared, np.append([shared.index(label) for label in labels], -1)[codes]
+            text[name] = shared, np.append([position[label] for label in labels], -1)[codes]
 
 
 def _numbers(column: Tree, name: str, text: values.Categories | None, one_hot: bool) -> np.ndarray:
@@ -85,4 +146,4 @@ def _numbers(column: Tree, name: str, text: values.Categories | None, one_hot: b
     labels, codes = text
     if (missing := np.flatnonzero(codes < 0)).size:
         raise BadRows(dict.fromkeys(missing.tolist(), f"{name} holds nothing, which is not a number or a label"))
-    return np.eye(len(labels), dtype=np.float32)[codes] if one_hot else codes[:, None]
+    return (codes[:, None] == np.arange(len(labels))).astype(np.float32) if one_hot else codes[:, None]

@@ -148,7 +148,7 @@ def _recognize(source: Source, reading: Reading) -> Reader | str | None:
     for first_bytes, outcome in (_REFUSED | _BY_FIRST_BYTES).items():
         if re.match(first_bytes, head):
             return outcome
-    beginning = text.beginning(source)
+    beginning = text.beginning(source, reading.options.encoding)
     content = "".join(
         line for line in beginning.splitlines(True) if not line.lstrip().startswith(("#", "//", "```"))
     ).lstrip()

@@ -110,7 +110,7 @@ def test_every_form_gives_the_same_steps_whatever_the_suffix(form):
     ("content", "message"),
     [
         (CSV.replace("-2", "n/a"), "line 3: reward holds 'n/a'"),
-        (CSV.replace("-2", ""), "line 3: reward holds nothing"),
+        (CSV.replace("-2", ""), "line 3: rewards is not finite"),
         (CSV.replace("True", "maybe", 1), "line 3: terminateds holds 'maybe'"),
         (CSV.replace("2.5,", ""), "line 3: the row is ragged"),
         (CSV.encode("utf-16")[:-25], "line 4: the row is ragged"),

@@ -212,7 +212,7 @@ def test_the_kind_of_actions_can_be_stated():
     assert load(frame, actions="continuous").action_space == Box(200, 230, (1,), np.float64)
     both = load(frame, actions="discrete", columns=COLUMNS | {"actions": "Pump,Valve"})
     assert both.action_space == MultiDiscrete([3, 231])
-    load(frame).save("ours.parquet")
+    load(frame, actions="discrete").save("ours.parquet")
     assert offline_rl.load("ours.parquet", actions="continuous")["actions"].tolist() == [[200], [215], [230]]
 
 
@@ -279,8 +279,8 @@ def test_map_reaches_into_nested_data(mark):
         assert (data["obs"].tolist(), data["actions"].tolist()) == ([[0.5, 1.5], [1.5, 1.5]], [[0.25], [1.25]])
 
 
-def test_large_whole_actions_are_questioned():
-    with pytest.warns(OfflineRLWarning, match="--actions continuous"):
+def test_large_whole_actions_need_their_kind():
+    with pytest.raises(DataError, match="--actions continuous"):
         load(log(range(3), Valve=[200.0, 215.0, 230.0]))
 
 

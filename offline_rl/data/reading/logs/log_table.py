@@ -1,7 +1,10 @@
-"""A file's rows in one table, with the columns that learning uses as numbers or labels, and their gaps known."""
+"""A log's rows in one table, with the columns that learning uses as numbers or labels, and their gaps known."""
 
+import contextlib
 import functools
+import itertools
 import reprlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,20 +14,26 @@ import pyarrow.compute as pc
 from offline_rl.core.batch import Batch, Tree, leaves, object_column
 from offline_rl.core.errors import DataError
 from offline_rl.data import column_names, layout
-from offline_rl.data.formats import numerals, times, values
+from offline_rl.data.checks.tables import MISSING_CODE
+from offline_rl.data.formats import missing_codes, numerals, times, values
+from offline_rl.data.formats import parts as fragment_parts
 from offline_rl.data.formats.fragments import BadRows, Fragment
 from offline_rl.data.read_options import Place, Reading
 from offline_rl.data.reading.dialects import FINAL
 
 _MEASURED = ("obs", "actions", "new_obs", "rewards")
+_NUMBER = "$number"
 _FLAGS = ("terminateds", "truncateds", "dones", "episode_starts")
 
 
 class LogTable:
     """Its columns keep the file's names."""
 
-    def __init__(self, parts: list[Fragment], reading: Reading) -> None:
+    def __init__(self, parts: list[Fragment], reading: Reading, clock: times.Clock) -> None:
         self.fragment, self.options, self._parts = parts[0], reading.options, parts
+        self.files = [list(group) for _, group in itertools.groupby(parts, lambda part: part.place.file)]
+        self.file = np.repeat(np.arange(len(self.files)), [sum(p.batch.count for p in file) for file in self.files])
+        """By row, its position in `files`."""
         titles = list(dict.fromkeys(title for part in parts for title in part.batch))
         self.recipes = column_names.recipes(titles, self.options.columns)
         column_names.require_steps(self.recipes, titles)
@@ -38,29 +47,31 @@ class LogTable:
         used = [*(name for recipe in measured for name in column_names.sources(recipe)), *self._inputs.values()]
         self._clock = column_names.find_all(self.options.time, titles, "--time") if self.options.time else []
         used = [name for name in dict.fromkeys(used) if name in titles and name not in self._clock]
-        rest = (
-            layout.join([part.batch.without(*used, *self._clock) for part in parts])
-            if {*titles} - {*used, *self._clock}
-            else Batch()
-        )
-        self.batch = Batch(rest | {name: _joined(self._pieces(name)) for name in used})
-        self.numbers = np.concatenate(
-            [np.full(p.batch.count, p.place.number) if p.numbers is None else p.numbers for p in parts]
-        )
+        self.batch = layout.join([Batch(p.batch.without(*used, *self._clock) | {_NUMBER: _numbers(p)}) for p in parts])
+        self.numbers = self.batch.pop(_NUMBER)
+        self.batch.update({name: _joined(_pieces(parts, name)) for name in used})
         self.missing = {name: _lacking(self.batch[name]) for name in used}
+        for name in used if not parts[0].is_ours and self.options.takes_whole_files else ():
+            if name != self.named.get("rewards") and (coded := missing_codes.find(self.batch[name])):
+                if self.options.missing == "refuse":
+                    reading.refuse(MISSING_CODE, self.place_of(coded[0].argmax()), column=name, **coded[1])
+                elif "as-is" not in self.options.assume:
+                    self.missing[name] |= coded[0]
         if FINAL in self.batch:  # such a row has only an observation
             for name in self.missing.keys() - column_names.sources(self.recipes["obs"]):
                 self.missing[name] &= ~self.batch[FINAL]
         self.unplaced: dict[str, np.ndarray] = {}
         """Like `missing`, for the time and the id, without which a row belongs nowhere."""
         self.flags = [self.named[role] for role in _FLAGS if role in self.named]
-        self.times = self._times() if self._clock else None
+        self.times = self._times(clock) if self._clock else None
         for name in self.flags:
             self.batch[name], self.missing[name] = _tolerating(values.flags, self.batch[name], name)
         self.ids, self.steps = np.zeros(len(self.numbers), np.int64), None
+        self.id_names = [""]
         if name := self.named.get("eps_id", ""):
             ids, self.unplaced[name] = _tolerating(values.ids, self.batch[name], name)
-            self.ids = _codes(ids)
+            self.ids = codes(ids)
+            self.id_names = [str(each) for each in ids[np.unique(self.ids, return_index=True)[1]]]
         if (name := self.named.get("t", "")) and name not in self._clock:
             self.steps = _joined([self.batch[name]]).reshape(-1)
 
@@ -78,10 +89,24 @@ class LogTable:
         return functools.reduce(np.logical_or, flags, np.zeros(len(self.numbers), bool))
 
     def place_of(self, row: int) -> Place:
-        return self.fragment.place._replace(number=int(self.numbers[row]))
+        return self.files[self.file[row]][0].place._replace(number=int(self.numbers[row]))
+
+    def spans(self) -> dict[str, tuple[float, float]]:
+        """By id, its first time and its last."""
+        assert self.times
+        bounds = np.full((2, len(self.id_names)), np.nan)
+        np.fmin.at(bounds[0], self.ids, self.times.values)
+        np.fmax.at(bounds[1], self.ids, self.times.values)
+        return {name: (a, b) for name, a, b in zip(self.id_names, *bounds.tolist()) if a <= b}
+
+    def parts_with(self, rows: np.ndarray) -> list[Fragment]:
+        """Those rows as they were read."""
+        starts = np.cumsum([0, *(part.batch.count for part in self._parts)])
+        chosen = np.split(rows := np.sort(rows), np.searchsorted(rows, starts[1:-1]))
+        return [fragment_parts.rows(p, own - start) for p, own, start in zip(self._parts, chosen, starts) if len(own)]
 
     def complaint(self, name: str, row: int) -> str:
-        for piece in self._pieces(name):
+        for piece in _pieces(self._parts, name):
             if row < (count := len(piece if hasattr(piece, "type") else leaves(piece)[0])):
                 break
             row -= count
@@ -93,7 +118,7 @@ class LogTable:
     def content(self, rows: np.ndarray) -> np.ndarray:
         """The values that learning uses, as numbers."""
         columns = leaves(self.batch.select(*self.missing).rows(rows))
-        return np.column_stack([_codes(x) if x.dtype == object else x.reshape(len(x), -1) for x in columns])
+        return np.column_stack([codes(x) if x.dtype == object else x.reshape(len(x), -1) for x in columns])
 
     def with_rewards(self, batch: Batch) -> Batch:
         if not self.options.reward:
@@ -122,28 +147,52 @@ class LogTable:
             entries[name] = ("obs", [*entries[name][1], i] if entries.get(name, " ")[0] == "obs" else [i])
         return entries
 
-    def _pieces(self, name: str) -> list[Any]:
-        return [p.batch[name] if name in p.batch else np.full(p.batch.count, None) for p in self._parts]
+    def _times(self, clock: times.Clock) -> times.Times:
+        name = self._clock[0]
+        found = [clock.parse(_clock_cells(file, self._clock), Place(file[0].place.file)) for file in self.files]
+        self.batch[name] = np.concatenate([each.values for each in found])
+        self.unplaced[name] = ~np.isfinite(self.batch[name])
+        if self.unplaced[name].mean() > 0.5:
+            row = int(self.unplaced[name].argmax())
+            raise DataError(f"{self.place_of(row)}: {self.complaint(name, row)}. Check --time and --dates.")
+        return found[0]._replace(values=self.batch[name])
 
-    def _times(self) -> times.Times:
-        columns = [pa.chunked_array(_as_arrow(self._pieces(name))) for name in self._clock]
-        if len(columns) > 1:  # a date and a time of day
-            date, *others = (column.cast(pa.string()) for column in columns)
-            date = pc.replace_substring_regex(date, r" 00:00:00(\.0+)?$", "")
-            columns = [pc.binary_join_element_wise(date, *others, " ")]
-        found = times.parse(columns[0], self.options.dates)
-        self.unplaced[self._clock[0]] = ~np.isfinite(found.values)
-        if self.unplaced[self._clock[0]].mean() > 0.5:
-            row = int(self.unplaced[self._clock[0]].argmax())
-            raise DataError(f"{self.place_of(row)}: {self.complaint(self._clock[0], row)}. Check --time and --dates.")
-        self.batch[self._clock[0]] = found.values
-        return found
+
+@contextlib.contextmanager
+def reporting(parts: list[Fragment], reading: Reading) -> Iterator[None]:
+    """What goes wrong is damage to the first file, unless it names its place."""
+    try:
+        yield
+    except DataError as error:
+        if str(error).startswith(tuple({part.place.file for part in parts})):
+            raise
+        reading.damage(Place(parts[0].place.file), str(error))
+
+
+def clock_cells(parts: list[Fragment], reading: Reading) -> numerals.Cells:
+    return _clock_cells(parts, column_names.find_all(reading.options.time or "", list(parts[0].batch), "--time"))
+
+
+def _clock_cells(parts: list[Fragment], names: list[str]) -> numerals.Cells:
+    columns = [pa.chunked_array(_as_arrow(_pieces(parts, name))) for name in names]
+    if len(columns) == 1:
+        return columns[0]
+    date, *others = (column.cast(pa.string()) for column in columns)
+    return pc.binary_join_element_wise(pc.replace_substring_regex(date, r" 00:00:00(\.0+)?$", ""), *others, " ")
+
+
+def _numbers(part: Fragment) -> np.ndarray:
+    return np.full(part.batch.count, part.place.number) if part.numbers is None else part.numbers
+
+
+def _pieces(parts: list[Fragment], name: str) -> list[Any]:
+    return [part.batch[name] if name in part.batch else np.full(part.batch.count, None) for part in parts]
 
 
 def _as_arrow(pieces: list[Any]) -> list[pa.Array]:
     if all(isinstance(piece, pa.ChunkedArray | pa.Array) for piece in pieces):
         return [chunk for piece in pieces for chunk in getattr(piece, "chunks", [piece])]
-    column = np.concatenate(pieces).reshape(-1)
+    column = np.concatenate([np.asarray(piece) for piece in pieces]).reshape(-1)
     return [pa.array([str(cell) for cell in column], pa.string()) if column.dtype == object else pa.array(column)]
 
 
@@ -171,6 +220,8 @@ def _scalars(cells: np.ndarray) -> np.ndarray:
 
 def _lacking(column: Tree) -> np.ndarray:
     def of_leaf(leaf: np.ndarray) -> np.ndarray:
+        if leaf.dtype.kind in "biu":
+            return np.zeros(len(leaf), bool)
         if leaf.dtype != object:
             return ~np.isfinite(leaf).reshape(len(leaf), -1).all(axis=1)
         if found := values.categories(leaf):
@@ -191,7 +242,7 @@ def _tolerating(convert: Any, column: np.ndarray, name: str) -> tuple[np.ndarray
         return convert(object_column([0 if gap else cell for cell, gap in zip(column.tolist(), failed)]), name), failed
 
 
-def _codes(column: np.ndarray) -> np.ndarray:
+def codes(column: np.ndarray) -> np.ndarray:
     """Equal values get equal numbers, in order of first appearance."""
     numbers: dict[str, int] = {}
     if column.dtype != object:

@@ -1,5 +1,6 @@
-"""From a file's rows to unbroken stretches: what `--time`, `--every`, `--missing` and `--reward` do."""
+"""From a log's rows to unbroken stretches: what `--time`, `--every`, `--missing` and `--reward` do."""
 
+import collections
 import dataclasses
 from collections.abc import Iterable, Iterator
 
@@ -8,36 +9,49 @@ import numpy as np
 from offline_rl.core.batch import Batch, take
 from offline_rl.core.errors import DataError
 from offline_rl.data import column_names
-from offline_rl.data.formats.fragments import Fragment
+from offline_rl.data.checks.tables import REPEATED_HOUR
+from offline_rl.data.formats.fragments import CUT, Fragment
+from offline_rl.data.formats.times import HOUR, Clock
 from offline_rl.data.read_options import Changes, Place, Reading
-from offline_rl.data.reading import dialects
-from offline_rl.data.reading.logs import timeline
-from offline_rl.data.reading.logs.log_table import LogTable
+from offline_rl.data.reading import dialects, labels, picture_files
+from offline_rl.data.reading.logs import folders, seams, timeline
+from offline_rl.data.reading.logs.log_table import LogTable, reporting
 
 _ENDS = ("terminateds", "truncateds", "dones")
 
 
 def prepared(fragments: Iterable[Fragment], reading: Reading, name: str) -> Iterator[Fragment]:
     """Passes fragments on, changed as the options ask. One line then tells of all that was dropped or cut."""
-    options, rows, stretches = reading.options, 0, 0
-    if not (options.takes_whole_files or options.reward):
-        yield from fragments
-    else:
-        for parts in _groups((dialects.translate(part, reading) for part in fragments), options.takes_whole_files):
-            try:
-                log = _Log(LogTable(parts, reading), reading)
-                fragment = log.finished(stretches)
-            except DataError as error:
-                if str(error).startswith(parts[0].place.file):
-                    raise
-                reading.damage(Place(parts[0].place.file), str(error))
-                continue
-            rows, stretches = rows + len(log.starts), stretches + int(log.starts.sum())
-            yield from [fragment] if len(log.starts) else []
+    options, kept = reading.options, collections.Counter[str]()
+    fragments = (part for fragment in fragments for part in picture_files.loaded(fragment, reading))
+    if options.takes_whole_files or options.reward:
+        fragments = _logs((dialects.translate(part, reading) for part in fragments), reading, kept)
+    for fragment in fragments:
+        yield from labels.in_parts(fragment, reading)
+    labels.check_recurrence(Place(name), reading)
     if changes := str(reading.changes):
-        kept = f"kept {rows:,} rows in {stretches:,} stretches. " if options.takes_whole_files else ""
-        reading.note(Place(name), f"changes to {name}", kept + changes[0].upper() + changes[1:])
+        total = f"kept {kept['rows']:,} rows in {kept['stretches']:,} stretches. " if options.takes_whole_files else ""
+        reading.note(Place(name), f"changes to {name}", total + changes[0].upper() + changes[1:])
     reading.changes = Changes()
+
+
+def _logs(fragments: Iterable[Fragment], reading: Reading, kept: collections.Counter[str]) -> Iterator[Fragment]:
+    """Files are gathered up to the memory limit. Rows that a later file may continue wait for the next round."""
+    clock, files = Clock(reading), _groups(fragments, reading.options.takes_whole_files)
+    held, size, threshold = list[Fragment](), 0.0, float(reading.part_bytes)
+    for portion in folders.in_order(files, clock, reading) if reading.options.time else map(folders.Portion, files):
+        held, size = held + portion.parts, size + portion.size
+        if portion.later and size < threshold:
+            continue
+        parts, held, found = held, [], None
+        with reporting(parts, reading):
+            log = _Log(LogTable(parts, reading, clock), reading)
+            fragment, held = log.finished(kept["stretches"], portion.later), log.waiting
+            kept.update(rows=len(log.rows), stretches=int(log.starts.sum()))
+            found = fragment if len(log.rows) else None
+        size *= sum(part.batch.count for part in held) / sum(part.batch.count for part in parts)
+        threshold = max(reading.part_bytes, 2 * size)  # so that the cost of one long episode stays linear
+        yield from [found] if found else []
 
 
 def _groups(fragments: Iterable[Fragment], whole_files: bool) -> Iterator[list[Fragment]]:
@@ -65,8 +79,11 @@ class _Log:
         self.steady = np.zeros(0) if table.times is None else table.times.values
         """By row of the table: its time on a clock that is never put back."""
         self.usual, self.is_cut = np.inf, False
+        self.intervals = np.full(len(self.rows), np.inf)
+        """By row of the table: the usual one of its file."""
+        self.waiting: list[Fragment] = []
 
-    def finished(self, first_id: int) -> Fragment:
+    def finished(self, first_id: int, later: folders.Later | None) -> Fragment:
         table, options = self.table, self.options
         self._drop(self._tolerated(table.unplaced, "rows dropped for lack of a time or an id"))
         if options.time and len(self.rows):
@@ -74,20 +91,24 @@ class _Log:
         elif options.takes_whole_files:
             self._order_by_id()
         if len(self.rows):
-            self._find_starts()
+            self._find_starts(later)
+        if len(self.rows):
             if options.missing == "hold":
                 self._hold()
             self._drop_missing()
         if len(self.rows) and options.every is not None:
             self._resample()
-        if not len(self.rows) and not self.reading.problems and not table.fragment.is_episode:
+        if not (len(self.rows) or self.waiting or self.reading.problems or table.fragment.is_episode):
             empty = [name for name, missing in table.missing.items() if missing.all()]
             raise DataError(f"no row is left. {f'{empty[0]} holds no number. ' if empty else ''}Check --map and --time")
         batch = table.batch if np.array_equal(self.rows, np.arange(table.batch.count)) else table.batch.rows(self.rows)
         batch, is_episode = table.with_rewards(batch), table.fragment.is_episode
         if len(self.rows) and (options.time or (self.is_cut and table.marks_episodes)):
             batch, is_episode = self._as_episodes(batch, first_id), False
-        return dataclasses.replace(table.fragment, batch=batch, numbers=table.numbers[self.rows], is_episode=is_episode)
+        first, last = table.files[0][0].place, table.files[-1][0].place
+        place = first if first.file == last.file else first._replace(file=f"{first.file} to {last.file}")
+        changed = {"batch": batch, "place": place, "numbers": table.numbers[self.rows], "is_episode": is_episode}
+        return dataclasses.replace(table.fragment, **changed)  # type: ignore[arg-type]
 
     def _drop(self, dropped: np.ndarray) -> None:
         self.rows, self.starts = self.rows[~dropped], self.starts[~dropped]
@@ -121,24 +142,41 @@ class _Log:
             changes.add("exact repeats dropped", repeated.sum())
             self._drop(repeated)
             twins = self._sort()
-        if twins.any() and table.times.is_local:
-            self.steady = self.steady.copy()
-            self.steady[self.rows], count = timeline.without_clock_changes(*self._ids_and_times(), self.rows)
-            changes.add("times that the clock was put back", count)
-            twins = self._sort()
+        if table.times.is_local:
+            twins = self._steady_clock()
         if twins.any():
             clashing = twins | np.append(twins[1:], False)
             if self.options.missing == "refuse" or clashing.mean() > 0.5:
                 first, second = (table.place_of(self.rows[twins.argmax() - back]) for back in (1, 0))
+                other = f"{first.unit} {first.number}" if first.file == second.file else first
                 raise DataError(
-                    f"{second}: it has the same time as {first.unit} {first.number}, but other values. If the rows "
+                    f"{second}: it has the same time as {other}, but other values. If the rows "
                     "are of several units, name their column with --map eps_id=COLUMN. If the date and the time have "
-                    "a column each, give --time DATE,TIME. If the clock was put back, export the times in UTC. "
-                    "A few such rows can be dropped with --missing cut."
+                    "a column each, give --time DATE,TIME. If the clock was put back, export the times in UTC; if "
+                    "they are rounded, with more digits. A few such rows can be dropped with --missing cut."
                 )
             changes.add("rows dropped for sharing their time with a different row", clashing.sum())
             self._drop(clashing)
         self.usual = timeline.usual_interval(*self._ids_and_times())
+        if table.times.is_local and (twice := timeline.in_repeated_hour(*self._ids_and_times(), self.usual)).any():
+            if self.options.missing == "refuse":
+                self.reading.refuse(REPEATED_HOUR, table.place_of(self.rows[twice.argmax()]))
+            else:
+                changes.add("rows dropped from an hour that came twice", twice.sum())
+                self._drop(twice)
+        self.intervals[self.rows] = timeline.usual_by_file(*self._ids_and_times(), table.file[self.rows], self.usual)
+
+    def _steady_clock(self) -> np.ndarray:
+        """Takes the changes of summer time out of `steady`, and sorts again."""
+        ids, times = self._ids_and_times()
+        order = timeline.as_written(ids, times, self.table.file[self.rows], self.rows)
+        usual = timeline.usual_interval(ids[order], times[order])
+        if (changes := timeline.clock_changes(ids[order], times[order], usual)).any():
+            self.steady = self.steady.copy()
+            self.steady[self.rows[order]] += HOUR * changes.cumsum()
+            self.reading.changes.add("times that the clock was put back", (changes > 0).sum())
+            self.reading.changes.add("times that the clock was put forward", (changes < 0).sum())
+        return self._sort()
 
     def _ids_and_times(self) -> tuple[np.ndarray, np.ndarray]:
         return self.table.ids[self.rows], self.steady[self.rows]
@@ -147,18 +185,18 @@ class _Log:
         self.rows = self.rows[timeline.order_of(*self._ids_and_times())]
         return timeline.same_time(*self._ids_and_times())
 
-    def _find_starts(self) -> None:
+    def _find_starts(self, later: folders.Later | None) -> None:
         table, rows, options = self.table, self.rows, self.options
         starts = np.append(True, (np.diff(table.ids[rows]) != 0) | table.flagged(*_ENDS)[rows[:-1]])
         starts |= table.flagged("episode_starts")[rows]
         if table.steps is not None and not options.time:
             starts[1:] |= np.diff(table.steps[rows]) <= 0
-        if options.time and self.usual < np.inf:
-            gaps = timeline.misses(self.steady[rows], self.usual, self._every()) & ~starts
-            advice = " (--every makes it regular)" if gaps.mean() > 0.25 and not options.every else ""
-            unit = "" if table.times and table.times.is_count else " s"
-            self.reading.changes.add(f"cuts at a gap in the usual {self.usual:.5g}{unit}{advice}", gaps.sum())
-            starts |= gaps
+        cuts = self._cuts(starts) if options.time and self.usual < np.inf else {}
+        starts = np.any([starts, *cuts.values()], axis=0)
+        waits = self._may_go_on(starts, later) if later else np.zeros(len(rows), bool)
+        for change, cut in cuts.items():
+            self.reading.changes.add(change, (cut & ~waits).sum())
+        self._keep_reset_rows(starts)
         if options.horizon and "truncateds" not in table.named and options.every is None:
             index = np.arange(len(rows))
             position = index - np.maximum.accumulate(np.where(starts, index, 0))
@@ -167,20 +205,48 @@ class _Log:
             ]
             starts |= (position % options.horizon == 0) & ("eps_id" not in table.named)
         self.starts = starts
+        if waits.any():
+            self.waiting = table.parts_with(rows[waits])
+            self._drop(waits)
+
+    def _cuts(self, starts: np.ndarray) -> dict[str, np.ndarray]:
+        clock = self.table.times
+        assert clock
+        times, every = self.steady[self.rows], self._every()
+        gaps = timeline.misses(times, self.intervals[self.rows], every) & ~starts
+        gaps &= ~timeline.rounded_up(times, self.usual, starts, clock.shows_seconds) if gaps.any() else False
+        advice = " (--every makes it regular)" if gaps.mean() > 0.25 and not every else ""
+        return {
+            f"cuts at a gap in the usual {self.usual:.5g}{'' if clock.is_count else ' s'}{advice}": gaps,
+            "cuts where another unit's rows begin": seams.broken(self.table, self.rows, starts | gaps),
+        }
+
+    def _may_go_on(self, starts: np.ndarray, later: folders.Later) -> np.ndarray:
+        """The rows of the stretches that a later file may continue or repeat."""
+        table, lasts = self.table, self.rows[np.append(starts[1:], True)]
+        assert table.times
+        reach = 2 * self.intervals[lasts] + (self._every() or 0) + HOUR * table.times.is_local
+        recurs = np.array([later.ids[name] > 0 for name in table.id_names])
+        return (recurs[table.ids[lasts]] & (table.times.values[lasts] + reach >= later.start))[starts.cumsum() - 1]
+
+    def _keep_reset_rows(self, starts: np.ndarray) -> None:
+        """A reward that is blank on just each episode's first row is no missing value, but shows the layout."""
+        missing = self.table.missing.get(self.table.named.get("rewards", ""))
+        if missing is not None and starts.sum() > 1 and np.array_equal(missing[self.rows], starts):
+            for name in (self.table.named["rewards"], *column_names.sources(self.table.recipes["actions"])):
+                self.table.missing.get(name, missing)[self.rows[starts]] = False
 
     def _every(self) -> float | None:
         assert self.table.times
-        every, has_unit = self.options.interval
+        every, has_unit = (None, False) if self.options.every is None else self.options.interval
         if every and not has_unit and not self.table.times.is_count:
             raise DataError(f"--every {self.options.every} needs a unit, as in 30s or 5min")
         latest = self.steady[self.rows].max()
         may_be_days = 20_000 < latest < 80_000 and self.usual < 1  # as a spreadsheet counts them
         if every and has_unit and self.table.times.is_count and (latest > 1e11 or may_be_days):
             raise DataError("its times are numbers that may not be seconds. Give --every as a number of their own unit")
-        if every and every < 0.9 * self.usual < np.inf:
-            raise DataError(
-                f"--every {self.options.every} is shorter than the usual interval of its rows, {self.usual:g}"
-            )
+        if every and every < 0.9 * (usual := self.intervals[self.rows].max()) < np.inf:
+            raise DataError(f"--every {self.options.every} is shorter than the usual interval of its rows, {usual:g}")
         return every
 
     def _hold(self) -> None:
@@ -210,7 +276,9 @@ class _Log:
         table, every, times = self.table, self._every(), self.steady[self.rows]
         assert every
         slots = timeline.slots(times, self.usual, every)
-        gaps = ((np.diff(slots, prepend=slots[0]) > 1) | timeline.misses(times, self.usual, every)) & ~self.starts
+        gaps = (
+            (np.diff(slots, prepend=slots[0]) > 1) | timeline.misses(times, self.intervals[self.rows], every)
+        ) & ~self.starts
         self.reading.changes.add("cuts at an interval without a whole row", gaps.sum())
         starts = self.starts | gaps
         firsts = np.flatnonzero(starts | (np.diff(slots, prepend=slots[0]) != 0))
@@ -233,19 +301,9 @@ class _Log:
                 batch[f"source_{named['t']}"] = batch.pop(named["t"])
             elif "t" in named:
                 batch[named["t"]] = np.arange(len(self.rows))
-        unmarked = "dones" in named or (
-            "terminateds" in named and not {"eps_id", "t"} & {*named} and not self.options.time
-        )
-        if (
-            unmarked
-            and not {"terminateds", "dones"} <= {*named}
-            and "truncateds" not in named
-            and not self.options.horizon
-        ):
-            message = "no column marks time limits, so flagged ends are terminations. Give a limit with --horizon N"
-            self.reading.note(Place(table.fragment.place.file), "doubtful end", message)
         if "eps_id" in named:
             batch[f"source_{named['eps_id']}"] = batch[named["eps_id"]]
         batch[named.get("eps_id", "eps_id")] = first_id + self.starts.cumsum() - 1
-        batch[named.get("truncateds", "truncateds")] = truncated
+        is_lone_done = named.keys() & set(_ENDS) == {"dones"}  # which may hide a time limit
+        batch[CUT if is_lone_done else named.get("truncateds", "truncateds")] = truncated
         return batch

@@ -1,0 +1,151 @@
+"""Which files continue each other's log, and in what order. They wait on disk until all have been seen."""
+
+import collections
+import contextlib
+import dataclasses
+import itertools
+import pickle
+import re
+import tempfile
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from offline_rl.data import column_names
+from offline_rl.data.checks.tables import CONFLICTING_FILES
+from offline_rl.data.formats.fragments import Fragment
+from offline_rl.data.formats.times import Clock
+from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.reading.logs import timeline
+from offline_rl.data.reading.logs.log_table import LogTable, clock_cells, reporting
+
+_ELAPSED = 1e8  # smaller times count from the start of a recording, a day or a calendar, not from 1970
+_ROWS_COMPARED = 500
+
+
+class Later(NamedTuple):
+    """The files of a log that are still to come."""
+
+    start: float
+    ids: collections.Counter[str]
+    """How many of them hold each id."""
+
+
+class Portion(NamedTuple):
+    """The rows of one file, and their size in bytes."""
+
+    parts: list[Fragment]
+    size: int = 0
+    later: Later | None = None
+
+
+@dataclasses.dataclass(eq=False)
+class _File:
+    name: str
+    offset: int
+    size: int
+    spans: dict[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
+    """By id, its first time and its last."""
+    start: float = 0
+
+
+def in_order(files: Iterator[list[Fragment]], clock: Clock, reading: Reading) -> Iterator[Portion]:
+    """Log by log, and the files of each by their first time."""
+    first = list(itertools.islice(files, 2))
+    if len(first) < 2:
+        yield from map(Portion, first)
+        return
+    with contextlib.closing(_Folder(clock, reading)) as folder:
+        for parts in itertools.chain((first.pop(0) for _ in range(2)), files):
+            if parts[0].is_episode:
+                yield Portion(parts)
+            else:
+                folder.add(parts)
+        for log in folder.logs():
+            ids = collections.Counter(name for file in log for name in file.spans)
+            for file, following in itertools.zip_longest(log, log[1:]):
+                ids.subtract(list(file.spans))
+                yield Portion(folder.parts(file), file.size, following and Later(following.start, ids))
+
+
+class _Folder:
+    def __init__(self, clock: Clock, reading: Reading) -> None:
+        self.clock, self.reading = clock, reading
+        self.files: list[_File] = []
+        self._waiting = tempfile.SpooledTemporaryFile(reading.part_bytes)  # noqa: SIM115 - see `close`
+
+    def add(self, parts: list[Fragment]) -> None:
+        with reporting(parts, self.reading):
+            self.clock.see(clock_cells(parts, self.reading))
+            offset = self._waiting.seek(0, 2)
+            pickle.dump(parts, self._waiting, pickle.HIGHEST_PROTOCOL)
+            self.files.append(_File(parts[0].place.file, offset, self._waiting.tell() - offset))
+
+    def parts(self, file: _File) -> list[Fragment]:
+        self._waiting.seek(file.offset)
+        return pickle.load(self._waiting)  # only what `add` wrote, to a file that has no name
+
+    def close(self) -> None:
+        self._waiting.close()
+
+    def logs(self) -> Iterator[list[_File]]:
+        alike = collections.defaultdict(list)
+        names = collections.Counter(file.name for file in self.files)
+        for file in self.files:
+            with reporting(parts := self.parts(file), self.reading):
+                table = LogTable(parts, self.reading, self.clock)
+                assert table.times
+                file.spans = table.spans()
+                file.start = min(start for start, _ in file.spans.values())
+                recipes = {role: table.recipes.get(role) for role in column_names.ALIASES}
+                header, is_alone = parts[0].header, self.reading.options.episode_per_file or names[file.name] > 1
+                facts = recipes, table.times[1:3], header.names, header.observation_space, header.action_space
+                alike[file if is_alone else repr((facts, parts[0].is_ours))].append(file)
+        for files in alike.values():
+            yield from self._by_unit(sorted(files, key=lambda file: file.start))
+
+    def _by_unit(self, files: list[_File]) -> Iterator[list[_File]]:
+        """Files that cover one period with other values are of different units. Their names show which is whose."""
+        words = {file: dict(enumerate(re.findall(r"[0-9]+|[^\W\d_]+", file.name))) for file in files}
+        differences = [
+            {i for i in words[a].keys() | words[b].keys() if words[a].get(i) != words[b].get(i)} or {-1}
+            for a, b, name in _overlaps(files)
+            if self._are_different_units(a, b, name)
+        ]
+        telling: set[int] = set()
+        for places in sorted(differences, key=len):
+            telling |= set() if places & telling else places
+        units = collections.defaultdict(list)
+        for file in files:
+            units[tuple(words[file].get(i) if i >= 0 else file.name for i in telling)].append(file)
+        order = {file: i for i, file in enumerate(self.files)}
+        yield from sorted(units.values(), key=lambda log: min(map(order.__getitem__, log)))
+
+    def _are_different_units(self, first: _File, second: _File, name: str) -> bool:
+        (a, b), (c, d) = first.spans[name], second.spans[name]
+        if a == c and max(b, d) < _ELAPSED:
+            return True
+        table = LogTable(self.parts(first) + self.parts(second), self.reading, self.clock)
+        assert table.times
+        times = table.times.values
+        shared = (table.ids == table.id_names.index(name)) & (max(a, c) <= times) & (times <= min(b, d))
+        rows = np.flatnonzero(shared)[np.argsort(times[shared], kind="stable")[: 2 * _ROWS_COMPARED]]
+        fewer, twins = np.bincount(table.file[rows], minlength=2).min(), timeline.same_time(rows * 0, times[rows])
+        repeats = timeline.repeats(twins, lambda at: table.content(rows[at])).sum() if twins.any() else 0
+        if fewer < 3 or 2 * repeats >= fewer:
+            return False
+        if min(b, d) - max(a, c) < 0.75 * min(b - a, d - c) and max(b, d) >= _ELAPSED:
+            self.reading.refuse(CONFLICTING_FILES, Place(second.name), other=first.name)
+        return True
+
+
+def _overlaps(files: list[_File]) -> Iterator[tuple[_File, _File, str]]:
+    """Each file with those just before it in which one of its ids has some of the same times."""
+    recent: dict[str, collections.deque[_File]] = collections.defaultdict(lambda: collections.deque(maxlen=3))
+    for file in files:
+        others = {}
+        for name, (start, end) in file.spans.items():
+            others |= {x: name for x in recent[name] if x.spans[name][0] <= end and start < x.spans[name][1]}
+            recent[name].append(file)
+        yield from ((other, file, name) for other, name in others.items())
