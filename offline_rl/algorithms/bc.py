@@ -18,6 +18,7 @@ from offline_rl.core.schedules import decayed
 from offline_rl.core.seeding import derive_seed
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.demos import Demos
+from offline_rl.data.episode_set import choose_episodes
 from offline_rl.data.tools.reshaping import best_episodes
 from offline_rl.models.config import has_vectors
 
@@ -87,9 +88,13 @@ class BC(Cloning):
         if demos.episodes == 1:
             warn("One episode leaves none to validate on, so there is no validation loss.")
             return demos, None
-        demos, held_out = demos.split(config.validation_fraction, seed=derive_seed(seed, "validation"))
-        log.info("Training on %d episodes, and validating on %d others.", demos.episodes, held_out.episodes)
-        return demos, held_out
+        fraction, seed = config.validation_fraction, derive_seed(seed, "validation")
+        kept, held_out = demos.split(fraction, seed=seed)
+        if held_out.episodes > 2 * fraction * demos.episodes:  # all copies of a common episode, which the clone needs
+            chosen = choose_episodes(demos.episodes, fraction, seed)
+            kept, held_out = demos.select(~chosen), demos.select(chosen)
+        log.info("Training on %d episodes, and validating on %d others.", kept.episodes, held_out.episodes)
+        return kept, held_out
 
     def parameter_groups(self) -> dict[str, ParameterGroup]:
         return {"policy": ParameterGroup(list(self.model.parameters()), self.config.grad_clip)}

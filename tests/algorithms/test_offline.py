@@ -204,7 +204,7 @@ def test_discrete_cql_starts_from_the_value_of_the_logs(terminates, gamma, value
     t = np.arange(200)
     columns = {"obs": t[:, None] / 200, "actions": t % 2, "rewards": t * 0 - 2.0, "eps_id": t // 10}
     logs = Dataset.from_arrays(columns | {"terminateds": (t % 10 == 9) & terminates})
-    run = offline_rl.train("cql", demos=logs, steps=1, out="run", options={"gamma": gamma})
+    run = offline_rl.train("cql", demos=logs, steps=1, out="run", options={"gamma": gamma, "reward_scale": 1})
     assert run.options["initial_value"] == value
     assert run.metrics()[-1]["mean_q"] == pytest.approx(value, abs=3)
 

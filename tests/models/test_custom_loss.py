@@ -191,10 +191,10 @@ def test_a_term_on_the_value_trains_it(name):
     assert flat(model.value_head.parameters())[-1] != before[-1]
 
 
-def test_a_term_that_trains_nothing_is_pointed_out():
+def test_a_term_that_trains_nothing_is_refused():
     td3 = hooked("td3")
     td3.model.hook = lambda losses, batch: {**losses, "policy": losses["policy"] + td3.model(batch).value.mean()}
-    with pytest.warns(offline_rl.OfflineRLWarning, match=r"model.value_head, .* losses\['value'\]"):
+    with pytest.raises(offline_rl.OfflineRLError, match=r"model.value_head, .* losses\['value'\]"):
         Learner(td3, 1000).update(batch_for(td3))
 
 
