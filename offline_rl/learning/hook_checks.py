@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from offline_rl.core.errors import OfflineRLError, warn
+from offline_rl.core.errors import OfflineRLError
 from offline_rl.learning.optimizers import Optimizer
 from offline_rl.models.model import Losses
 
@@ -25,7 +25,7 @@ def check_form(losses: Any, given: Collection[str], optimizers: Mapping[str, Opt
 
 
 def check_reach(networks: nn.Module, given: Losses, changed: Losses, optimizers: Mapping[str, Optimizer]) -> None:
-    """Warn of parameters that the hook's terms depend on, and that no loss of their own optimizer does."""
+    """Refuse parameters that the hook's terms depend on, and that no loss of their own optimizer does."""
     named = {parameter: name for name, parameter in networks.named_parameters() if parameter.requires_grad}
     reach = {name: _reached_by(loss, list(named)) for name, loss in changed.items()}
     moved = {p for name, reached in reach.items() for p in optimizers[name].parameters if p in reached}
@@ -34,7 +34,10 @@ def check_reach(networks: nn.Module, given: Losses, changed: Losses, optimizers:
         owners = [name for name, optimizer in optimizers.items() if stuck & set(optimizer.parameters)]
         remedy = f"Add the term to losses['{owners[0]}']" if owners else "Give them one of custom_optimizers"
         layers = ", ".join(sorted({named[parameter].rpartition(".")[0] for parameter in stuck}))
-        warn(f"custom_loss depends on {layers}, which no loss trains. {remedy}, or detach them.")
+        raise OfflineRLError(
+            f"custom_loss depends on {layers}, which no loss trains. {remedy}. If they are meant to stay as they are, "
+            "detach their output or call requires_grad_(False) on them."
+        )
 
 
 def _reached_by(loss: Tensor, parameters: list[nn.Parameter]) -> set[nn.Parameter]:

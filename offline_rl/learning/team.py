@@ -9,6 +9,7 @@ import contextlib
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -18,6 +19,9 @@ from offline_rl.core.batch import Batch
 from offline_rl.core.errors import OfflineRLError
 
 T = TypeVar("T")
+
+# The others wait while the leader evaluates, which may outlast torch's 30 minutes. One that dies is noticed at once.
+_LONGEST_WAIT = timedelta(days=14)
 
 
 @contextlib.contextmanager
@@ -75,7 +79,8 @@ class Team:
             torch.cuda.set_device(device)
         if not distributed.is_initialized():
             with _talking():
-                distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+                backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+                distributed.init_process_group(backend, timeout=_LONGEST_WAIT)
             atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
         self.gather(None)
 

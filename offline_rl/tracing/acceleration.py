@@ -92,7 +92,7 @@ class Accelerator:
                     return self._checked(_compiled, traced, inputs, expected, tolerance=0.02)
                 except Exception as error:
                     self.compile = False
-                    warn(f"--compile needs a working C++ compiler, and carries on without compiling. {_reason(error)}")
+                    warn(f"--compile failed, so the run carries on without compiling. {_reason(error)}")
             interpreted = functools.partial(_interpreted, scratch=self._scratch)
             return self._checked(interpreted, traced, inputs, expected, tolerance=1e-4 if self.promised else 0.02)
         except Exception as error:
@@ -179,14 +179,32 @@ def _compiled(traced: Trace, example: list[Tensor]) -> Runner:
             return compiled(*inputs, *traced.state)
 
     run(example)
-    return _cuda_graph(run, example) if example[0].is_cuda else run
+    return _following(traced.state, functools.partial(_cuda_graph, run)) if example[0].is_cuda else run
 
 
 def _detached(traced: Trace) -> list[Tensor]:
     return [tensor.detach() for tensor in traced.state]
 
 
-def _cuda_graph(run: Runner, example: list[Tensor]) -> Runner:
+def _following(state: list[Tensor], capture: Callable[[Sequence[Tensor]], Runner]) -> Runner:
+    """A graph holds the weights' addresses, so it is captured anew when an optimizer or users' code has moved them."""
+    captured: dict[tuple[int, ...], Runner] = {}
+
+    def run(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        if (addresses := tuple(tensor.data_ptr() for tensor in state)) not in captured:
+            captured.clear()
+            # Capturing runs the step, which must leave no mark on the random numbers or on running statistics.
+            kept = [(tensor, tensor.clone()) for tensor in state if not tensor.requires_grad]
+            with torch.random.fork_rng([inputs[0].device] if inputs[0].is_cuda else []):
+                captured[addresses] = capture(inputs)
+            for tensor, values in kept:
+                tensor.detach().copy_(values)
+        return captured[addresses](inputs)
+
+    return run
+
+
+def _cuda_graph(run: Runner, example: Sequence[Tensor]) -> Runner:
     """Launches all the kernels with one call. They always read and write the same memory."""
     with torch.cuda.device(example[0].device):
         static_inputs, graph, side_stream = [x.clone() for x in example], torch.cuda.CUDAGraph(), torch.cuda.Stream()

@@ -87,7 +87,34 @@ def test_without_a_compiler_it_says_so_and_carries_on():
     done = process(
         *arguments, env=os.environ | {"CXX": "/nonexistent", "TORCHINDUCTOR_CACHE_DIR": str(Path("cache").resolve())}
     )
-    assert done.returncode == 0 and "carries on without compiling" in done.stderr
+    assert done.returncode == 0 and "carries on without compiling" in done.stderr and "C++ compiler" in done.stderr
+
+
+def test_another_failure_to_compile_is_not_blamed_on_the_compiler(monkeypatch):
+    def failing(*_):
+        raise MemoryError("out of memory")
+
+    monkeypatch.setattr(acceleration, "_compiled", failing)
+    with pytest.warns(OfflineRLWarning, match="out of memory") as said:
+        weights_after_updates("ppo", (VECTOR, TORQUE), monkeypatch, 1, compile=True)
+    assert "compiler" not in str(said[0].message)
+
+
+def test_a_captured_graph_follows_weights_that_move():
+    weight, calls, captures = torch.nn.Parameter(torch.ones(2)), torch.zeros(()), []
+
+    def capture(_):
+        """As a CUDA graph does, it runs the step and then keeps to the memory that it saw."""
+        calls.add_(torch.rand(()))
+        captures.append(memory := weight.detach())
+        return lambda inputs: [inputs[0] * memory]
+
+    run, before = acceleration._following([weight, calls], capture), torch.get_rng_state()
+    assert run([torch.ones(2)])[0].tolist() == [1, 1]
+    weight.data.mul_(2)
+    assert run([torch.ones(2)])[0].tolist() == [2, 2] and len(captures) == 1
+    weight.data = torch.full((2,), 3.0)
+    assert run([torch.ones(2)])[0].tolist() == [3, 3] and calls == 0 and torch.equal(before, torch.get_rng_state())
 
 
 def test_models_that_cannot_be_compiled_say_so():

@@ -93,5 +93,13 @@ def test_one_member_writes_the_run_which_resumes(folder, name):
     assert [row["steps"] for row in offline_rl.Run(folder / name).metrics()][-2:] == [32, 64]
 
 
+def test_members_outwait_a_long_evaluation(monkeypatch):
+    given = {}
+    monkeypatch.setattr(torch.distributed, "init_process_group", lambda _, timeout: given.update(days=timeout.days))
+    monkeypatch.setattr(Team, "gather", lambda *_: None)
+    Team(size=2).assemble(torch.device("cpu"))
+    assert given["days"] >= 1
+
+
 if __name__ == "__main__":
     as_a_member()
