@@ -17,13 +17,13 @@ import offline_rl
 from offline_rl.acting.collector import Collector
 from offline_rl.acting.episodes import play
 from offline_rl.acting.model_policy import ModelPolicy
-from offline_rl.estimation.ope import estimate
+from offline_rl.estimation.judge import Judge
 
 ENV, GAMMA = "CartPole-v1", 0.99
 
 
 def true_value(run):
-    """Of the stochastic policy, which is what `ope` judges."""
+    """Of the stochastic policy, which `ope --stochastic` judges."""
     steps = Collector(ENV, ModelPolicy(run.load_model()), num_envs=1, seed=0).collect(20_000)
     lengths = np.bincount(steps["eps_id"])[:-1]
     return np.mean((1 - GAMMA**lengths) / (1 - GAMMA))
@@ -47,22 +47,23 @@ def simulated(policy):
 
 def rank_on_plant(plant, seed):
     def judge(name, policy, acting):
-        # As in `ope --checkpoints --deterministic`, without the refits for intervals.
-        found = estimate(policy, logs, ["fqe"], GAMMA, True, 4000, seed, refits=False)
-        figures = (*simulated(acting), found["estimates"]["fqe"]["value"])
-        far = "; far" * any("lie far" in warning for warning in found["warnings"])
-        print("{}: return {:.0f}; discounted {:.0f}; fqe {:.0f}{}".format(name, *figures, far), flush=True)
+        found = by_logs(policy, ["fqe"])["estimates"]["fqe"]
+        figures = (*simulated(acting), found["value"])
+        print(
+            "{}: return {:.0f}; discounted {:.0f}; fqe {}".format(name, *figures), found["interval"] or found["reason"]
+        )
         return figures
 
     with tempfile.TemporaryDirectory() as name:
         logs, rows = offline_rl.load(converted(plant, Path(name))), []
+        by_logs = Judge(logs, GAMMA, seed=seed)
         for gain, offset in [(gain, (0, 0)) for gain in (-0.5, 0, 0.5, 1, 2, 4)] + [(1, (0, -8)), (1, (10, 0))]:
             controller = retuned(plant, logs["actions"].mean(0), gain, offset)
             rows.append(judge(f"gain {gain}, offset {offset}", controller, controller))
         for learner, steps in (("bc", 300), ("iql", 500), ("td3bc", 100), ("td3bc", 1000)):
             run = offline_rl.train(learner, demos=logs, steps=steps, seed=seed, out=Path(name, f"{learner}-{steps}"))
             rows.append(judge(run.path.name, run.load_model(), run.load_policy()))
-    correlations = spearmanr(rows).statistic[2]
+    correlations = spearmanr([row for row in rows if row[2] is not None]).statistic[2]
     print(f"Spearman correlation: {correlations[0]:.2f} with the return, {correlations[1]:.2f} with the discounted one")
 
 
@@ -74,12 +75,12 @@ def rank_on_cartpole(seed):
             run = offline_rl.train("bc", demos=folder / "demos.parquet", steps=500, out=folder / f"noise-{noise}")
             truths[str(run.path)] = true_value(run)
         offline_rl.record(ENV, "expert", noise=0.7, episodes=200, seed=seed + 1, out=folder / "logs.parquet")
-        ranked = offline_rl.ope(list(truths), folder / "logs.parquet", gamma=GAMMA, seed=seed)["runs"]
+        ranked = offline_rl.ope(list(truths), folder / "logs.parquet", gamma=GAMMA, stochastic=True, seed=seed)["runs"]
     for run in ranked:
-        found = ", ".join(f"{key} {each['value']:.1f}" for key, each in run["estimates"].items())
+        found = ", ".join(f"{key} {each['value']:.1f}" for key, each in run["estimates"].items() if each["interval"])
         print(f"{Path(run['run']).name}: truth {truths[run['run']]:.1f}; {found}")
-    true_ranks = np.argsort(np.argsort([-truths[run["run"]] for run in ranked]))
-    print(f"Spearman correlation: {np.corrcoef(true_ranks, np.arange(5))[0, 1]:.2f}")
+    pairs = [(-run["rank"], truths[run["run"]]) for run in ranked if run["rank"]]
+    print(f"Spearman correlation: {spearmanr(pairs).statistic:.2f}")
 
 
 if __name__ == "__main__":

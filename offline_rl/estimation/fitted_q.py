@@ -26,7 +26,7 @@ from offline_rl.readers.tensors import to_tensors
 _FOLDS = 5
 _WIDTH = 64
 _UPDATES_PER_BACKUP = 10
-_AT_ONCE = 2048
+_AT_ONCE = 512
 
 
 class Transitions:
@@ -124,7 +124,6 @@ def _debiased(network: Critics, data: Transitions, is_held_out: Tensor, logs: Da
         return x, x - data.discounts[steps, None] * features(data.chosen(data.following[steps])).mean(2)
 
     relevance, blocks = data.relevance * data.is_known, torch.arange(logs.steps).split(_AT_ONCE)
-    first_steps = torch.from_numpy(logs.offsets[:-1]).split(_AT_ONCE)
     learned = torch.cat([network.output.weight, network.output.bias], 1).double()
     learned = functional.pad(learned, (0, 0, 0, min(network.hidden[0].weight.shape[1], _WIDTH)))
     gram, system = torch.zeros(2, _FOLDS, learned.shape[1], learned.shape[1], dtype=torch.float64)
@@ -138,24 +137,25 @@ def _debiased(network: Critics, data: Transitions, is_held_out: Tensor, logs: Da
     ridge = torch.stack([_stabilising_ridge(*pair, data.gamma) for pair in zip(gram, system)])
     system += ridge
     solution = torch.linalg.solve(system, earned + ridge @ learned)
-    start, starts = torch.zeros_like(learned), []
-    for steps in first_steps:
-        x = features(data.chosen(steps)).mean(2)
+    # Results go into arrays made beforehand. Small ones between the large temporaries would fragment the heap.
+    start, starts = torch.zeros_like(learned), learned.new_empty(_FOLDS, logs.episodes)
+    for episodes in torch.arange(logs.episodes).split(_AT_ONCE):
+        x = features(data.chosen(torch.from_numpy(logs.offsets[episodes.numpy()]))).mean(2)
         start += x.sum(1)[..., None] / logs.episodes
-        starts.append((x @ solution).squeeze(-1))
+        starts[:, episodes] = (x @ solution).squeeze(-1)
     # The weights were found for four fifths of the steps, and the five held-out fifths together are all of them.
     representer = torch.linalg.solve(system.mT, start) * (_FOLDS - 1) / _FOLDS
 
     pull = data.unit * float((representer.mT @ ridge @ (solution - learned)).mean())  # what the ridge holds back
 
-    held_out = []
+    held_out = learned.new_empty(logs.steps, 2)
     for steps in blocks:
         x, difference = of_steps(steps)
         both = torch.cat([x @ representer, data.rewards[steps, None] - difference @ solution], -1)
-        held_out.append((both * is_held_out[:, steps, None]).sum(0))
-    weights, errors = torch.cat(held_out).T
+        held_out[steps] = (both * is_held_out[:, steps, None]).sum(0)
+    weights, errors = held_out.T
     weights, errors = (weights * relevance).numpy(), data.unit * (errors * data.is_known).numpy()
-    values = data.unit * torch.cat(starts, 1).numpy()
+    values = data.unit * starts.numpy()
     own = (values * is_held_out[:, logs.offsets[:-1]].numpy()).sum(0)
     correction = weights * errors
     estimate = Estimate(

@@ -24,7 +24,7 @@ from offline_rl.models.preprocessing import Preprocessor
 from offline_rl.readers.tensors import to_numpy, to_tensors
 
 _SAMPLES = 4
-_NUMBERS_AT_ONCE = 2**22
+_NUMBERS_AT_ONCE = 2**19
 
 State = tuple[np.ndarray, ...]
 

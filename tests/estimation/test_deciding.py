@@ -117,7 +117,7 @@ def test_a_run_chooses_by_fqe_and_learns_as_it_would_without(name):
         options = tiny(name, evaluation_interval=0, report_interval=4, **options)
         return offline_rl.Trainer(name, demos="logs.parquet", steps=12, out=out, options=options, resume=resume)
 
-    drifting(steps=120).save("logs.parquet")
+    drifting(steps=300).save("logs.parquet")
     list(trainer("plain"))
     for _ in trainer("run", select_by="fqe", fqe_updates=30):
         break
@@ -134,7 +134,7 @@ def test_a_run_chooses_by_fqe_and_learns_as_it_would_without(name):
 def test_a_run_on_a_gpu_is_judged_too(name):
     options = tiny(name, evaluation_interval=0, report_interval=2, select_by="fqe", fqe_updates=2)
     with contextlib.nullcontext() if torch.cuda.is_available() else pretend_gpus():
-        run = offline_rl.train(name, demos=drifting(steps=120), steps=2, out="run", device="cuda", options=options)
+        run = offline_rl.train(name, demos=drifting(steps=300), steps=2, out="run", device="cuda", options=options)
     assert run.best()[1] == "fqe"
 
 

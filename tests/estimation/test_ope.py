@@ -13,7 +13,7 @@ from offline_rl.estimation.clipping import log_likelihood
 from offline_rl.estimation.endings import endings_of
 from offline_rl.estimation.judge import ESTIMATORS, Judge
 from tests.envs import Counter
-from tests.helpers import ROOT, cli, cli_json, refused
+from tests.helpers import cli, cli_json, refused
 from tests.learners import tiny
 
 # Three states and two actions. Each step ends the episode one time in five, and the fourth meets the time limit.
@@ -101,16 +101,16 @@ def test_weights_use_the_new_policys_probability_of_the_logged_action():
 
 
 def test_the_command_ranks_runs_and_withholds_what_the_logs_cannot_support():
-    offline_rl.record("CartPole-v1", "expert", noise=0.7, episodes=100, out="logs.parquet")
-    offline_rl.record("CartPole-v1", lambda obs: 0, episodes=5, out="left.parquet")
-    for name, demos in (("bad", "left.parquet"), ("good", ROOT / "datasets/cartpole-expert.parquet")):
-        offline_rl.train("bc", demos=demos, steps=200, out=name)
-    command = ["ope", "bad", "good", "--demos", "logs.parquet", "--fqe-updates", 200]
-    result = cli_json(*command)
-    assert [(run["rank"], run["run"]) for run in result["runs"]] == [(1, "good"), (2, "bad")]
-    assert list(result["runs"][0]["estimates"]) == list(ESTIMATORS)
-    shown = cli(*command[:-1], 1)
-    assert "The effective sample size is" in shown.stdout and "No figure from is, wis, dr" in shown.stdout
+    data = steady([20] * 30)
+    data.with_columns(rewards=1.0 * data["actions"]).save("logs.parquet")
+    for action, name in enumerate(("bad", "good")):
+        offline_rl.train("bc", demos=data.with_columns(actions=np.full(600, action)), steps=30, out=name)
+    command = ["ope", "bad", "good", "--demos", "logs.parquet", "--gamma", 1]
+    found = cli_json(*command)["runs"]
+    assert [(run["rank"], run["run"], run["gain"]) for run in found] == [(1, "good", 10), (2, "bad", -10)]
+    assert list(found[0]["estimates"]) == list(ESTIMATORS)
+    shown = cli(*command).stdout
+    assert "No figure from is, wis, dr. The effective sample size is" in shown and "number 2 by fqe" in shown
 
 
 @pytest.mark.parametrize("name", ["bc", "td3bc"])
