@@ -2,6 +2,20 @@
 
 import numpy as np
 
+_NEGLIGIBLE = 1e-3  # of a large reward
+
+
+def typical_size(rewards: np.ndarray) -> float:
+    """The mean size of those that are not 0, so that rare rewards count as they are.
+
+    The largest thousandth are capped, as they may be glitches. Those that are tiny beside the cap count partly as 0.
+    """
+    sizes = np.abs(rewards[rewards != 0], dtype=float)
+    if not sizes.size:
+        return 1.0
+    cap = np.quantile(sizes, 0.999, method="lower")
+    return float(np.minimum(sizes, cap).sum() / np.minimum(sizes / (_NEGLIGIBLE * cap), 1).sum())
+
 
 def discounted_sums(values: np.ndarray, discounts: np.ndarray) -> np.ndarray:
     """`sums[t] = values[t] + discounts[t] * sums[t + 1]`, with nothing after the last step."""

@@ -11,7 +11,7 @@ from gymnasium.spaces import Box
 
 import offline_rl
 from offline_rl import Batch, Dataset
-from offline_rl.algorithms.families.reward_scale import typical_size
+from offline_rl.core.returns import typical_size
 from tests.learners import batch_for, make_algorithm, tiny
 
 
@@ -108,6 +108,7 @@ def test_a_target_of_several_steps_counts_the_entropy_of_each():
 
 def test_every_row_has_the_loss_of_a_delayed_actor():
     options = tiny("td3bc", policy_delay=7, report_interval=14, evaluation_interval=0)
+    del options["evaluation_duration"]
     assert all(
         "actor_loss" in row
         for row in offline_rl.train("td3bc", demos=logs(), steps=140, out="run", options=options).metrics()

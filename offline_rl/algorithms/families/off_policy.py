@@ -18,7 +18,6 @@ from torch import Tensor
 
 from offline_rl.algorithms.config import Task
 from offline_rl.algorithms.families.online import smoothing_for_cloning
-from offline_rl.algorithms.families.predicting import PREDICTABLE, quick_clone
 from offline_rl.algorithms.families.q_learning import QLearning, QLearningConfig, action_correlation, has_sparse_rewards
 from offline_rl.algorithms.families.replaying import Replaying
 from offline_rl.algorithms.losses import proximal_loss
@@ -31,6 +30,7 @@ from offline_rl.core.schedules import value_at
 from offline_rl.models.model import Model
 from offline_rl.models.targets import Targets
 from offline_rl.readers.demonstrations import sample
+from offline_rl.readers.regression import PREDICTABLE, quick_clone
 
 _UNKNOWN_SPREAD = 0.5  # of a policy from another run
 

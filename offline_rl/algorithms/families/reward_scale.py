@@ -5,21 +5,9 @@ import torch
 from torch import Tensor, nn
 
 from offline_rl.algorithms.config import Task
+from offline_rl.core.returns import typical_size
 
-_NEGLIGIBLE = 1e-3  # of a large reward
 _WIDEST_RATIO = 100  # between an environment's largest reward and the size that it is scaled by
-
-
-def typical_size(rewards: np.ndarray) -> float:
-    """The mean size of those that are not 0, so that rare rewards count as they are.
-
-    The largest thousandth are capped, as they may be glitches. Those that are tiny beside the cap count partly as 0.
-    """
-    sizes = np.abs(rewards[rewards != 0], dtype=float)
-    if not sizes.size:
-        return 1.0
-    cap = np.quantile(sizes, 0.999, method="lower")
-    return float(np.minimum(sizes, cap).sum() / np.minimum(sizes / (_NEGLIGIBLE * cap), 1).sum())
 
 
 def reward_scale_for(task: Task, target: float = 1.0) -> float:

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from offline_rl.algorithms.families.replaying import Replaying
 from offline_rl.core.batch import Batch, tree_map, unstacked
 from offline_rl.core.errors import OfflineRLError
 from offline_rl.core.schedules import crosses
@@ -74,9 +73,9 @@ class OffPolicyLoop(OnlineLoop):
 
     def _follow_rewards(self, collected: Batch) -> None:
         """From the first update on, now and then, and at once for a reward of a size not seen before."""
-        algorithm, start = self.learner.algorithm, self.config.num_steps_sampled_before_learning_starts
-        steps = self.steps + collected.count
-        if not isinstance(algorithm, Replaying) or not (normalizer := algorithm.reward_normalizer) or steps <= start:
+        algorithm: Any = self.learner.algorithm
+        steps, start = self.steps + collected.count, self.config.num_steps_sampled_before_learning_starts
+        if not (normalizer := getattr(algorithm, "reward_normalizer", None)) or steps <= start:
             return
         is_due = self.steps <= start or crosses(_STEPS_BETWEEN_SCALINGS, self.steps, steps)
         if is_due or normalizer.is_outgrown_by(collected["rewards"]):
