@@ -80,7 +80,8 @@ def figures(
 
     def margins(influence: np.ndarray, model_error: float) -> np.ndarray:
         reach = np.maximum([value - extremes[0], extremes[1] - value], 0)
-        error = np.hypot(sampling_error(influence, parts), model_error)
+        # Without a floor, a rounding error in noiseless logs would pass for a gain.
+        error = np.hypot(sampling_error(influence, parts), model_error) + 1e-6 * abs(value)
         rare = _NEVER_DRAWN * np.array(found.leverage)  # this also skews the interval as the outcomes are skewed
         return np.array([-1, 1]) * (np.hypot(error, rare) + found.unseen * reach + [found.optimism, 0])
 

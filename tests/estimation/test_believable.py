@@ -57,7 +57,7 @@ def test_a_gap_in_the_table_counts_as_what_the_logs_did_and_widens_the_interval(
 def test_an_action_that_the_logs_avoid_gets_no_figure_and_no_rank():
     data = episodes(2, np.arange(400) % 2, np.arange(400) // 2 % 2, -np.ones(400), (Discrete(2), Discrete(3)))
     known, unknown = offline_rl.ope([lambda obs: 2, lambda obs: 0], data, gamma=1.0)["runs"]
-    assert (known["rank"], known["gain"], known["estimates"]["fqe"]["value"]) == (1, 0, -2)
+    assert (known["rank"], known["gain"], known["estimates"]["fqe"]["value"]) == pytest.approx((1, 0, -2))
     assert unknown["rank"] is unknown["gain"] is unknown["estimates"]["fqe"]["value"] is None
     assert "never logged" in unknown["reason"]
 

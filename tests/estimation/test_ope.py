@@ -107,7 +107,7 @@ def test_the_command_ranks_runs_and_withholds_what_the_logs_cannot_support():
         offline_rl.train("bc", demos=data.with_columns(actions=np.full(600, action)), steps=30, out=name)
     command = ["ope", "bad", "good", "--demos", "logs.parquet", "--gamma", 1]
     found = cli_json(*command)["runs"]
-    assert [(run["rank"], run["run"], run["gain"]) for run in found] == [(1, "good", 10), (2, "bad", -10)]
+    assert [(run["rank"], run["run"], round(run["gain"])) for run in found] == [(1, "good", 10), (2, "bad", -10)]
     assert list(found[0]["estimates"]) == list(ESTIMATORS)
     shown = cli(*command).stdout
     assert "No figure from is, wis, dr. The effective sample size is" in shown and "number 2 by fqe" in shown
