@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import functools
 import math
 import re
 from collections.abc import Iterable
@@ -36,6 +37,7 @@ def midnights(dates: Iterable[str], order: str | None) -> dict[str, float]:
     return dict.fromkeys(dates, math.nan) | found | _parsed(filter(is_numeric, dates), _BY_ORDER[order])
 
 
+@functools.lru_cache(4096)
 def _bare(date: str) -> str:
     """Without weekday and punctuation, and with months in three letters."""
     parts = re.findall(r"[0-9]+|[a-z]+", _FILLERS.sub("", date.lower()))
@@ -57,9 +59,9 @@ def _evident_order(dates: list[str]) -> str:
     """Only a number above 12 tells, but nobody writes the month first between points."""
     if not dates:
         return "day-first"
-    firsts, _, lasts = map(set, zip(*(_bare(date).split() for date in dates)))
-    may_be_year = max(map(len, lasts)) == 2 and len(lasts) > len(firsts)
-    days, months = (len(_parsed(dates, _BY_ORDER[order])) for order in ("day-first", "month-first"))
+    firsts, seconds, lasts = zip(*(_bare(date).split() for date in dates))
+    may_be_year = max(map(len, lasts)) == 2 and len(set(lasts)) > len(set(firsts))
+    days, months = (sum(int(month) <= 12 for month in part) for part in (seconds, firsts))
     if not may_be_year and (days != months or re.search(r"[0-9]\. ?[0-9]", dates[0])):
         return "month-first" if months > days else "day-first"
     raise DataError(

@@ -22,10 +22,8 @@ _FEWEST_IDS = 20
 _CURRENCY = r"EUR|USD|GBP|CHF|JPY|CNY|RMB|INR|CAD|AUD|SEK|NOK|DKK|PLN|CZK|BRL|MXN|ZAR|RUB|kr|Rs|Fr|[A-Z]{0,2}[$€£¥₹]"
 _LOOKALIKES = {
     "prices": (3, rf"({_CURRENCY})\.? ?[-+]?[0-9][0-9.,' ]*|[-+]?[0-9][0-9.,' ]*({_CURRENCY})"),
-    "numbers with a unit": (
-        13,
-        r"\D{0,12}[0-9]+[.,][0-9]+\D{0,12}[23]?|[-+<>~]? ?[0-9]+ ?\D{1,12}|\D{1,12}[=:] ?-?[0-9]+\D*",
-    ),
+    "numbers with a unit": (6, r"(?![vV][0-9])\D{0,12}[0-9]+[.,][0-9]+\D{0,12}[23]?"),
+    "whole numbers with a unit": (13, r"[-+<>~]? ?[0-9]+ ?\D{1,12}|\D{1,12}[=:] ?-?[0-9]+\D*"),
     "dates or times": (25, r".*([0-9]:[0-5][0-9]|[0-9][-./][0-9]+[-./][0-9]|[0-9]{1,2}\W.*\b(19|20)[0-9]{2}\b).*"),
 }
 """What texts may be instead of labels: how many different ones it takes to tell, and the pattern of each."""
@@ -44,7 +42,7 @@ def encoded(fragment: Fragment, recipes: Mapping[str, Recipe], reading: Reading)
         if found := values.categories(raw[name]):
             text[name] = _counted(name, found, Place(fragment.place.file), reading)
         elif _is_plain_table(fragment, reading) and (coded := missing_codes.find(raw[name])):
-            reading.refuse(MISSING_CODE, fragment.place_of(coded[0].argmax()), column=name, **coded[1])
+            reading.refuse(MISSING_CODE, fragment.place_of(int(coded[0].argmax())), column=name, **coded[1])
     if "new_obs" in vectors and any(name in text for name in (*vectors["new_obs"], *vectors.get("obs", ()))):
         _share_labels(vectors.get("obs", []), vectors["new_obs"], text)
     batch, columns = Batch(), {"obs": stored.obs_columns, "actions": list(stored.actions)}

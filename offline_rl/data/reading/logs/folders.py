@@ -66,7 +66,7 @@ def in_order(files: Iterator[list[Fragment]], clock: Clock, reading: Reading) ->
             ids = collections.Counter(name for file in log for name in file.spans)
             for file, following in itertools.zip_longest(log, log[1:]):
                 ids.subtract(list(file.spans))
-                yield Portion(folder.parts(file), file.size, following and Later(following.start, ids))
+                yield Portion(folder.parts(file), file.size, Later(following.start, ids) if following else None)
 
 
 class _Folder:
@@ -144,7 +144,7 @@ def _overlaps(files: list[_File]) -> Iterator[tuple[_File, _File, str]]:
     """Each file with those just before it in which one of its ids has some of the same times."""
     recent: dict[str, collections.deque[_File]] = collections.defaultdict(lambda: collections.deque(maxlen=3))
     for file in files:
-        others = {}
+        others: dict[_File, str] = {}
         for name, (start, end) in file.spans.items():
             others |= {x: name for x in recent[name] if x.spans[name][0] <= end and start < x.spans[name][1]}
             recent[name].append(file)

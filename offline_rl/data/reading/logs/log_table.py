@@ -54,7 +54,7 @@ class LogTable:
         for name in used if not parts[0].is_ours and self.options.takes_whole_files else ():
             if name != self.named.get("rewards") and (coded := missing_codes.find(self.batch[name])):
                 if self.options.missing == "refuse":
-                    reading.refuse(MISSING_CODE, self.place_of(coded[0].argmax()), column=name, **coded[1])
+                    reading.refuse(MISSING_CODE, self.place_of(int(coded[0].argmax())), column=name, **coded[1])
                 elif "as-is" not in self.options.assume:
                     self.missing[name] |= coded[0]
         if FINAL in self.batch:  # such a row has only an observation

@@ -108,7 +108,7 @@ class _Log:
         first, last = table.files[0][0].place, table.files[-1][0].place
         place = first if first.file == last.file else first._replace(file=f"{first.file} to {last.file}")
         changed = {"batch": batch, "place": place, "numbers": table.numbers[self.rows], "is_episode": is_episode}
-        return dataclasses.replace(table.fragment, **changed)  # type: ignore[arg-type]
+        return dataclasses.replace(table.fragment, **changed)
 
     def _drop(self, dropped: np.ndarray) -> None:
         self.rows, self.starts = self.rows[~dropped], self.starts[~dropped]

@@ -54,6 +54,8 @@ def repeats(twins: np.ndarray, content: Callable[[np.ndarray], np.ndarray]) -> n
 
 def as_written(ids: np.ndarray, times: np.ndarray, files: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """The order in which each id's rows stand in their files, reversed in a file that has the newest first."""
+    if (np.diff(rows) > 0).all():
+        return np.arange(len(rows))
     order = np.lexsort((rows, files, ids))
     direction = np.bincount(files[order][1:], np.sign(np.diff(times[order])), files.max() + 1)
     return order if (direction >= 0).all() else np.lexsort((np.where(direction[files] < 0, -rows, rows), files, ids))
