@@ -73,7 +73,7 @@ def test_a_far_controller_comes_last_and_the_command_says_why():
 
 def test_no_sale_in_the_matching_rows_does_not_prove_that_there_is_none():
     actions = np.arange(200) % 2
-    rewards, logp = 1.0 * (np.arange(200) == 0), np.full(200, np.log(0.5))
+    rewards, logp = 1.0 * (np.arange(200) == 2), np.full(200, np.log(0.5))
     data = episodes(1, np.zeros(200, int), actions, rewards, [Discrete(2)] * 2, action_logp=logp)
     for found in judged(lambda obs: 1, data)["estimates"].values():
         assert found["value"] == 0 and found["interval"] == pytest.approx([0, 0.037], abs=0.002)
