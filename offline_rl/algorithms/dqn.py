@@ -132,7 +132,7 @@ class DQN(Replaying):
         for model in (self.model, self.targets["model"]):
             for layer in (model.get_submodule("head"), model.get_submodule("value_head")):
                 for parameter in layer.parameters():
-                    parameter *= factor
+                    parameter.mul_(factor)
 
     def _values(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Categorical]:
         """Q of every action, and the policy that goes with it."""

@@ -120,7 +120,7 @@ def trial(env: gymnasium.Env, act: Callable[[Any], Any], steps: int | Sequence[i
         obs=spaces.stack(env.observation_space, all_obs),
         actions=spaces.stack(env.action_space, actions),
         new_obs=spaces.stack(env.observation_space, all_new_obs),
-        rewards=np.float32(rewards),
+        rewards=np.array(rewards, np.float32),
         terminateds=np.array(terminateds, bool),
         truncateds=np.array(truncateds, bool),
         eps_id=np.array(episodes),

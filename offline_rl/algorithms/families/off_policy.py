@@ -106,7 +106,7 @@ class OffPolicy(QLearning, Replaying):
     def rescale_values(self, factor: float) -> None:
         for critic in (self.critic, self.target_critic):
             for parameter in critic.critics.output.parameters():
-                parameter *= factor
+                parameter.mul_(factor)
 
     def combined(self, values: Tensor) -> Tensor:
         return values.mean(0) if self.config.average_critics else super().combined(values)
