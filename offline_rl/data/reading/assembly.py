@@ -83,7 +83,8 @@ class Assembler:
             if size > threshold:
                 yield from self._release(final=False)
                 # Scattered rows have to wait. Reading at least half as much again keeps the cost linear.
-                size, threshold = 0, max(self.budget, sum(map(layout.size_in_bytes, self.held)) / 2)
+                waiting = sum(map(layout.size_in_bytes, self.held))
+                size, threshold = 0, max(self.budget - waiting, waiting / 2)
         yield from self._release(final=True)
         if self.files:
             self._check_the_whole(Place(self.files[0].file))

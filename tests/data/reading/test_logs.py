@@ -174,7 +174,7 @@ def test_a_long_folder_is_not_held_whole():
         tracemalloc.stop()
         return found
 
-    assert peak(32) < 2 * peak(8)
+    assert 2 * peak(8) > peak(32)
 
 
 @pytest.mark.parametrize(("every", "steps"), [("1h30min", 16), ("1D", 1), ("2 hrs", 12)])
