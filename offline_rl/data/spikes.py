@@ -9,7 +9,7 @@ from gymnasium.spaces import Box
 
 from offline_rl.core.batch import Batch, Tree, leaves, named_leaves, with_leaves
 from offline_rl.core.errors import warn
-from offline_rl.data.dataset import Dataset
+from offline_rl.data.episode_set import AnySet
 
 _NEIGHBOURS = 5
 _FEWEST_CHANGES = 40  # an entry that moves less often is a switch, and has no usual change to compare with
@@ -18,7 +18,7 @@ _MOST_ENTRIES = 1000  # more are a picture
 _FACTORS = {"obs": 4, "actions": 4, "rewards": 20}
 
 
-def without_spikes(data: Dataset, starts: np.ndarray, fits_bounds: bool) -> Dataset:
+def without_spikes(data: AnySet, starts: np.ndarray, fits_bounds: bool) -> AnySet:
     """With each spike replaced by the median of the steps around it. `starts` are the rows that follow no other.
 
     With `fits_bounds`, a bound of the actions that a spike had set is drawn in too.
@@ -49,7 +49,7 @@ def without_spikes(data: Dataset, starts: np.ndarray, fits_bounds: bool) -> Data
     )
     space = data.header.action_space
     space = _drawn_in(space, data["actions"], batch["actions"]) if fits_bounds else space
-    return Dataset(batch, data.offsets, dataclasses.replace(data.header, action_space=space))
+    return type(data)(batch, data.offsets, dataclasses.replace(data.header, action_space=space))
 
 
 def _spikes(column: np.ndarray, offsets: np.ndarray, factor: float) -> dict[tuple[int, ...], float]:

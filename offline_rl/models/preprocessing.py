@@ -208,7 +208,8 @@ class Preprocessor(nn.Module):
     def bearings(self, obs: Tree) -> Tensor:
         """`[B, F]`, from which a linear map can read a direction: 1, the vectors, and angles as sine and cosine."""
         parts = zip(self.parts, leaves(obs))
-        circles = [y for part, x in parts if getattr(part, "angles", None) for y in part.angles.on_circle(x)]
+        angular = [(part.angles, x) for part, x in parts if isinstance(part, Standardize) and part.angles]
+        circles = [y for angles, x in angular for y in angles.on_circle(x)]
         first = leaves(obs)[0]
         ones = torch.ones(first.shape[0], 1, device=first.device)
         return torch.cat([ones, *self.vectors(obs), *(x.reshape(x.shape[0], -1) for x in circles)], 1)

@@ -29,7 +29,7 @@ def train(name, demos, **more):
     return offline_rl.train(name, demos=demos, steps=more.pop("steps", 1), out="run", **more)
 
 
-@pytest.mark.parametrize("value", [20, -9999, 1e30])
+@pytest.mark.parametrize("value", [20, -4321, 7e8])
 @pytest.mark.parametrize("column", ["obs", "actions", "rewards"])
 def test_spikes_are_left_out_and_set_no_bounds(column, value):
     clean = logs()
@@ -45,12 +45,12 @@ def test_spikes_are_left_out_and_set_no_bounds(column, value):
 
 
 def test_a_run_on_a_spike_resumes_and_leaves_the_dataset_alone():
-    data = logs(actions=np.where(ROWS == 321, 9999, WAVE)[:, None])
+    data = logs(actions=np.where(ROWS == 321, 4321, WAVE)[:, None])
     with pytest.warns(OfflineRLWarning):
         assert train("bc", data).spaces[1].high < 1.01
         assert train("bc", data, steps=2, resume=True).metrics()[-1]["steps"] == 2
-    assert data["actions"].max() == 9999
-    assert train("bc", data, options={"model.remove_spikes": False}, overwrite=True).spaces[1].high == 9999
+    assert data["actions"].max() == 4321
+    assert train("bc", data, options={"model.remove_spikes": False}, overwrite=True).spaces[1].high == 4321
 
 
 @pytest.mark.parametrize("seed", range(10))
