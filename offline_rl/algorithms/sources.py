@@ -60,6 +60,11 @@ class RolloutsConfig(OnlineConfig):
 class FragmentsConfig(OnlineConfig):
     rollout_fragment_length: PositiveInt = 16
     """Steps in each of a worker's environments per gradient."""
+    apply_on_arrival: bool = False
+    """Apply whichever worker's gradient is ready first, not each in turn. The run then depends on timing."""
+
+    def idle_options(self, task: Task) -> dict[str, str]:
+        return super().idle_options(task) | ({} if task.workers > 1 else {"apply_on_arrival": "it needs two workers"})
 
 
 class BufferConfig(Options):

@@ -51,8 +51,24 @@ class OneIsStuck(Counter):
         return super().step(action)
 
 
-def test_a3c_applies_gradients_as_they_arrive():
-    options = tiny("a3c", evaluation_interval=0, report_interval=8)
+class OneIsSlow(Counter):
+    is_slow = None
+
+    def step(self, action):
+        if OneIsSlow.is_slow is None:
+            OneIsSlow.is_slow = claims("slow")
+        time.sleep(0.01 * OneIsSlow.is_slow)
+        return super().step(action)
+
+
+def test_a3c_gives_the_same_run_whichever_worker_is_slow():
+    options = tiny("a3c", evaluation_interval=0)
+    slow, even = (offline_rl.train("a3c", env=OneIsSlow, steps=96, out=out, options=options) for out in "ab")
+    assert_same(slow.weights("last"), even.weights("last"))
+
+
+def test_a3c_can_apply_gradients_as_they_arrive():
+    options = tiny("a3c", evaluation_interval=0, report_interval=8, apply_on_arrival=True)
     rows = offline_rl.train("a3c", env=OneIsStuck, steps=240, out="run", options=options).metrics()
     assert rows[-1]["steps"] == 240 and rows[-1]["updates"] == 30
     assert max(row["gradient_staleness"] for row in rows) >= 24

@@ -87,7 +87,7 @@ class AsynchronousLoop(OnlineLoop):
         if self.local:
             contribution = self.local.contribute([], self.steps, self._next_fragment())
         else:
-            contribution = self._next_in_turn()
+            contribution = self._next_gradient()
         self.averages.add(
             contribution.metrics | self.learner.apply(to_tensors(contribution.gradients, self.model.device))
         )
@@ -98,18 +98,16 @@ class AsynchronousLoop(OnlineLoop):
         self.count_episodes(contribution.finished)
         self.steps += contribution.steps.count
 
-    def _next_in_turn(self) -> Contribution:
-        """Give the current weights to the workers that have reported, and wait for the one that was asked first.
-
-        Taking whichever is done first would make the run depend on the machine's timing.
-        """
+    def _next_gradient(self) -> Contribution:
+        """Give the current weights to the workers that have reported, and wait for the next gradient."""
         assert self.pool
         for worker in range(len(self.pool)):
             if worker not in self.asked_at and self.requested < self.plan.task.steps:
                 weights = [to_numpy(tensor) for tensor in _shared_tensors(self.learner)]
                 self.pool.submit(worker, "contribute", weights, self.steps, self._next_fragment())
                 self.asked_at[worker] = self.learner.updates
-        worker, contribution = self.pool.next_result(only=next(iter(self.asked_at)))
+        in_turn = None if self.config.apply_on_arrival else next(iter(self.asked_at))
+        worker, contribution = self.pool.next_result(only=in_turn)
         self.averages.add({"gradient_staleness": self.learner.updates - self.asked_at.pop(worker)})
         self.latest["worker_restarts"] = self.pool.restarts
         return contribution
