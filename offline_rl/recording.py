@@ -24,8 +24,8 @@ from offline_rl.core.environments import Environment, EnvLike, env_id, make_env,
 from offline_rl.core.errors import DataError, OfflineRLError, suggests_keywords, warn
 from offline_rl.core.seeding import derive_seed, seed_globals
 from offline_rl.data.episode_set import EpisodeSet
-from offline_rl.data.header import Header
-from offline_rl.data.tally import Tally
+from offline_rl.data.schema.header import Header
+from offline_rl.data.statistics.tally import Tally
 from offline_rl.data.writing.appending import Appender
 from offline_rl.data.writing.recorder import EpisodeBuilder, one_row
 from offline_rl.workers.pool import WorkerPool, worker_count

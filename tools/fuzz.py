@@ -27,7 +27,7 @@ with atheris.instrument_imports(include=["offline_rl"]):
     from offline_rl.data.read_options import Limits, Place, Reading, ReadOptions
     from offline_rl.data.reading import recognition
     from offline_rl.data.reading.chunks import assemble, sound_datasets
-    from offline_rl.data.reading.logs import stretches
+    from offline_rl.data.reading.logs import segments
 
 LIMITS = Limits(line_bytes=2**20, unpacked_bytes=2**22, memory_bytes=2**10)
 STEPS = {
@@ -46,7 +46,7 @@ def read_file(data, **options):
     for salvage in (False, True):
         reading = Reading(ReadOptions(limits=LIMITS, salvage=salvage, **options))
         try:
-            fragments = stretches.prepared(recognition.read_sources([source], reading), reading, "input")
+            fragments = segments.prepared(recognition.read_sources([source], reading), reading, "input")
             chunks = assemble(fragments, reading, LIMITS.memory_bytes)
             for dataset in sound_datasets(chunks, reading, "input"):
                 list(jsonl.encode(dataset))

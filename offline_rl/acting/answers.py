@@ -9,7 +9,7 @@ from gymnasium.spaces import Space
 from offline_rl.acting.inputs import code_of
 from offline_rl.core.batch import Tree, named_leaves
 from offline_rl.core.names import Names
-from offline_rl.data.alignment import labelled_space
+from offline_rl.data.schema.alignment import labelled_space
 
 if TYPE_CHECKING:
     import pandas as pd

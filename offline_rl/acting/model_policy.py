@@ -30,7 +30,7 @@ class ModelPolicy:
         self._numpy_actor = NumpyActor(model) if NumpyActor.supports(model) else None
         self._accelerator = None
         if model.has_traceable_networks and model.device.type == "cpu":
-            self._accelerator = Accelerator(model, promised=model.has_promised_networks, patience=patience)
+            self._accelerator = Accelerator(model, promised=model.has_declared_networks, patience=patience)
         self._chunk_actor = ChunkActor(model) if model.config.chunks.length else None
 
     def initial_state(self) -> Sequence[np.ndarray]:

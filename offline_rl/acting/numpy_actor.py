@@ -33,7 +33,7 @@ class NumpyActor:
 
     @staticmethod
     def supports(model: Model) -> bool:
-        if model.config.chunks.length or not (model.has_builtin_networks or model.has_only_a_promised_encoder):
+        if model.config.chunks.length or not (model.has_builtin_networks or model.has_only_a_declared_encoder):
             return False
         obs, action, head = model.observation_space, model.action_space, model.head.parts[0]
         plain_box = (

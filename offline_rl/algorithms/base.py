@@ -16,7 +16,7 @@ from offline_rl.core import spaces
 from offline_rl.core.batch import Batch
 from offline_rl.core.options import dotted
 from offline_rl.data.dataset import Dataset
-from offline_rl.data.demos import Demos
+from offline_rl.data.demos.gathering import Demos
 from offline_rl.models.config import ModelConfig, replaced_part
 from offline_rl.models.imitation import ImitationTerm
 from offline_rl.models.model import Losses, Model
@@ -156,7 +156,7 @@ class Algorithm(nn.Module, Trainable):
         """Move scheduled coefficients to a step count, and give them for the log."""
         return {}
 
-    def resting_groups(self, steps: int, updates: int) -> set[str]:
+    def frozen_groups(self, steps: int, updates: int) -> set[str]:
         """The groups that sit out the next update."""
         return set()
 

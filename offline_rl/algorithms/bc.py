@@ -17,7 +17,7 @@ from offline_rl.core.options import Fraction
 from offline_rl.core.schedules import decayed
 from offline_rl.core.seeding import derive_seed
 from offline_rl.data.dataset import Dataset
-from offline_rl.data.demos import Demos
+from offline_rl.data.demos.gathering import Demos
 from offline_rl.data.episode_set import choose_episodes
 from offline_rl.data.tools.reshaping import best_episodes
 from offline_rl.models.config import has_vectors

@@ -8,7 +8,7 @@ from gymnasium.spaces import Space
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from offline_rl.core.options import Fraction, Options, Points
-from offline_rl.data.demos import Demos
+from offline_rl.data.demos.gathering import Demos
 from offline_rl.models.config import ModelConfig, has_vectors
 
 

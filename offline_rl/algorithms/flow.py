@@ -22,7 +22,7 @@ from offline_rl.algorithms.config import AlgorithmConfig, Task
 from offline_rl.core.batch import Batch
 from offline_rl.core.spaces import Simplex
 from offline_rl.data.dataset import Dataset
-from offline_rl.data.demos import Demos, unbroken
+from offline_rl.data.demos.gathering import Demos, unbroken
 from offline_rl.models.config import ChunksConfig, ModelConfig
 from offline_rl.models.model import Model
 from offline_rl.models.targets import Targets

@@ -23,7 +23,7 @@ from offline_rl.algorithms.losses import advantage_weights, expectile_loss
 from offline_rl.algorithms.sources import RewardedLogsConfig
 from offline_rl.core.batch import Batch
 from offline_rl.data.dataset import Dataset
-from offline_rl.data.demos import Demos
+from offline_rl.data.demos.gathering import Demos
 from offline_rl.models.model import Model
 from offline_rl.readers.demonstrations import sample
 

@@ -25,7 +25,7 @@ from offline_rl.core.batch import Batch, take
 from offline_rl.core.options import Fraction
 from offline_rl.core.returns import discounted_sums
 from offline_rl.data.dataset import Dataset
-from offline_rl.data.demos import Demos, unbroken
+from offline_rl.data.demos.gathering import Demos, unbroken
 from offline_rl.models.model import Model
 from offline_rl.readers.demonstrations import sample
 

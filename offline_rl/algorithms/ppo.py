@@ -117,7 +117,7 @@ class PPO(PolicyGradient):
         return bool(self.config.kl_stop) and float(metrics["kl"]) > self.config.kl_stop
 
     def after_round(self, steps: int, updates: Sequence[Mapping[str, Any]]) -> dict[str, float]:
-        if updates and self.config.kl_coeff and "policy" not in self.resting_groups(steps, 0):
+        if updates and self.config.kl_coeff and "policy" not in self.frozen_groups(steps, 0):
             kl = float(torch.stack([metrics["kl"] for metrics in updates]).mean())
             if kl > 2 * self.config.kl_target:
                 self.kl_coeff *= 1.5

@@ -96,8 +96,8 @@ class SAC(OffPolicy):
     def learning_rates(self, steps: int, total_steps: int) -> dict[str, float]:
         return super().learning_rates(steps, total_steps) | {"temperature": self.config.entropy_lr}
 
-    def resting_groups(self, steps: int, updates: int) -> set[str]:
-        return {"policy", "temperature"} if super().resting_groups(steps, updates) else set()
+    def frozen_groups(self, steps: int, updates: int) -> set[str]:
+        return {"policy", "temperature"} if super().frozen_groups(steps, updates) else set()
 
     def losses(self, batch: Batch, wanted: Collection[str] = ("policy", "value")) -> Objective:
         features, alpha = self.critic.features(batch), self.log_alpha.detach().exp()

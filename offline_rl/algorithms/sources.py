@@ -29,7 +29,7 @@ class Source(enum.Enum):
         return 2 if self is Source.FRAGMENTS else 0
 
     @property
-    def suits_a_team(self) -> bool:
+    def supports_replicas(self) -> bool:
         """Whether several learners can share each update."""
         return self not in (Source.FRAGMENTS, Source.OWN_POLICY)
 

@@ -142,7 +142,7 @@ def train(
     """
     from offline_rl.core import private
     from offline_rl.core.options import dotted, parse_assignment, read_toml
-    from offline_rl.learning.team import Team
+    from offline_rl.learning.replicas import Replicas
     from offline_rl.runs import trust
 
     from_file, assigned = (
@@ -158,7 +158,7 @@ def train(
             "--map, --policy, --action-units, --horizon, --episode-per-file and --limit are for --demos."
         )
     sources = [offline_rl.stream(path, **reading) for path in demos] or None
-    if not Team.from_environment().leads:  # under torchrun, one process speaks for all
+    if not Replicas.from_environment().leads:  # under torchrun, one process speaks for all
         logging.getLogger("offline_rl").setLevel(logging.WARNING)
         offline_rl.train(algo, demos=sources, options=options, **arguments)
         sys.exit()

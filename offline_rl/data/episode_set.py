@@ -13,8 +13,8 @@ from offline_rl.core import spaces
 from offline_rl.core.batch import Batch, Tree, as_column, leaves, object_column, take, tree_map
 from offline_rl.core.errors import DataError
 from offline_rl.core.names import Names
-from offline_rl.data import alignment, header, layout
-from offline_rl.data.header import Header
+from offline_rl.data.schema import alignment, header, layout
+from offline_rl.data.schema.header import Header
 
 
 class EpisodeSet:

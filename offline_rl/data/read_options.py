@@ -9,13 +9,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, SupportsInt, TypedDict
 
+from offline_rl.core import durations
 from offline_rl.core.environments import EnvLike
 from offline_rl.core.errors import DataError, suggestion, warn
 from offline_rl.core.names import Names
-from offline_rl.data import durations
 from offline_rl.data.checks.agreement import Agreement
 from offline_rl.data.checks.check import Check
-from offline_rl.data.formula import Formula
+from offline_rl.data.schema.formula import Formula
 
 MIB = 2**20
 CHOICES = {

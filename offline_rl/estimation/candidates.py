@@ -10,7 +10,7 @@ from offline_rl.acting.policy import Actor, Agent
 from offline_rl.core import files, imports, spaces
 from offline_rl.core.errors import OfflineRLError
 from offline_rl.data.dataset import Dataset
-from offline_rl.data.demos import gather, pools
+from offline_rl.data.demos.gathering import gather, pools
 from offline_rl.data.loading import Sources
 from offline_rl.models.model import Model
 from offline_rl.runs.run import Run

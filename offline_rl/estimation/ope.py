@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from offline_rl.core.errors import OfflineRLError, suggestion, suggests_keywords, warn
-from offline_rl.data.demos import digest
+from offline_rl.data.demos.gathering import digest
 from offline_rl.data.loading import Sources
 from offline_rl.estimation.candidates import Judged, candidates, logs_for
 from offline_rl.estimation.judge import ESTIMATORS, Judge

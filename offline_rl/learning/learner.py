@@ -10,10 +10,10 @@ from offline_rl.algorithms.base import Algorithm
 from offline_rl.core.batch import Batch
 from offline_rl.core.errors import OfflineRLError, warn
 from offline_rl.core.schedules import value_at
-from offline_rl.data.demos import Demos
+from offline_rl.data.demos.gathering import Demos
 from offline_rl.learning.optimizers import CustomOptimizer, FlatAdam, Optimizer
+from offline_rl.learning.replicas import ALONE, Replicas
 from offline_rl.learning.step import Step, readers_of
-from offline_rl.learning.team import ALONE, Team
 from offline_rl.tracing.acceleration import Accelerator
 
 log = logging.getLogger(__name__)
@@ -43,10 +43,10 @@ class Learner:
         *,
         hooks: bool = True,
         compile: bool = False,
-        team: Team = ALONE,
+        replicas: Replicas = ALONE,
     ) -> None:
-        self.algorithm, self.total_steps, self.team = algorithm, total_steps, team
-        team.copy_from_leader(algorithm.state_dict().values())
+        self.algorithm, self.total_steps, self.replicas = algorithm, total_steps, replicas
+        replicas.copy_from_leader(algorithm.state_dict().values())
         self.steps = self.updates = 0
         model = algorithm.model
         self.adams = {name: FlatAdam(group) for name, group in algorithm.parameter_groups().items()}
@@ -63,7 +63,7 @@ class Learner:
             self.reader = model.make_reader(demos, self.imitation.batch_size, seed)
         self._imitates = False
         self.step = Step(algorithm, self.optimizers, self.imitation, hooks)
-        if team.size == 1:
+        if replicas.size == 1:
             self.step.accelerate(compile)
         if compile and not (self.accelerator and self.accelerator.compile):
             warn("--compile has no effect under torchrun, with memory, or on networks that are not `traceable`.")
@@ -97,15 +97,16 @@ class Learner:
 
     def gradients(self, batch: Batch) -> Update:
         """Each optimizer's gradient, all at the same parameters."""
-        resting = tuple(sorted(self.algorithm.resting_groups(self.steps, self.updates)))
-        demos = self.reader.next() if self._imitates and "policy" in self.step.wanted(resting) else Batch()
+        frozen = tuple(sorted(self.algorithm.frozen_groups(self.steps, self.updates)))
+        demos = self.reader.next() if self._imitates and "policy" in self.step.wanted(frozen) else Batch()
         result = self.step(
-            (self.team.share(batch), self.team.share(demos)) if self.team.size > 1 else (batch, demos), resting
+            (self.replicas.share(batch), self.replicas.share(demos)) if self.replicas.size > 1 else (batch, demos),
+            frozen,
         )
-        if self.team.size > 1:
-            result["gradients"] = {name: self.team.average(x) for name, x in result["gradients"].items()}
+        if self.replicas.size > 1:
+            result["gradients"] = {name: self.replicas.average(x) for name, x in result["gradients"].items()}
             if "td_errors" in result:
-                result["td_errors"] = self.team.join(result["td_errors"], batch.count)
+                result["td_errors"] = self.replicas.join(result["td_errors"], batch.count)
         elif self.updates == _LONG_RUN and self.step.waits_for_a_promise:
             log.info(
                 "If your code keeps no Python state and never branches on values, `traceable = True` speeds it up."

@@ -23,7 +23,7 @@ from offline_rl.models.model import Losses
 from offline_rl.models.modes import training_mode, training_mode_of_additions
 from offline_rl.readers.reader import Reader
 from offline_rl.tracing.acceleration import CALLS_BEFORE_TRACING, Accelerator
-from offline_rl.tracing.promises import is_ours, is_promised, is_watched
+from offline_rl.tracing.traceability import is_declared_traceable, is_ours, is_watched
 
 Resting = tuple[str, ...]
 
@@ -43,8 +43,8 @@ class Step:
         self.calls, self._is_first = 0, True
         self._has_hooks = hooks and not model.is_builtin
         self._changes_losses = self._has_hooks and any(map(model.overrides, ("custom_loss", "metrics", "augmented")))
-        self._hook_runs_plain = self._changes_losses and not is_promised(model)
-        self._is_traceable = (is_ours(algorithm) or is_promised(algorithm)) and model.has_traceable_networks
+        self._hook_runs_plain = self._changes_losses and not is_declared_traceable(model)
+        self._is_traceable = (is_ours(algorithm) or is_declared_traceable(algorithm)) and model.has_traceable_networks
         self._has_builtin_networks = model.has_builtin_networks
         self._parts = [model, *(inner for part in model.networks for inner in part.modules())]
         learned = [parameter for parameter in algorithm.parameters() if parameter.requires_grad]
@@ -58,56 +58,56 @@ class Step:
         algorithm, model = self.algorithm, self.algorithm.model
         # cuDNN's recurrent kernels have not been tried in a trace, and Inductor has none for an LSTM.
         if self._is_traceable and not (model.is_recurrent and model.device.type != "cpu"):
-            promised = not is_ours(algorithm) or model.has_promised_networks or is_promised(model)
+            promised = not is_ours(algorithm) or model.has_declared_networks or is_declared_traceable(model)
             self.accelerator = Accelerator(algorithm, compile and not model.is_recurrent, promised=promised)
 
     @property
     def waits_for_a_promise(self) -> bool:
         return self._hook_runs_plain or not self._is_traceable
 
-    def wanted(self, resting: Resting) -> set[str]:
+    def wanted(self, frozen: Resting) -> set[str]:
         """A user's hook is promised every loss at every update."""
-        return self._others.keys() - (() if self._has_hooks else resting)
+        return self._others.keys() - (() if self._has_hooks else frozen)
 
-    def __call__(self, inputs: Tree, resting: Resting) -> dict[str, Any]:
+    def __call__(self, inputs: Tree, frozen: Resting) -> dict[str, Any]:
         """Gradients, metrics and any `td_errors`. In a long run, only some updates are measured."""
         if self.accelerator is None:
-            return self.compute(inputs, resting, measured=True)
+            return self.compute(inputs, frozen, measured=True)
         self.calls += 1
         # Of any `delay` updates in a row, one moves the actor.
-        delay = 1 if resting else getattr(self.algorithm.config, "policy_delay", 1)
+        delay = 1 if frozen else getattr(self.algorithm.config, "policy_delay", 1)
         measured = self.calls <= CALLS_BEFORE_TRACING or self.calls % _MEASURE_EVERY < delay
         if self._hook_runs_plain:  # its first call is checked for what it reaches, which takes the real graph
-            return self.compute(inputs, resting, measured, defers=self.calls > 1 and not is_watched(self._parts))
+            return self.compute(inputs, frozen, measured, defers=self.calls > 1 and not is_watched(self._parts))
         if self._changes_losses and self._draws is None:
-            return self._counting_draws(inputs, resting, measured)
+            return self._counting_draws(inputs, frozen, measured)
         draws = self._draws or []
 
         def traced(everything: Tree) -> dict[str, Any]:
             for (reader, _), batches in zip(draws, everything[1:]):
                 reader.drawn_ahead = list(batches)
-            return self.compute(everything[0], resting, measured)
+            return self.compute(everything[0], frozen, measured)
 
         drawn = [tuple(reader.draw(reader.rows_per_batch) for _ in range(count)) for reader, count in draws]
-        return self.accelerator(traced, (inputs, *drawn), (resting, measured))
+        return self.accelerator(traced, (inputs, *drawn), (frozen, measured))
 
-    def _counting_draws(self, inputs: Tree, resting: Resting, measured: bool) -> dict[str, Any]:
+    def _counting_draws(self, inputs: Tree, frozen: Resting, measured: bool) -> dict[str, Any]:
         """A hook's readers cannot draw inside a trace. The first step shows how many batches to draw for them."""
 
         def readers() -> list[Reader]:
             return [*dict.fromkeys(readers_of(dict(self.algorithm.model.named_modules())).values())]
 
         before = {reader: reader.batches for reader in readers()}
-        result = self.compute(inputs, resting, measured)
+        result = self.compute(inputs, frozen, measured)
         self._draws = [(x, x.batches - before.get(x, 0)) for x in readers()]
         return result
 
-    def compute(self, inputs: Tree, resting: Resting, measured: bool, defers: bool = False) -> dict[str, Any]:
+    def compute(self, inputs: Tree, frozen: Resting, measured: bool, defers: bool = False) -> dict[str, Any]:
         algorithm = self.algorithm
         batch, demos = algorithm.augmented(inputs[0]), algorithm.model.augmented(inputs[1])
         with self._training():
             own_losses = self._deferred_losses if defers else self._own_losses
-            own, metrics, td_errors = own_losses((batch, demos), resting, measured)
+            own, metrics, td_errors = own_losses((batch, demos), frozen, measured)
             losses, of_hook = self._hooked(own, batch) if self._has_hooks else (own, {})
         if self._is_first and self._precision and not self._precision.has_acted:
             warn("The option 'bfloat16' has no effect, because no layer is 32 wide.")
@@ -118,7 +118,7 @@ class Step:
             metrics |= {name: x.detach() if isinstance(x, Tensor) else x for name, x in of_hook.items()}
         if self.accelerator and self.accelerator.promised and not self._hook_runs_plain:  # a trace gives only tensors
             metrics = {name: torch.as_tensor(x) if isinstance(x, int | float) else x for name, x in metrics.items()}
-        result = {"gradients": self._gradients(losses, resting), "metrics": metrics}
+        result = {"gradients": self._gradients(losses, frozen), "metrics": metrics}
         return result | ({} if td_errors is None else {"td_errors": td_errors})
 
     def _scale(self, batch: Batch, demos: Batch) -> Tensor | float | None:
@@ -131,15 +131,15 @@ class Step:
             return training_mode(self.algorithm)
         return training_mode_of_additions(self.algorithm.model) if self._has_hooks else contextlib.nullcontext()
 
-    def _gradients(self, losses: Losses, resting: Resting) -> dict[str, Tensor]:
-        moving = {name: loss for name, loss in losses.items() if name not in resting and loss.requires_grad}
+    def _gradients(self, losses: Losses, frozen: Resting) -> dict[str, Tensor]:
+        moving = {name: loss for name, loss in losses.items() if name not in frozen and loss.requires_grad}
         return {name: self.optimizers[name].gradient(loss) for name, loss in moving.items()}
 
-    def _own_losses(self, inputs: Tree, resting: Resting, measured: bool) -> Objective:
+    def _own_losses(self, inputs: Tree, frozen: Resting, measured: bool) -> Objective:
         """The algorithm's, with the imitation term."""
         algorithm, (batch, demos) = self.algorithm, inputs
         with self._precision or contextlib.nullcontext():
-            losses, metrics, td_errors = algorithm.losses(batch, self.wanted(resting))
+            losses, metrics, td_errors = algorithm.losses(batch, self.wanted(frozen))
             if (scale := self._scale(batch, demos)) is not None:
                 losses = {name: loss / scale for name, loss in losses.items()}
             if demos and self.imitation:
@@ -150,22 +150,22 @@ class Step:
         metrics = {name: x.detach() if isinstance(x, Tensor) else x for name, x in metrics.items() if name in kept}
         return Objective(losses, metrics, td_errors)
 
-    def _deferred_losses(self, inputs: Tree, resting: Resting, measured: bool) -> Objective:
+    def _deferred_losses(self, inputs: Tree, frozen: Resting, measured: bool) -> Objective:
         """The same from a trace, which also takes their gradients."""
         assert self.accelerator
         rewound = rewinding_randomness(self.algorithm.model.device)
 
         def differentiated(inputs: Tree) -> Tree:
-            losses, metrics, td_errors = self._own_losses(inputs, resting, measured)
+            losses, metrics, td_errors = self._own_losses(inputs, frozen, measured)
             values = {name: loss.detach() for name, loss in losses.items()}
-            return values, self._gradients(losses, resting), metrics, () if td_errors is None else (td_errors,)
+            return values, self._gradients(losses, frozen), metrics, () if td_errors is None else (td_errors,)
 
         def recomputed(name: str) -> Tensor:
             with rewound(), self._training():
-                return self._own_losses(inputs, resting, measured).losses[name]
+                return self._own_losses(inputs, frozen, measured).losses[name]
 
-        losses, gradients, metrics, td_errors = self.accelerator(differentiated, inputs, (resting, measured))
-        for name in [name for name in losses if name in gradients or name in resting]:
+        losses, gradients, metrics, td_errors = self.accelerator(differentiated, inputs, (frozen, measured))
+        for name in [name for name in losses if name in gradients or name in frozen]:
             own, others = self.optimizers[name].parameters, self._others[name]
             losses[name] = deferred(losses[name], gradients.get(name), own, others, functools.partial(recomputed, name))
         return Objective(losses, metrics, *td_errors)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from offline_rl.core.batch import Batch
-from offline_rl.data.demos import Demos
+from offline_rl.data.demos.gathering import Demos
 from offline_rl.data.loading import Sources
 from offline_rl.models.model import Losses, Model, ModelOutput
 from offline_rl.models.recurrent import State

@@ -13,7 +13,7 @@ from offline_rl.core.batch import Batch, Tree, leaves, take, tree_map, with_leav
 from offline_rl.core.errors import OfflineRLError, summary
 from offline_rl.core.names import Names
 from offline_rl.data.dataset import Dataset
-from offline_rl.data.demos import Demos, gather, unbroken
+from offline_rl.data.demos.gathering import Demos, gather, unbroken
 from offline_rl.data.loading import Sources
 from offline_rl.models.angles import Angles
 from offline_rl.models.chunks import STEERING_WIDTH, ChunkHead, Chunks, Steering, steering_layers
@@ -28,7 +28,7 @@ from offline_rl.models.tower import Tower
 from offline_rl.readers.reader import Reader
 from offline_rl.readers.steps import BatchShape
 from offline_rl.readers.tensors import to_numpy, to_tensors
-from offline_rl.tracing.promises import is_promised, is_traceable, is_watched
+from offline_rl.tracing.traceability import is_declared_traceable, is_traceable, is_watched
 
 Losses = dict[str, Tensor]
 
@@ -300,12 +300,12 @@ class Model(nn.Module):
     def has_traceable_networks(self) -> bool:
         """Whatever `custom_loss` does."""
         is_plain = not any(map(self.overrides, _OF_COMPUTING)) and not is_watched([self])
-        return is_promised(self) or (is_plain and all(map(is_traceable, self.networks)))
+        return is_declared_traceable(self) or (is_plain and all(map(is_traceable, self.networks)))
 
     @property
-    def has_promised_networks(self) -> bool:
+    def has_declared_networks(self) -> bool:
         """Whether tracing them rests on a user's word."""
-        return not self.has_builtin_networks and any(map(is_promised, self.modules()))
+        return not self.has_builtin_networks and any(map(is_declared_traceable, self.modules()))
 
     @property
     def has_builtin_networks(self) -> bool:
@@ -314,9 +314,9 @@ class Model(nn.Module):
         return not (has_foreign_part or self.overrides("build_encoder") or self._is_rewired())
 
     @property
-    def has_only_a_promised_encoder(self) -> bool:
+    def has_only_a_declared_encoder(self) -> bool:
         """Whether they are built in, but for a user's encoder that may be traced."""
-        is_promise = self.has_promised_networks and self.has_traceable_networks
+        is_promise = self.has_declared_networks and self.has_traceable_networks
         return is_promise and self.actor.memory is None and not self._is_rewired()
 
     def _is_rewired(self) -> bool:

@@ -9,7 +9,7 @@ from gymnasium.spaces import Space
 from offline_rl.core.environments import Environment
 from offline_rl.core.names import Names
 from offline_rl.data.dataset import Dataset
-from offline_rl.data.demos import Demos, digest, gather
+from offline_rl.data.demos.gathering import Demos, digest, gather
 from offline_rl.data.loading import Sources
 from offline_rl.readers.demo_sources import describe, read_for
 

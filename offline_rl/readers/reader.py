@@ -10,9 +10,9 @@ import torch
 from offline_rl.core.batch import Batch, object_column
 from offline_rl.core.errors import DataError
 from offline_rl.data.dataset import Dataset
-from offline_rl.data.demos import gather, unbroken
+from offline_rl.data.demos.gathering import gather, unbroken
+from offline_rl.data.demos.spool import Spool
 from offline_rl.data.loading import Sources
-from offline_rl.data.spool import Spool
 from offline_rl.readers.steps import BatchShape, Steps, episodic_steps, sequence_starts
 
 

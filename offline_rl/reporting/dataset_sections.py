@@ -11,7 +11,7 @@ from offline_rl.core import private, spaces
 from offline_rl.core.batch import named_leaves
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.loading import Source, datasets_of, source_names
-from offline_rl.data.tally import Tally
+from offline_rl.data.statistics.tally import Tally
 from offline_rl.reporting import charts
 from offline_rl.reporting.sections import Gallery, Picture, Section, Table, short_names
 

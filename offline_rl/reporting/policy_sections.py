@@ -12,7 +12,7 @@ from offline_rl.core import spaces
 from offline_rl.core.addresses import is_remote
 from offline_rl.core.errors import OfflineRLError
 from offline_rl.core.names import Names
-from offline_rl.data.demos import Demos, gather
+from offline_rl.data.demos.gathering import Demos, gather
 from offline_rl.data.loading import Source, Stream
 from offline_rl.reporting import charts
 from offline_rl.reporting.sections import Gallery, Picture, Section, Table, shown

@@ -10,7 +10,7 @@ from offline_rl.acting.inputs import Ranges
 from offline_rl.core import spaces
 from offline_rl.core.batch import named_leaves
 from offline_rl.data.dataset import Dataset
-from offline_rl.data.demos import Demos, pools
+from offline_rl.data.demos.gathering import Demos, pools
 
 _ROWS, _MOST_NUMBERS = 1000, 200_000
 _MOST_ENTRIES = 10_000

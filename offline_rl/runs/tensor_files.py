@@ -14,7 +14,7 @@ import torch
 
 from offline_rl.core import files
 from offline_rl.core.errors import OfflineRLError
-from offline_rl.data import objects
+from offline_rl.data.schema import objects
 
 
 def fingerprint(tensor: torch.Tensor) -> str:

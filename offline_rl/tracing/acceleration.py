@@ -19,8 +19,8 @@ from torch import Tensor, nn
 from offline_rl.core.batch import Tree, leaves, tree_map, with_leaves
 from offline_rl.core.errors import OfflineRLError, summary, warn
 from offline_rl.tracing.graphs import Trace, trace
-from offline_rl.tracing.promises import python_state
 from offline_rl.tracing.replay import Replay, Scratch
+from offline_rl.tracing.traceability import python_state
 
 Step = Callable[[Tree], Tree]
 Runner = Callable[[Sequence[Tensor]], Sequence[Tensor]]

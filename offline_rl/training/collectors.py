@@ -8,7 +8,7 @@ from offline_rl.acting.collector import Collector
 from offline_rl.acting.policy import TrainablePolicy
 from offline_rl.core.batch import Batch, concatenate
 from offline_rl.core.seeding import derive_seed, seed_globals
-from offline_rl.learning.team import Team
+from offline_rl.learning.replicas import Replicas
 from offline_rl.training.plan import Plan
 from offline_rl.workers.pool import WorkerPool
 
@@ -78,15 +78,15 @@ class ParallelCollector(JoiningCollector):
         self.pool.close()
 
 
-class TeamCollector(JoiningCollector):
+class ReplicasCollector(JoiningCollector):
     """Each learner gathers its share, and all get the whole."""
 
-    def __init__(self, own: Collector | JoiningCollector, team: Team) -> None:
+    def __init__(self, own: Collector | JoiningCollector, replicas: Replicas) -> None:
         super().__init__()
-        self.own, self.team = own, team
+        self.own, self.replicas = own, replicas
 
     def _shares(self, steps: int) -> list[Share]:
-        return self.team.gather((self.own.collect(-(-steps // self.team.size)), self.own.take_finished()))
+        return self.replicas.gather((self.own.collect(-(-steps // self.replicas.size)), self.own.take_finished()))
 
     def close(self) -> None:
         self.own.close()
@@ -100,4 +100,4 @@ def make_collector(
         if plan.task.workers
         else local_collector(plan, policy, 0, infos)
     )
-    return own if plan.team.size == 1 else TeamCollector(own, plan.team)
+    return own if plan.replicas.size == 1 else ReplicasCollector(own, plan.replicas)

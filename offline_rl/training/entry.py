@@ -9,7 +9,7 @@ from offline_rl.core.environments import EnvLike
 from offline_rl.core.errors import suggests_keywords
 from offline_rl.core.progress import is_watched, progress_bar, show_row
 from offline_rl.data.loading import Sources
-from offline_rl.learning.team import Team
+from offline_rl.learning.replicas import Replicas
 from offline_rl.runs.group import RunGroup
 from offline_rl.runs.run import Run
 from offline_rl.training.seeds import train_seeds
@@ -82,7 +82,7 @@ def train(
 
 def _with_progress(arguments: dict[str, Any]) -> Run:
     progress, steps = arguments["progress"], arguments["steps"]
-    shows = progress is None and is_watched() and Team.from_environment().leads
+    shows = progress is None and is_watched() and Replicas.from_environment().leads
     with progress_bar("steps", steps) if shows else contextlib.nullcontext(progress) as advance:
         arguments["progress"] = advance
         trainer = Trainer(**arguments)

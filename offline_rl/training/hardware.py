@@ -10,7 +10,7 @@ import torch
 from offline_rl.algorithms.config import AlgorithmConfig, RunConfig, Task
 from offline_rl.core import spaces
 from offline_rl.core.errors import OfflineRLError
-from offline_rl.learning.team import ALONE, Team
+from offline_rl.learning.replicas import ALONE, Replicas
 
 
 def is_heavy(config: RunConfig, task: Task) -> bool:
@@ -29,7 +29,7 @@ def may_use_gpu(name: str) -> bool:
     return name != "cpu" and torch.cuda.is_available()
 
 
-def choose_device(name: str, config: RunConfig, task: Task, team: Team = ALONE) -> torch.device:
+def choose_device(name: str, config: RunConfig, task: Task, replicas: Replicas = ALONE) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() and is_heavy(config, task) else "cpu"
     if not re.fullmatch("cpu|cuda(:(0|[1-9][0-9]*))?", name):
@@ -42,7 +42,7 @@ def choose_device(name: str, config: RunConfig, task: Task, team: Team = ALONE) 
         raise OfflineRLError("--device cuda needs a GPU and a CUDA build of torch. Use --device cpu or auto.")
     if not exists(name):
         raise OfflineRLError(f"There is no {name}. Give --device cuda:0 to cuda:{torch.cuda.device_count() - 1}.")
-    if team.size > 1 and name == "cuda" and not exists(name := f"cuda:{team.local_rank}"):
+    if replicas.size > 1 and name == "cuda" and not exists(name := f"cuda:{replicas.local_rank}"):
         raise OfflineRLError("torchrun started more processes than there are GPUs. Lower --nproc-per-node.")
     return torch.device(name)
 
@@ -57,11 +57,11 @@ def usable_cores() -> int:
 
 
 @contextlib.contextmanager
-def tuned_cpu(config: RunConfig, task: Task, team: Team) -> Iterator[None]:
+def tuned_cpu(config: RunConfig, task: Task, replicas: Replicas) -> Iterator[None]:
     """Small networks run fastest on one thread. Adam's moments for idle units decay into slow denormals."""
     before = torch.get_num_threads()
     spare = min(max(usable_cores() - task.workers, 1), before, 8)  # `before` respects OMP_NUM_THREADS
-    torch.set_num_threads(config.num_threads or (spare if is_heavy(config, task) and team.size == 1 else 1))
+    torch.set_num_threads(config.num_threads or (spare if is_heavy(config, task) and replicas.size == 1 else 1))
     torch.set_flush_denormal(True)
     try:
         yield

@@ -20,11 +20,11 @@ from offline_rl.core.errors import OfflineRLError, warn
 from offline_rl.core.names import Names
 from offline_rl.core.options import dotted
 from offline_rl.core.seeding import derive_seed
-from offline_rl.data.demos import Demos, check_legal, check_rewards_have_targets, is_taken_as_is
+from offline_rl.data.demos.gathering import Demos, check_legal, check_rewards_have_targets, is_taken_as_is
+from offline_rl.data.demos.spool import Spool
 from offline_rl.data.loading import Sources
 from offline_rl.data.read_options import NO_ACTIONS
-from offline_rl.data.spool import Spool
-from offline_rl.learning.team import ALONE, Team
+from offline_rl.learning.replicas import ALONE, Replicas
 from offline_rl.models.config import ModelConfig
 from offline_rl.readers.demonstrations import Demonstrations, sample
 from offline_rl.readers.nearest import NearestReward
@@ -77,7 +77,7 @@ class Plan:
     init: Run | None
     compile: bool
     ray: str | None = None
-    team: Team = ALONE
+    replicas: Replicas = ALONE
     reward: NearestReward | None = None
     """What takes the place of the environment's."""
     resumed_at: int | None = None
@@ -87,13 +87,13 @@ class Plan:
     @property
     def acting_seed(self) -> int:
         """The root of the seeds of environments and exploration, which no other process or earlier start has had."""
-        if self.resumed_at is None and self.team.leads:
+        if self.resumed_at is None and self.replicas.leads:
             return self.seed
-        return derive_seed(self.seed, "acting", self.team.rank, self.resumed_at or 0)
+        return derive_seed(self.seed, "acting", self.replicas.rank, self.resumed_at or 0)
 
     def first_episode_id(self, worker: int) -> int:
         """Likewise. A process has begun at most two episodes for each step that it made."""
-        return (self.team.rank << 54) + (worker << 38) + 2 * (self.resumed_at or 0)
+        return (self.replicas.rank << 54) + (worker << 38) + 2 * (self.resumed_at or 0)
 
     def for_workers(self, with_demos: bool) -> "Plan":
         """Without what would be costly to send, or would not be found there."""
@@ -111,10 +111,10 @@ class Plan:
         return [self.algorithm, str(self.env), model.custom_model, model.pretrained_encoder]
 
 
-def make_plan(request: Request, team: Team = ALONE) -> Plan:
+def make_plan(request: Request, replicas: Replicas = ALONE) -> Plan:
     name, init, given = request.algorithm, request.init, request.options
     kind = trainable_named(name)
-    _check_request(request, kind.source, team)
+    _check_request(request, kind.source, replicas)
     workers = worker_count(request.workers, request.ray, default=kind.source.usual_workers)
     kind.Config.check_keys(given)
     settled = (inherited_options(kind, init) if init else {}) | dict(given)
@@ -173,14 +173,14 @@ def make_plan(request: Request, team: Team = ALONE) -> Plan:
     if data is not None:
         _check_demos(request, kind, config, data)
     _warn_of_idle_options(config, task, given, dotted(kind.Config().as_dict()) | defaults)
-    device = hardware.choose_device(request.device, config, task, team)
+    device = hardware.choose_device(request.device, config, task, replicas)
     plan = Plan(
-        name, kind, env, task, demos, config, request.seed or 0, device, init, request.compile, request.ray, team
+        name, kind, env, task, demos, config, request.seed or 0, device, init, request.compile, request.ray, replicas
     )
     return dataclasses.replace(plan, reward=reward, names=names if data is None else data.names)
 
 
-def _check_request(request: Request, source: Source, team: Team) -> None:
+def _check_request(request: Request, source: Source, replicas: Replicas) -> None:
     name, init = request.algorithm, request.init
     if request.steps < 1 or (request.seed or 0) < 0 or (request.workers or 0) < 0:
         raise OfflineRLError("--steps must be at least 1, and --seed and --workers at least 0.")
@@ -192,7 +192,7 @@ def _check_request(request: Request, source: Source, team: Team) -> None:
         raise OfflineRLError(f"{name} learns from recorded steps. Give them with --demos.")
     if not source.is_online and (request.workers or request.ray is not None):
         raise OfflineRLError(f"{name} collects nothing, so it has no use for --workers or --ray.")
-    if team.size > 1 and not source.suits_a_team:
+    if replicas.size > 1 and not source.supports_replicas:
         raise OfflineRLError(f"{name} cannot share its updates under torchrun. Start it once, with --workers.")
     if request.compile and source is Source.OWN_POLICY:
         raise OfflineRLError("A user-written policy makes its own updates, so --compile has nothing to compile.")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from offline_rl.algorithms.base import Algorithm
 from offline_rl.core.seeding import derive_seed
-from offline_rl.data.demos import Demos
+from offline_rl.data.demos.gathering import Demos
 from offline_rl.learning.learner import Learner
 from offline_rl.models.model import Model, build_model
 from offline_rl.readers.reader import Reader
@@ -68,4 +68,4 @@ def prepare_learner(plan: Plan, model: Model, demos: Demos | None) -> Learner:
     if plan.init:
         carry_critic(algorithm, plan.init)
     seed = derive_seed(plan.seed, "imitation")
-    return Learner(algorithm, plan.task.steps, demos, seed, compile=plan.compile, team=plan.team)
+    return Learner(algorithm, plan.task.steps, demos, seed, compile=plan.compile, replicas=plan.replicas)

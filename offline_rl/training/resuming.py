@@ -12,7 +12,7 @@ from offline_rl.core.addresses import without_credentials
 from offline_rl.core.environments import NONE, are_plain, is_same_env
 from offline_rl.core.errors import DataError, OfflineRLError, warn
 from offline_rl.core.options import dotted
-from offline_rl.learning.team import Team
+from offline_rl.learning.replicas import Replicas
 from offline_rl.readers import demo_sources
 from offline_rl.runs import migrations, trust
 from offline_rl.runs.migrations import FORMAT_VERSION
@@ -45,9 +45,9 @@ def settings_of(plan: Plan) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if value is not None}
 
 
-def plan_from_the_start(request: Request, team: Team) -> tuple[Plan, dict[str, Any]]:
+def plan_from_the_start(request: Request, replicas: Replicas) -> tuple[Plan, dict[str, Any]]:
     """An offline learner is scored in the environment that its logs came from, so it takes their keywords."""
-    settings = settings_of(plan := make_plan(request, team))
+    settings = settings_of(plan := make_plan(request, replicas))
     recorded, given = settings.get("demos_env_args"), dict(request.env_args or {})
     if not (request.env and isinstance(recorded, dict) and is_same_env(request.env, settings.get("demos_env_id"))):
         return plan, settings
@@ -57,7 +57,7 @@ def plan_from_the_start(request: Request, team: Team) -> tuple[Plan, dict[str, A
         else:
             log.info("The environment takes %s from the recording.", left_out)
             del plan  # and its demonstrations, which are read anew for that environment
-            settings = settings_of(plan := make_plan(dataclasses.replace(request, env_args=recorded | given), team))
+            settings = settings_of(plan := make_plan(dataclasses.replace(request, env_args=recorded | given), replicas))
     return plan, settings
 
 
@@ -75,7 +75,9 @@ def _recorded_env(metadata: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def plan_the_rest(run: Run, steps_done: int | None, request: Request, team: Team) -> tuple[Plan, dict[str, Any]]:
+def plan_the_rest(
+    run: Run, steps_done: int | None, request: Request, replicas: Replicas
+) -> tuple[Plan, dict[str, Any]]:
     """A plan and its settings. What `request` leaves out is as it was, and what it gives must not differ."""
     saved = run.settings
     run.check_trust(named_by_user=request_names(request))
@@ -106,14 +108,14 @@ def plan_the_rest(run: Run, steps_done: int | None, request: Request, team: Team
         env=request.env or saved.get("env"),
         env_args=saved_args | given_args,
         seed=saved["seed"],
-        device=_device_as_before(saved["device"], team) if request.device == "auto" else request.device,
+        device=_device_as_before(saved["device"], replicas) if request.device == "auto" else request.device,
         init=(request.init or _saved_init(run, request)) if starts_from_init else None,
         workers=workers_before if request.workers is None else request.workers,
         options=options | dict(request.options),
         spaces=run.spaces if steps_done is not None else None,
         names=run.names if steps_done is not None else None,
     )
-    plan, settings = _plan_with_same_demos(run, complete, team)
+    plan, settings = _plan_with_same_demos(run, complete, replicas)
 
     settled = complete.options.keys() - _FREE_TO_CHANGE
     _refuse_changes(
@@ -148,14 +150,14 @@ def _saved_init(run: Run, request: Request) -> Run:
     return source
 
 
-def _device_as_before(device: str, team: Team) -> str:
+def _device_as_before(device: str, replicas: Replicas) -> str:
     if not hardware.exists(device):
         log.info("The run was on %s, which this machine lacks, so the device is chosen anew.", device)
         return "auto"
-    return device.partition(":")[0] if team.size > 1 else device  # each member of a team has a GPU of its own
+    return device.partition(":")[0] if replicas.size > 1 else device  # each member of a team has a GPU of its own
 
 
-def _plan_with_same_demos(run: Run, request: Request, team: Team) -> tuple[Plan, dict[str, Any]]:
+def _plan_with_same_demos(run: Run, request: Request, replicas: Replicas) -> tuple[Plan, dict[str, Any]]:
     saved = run.settings
     problem: OfflineRLError | None = None
     ways = migrations.ways_to_read(saved, demo_sources.readings(request.demos, saved), request.env is not None)
@@ -163,7 +165,7 @@ def _plan_with_same_demos(run: Run, request: Request, team: Team) -> tuple[Plan,
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "The option .* has no effect")  # config.toml lists every option
-                plan = make_plan(dataclasses.replace(request, demos=demos, reads_for_env=reads_for_env), team)
+                plan = make_plan(dataclasses.replace(request, demos=demos, reads_for_env=reads_for_env), replicas)
         except DataError as error:
             advice = "The run's demonstrations cannot be read again. Give them with --demos. " * (request.demos is None)
             problem = problem or DataError(f"{advice}{error}")

@@ -13,8 +13,8 @@ from offline_rl.core.batch import Tree, take
 from offline_rl.core.environments import Environment, make_env
 from offline_rl.core.errors import OfflineRLError
 from offline_rl.data.dataset import Dataset
-from offline_rl.data.demos import Demos, pools
-from offline_rl.data.spool import Spool
+from offline_rl.data.demos.gathering import Demos, pools
+from offline_rl.data.demos.spool import Spool
 from offline_rl.readers.demonstrations import Demonstrations, sample
 from offline_rl.readers.nearest import Ending, NearestReward, as_vectors
 from offline_rl.training.teacher import trial

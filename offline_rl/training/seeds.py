@@ -11,7 +11,7 @@ from offline_rl.core import files
 from offline_rl.core.errors import OfflineRLError, OfflineRLWarning, located, warn
 from offline_rl.core.options import dotted
 from offline_rl.core.progress import is_watched, show_row
-from offline_rl.learning.team import Team
+from offline_rl.learning.replicas import Replicas
 from offline_rl.readers.demo_sources import readings
 from offline_rl.runs.group import RunGroup
 from offline_rl.runs.run import Run, is_run
@@ -58,7 +58,7 @@ def _check(group: RunGroup, seeds: list[int], arguments: dict[str, Any]) -> None
         raise OfflineRLError("--seed makes one run and --seeds several. Give only one of them.")
     if not seeds or len(set(seeds)) < len(seeds) or min(seeds) < 0:
         raise OfflineRLError("--seeds takes different numbers of 0 or more, such as 0,1,2.")
-    if Team.from_environment().size > 1:
+    if Replicas.from_environment().size > 1:
         raise OfflineRLError("torchrun shares one run among processes, so it cannot take --seeds. Start one for each.")
     if is_run(group.path):
         raise OfflineRLError(f"{group.path} is a single run, and cannot hold a group of seeds. Choose another --out.")

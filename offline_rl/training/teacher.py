@@ -16,9 +16,9 @@ from offline_rl.core.batch import Batch, take
 from offline_rl.core.environments import Environment, environment_failure, make_env
 from offline_rl.core.returns import typical_size
 from offline_rl.data.dataset import Dataset
-from offline_rl.data.demos import Demos, pools
-from offline_rl.data.header import Header
-from offline_rl.data.spool import Spool
+from offline_rl.data.demos.gathering import Demos, pools
+from offline_rl.data.demos.spool import Spool
+from offline_rl.data.schema.header import Header
 from offline_rl.readers.demonstrations import sample
 from offline_rl.readers.nearest import Neighbours, as_vectors, standardizing
 from offline_rl.readers.regression import Regression, blocks, quick_clone, spread_rows

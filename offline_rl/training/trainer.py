@@ -16,7 +16,7 @@ from offline_rl.core.errors import OfflineRLError, suggests_keywords
 from offline_rl.core.options import dotted
 from offline_rl.core.schedules import crosses
 from offline_rl.data.loading import Sources
-from offline_rl.learning.team import Team
+from offline_rl.learning.replicas import Replicas
 from offline_rl.runs.run import Row, Run, is_run
 from offline_rl.runs.sample import sample_of
 from offline_rl.runs.trust import model_names
@@ -77,7 +77,11 @@ class Trainer:
     ) -> None:
         imports.refuse_while_importing("train")
         files.refuse_uri(out)
-        self._out, self._progress, self._team = Path(out).expanduser().resolve(), progress, Team.from_environment()
+        self._out, self._progress, self._replicas = (
+            Path(out).expanduser().resolve(),
+            progress,
+            Replicas.from_environment(),
+        )
         self._resume, self._overwrite, self._tensorboard, self._trust = resume, overwrite, tensorboard, trust
         self._check_out()
         if tensorboard:
@@ -107,7 +111,7 @@ class Trainer:
     def _settle(self) -> None:
         """Make the plan, for a resuming run from what the folder holds now."""
         request = self._request
-        if self._resume and is_moving_in(self._out) and self._team.leads:
+        if self._resume and is_moving_in(self._out) and self._replicas.leads:
             with files.sole_writer(self._out):
                 move_in(self._out)
         self._state: dict[str, Any] | None = None
@@ -115,11 +119,11 @@ class Trainer:
         if self._resume and is_run(self._out):
             self._state = saved_state(self.run)
             steps_done = self._state["loop"]["steps"] if self._state else None
-            self._plan, settings = plan_the_rest(self.run, steps_done, request, self._team)
+            self._plan, settings = plan_the_rest(self.run, steps_done, request, self._replicas)
             settings["steps"] = max(request.steps, min(steps_done or 0, self.run.settings["steps"]))
         else:
             _refuse_secrets(request.options)
-            self._plan, settings = plan_from_the_start(request, self._team)
+            self._plan, settings = plan_from_the_start(request, self._replicas)
         self._config_text = config_text(settings, self._plan.config.as_dict())
 
     def _stamp(self) -> tuple[int, int] | None:
@@ -133,9 +137,9 @@ class Trainer:
         return Run(self._out, self._trust)
 
     def __iter__(self) -> Iterator[Row]:
-        team = self._team
+        replicas = self._replicas
         with contextlib.ExitStack() as stack:
-            if team.leads:
+            if replicas.leads:
                 stack.enter_context(files.sole_writer(self._out))
                 self._check_out()
                 move_in(self._out)
@@ -144,16 +148,16 @@ class Trainer:
             if self._resume and self._stamp() != self._planned_from:  # an earlier loop, or process, has gone further
                 self._settle()
             plan = self._plan
-            team.assemble(plan.device)
-            if self._state and team.leads:
+            replicas.assemble(plan.device)
+            if self._state and replicas.leads:
                 self._open_writer()
             if (plan.resumed_at or 0) >= plan.task.steps:
                 log.info("The run has made %s steps already. Raise --steps to go on.", f"{plan.resumed_at:,}")
                 return
-            stack.enter_context(tuned_cpu(plan.config, plan.task, team))
+            stack.enter_context(tuned_cpu(plan.config, plan.task, replicas))
             stack.enter_context(current_device(plan.device))
             loop = self._start_loop()
-            evaluates = plan.config.evaluation_interval and team.leads
+            evaluates = plan.config.evaluation_interval and replicas.leads
             evaluator = None
             if plan.env and evaluates:
                 evaluator = Evaluator(loop, evaluation_envs(plan, stack), self.run.metrics() if self._writer else [])
@@ -166,15 +170,15 @@ class Trainer:
         plan, state = self._plan, self._state
         seeding.seed_globals(plan.seed)
         loop = self._stack.enter_context(contextlib.closing(make_loop(plan)))
-        if not plan.team.leads:  # the networks have to agree, and the noise in their losses should not
+        if not plan.replicas.leads:  # the networks have to agree, and the noise in their losses should not
             seeding.seed_globals(plan.acting_seed)
         if state:
             try:
                 loop.load_state_dict(state["loop"])
             except (KeyError, RuntimeError) as error:
                 raise OfflineRLError(f"The state saved in {self._out} does not fit its config.toml: {error}") from None
-            if plan.team.rank < len(state["random"]):
-                seeding.set_global_state(state["random"][plan.team.rank], plan.device)
+            if plan.replicas.rank < len(state["random"]):
+                seeding.set_global_state(state["random"][plan.replicas.rank], plan.device)
             log.info("Resuming from step %s.", f"{loop.steps:,}")
             if self._progress:
                 self._progress(loop.steps)
@@ -185,11 +189,11 @@ class Trainer:
 
     def _next_row(self, loop: Loop, evaluator: Evaluator | None) -> Row:
         """Train until a row is due, and save. A signal ends the run here, after saving."""
-        config, team = self._plan.config, self._team
+        config, replicas = self._plan.config, self._replicas
         with HeldSignals() as signals:
             row_due = evaluation_due = loop.starts_trained
             loop.starts_trained = False
-            while not row_due and not team.any(signals.received is not None):
+            while not row_due and not replicas.any(signals.received is not None):
                 before = loop.steps
                 self._iterate(loop)
                 evaluation_due = loop.remaining <= 0 or crosses(config.evaluation_interval, before, loop.steps)
@@ -197,7 +201,7 @@ class Trainer:
             row = self._row(loop, evaluator if evaluation_due else None) if row_due else None
             signals.cancel_deadline()
             self._save(loop, row)
-            if team.any(signals.received is not None):
+            if replicas.any(signals.received is not None):
                 signals.received = signals.received or signal.SIGTERM
                 log.info("Stopped and saved at step %s. Go on with --resume.", f"{loop.steps:,}")
         assert row
@@ -221,11 +225,11 @@ class Trainer:
             row |= evaluator.row()
         elif loop.remaining <= 0:
             loop.settle(None)
-        return self._team.gather(row)[0]
+        return self._replicas.gather(row)[0]
 
     def _save(self, loop: Loop, row: Row | None) -> None:
-        random = self._team.gather(seeding.global_state(self._plan.device))
-        if self._team.leads:
+        random = self._replicas.gather(seeding.global_state(self._plan.device))
+        if self._replicas.leads:
             state = {"loop": loop.state_dict(), "random": random}
             (self._writer or self._open_writer()).save(loop.steps, loop.weights(), state, row, loop.frozen())
         self._resume, self._overwrite = True, False  # for a further loop

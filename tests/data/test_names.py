@@ -11,7 +11,7 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 import offline_rl
 from offline_rl import DataError, Dataset
 from offline_rl.core.names import Names
-from offline_rl.data import demos
+from offline_rl.data.demos import gathering as demos
 from offline_rl.data.episode_set import aligned
 from tests.helpers import cli_json
 

@@ -10,7 +10,7 @@ from gymnasium.spaces import Box, Dict
 
 import offline_rl
 from offline_rl import DataError, Dataset, OfflineRLError, OfflineRLWarning, Reader
-from offline_rl.data.demos import gather, unbroken
+from offline_rl.data.demos.gathering import gather, unbroken
 from offline_rl.models.preprocessing import Preprocessor
 from offline_rl.readers.steps import BatchShape
 from tests.envs import Spaces

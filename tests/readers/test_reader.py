@@ -9,7 +9,7 @@ import torch
 import offline_rl
 from offline_rl import Dataset, Reader
 from offline_rl.algorithms import ALGORITHMS
-from offline_rl.data.spool import Spool
+from offline_rl.data.demos.spool import Spool
 from offline_rl.readers.steps import BatchShape
 from tests.helpers import columns, small_dataset
 from tests.learners import sample_task, tiny

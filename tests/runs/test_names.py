@@ -185,7 +185,7 @@ def test_other_orders_are_aligned_to_a_run_and_other_names_refused(run):
 
 def test_sets_are_aligned_before_they_are_clipped_to_a_space():
     first = train("first", logs(["feed", "steam"]))
-    both = offline_rl.data.demos.gather([logs(["feed", "steam"]), logs(["steam", "feed"])], first.spaces)
+    both = offline_rl.data.demos.gathering.gather([logs(["feed", "steam"]), logs(["steam", "feed"])], first.spaces)
     assert np.array_equal(*np.split(both["actions"], 2))
 
 

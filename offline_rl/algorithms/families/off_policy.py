@@ -100,8 +100,8 @@ class OffPolicy(QLearning, Replaying):
         self.radius.fill_(radius := max(value_at(self.config.trust_radius, steps), 1e-3))
         return {"trust_radius": radius}
 
-    def resting_groups(self, steps: int, updates: int) -> set[str]:
-        return {"policy"} if steps < self.config.critic_warmup_steps else super().resting_groups(steps, updates)
+    def frozen_groups(self, steps: int, updates: int) -> set[str]:
+        return {"policy"} if steps < self.config.critic_warmup_steps else super().frozen_groups(steps, updates)
 
     def rescale_values(self, factor: float) -> None:
         for critic in (self.critic, self.target_critic):

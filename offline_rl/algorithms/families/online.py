@@ -4,7 +4,7 @@ from offline_rl.algorithms.base import Algorithm
 from offline_rl.algorithms.bc import BC, BCConfig
 from offline_rl.algorithms.config import OnlineConfig, Task
 from offline_rl.core import spaces
-from offline_rl.data.demos import Demos
+from offline_rl.data.demos.gathering import Demos
 from offline_rl.models.imitation import ImitationTerm
 from offline_rl.models.model import Model
 from offline_rl.readers.demonstrations import sample

@@ -128,7 +128,7 @@ class PolicyGradient(Online):
         self.entropy_coeff.fill_(coeff)
         return {"entropy_coeff": coeff}
 
-    def resting_groups(self, steps: int, updates: int) -> set[str]:
+    def frozen_groups(self, steps: int, updates: int) -> set[str]:
         return {"policy"} if self.separate_critic and steps < self.config.critic_warmup_steps else set()
 
     def take_critic(self, weights: Weights, earlier: Mapping[str, Any]) -> bool:

@@ -121,7 +121,7 @@ class QLearning(Algorithm):
         rates = {"policy": self.config.actor_lr, "value": self.config.critic_lr}
         return {name: decayed(x, self.config.final_lr_fraction, steps, total_steps) for name, x in rates.items()}
 
-    def resting_groups(self, steps: int, updates: int) -> set[str]:
+    def frozen_groups(self, steps: int, updates: int) -> set[str]:
         return {"policy"} if updates % self.config.policy_delay else set()
 
     def after_update(self, updates: int, metrics: Mapping[str, Any]) -> None:

@@ -12,7 +12,7 @@ from offline_rl.algorithms.config import Task
 from offline_rl.algorithms.families.online import Online
 from offline_rl.algorithms.families.reward_scale import RewardNormalizer, reward_scale_for
 from offline_rl.algorithms.sources import Source
-from offline_rl.data.demos import Demos
+from offline_rl.data.demos.gathering import Demos
 from offline_rl.models.model import Model
 
 

@@ -10,8 +10,8 @@ import orjson
 import pyarrow as pa
 
 from offline_rl.core.batch import Batch, Tree, as_column, object_column
-from offline_rl.data import header, layout, objects
-from offline_rl.data.layout import OBJECT, TEXT, Layout, Leaf
+from offline_rl.data.schema import header, layout, objects
+from offline_rl.data.schema.layout import OBJECT, TEXT, Layout, Leaf
 
 
 def to_table(batch: Batch, description: dict[str, Any]) -> pa.Table:

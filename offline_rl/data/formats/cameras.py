@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator
 
 from offline_rl.core.batch import Batch, Tree, leaves
 from offline_rl.core.errors import DataError
-from offline_rl.data import column_names, layout
 from offline_rl.data.formats import encoded_pictures
 from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.formats.limited import nested
-from offline_rl.data.layout import leaf_of
 from offline_rl.data.read_options import Reading
+from offline_rl.data.schema import column_names, layout
+from offline_rl.data.schema.layout import leaf_of
 
 
 def wanted(pictures: Iterable[str], others: Iterable[str], reading: Reading) -> list[str]:

@@ -13,7 +13,6 @@ import pyarrow.compute as pc
 
 from offline_rl.core.batch import Batch, Tree
 from offline_rl.core.errors import DataError
-from offline_rl.data import column_names, objects
 from offline_rl.data.formats import numerals, values
 from offline_rl.data.formats.fragments import BadRows, Fragment
 from offline_rl.data.formats.numerals import is_filled, matches
@@ -21,6 +20,7 @@ from offline_rl.data.formats.printed import parse_printed
 from offline_rl.data.formats.records import column_of
 from offline_rl.data.formats.tables import clock_columns
 from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.schema import column_names, objects
 
 _NUMERIC = ("obs", "new_obs", "actions", "rewards", "t", "action_logp")
 _CODE = r"^(0[0-9]+|[0-9]{19,})$"  # as a number, 007 or a very long code would lose digits

@@ -12,13 +12,13 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from offline_rl.core.errors import DataError
-from offline_rl.data import column_names
 from offline_rl.data.checks.tables import ROW_NAMES
 from offline_rl.data.formats import arrow, numerals, text
 from offline_rl.data.formats.csv_cells import CellParser, holds_data
 from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.formats.source import Source
 from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.schema import column_names
 
 _LINES_ABOVE_HEADER = 100
 _BYTES_PER_COLUMN = 4096  # of a block, each of which costs some time for every column

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 from offline_rl.core.batch import Batch, as_column
 from offline_rl.core.errors import DataError
-from offline_rl.data import column_names
 from offline_rl.data.formats import buffers, offsets, records
 from offline_rl.data.formats.array_columns import Column, parts
 from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.formats.grids import Grid
 from offline_rl.data.formats.limited import nested
 from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.schema import column_names
 
 _OPENED_GROUPS = {"next/": "next.", "collector/": "collector.", "meta/episode_": "episode_", "steps/": ""}
 

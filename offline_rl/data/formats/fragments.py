@@ -6,8 +6,8 @@ import numpy as np
 
 from offline_rl.core.batch import Batch, named_leaves
 from offline_rl.core.errors import DataError
-from offline_rl.data.header import Header
 from offline_rl.data.read_options import Place
+from offline_rl.data.schema.header import Header
 
 NO_HEADER = Header()
 CUT = "$cut"

@@ -7,13 +7,13 @@ import numpy as np
 
 from offline_rl.core.batch import Batch, as_column, take
 from offline_rl.core.errors import DataError
-from offline_rl.data import column_names, motion
-from offline_rl.data.checks import layouts
+from offline_rl.data.checks import layouts, motion
 from offline_rl.data.formats import offsets, records
 from offline_rl.data.formats.array_columns import Column, parts, rows_per_part
 from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.formats.limited import nested
 from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.schema import column_names
 
 _ENDS = ("terminateds", "truncateds", "dones")
 _MARKERS = (*_ENDS, "episode_starts", "t", "eps_id")

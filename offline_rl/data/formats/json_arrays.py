@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import simdjson
 
-from offline_rl.data import objects
+from offline_rl.data.schema import objects
 
 _NUMERIC_COLUMNS = frozenset(("obs", "new_obs", "actions", "rewards", "eps_id", "t"))
 _LEAST_ROWS = 9  # fewer are not worth it, and might be the members of a Tuple

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from offline_rl.core.errors import DataError
-from offline_rl.data import header, objects
-from offline_rl.data.column_names import names_steps, natural_order, recipes
 from offline_rl.data.formats import jsonl, records, rllib_json, text
 from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.formats.source import Source
 from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.schema import header, objects
+from offline_rl.data.schema.column_names import names_steps, natural_order, recipes
 
 _STEPS_PER_FRAGMENT = 4096
 _BYTES_PER_FRAGMENT = 4 * 2**20

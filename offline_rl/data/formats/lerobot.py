@@ -14,14 +14,14 @@ import numpy as np
 from offline_rl.core.batch import Batch, Tree, object_column, take
 from offline_rl.core.errors import DataError
 from offline_rl.core.names import Names
-from offline_rl.data import column_names
 from offline_rl.data.checks.formats import MISSING_CAMERAS, STATED_COUNTS
 from offline_rl.data.formats import cameras, encoded_pictures, parquet
 from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.formats.source import Source
 from offline_rl.data.formats.video import Video
-from offline_rl.data.header import Header
 from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.schema import column_names
+from offline_rl.data.schema.header import Header
 
 Listed = dict[int, dict[str, Any]]
 """By its index, what `meta` says of each episode or task."""

@@ -11,11 +11,11 @@ import numpy as np
 from offline_rl.core.batch import Batch, Tree, object_column
 from offline_rl.core.errors import DataError, warn
 from offline_rl.core.names import Names
-from offline_rl.data import layout
 from offline_rl.data.episode_set import EpisodeSet
 from offline_rl.data.formats import values
 from offline_rl.data.formats.fragments import Fragment
-from offline_rl.data.header import Header
+from offline_rl.data.schema import layout
+from offline_rl.data.schema.header import Header
 
 D4RL_NAMES = {
     "obs": "observations",

@@ -14,7 +14,6 @@ import numpy as np
 
 from offline_rl.core.batch import Batch, as_column
 from offline_rl.core.errors import DataError
-from offline_rl.data import column_names
 from offline_rl.data.checks import layouts
 from offline_rl.data.episode_set import EpisodeSet
 from offline_rl.data.formats import flat, limited
@@ -23,6 +22,7 @@ from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.formats.npy import NpyReader
 from offline_rl.data.formats.source import Source, guarded
 from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.schema import column_names
 
 
 def read(source: Source, reading: Reading) -> Iterator[Fragment]:

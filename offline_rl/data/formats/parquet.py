@@ -9,14 +9,14 @@ import pyarrow.parquet as pq
 
 from offline_rl.core import files
 from offline_rl.core.errors import DataError
-from offline_rl.data import layout
 from offline_rl.data.episode_set import EpisodeSet
 from offline_rl.data.formats import arrow, pictures
 from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.formats.source import LFS_POINTER, Source
 from offline_rl.data.formats.tables import table_fragments
-from offline_rl.data.header import Header, describe
 from offline_rl.data.read_options import Reading
+from offline_rl.data.schema import layout
+from offline_rl.data.schema.header import Header, describe
 
 _ROW_GROUP_BYTES = 16 * 2**20
 

@@ -6,7 +6,7 @@ import math
 import re
 from typing import Any
 
-from offline_rl.data import objects
+from offline_rl.data.schema import objects
 
 _WRAPPERS = r"array|tensor|u?int\d+|float\d+"
 _WORDS = {"true": True, "false": False, "null": None, "nan": math.nan, "inf": math.inf, "infinity": math.inf}

@@ -17,8 +17,8 @@ from offline_rl.data.formats import values
 from offline_rl.data.formats.fragments import Fragment, check_lengths
 from offline_rl.data.formats.npy import read_npy
 from offline_rl.data.formats.records import column_of
-from offline_rl.data.header import Header
 from offline_rl.data.read_options import Limits, Place, Reading
+from offline_rl.data.schema.header import Header
 
 
 def read(tables: Iterable[pa.Table | pa.RecordBatch], name: str, reading: Reading) -> Iterator[Fragment]:

@@ -7,10 +7,10 @@ import pyarrow as pa
 
 from offline_rl.core.batch import Batch, Tree, take
 from offline_rl.core.errors import DataError
-from offline_rl.data import column_names, header, layout, objects
 from offline_rl.data.formats import arrow, packed, pictures, records, rllib_episodes
 from offline_rl.data.formats.fragments import NO_HEADER, Fragment
 from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.schema import column_names, header, layout, objects
 
 _INDEX = "__index_level_"  # how pandas names the columns of its index
 

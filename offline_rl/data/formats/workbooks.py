@@ -13,13 +13,13 @@ from typing import Any
 import pyarrow as pa
 
 from offline_rl.core.errors import DataError
-from offline_rl.data import column_names
 from offline_rl.data.checks.tables import MERGED_OUTCOMES, SHEET_LEFT_OUT, UNCOMPUTED_FORMULAS
 from offline_rl.data.formats import csv_files, numerals, workbook_xml
 from offline_rl.data.formats.csv_cells import CellParser, holds_data
 from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.formats.source import Source
 from offline_rl.data.read_options import Limits, Place, Reading
+from offline_rl.data.schema import column_names
 
 SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _OUTCOMES = ("rewards", "terminateds", "truncateds", "dones", "episode_starts")

@@ -14,15 +14,15 @@ import numpy as np
 
 from offline_rl.core.errors import DataError
 from offline_rl.core.imports import optional
-from offline_rl.data import column_names
 from offline_rl.data.checks.formats import MISSING_CHUNK
 from offline_rl.data.formats import cameras, flat
 from offline_rl.data.formats.array_columns import Column
 from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.formats.source import Source
-from offline_rl.data.header import Header
-from offline_rl.data.layout import Leaf
 from offline_rl.data.read_options import Limits, Place, Reading
+from offline_rl.data.schema import column_names
+from offline_rl.data.schema.header import Header
+from offline_rl.data.schema.layout import Leaf
 
 HIDDEN_FILES = (".zgroup", ".zarray")
 """Version 2 describes itself in these."""

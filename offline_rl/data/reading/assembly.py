@@ -11,16 +11,16 @@ import numpy as np
 
 from offline_rl.core.batch import Batch, take, tree_map
 from offline_rl.core.errors import DataError
-from offline_rl.data import layout
 from offline_rl.data.checks import layouts
 from offline_rl.data.episode_set import EpisodeSet, ends, only_rows
 from offline_rl.data.formats.fragments import CUT, Fragment
-from offline_rl.data.header import Header
 from offline_rl.data.read_options import Place, Reading
 from offline_rl.data.reading import dialects, endings, fillers, ordering, pairing
 from offline_rl.data.reading.actions import STABLE_BASELINES, WholeActions
 from offline_rl.data.reading.boundaries import BY_ID, FILE, NUMBER, SERIAL, Segmenter, group
 from offline_rl.data.reading.columns import LONE_DONE, MAYBE_DISCRETE, standardize
+from offline_rl.data.schema import layout
+from offline_rl.data.schema.header import Header
 
 _HAS_T = "$has_t"
 _WORKING = (SERIAL, FILE, NUMBER, LONE_DONE, MAYBE_DISCRETE, dialects.FINAL, fillers.RESET, _HAS_T)

@@ -11,7 +11,6 @@ from offline_rl.core.addresses import without_credentials
 from offline_rl.core.environments import Environment, env_id, make_env
 from offline_rl.core.errors import DataError, warn
 from offline_rl.core.names import Names
-from offline_rl.data import alignment
 from offline_rl.data.checks import layouts
 from offline_rl.data.episode_set import AnySet, DistinctIds, EpisodeSet
 from offline_rl.data.formats.fragments import Fragment
@@ -23,7 +22,8 @@ from offline_rl.data.reading.columns import check_actions, named
 from offline_rl.data.reading.dialects import translate
 from offline_rl.data.reading.faults import non_finite
 from offline_rl.data.reading.fitting import fit, in_env_units, with_keys_sorted, with_obs_keys
-from offline_rl.data.reading.logs import stretches
+from offline_rl.data.reading.logs import segments
+from offline_rl.data.schema import alignment
 
 
 def read_chunks(paths: Sequence[str], reading: Reading, budget: float) -> Iterator[Chunk]:
@@ -42,7 +42,7 @@ def read_chunks(paths: Sequence[str], reading: Reading, budget: float) -> Iterat
 
 
 def _fragments(path: str, reading: Reading) -> Iterator[Fragment]:
-    return stretches.prepared(recognition.read(path, reading), reading, without_credentials(path))
+    return segments.prepared(recognition.read(path, reading), reading, without_credentials(path))
 
 
 def _all_names(paths: Sequence[str], options: ReadOptions) -> Names:

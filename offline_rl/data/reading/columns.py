@@ -11,14 +11,14 @@ from offline_rl.core import spaces
 from offline_rl.core.batch import Batch, Tree, leaves, object_column, tree_map
 from offline_rl.core.errors import DataError
 from offline_rl.core.names import Names
-from offline_rl.data import alignment, column_names, layout
 from offline_rl.data.checks import layouts
-from offline_rl.data.column_names import Recipe
 from offline_rl.data.formats import cameras, values
 from offline_rl.data.formats.fragments import BadRows, Fragment
-from offline_rl.data.header import Header
 from offline_rl.data.read_options import NO_ACTIONS, Place, Reading
 from offline_rl.data.reading import joining, labels
+from offline_rl.data.schema import alignment, column_names, layout
+from offline_rl.data.schema.column_names import Recipe
+from offline_rl.data.schema.header import Header
 
 LONE_DONE = "$lone_done"
 """Marks the steps that a `done` flag ends without saying why."""

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from offline_rl.core.batch import tree_map
-from offline_rl.data import motion
+from offline_rl.data.checks import motion
 from offline_rl.data.episode_set import EpisodeSet, ends
 
 SHORTEST_LIMIT = 10

@@ -8,15 +8,15 @@ import pyarrow as pa
 
 from offline_rl.core.batch import Batch, Tree, as_column, leaves, object_column, tree_map
 from offline_rl.core.errors import DataError
-from offline_rl.data import header, layout
 from offline_rl.data.episode_set import EpisodeSet
 from offline_rl.data.formats import values
 from offline_rl.data.formats.fragments import Fragment, check_lengths
 from offline_rl.data.formats.tables import clock_columns, table_fragments
-from offline_rl.data.header import Header
 from offline_rl.data.read_options import Place, Reading, ReadOptions
 from offline_rl.data.reading.chunks import assemble, joined, sound_datasets
-from offline_rl.data.reading.logs import stretches
+from offline_rl.data.reading.logs import segments
+from offline_rl.data.schema import header, layout
+from offline_rl.data.schema.header import Header
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -90,7 +90,7 @@ def _fragment(batch: Batch, name: str, known: Header, is_ours: bool) -> Fragment
 def _dataset(fragments: Iterable[Fragment], reading: Reading, name: str) -> EpisodeSet:
     return joined(
         list(
-            sound_datasets(assemble(stretches.prepared(fragments, reading, name), reading, float("inf")), reading, name)
+            sound_datasets(assemble(segments.prepared(fragments, reading, name), reading, float("inf")), reading, name)
         ),
         [name],
     )

@@ -3,9 +3,9 @@
 import dataclasses
 
 from offline_rl.core.errors import DataError
-from offline_rl.data import alignment
 from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.schema import alignment
 
 
 def aligned(fragment: Fragment, reading: Reading) -> Fragment:

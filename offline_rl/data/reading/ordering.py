@@ -4,10 +4,10 @@ import re
 
 import numpy as np
 
-from offline_rl.data import column_names, layout, motion
-from offline_rl.data.checks import layouts
+from offline_rl.data.checks import layouts, motion
 from offline_rl.data.episode_set import EpisodeSet, continues, ends
 from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.schema import column_names, layout
 
 UNIT_TITLE = re.compile(
     "(env|environment|worker|unit|machine|tank|vessel|reactor|device|robot|vehicle|asset|plant|site|building|patient"

@@ -22,10 +22,10 @@ from pyarrow import fs
 from offline_rl.core import addresses
 from offline_rl.core.errors import DataError, suggestion
 from offline_rl.core.files import is_left_by_a_file_manager
-from offline_rl.data.column_names import natural_order
 from offline_rl.data.formats import journal, zarr_stores
 from offline_rl.data.formats.source import Source, guarded
 from offline_rl.data.read_options import Limits
+from offline_rl.data.schema.column_names import natural_order
 
 UNFINISHED_UPLOAD = "offline-rl-unfinished-upload"
 ZIP = rb"PK(\x03\x04|\x05\x06|\x07\x08)"

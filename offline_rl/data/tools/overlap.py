@@ -11,11 +11,11 @@ from pathlib import Path
 from offline_rl.core import addresses
 from offline_rl.core.errors import DataError
 from offline_rl.data.dataset import Dataset
-from offline_rl.data.duplicates import fingerprints, has_few_states
 from offline_rl.data.formats import journal
 from offline_rl.data.loading import PathLike, Source, Sources, Stream, datasets_of, listed, source_names
 from offline_rl.data.read_options import ReadKeywords
 from offline_rl.data.reading.paths import is_hidden, local_path
+from offline_rl.data.statistics.duplicates import fingerprints, has_few_states
 from offline_rl.data.writing import saving
 
 

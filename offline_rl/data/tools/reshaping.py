@@ -8,12 +8,12 @@ from typing import Any, Unpack
 import numpy as np
 
 from offline_rl.core.errors import DataError, suggests_keywords
-from offline_rl.data import duplicates
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.episode_set import choose_episodes
 from offline_rl.data.loading import PathLike, Sources, datasets_of, source_names
 from offline_rl.data.read_options import ReadKeywords
-from offline_rl.data.tally import Tally
+from offline_rl.data.statistics import duplicates
+from offline_rl.data.statistics.tally import Tally
 from offline_rl.data.tools.overlap import check_output, overlaps, refuse_overlap
 from offline_rl.data.writing.saving import check_writable, write
 

@@ -7,10 +7,10 @@ from typing import Any, Unpack
 import numpy as np
 
 from offline_rl.core.batch import named_leaves
-from offline_rl.data import layout, objects
 from offline_rl.data.loading import Sources, datasets_of
 from offline_rl.data.read_options import ReadKeywords
-from offline_rl.data.tally import Tally
+from offline_rl.data.schema import layout, objects
+from offline_rl.data.statistics.tally import Tally
 
 
 def _moments(column: np.ndarray) -> Iterator[tuple[float, ...]]:

@@ -16,9 +16,9 @@ import pyarrow.parquet as pq
 
 from offline_rl.core import files
 from offline_rl.core.errors import DataError
-from offline_rl.data import header
 from offline_rl.data.formats import journal, jsonl, minari
 from offline_rl.data.read_options import Limits
+from offline_rl.data.schema import header
 
 _SHARD = re.compile(r"(?P<writer>output-[\d_-]{19}_worker-\d+)_\d{5,}\.(?P<format>[a-z0-9.]+?)(?P<journal>\.journal)?")
 _SCRATCH = re.compile(r"\.+output-.*\.(lock|partial|narrow)")

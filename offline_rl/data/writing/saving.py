@@ -12,10 +12,10 @@ import numpy as np
 
 from offline_rl.core import addresses, files
 from offline_rl.core.errors import DataError
-from offline_rl.data import layout
 from offline_rl.data.episode_set import EpisodeSet
 from offline_rl.data.formats import csv_export, hdf5, journal, jsonl, minari, npz, parquet
 from offline_rl.data.reading import paths
+from offline_rl.data.schema import layout
 from offline_rl.data.writing import ownership
 from offline_rl.data.writing.remote import Upload
 

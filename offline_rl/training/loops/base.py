@@ -142,7 +142,7 @@ class OnlineLoop(LearnerLoop):
 
     def advance_schedules(self) -> None:
         self.latest |= self.learner.advance(self.steps)
-        if "policy" in self.learner.algorithm.resting_groups(self.steps, 0):
+        if "policy" in self.learner.algorithm.frozen_groups(self.steps, 0):
             phase = "Warming up the critic"
         elif self.latest.get("imitation_weight"):
             phase = "Learning from rewards and demonstrations"

@@ -24,7 +24,9 @@ class OffPolicyLoop(OnlineLoop):
         config, replay, demos = self.config, self.config.replay_buffer_config, plan.task.demos
         algorithm = self.learner.algorithm
         self.columns = algorithm.columns + ("infos",) * self.model.reads_whole_batch
-        self.fragment = config.rollout_fragment_length * config.num_envs * max(plan.task.workers, 1) * plan.team.size
+        self.fragment = (
+            config.rollout_fragment_length * config.num_envs * max(plan.task.workers, 1) * plan.replicas.size
+        )
         self.stops_at_rows = self.fragment == config.rollout_fragment_length and not plan.task.workers
         shape = algorithm.batch_shape()
         self.replay = ReplayBuffer(
@@ -55,7 +57,7 @@ class OffPolicyLoop(OnlineLoop):
         self._follow_rewards(collected)
         if config.replay_buffer_config.worker_side_prioritization and len(rows):
             errors = algorithm.td_errors(self.replay.batch(rows, np.ones(len(rows))))
-            self._prioritize(rows, errors if errors is None else self.plan.team.average(errors))
+            self._prioritize(rows, errors if errors is None else self.plan.replicas.average(errors))
         self.steps += collected.count
 
         learning_steps = min(collected.count, self.steps - config.num_steps_sampled_before_learning_starts)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from offline_rl.core.seeding import derive_seed
-from offline_rl.data.demos import Demos
+from offline_rl.data.demos.gathering import Demos
 from offline_rl.estimation.selection import FittedValue
 from offline_rl.readers.demonstrations import sample
 from offline_rl.readers.reader import Reader
@@ -22,7 +22,7 @@ class OfflineLoop(LearnerLoop):
         self.reader = self._reader(demos, self.config.train_batch_size)
         self.validation_reader = None if held_out is None else self._reader(held_out, 2048)
         self.judge = None
-        if self.config.select_by == "fqe" and plan.team.leads and plan.task.demos is not None:
+        if self.config.select_by == "fqe" and plan.replicas.leads and plan.task.demos is not None:
             gamma = getattr(self.config, "gamma", 0.99)
             self.judge = FittedValue(sample(plan.task.demos), gamma, self.config.fqe_updates)
 

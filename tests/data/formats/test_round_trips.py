@@ -11,7 +11,7 @@ from hypothesis import given
 import offline_rl
 from offline_rl import DataError, Dataset
 from offline_rl.core.batch import as_column, object_column
-from offline_rl.data import objects
+from offline_rl.data.schema import objects
 from tests.data import strategies
 from tests.envs import Spaces
 from tests.helpers import assert_same, assert_same_dataset, cli_json, columns, small_dataset
@@ -113,7 +113,7 @@ def test_columns_that_appear_or_change_later_are_kept(name, monkeypatch):
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
 def test_a_newer_format_version_is_refused(name, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("offline_rl.data.header.FORMAT_VERSION", 99)
+        patch.setattr("offline_rl.data.schema.header.FORMAT_VERSION", 99)
         small_dataset().save(name)
     with pytest.raises(DataError, match=r"format version 99\. Upgrade"):
         offline_rl.load(name)

@@ -9,7 +9,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 
 import offline_rl
 from offline_rl import DataError, OfflineRLWarning
-from offline_rl.data import layout
+from offline_rl.data.schema import layout
 from tests.data.reading.test_reading import CSV, write, write_lines
 from tests.envs import Spaces
 from tests.helpers import assert_same, assert_same_dataset, cli, cli_json, columns, refused, small_dataset

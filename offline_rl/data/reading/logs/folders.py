@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from offline_rl.data import column_names
 from offline_rl.data.checks.tables import CONFLICTING_FILES
 from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.formats.times import Clock
 from offline_rl.data.read_options import Place, Reading
 from offline_rl.data.reading.logs import timeline
 from offline_rl.data.reading.logs.log_table import LogTable, clock_cells, reporting
+from offline_rl.data.schema import column_names
 
 _ELAPSED = 1e8  # smaller times count from the start of a recording, a day or a calendar, not from 1970
 _ROWS_COMPARED = 500

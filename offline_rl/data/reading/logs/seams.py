@@ -3,9 +3,9 @@
 import numpy as np
 
 from offline_rl.core.batch import leaves
-from offline_rl.data import column_names
 from offline_rl.data.reading.logs.log_table import LogTable
 from offline_rl.data.reading.ordering import UNIT_TITLE
+from offline_rl.data.schema import column_names
 
 _FEWEST_STEPS = 20
 

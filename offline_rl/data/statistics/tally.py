@@ -8,9 +8,9 @@ from gymnasium.spaces import Space
 
 from offline_rl.core.batch import Batch, extremes, tree_map
 from offline_rl.core.errors import DataError
-from offline_rl.data import layout
 from offline_rl.data.episode_set import AnySet, EpisodeSet
-from offline_rl.data.header import Header
+from offline_rl.data.schema import layout
+from offline_rl.data.schema.header import Header
 
 
 class Tally:

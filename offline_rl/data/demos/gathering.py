@@ -13,15 +13,15 @@ from offline_rl.core import spaces
 from offline_rl.core.batch import leaves, named_leaves
 from offline_rl.core.errors import DataError, warn
 from offline_rl.core.names import Names
-from offline_rl.data import layout
 from offline_rl.data.dataset import Dataset
+from offline_rl.data.demos.spikes import without_spikes
+from offline_rl.data.demos.spool import Spool
 from offline_rl.data.episode_set import DistinctIds, aligned, in_one_order
 from offline_rl.data.loading import Sources, Stream, datasets_of, listed, options_of, source_names, with_defaults
 from offline_rl.data.read_options import Limits
 from offline_rl.data.reading.chunks import joined
 from offline_rl.data.reading.fitting import fit, with_obs_keys
-from offline_rl.data.spikes import without_spikes
-from offline_rl.data.spool import Spool
+from offline_rl.data.schema import layout
 
 Demos: TypeAlias = Dataset | Spool
 

@@ -12,8 +12,8 @@ from offline_rl.core.batch import Batch, Tree, named_leaves, with_leaves
 from offline_rl.core.errors import DataError
 from offline_rl.core.names import Names
 from offline_rl.data.checks.agreement import Agreement
-from offline_rl.data.column_names import Recipe, simplified
-from offline_rl.data.header import Header
+from offline_rl.data.schema.column_names import Recipe, simplified
+from offline_rl.data.schema.header import Header
 
 _PARTS = ("obs", "actions")
 

@@ -53,7 +53,7 @@ class SharedBatch(Batch):
 
 
 @dataclass(frozen=True)
-class Team:
+class Replicas:
     """The learners of one run. In a team of one, every method does nothing."""
 
     rank: int = 0
@@ -61,7 +61,7 @@ class Team:
     local_rank: int = 0
 
     @classmethod
-    def from_environment(cls) -> "Team":
+    def from_environment(cls) -> "Replicas":
         if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
             return cls()
         return cls(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), int(os.environ.get("LOCAL_RANK", 0)))
@@ -119,4 +119,4 @@ class Team:
         return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
 
-ALONE = Team()
+ALONE = Replicas()

@@ -8,7 +8,6 @@ import numpy as np
 
 from offline_rl.core.batch import Batch, take
 from offline_rl.core.errors import DataError
-from offline_rl.data import column_names
 from offline_rl.data.checks.tables import REPEATED_HOUR
 from offline_rl.data.formats.fragments import CUT, Fragment
 from offline_rl.data.formats.times import HOUR, Clock
@@ -16,6 +15,7 @@ from offline_rl.data.read_options import Changes, Place, Reading
 from offline_rl.data.reading import dialects, labels, picture_files
 from offline_rl.data.reading.logs import folders, seams, timeline
 from offline_rl.data.reading.logs.log_table import LogTable, reporting
+from offline_rl.data.schema import column_names
 
 _ENDS = ("terminateds", "truncateds", "dones")
 
@@ -47,7 +47,7 @@ def _logs(fragments: Iterable[Fragment], reading: Reading, kept: collections.Cou
         with reporting(parts, reading):
             log = _Log(LogTable(parts, reading, clock), reading)
             fragment, held = log.finished(kept["stretches"], portion.later), log.waiting
-            kept.update(rows=len(log.rows), stretches=int(log.starts.sum()))
+            kept.update(rows=len(log.rows), segments=int(log.starts.sum()))
             found = fragment if len(log.rows) else None
         size *= sum(part.batch.count for part in held) / sum(part.batch.count for part in parts)
         threshold = max(reading.part_bytes, 2 * size)  # so that the cost of one long episode stays linear
@@ -268,8 +268,8 @@ class _Log:
             self.truncated[self.rows[:-1][dropped[1:] & ~self.starts[1:]]] = True
             self.starts[1:] |= dropped[:-1]
             self.is_cut = bool(dropped.any())
-        stretches = self.starts.cumsum()[~dropped]
-        self.rows, self.starts = self.rows[~dropped], np.diff(stretches, prepend=0) != 0
+        segments = self.starts.cumsum()[~dropped]
+        self.rows, self.starts = self.rows[~dropped], np.diff(segments, prepend=0) != 0
 
     def _resample(self) -> None:
         """Each interval is its first row, with the sum of the logged rewards and the end flags of all."""

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from offline_rl.core.batch import leaves
-from offline_rl.data import motion
+from offline_rl.data.checks import motion
 from offline_rl.data.episode_set import EpisodeSet
 
 _COMPARED_AS = {"f": np.float32, "i": np.int64}  # whichever format each copy came through

@@ -16,14 +16,14 @@ def is_ours(thing: object) -> bool:
     return type(thing).__module__.startswith("offline_rl.")
 
 
-def is_promised(part: nn.Module) -> bool:
+def is_declared_traceable(part: nn.Module) -> bool:
     return getattr(part, "traceable", False) is True
 
 
 def is_traceable(part: nn.Module) -> bool:
     """A promise covers everything inside the part that makes it."""
     is_known = (is_ours(part) or type(part) in _STATELESS) and not is_watched([part])
-    return is_promised(part) or (is_known and all(map(is_traceable, part.children())))
+    return is_declared_traceable(part) or (is_known and all(map(is_traceable, part.children())))
 
 
 def is_watched(parts: Iterable[nn.Module]) -> bool:

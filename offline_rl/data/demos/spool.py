@@ -9,10 +9,10 @@ import numpy as np
 
 from offline_rl.core.batch import Batch, Tree
 from offline_rl.core.scratch import ScratchFile
-from offline_rl.data import layout
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.episode_set import choose_episodes
-from offline_rl.data.tally import Tally
+from offline_rl.data.schema import layout
+from offline_rl.data.statistics.tally import Tally
 
 _PIECES_PER_POOL = 256  # at least, so that a pool of long episodes still mixes many of them
 _PIECE = np.dtype([("episode", np.int64), ("offset", np.int64), ("size", np.int64), ("steps", np.int64)])

@@ -12,7 +12,7 @@ import torch
 import offline_rl
 from offline_rl.core.batch import tree_map
 from offline_rl.learning.learner import Learner
-from offline_rl.learning.team import ALONE, Team
+from offline_rl.learning.replicas import ALONE, Replicas
 from offline_rl.runs import tensor_files
 from offline_rl.training.loops import make_loop
 from tests.helpers import ROOT
@@ -34,26 +34,26 @@ CASES = {
 }
 
 
-def updates(case, team):
+def updates(case, replicas):
     """Three updates on one batch, whose rows do not divide evenly."""
     algorithm = make_algorithm(*CASES[case])
     batch, demos = batch_for(algorithm), demos_for(algorithm.model)
     batch = batch.rows(slice(batch.count - 1 + batch.count % 2))
-    learner = Learner(algorithm, 100, demos if "imitation.weight" in CASES[case][1] else None, team=team)
+    learner = Learner(algorithm, 100, demos if "imitation.weight" in CASES[case][1] else None, replicas=replicas)
     results = [learner.update(batch)._asdict() for _ in range(3)]
     results = tree_map(lambda x: torch.zeros(()) if x is None else torch.as_tensor(x), tuple(results))
     return {"updates": results, "weights": dict(algorithm.state_dict())}
 
 
 def as_a_member():
-    team = Team.from_environment()
-    team.assemble(torch.device("cpu"))
-    found = {case: updates(case, team) for case in CASES}
+    replicas = Replicas.from_environment()
+    replicas.assemble(torch.device("cpu"))
+    found = {case: updates(case, replicas) for case in CASES}
     loop = make_loop(offline_rl.Trainer("ddpg", env="Pendulum-v1", steps=64, out="none", options=tiny("ddpg"))._plan)
     while loop.remaining:
         loop.iterate()
     found["replay"] = loop.replay.state_dict() | {"weights": loop.weights()}
-    tensor_files.save(Path(f"member-{team.rank}"), found)
+    tensor_files.save(Path(f"member-{replicas.rank}"), found)
     for name in ("ppo", "td3", "iql"):
         arguments = {"env": "Pendulum-v1", "demos": DEMOS, "out": name, "options": tiny(name)}
         offline_rl.train(name, steps=32, **arguments)
@@ -62,7 +62,7 @@ def as_a_member():
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("team")
+    folder = tmp_path_factory.mktemp("replicas")
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
@@ -96,8 +96,8 @@ def test_one_member_writes_the_run_which_resumes(folder, name):
 def test_members_outwait_a_long_evaluation(monkeypatch):
     given = {}
     monkeypatch.setattr(torch.distributed, "init_process_group", lambda _, timeout: given.update(days=timeout.days))
-    monkeypatch.setattr(Team, "gather", lambda *_: None)
-    Team(size=2).assemble(torch.device("cpu"))
+    monkeypatch.setattr(Replicas, "gather", lambda *_: None)
+    Replicas(size=2).assemble(torch.device("cpu"))
     assert given["days"] >= 1
 
 

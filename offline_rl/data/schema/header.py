@@ -10,8 +10,8 @@ from gymnasium.spaces import Space
 from offline_rl.core import private, spaces
 from offline_rl.core.errors import DataError
 from offline_rl.core.names import Names
-from offline_rl.data import layout, objects
 from offline_rl.data.checks.agreement import RATE_TOLERANCE
+from offline_rl.data.schema import layout, objects
 
 FORMAT_VERSION = 1
 PICTURES_VERSION = 2

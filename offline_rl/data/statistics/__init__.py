@@ -1,0 +1,1 @@
+"""Figures and fingerprints of episodes, gathered a chunk at a time."""
