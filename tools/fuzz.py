@@ -22,8 +22,10 @@ import pandas as pd
 
 with atheris.instrument_imports(include=["offline_rl"]):
     from offline_rl import Dataset, OfflineRLError
-    from offline_rl.data.formats import journal, jsonl, packed, rllib_episodes
-    from offline_rl.data.formats.source import Source
+    from offline_rl.data.decoding.cells import packed
+    from offline_rl.data.decoding.rows import rllib_episodes
+    from offline_rl.data.decoding.source import Source
+    from offline_rl.data.formats import journal, jsonl
     from offline_rl.data.read_options import Limits, Place, Reading, ReadOptions
     from offline_rl.data.reading import recognition
     from offline_rl.data.reading.chunks import assemble, sound_datasets

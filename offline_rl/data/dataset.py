@@ -9,8 +9,8 @@ import pyarrow as pa
 from gymnasium.spaces import Space
 
 from offline_rl.core.batch import Tree
+from offline_rl.data.decoding.arrow import to_table
 from offline_rl.data.episode_set import EpisodeSet, choose_episodes
-from offline_rl.data.formats.arrow import to_table
 from offline_rl.data.read_options import ReadKeywords
 from offline_rl.data.reading import in_memory
 from offline_rl.data.schema import header, layout

@@ -36,7 +36,7 @@ def test_json_lines_read_the_same_without_pysimdjson(monkeypatch):
         offline_rl.record(lambda: Spaces(space, Discrete(3), length=12), episodes=2, out=out)
     usual = offline_rl.load("a.jsonl")
     monkeypatch.setitem(sys.modules, "simdjson", None)
-    monkeypatch.delitem(sys.modules, "offline_rl.data.formats.json_arrays", raising=False)
+    monkeypatch.delitem(sys.modules, "offline_rl.data.decoding.rows.json_arrays", raising=False)
     assert_same_dataset(offline_rl.load("a.jsonl"), usual)
-    assert "offline_rl.data.formats.json_arrays" not in sys.modules
+    assert "offline_rl.data.decoding.rows.json_arrays" not in sys.modules
     assert (usual["obs"]["joints"] == offline_rl.load("a.parquet")["obs"]["joints"]).all()

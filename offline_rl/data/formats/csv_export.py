@@ -10,8 +10,8 @@ import numpy as np
 from offline_rl.core.batch import Batch, named_leaves
 from offline_rl.core.errors import warn
 from offline_rl.core.names import Names
+from offline_rl.data.decoding.rows.csv_cells import escaped
 from offline_rl.data.episode_set import EpisodeSet
-from offline_rl.data.formats.csv_cells import escaped
 from offline_rl.data.formats.limited import names_of, same_columns
 from offline_rl.data.schema import column_names, objects
 

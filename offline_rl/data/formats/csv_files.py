@@ -13,10 +13,11 @@ import pyarrow.csv
 
 from offline_rl.core.errors import DataError
 from offline_rl.data.checks.tables import ROW_NAMES
-from offline_rl.data.formats import arrow, numerals, text
-from offline_rl.data.formats.csv_cells import CellParser, holds_data
-from offline_rl.data.formats.fragments import Fragment
-from offline_rl.data.formats.source import Source
+from offline_rl.data.decoding import arrow
+from offline_rl.data.decoding.cells import numerals, text
+from offline_rl.data.decoding.fragments import Fragment
+from offline_rl.data.decoding.rows.csv_cells import CellParser, holds_data
+from offline_rl.data.decoding.source import Source
 from offline_rl.data.read_options import Place, Reading
 from offline_rl.data.schema import column_names
 

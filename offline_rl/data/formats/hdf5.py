@@ -14,11 +14,15 @@ import numpy as np
 from offline_rl.core.batch import Batch, Tree, as_column, leaves, object_column, tree_map
 from offline_rl.core.errors import DataError
 from offline_rl.core.imports import optional
+from offline_rl.data.decoding.arrays import buffers, flat
+from offline_rl.data.decoding.arrays.array_columns import Column
+from offline_rl.data.decoding.cells import values
+from offline_rl.data.decoding.fragments import Fragment, check_lengths
+from offline_rl.data.decoding.pictures import encoded_pictures
+from offline_rl.data.decoding.rows import records
+from offline_rl.data.decoding.source import Source
 from offline_rl.data.episode_set import EpisodeSet
-from offline_rl.data.formats import buffers, encoded_pictures, flat, limited, records, values
-from offline_rl.data.formats.array_columns import Column
-from offline_rl.data.formats.fragments import Fragment, check_lengths
-from offline_rl.data.formats.source import Source
+from offline_rl.data.formats import limited
 from offline_rl.data.read_options import Limits, Place, Reading
 from offline_rl.data.schema import column_names
 from offline_rl.data.schema.header import Header

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from offline_rl.data.decoding.fragments import Fragment
+from offline_rl.data.decoding.pictures import pictures
+from offline_rl.data.decoding.rows.tables import table_fragments
+from offline_rl.data.decoding.source import Source
 from offline_rl.data.episode_set import EpisodeSet
-from offline_rl.data.formats import pictures
-from offline_rl.data.formats.fragments import Fragment
-from offline_rl.data.formats.source import Source
-from offline_rl.data.formats.tables import table_fragments
 from offline_rl.data.read_options import Place, Reading
 from offline_rl.data.schema import layout
 

@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from offline_rl.core.errors import DataError
-from offline_rl.data.formats import jsonl, records, rllib_json, text
-from offline_rl.data.formats.fragments import Fragment
-from offline_rl.data.formats.source import Source
+from offline_rl.data.decoding.cells import text
+from offline_rl.data.decoding.fragments import Fragment
+from offline_rl.data.decoding.rows import records, rllib_json
+from offline_rl.data.decoding.source import Source
+from offline_rl.data.formats import jsonl
 from offline_rl.data.read_options import Place, Reading
 from offline_rl.data.schema import header, objects
 from offline_rl.data.schema.column_names import names_steps, natural_order, recipes
@@ -104,7 +106,7 @@ def _records(source: Source, reading: Reading) -> Iterator[Record]:
 def _line_parser() -> Callable[[bytes], Any]:
     """pysimdjson only adds speed, and is not installed on a Python for which it has no wheel."""
     try:
-        from offline_rl.data.formats.json_arrays import LineParser
+        from offline_rl.data.decoding.rows.json_arrays import LineParser
     except ImportError:
         return objects.parse_json
     return LineParser()

@@ -14,9 +14,9 @@ import pyarrow as pa
 
 from offline_rl.core.batch import Batch, Tree, leaves, object_column, tree_map
 from offline_rl.core.errors import DataError
+from offline_rl.data.decoding.fragments import Fragment, check_lengths
+from offline_rl.data.decoding.rows.records import column_of
 from offline_rl.data.episode_set import EpisodeSet
-from offline_rl.data.formats.fragments import Fragment, check_lengths
-from offline_rl.data.formats.records import column_of
 from offline_rl.data.read_options import Place
 from offline_rl.data.schema import header, layout, objects
 from offline_rl.data.schema.layout import OBJECT, TEXT, Leaf

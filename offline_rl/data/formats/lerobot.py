@@ -15,10 +15,11 @@ from offline_rl.core.batch import Batch, Tree, object_column, take
 from offline_rl.core.errors import DataError
 from offline_rl.core.names import Names
 from offline_rl.data.checks.formats import MISSING_CAMERAS, STATED_COUNTS
-from offline_rl.data.formats import cameras, encoded_pictures, parquet
-from offline_rl.data.formats.fragments import Fragment
-from offline_rl.data.formats.source import Source
-from offline_rl.data.formats.video import Video
+from offline_rl.data.decoding.fragments import Fragment
+from offline_rl.data.decoding.pictures import cameras, encoded_pictures
+from offline_rl.data.decoding.pictures.video import Video
+from offline_rl.data.decoding.source import Source
+from offline_rl.data.formats import parquet
 from offline_rl.data.read_options import Place, Reading
 from offline_rl.data.schema import column_names
 from offline_rl.data.schema.header import Header

@@ -11,9 +11,9 @@ import numpy as np
 from offline_rl.core.batch import Batch, Tree, object_column
 from offline_rl.core.errors import DataError, warn
 from offline_rl.core.names import Names
+from offline_rl.data.decoding.cells import values
+from offline_rl.data.decoding.fragments import Fragment
 from offline_rl.data.episode_set import EpisodeSet
-from offline_rl.data.formats import values
-from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.schema import layout
 from offline_rl.data.schema.header import Header
 
@@ -140,15 +140,3 @@ def _paths(tree: Tree, path: str) -> Iterator[tuple[str, np.ndarray]]:
     else:
         for key, member in tree.items() if isinstance(tree, dict) else enumerate(tree):
             yield from _paths(member, f"{path}/{key}")
-
-
-def nested(arrays: dict[str, Tree]) -> Batch:
-    """The inverse of naming with `/`."""
-    root: dict[str, Tree] = {}
-    for path, array in arrays.items():
-        *groups, name = path.split("/")
-        group = root
-        for key in groups:
-            group = group.setdefault(key, {})
-        group[name] = array
-    return Batch(root)

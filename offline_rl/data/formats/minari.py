@@ -17,10 +17,12 @@ from offline_rl.core import files, spaces
 from offline_rl.core.batch import Batch, Tree, as_column, leaves, take, tree_map
 from offline_rl.core.environments import is_registered
 from offline_rl.core.errors import DataError, warn
+from offline_rl.data.decoding import arrow
+from offline_rl.data.decoding.fragments import Fragment, check_lengths
+from offline_rl.data.decoding.pictures import encoded_pictures
+from offline_rl.data.decoding.source import Source
 from offline_rl.data.episode_set import EpisodeSet, continues
-from offline_rl.data.formats import arrow, encoded_pictures, hdf5, limited, parquet
-from offline_rl.data.formats.fragments import Fragment, check_lengths
-from offline_rl.data.formats.source import Source
+from offline_rl.data.formats import hdf5, limited, parquet
 from offline_rl.data.read_options import Limits, Place, Reading
 from offline_rl.data.schema import layout
 from offline_rl.data.schema.header import Header

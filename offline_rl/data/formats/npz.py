@@ -15,12 +15,13 @@ import numpy as np
 from offline_rl.core.batch import Batch, as_column
 from offline_rl.core.errors import DataError
 from offline_rl.data.checks import layouts
+from offline_rl.data.decoding.arrays import flat
+from offline_rl.data.decoding.arrays.array_columns import Column
+from offline_rl.data.decoding.fragments import Fragment
+from offline_rl.data.decoding.npy import NpyReader
+from offline_rl.data.decoding.source import Source, guarded
 from offline_rl.data.episode_set import EpisodeSet
-from offline_rl.data.formats import flat, limited
-from offline_rl.data.formats.array_columns import Column
-from offline_rl.data.formats.fragments import Fragment
-from offline_rl.data.formats.npy import NpyReader
-from offline_rl.data.formats.source import Source, guarded
+from offline_rl.data.formats import limited
 from offline_rl.data.read_options import Place, Reading
 from offline_rl.data.schema import column_names
 

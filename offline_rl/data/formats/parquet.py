@@ -9,11 +9,12 @@ import pyarrow.parquet as pq
 
 from offline_rl.core import files
 from offline_rl.core.errors import DataError
+from offline_rl.data.decoding import arrow
+from offline_rl.data.decoding.fragments import Fragment
+from offline_rl.data.decoding.pictures import pictures
+from offline_rl.data.decoding.rows.tables import table_fragments
+from offline_rl.data.decoding.source import LFS_POINTER, Source
 from offline_rl.data.episode_set import EpisodeSet
-from offline_rl.data.formats import arrow, pictures
-from offline_rl.data.formats.fragments import Fragment
-from offline_rl.data.formats.source import LFS_POINTER, Source
-from offline_rl.data.formats.tables import table_fragments
 from offline_rl.data.read_options import Reading
 from offline_rl.data.schema import layout
 from offline_rl.data.schema.header import Header, describe

@@ -12,10 +12,10 @@ from urllib.parse import unquote
 import numpy as np
 
 from offline_rl.core.errors import DataError
-from offline_rl.data.formats import flat
-from offline_rl.data.formats.array_columns import Column
-from offline_rl.data.formats.fragments import Fragment
-from offline_rl.data.formats.source import Source
+from offline_rl.data.decoding.arrays import flat
+from offline_rl.data.decoding.arrays.array_columns import Column
+from offline_rl.data.decoding.fragments import Fragment
+from offline_rl.data.decoding.source import Source
 from offline_rl.data.read_options import Reading
 
 _DTYPES = ("bool", "uint8", "uint16", "int8", "int16", "int32", "int64", "float16", "float32", "float64")

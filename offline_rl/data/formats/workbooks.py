@@ -14,10 +14,12 @@ import pyarrow as pa
 
 from offline_rl.core.errors import DataError
 from offline_rl.data.checks.tables import MERGED_OUTCOMES, SHEET_LEFT_OUT, UNCOMPUTED_FORMULAS
-from offline_rl.data.formats import csv_files, numerals, workbook_xml
-from offline_rl.data.formats.csv_cells import CellParser, holds_data
-from offline_rl.data.formats.fragments import Fragment
-from offline_rl.data.formats.source import Source
+from offline_rl.data.decoding.cells import numerals
+from offline_rl.data.decoding.fragments import Fragment
+from offline_rl.data.decoding.rows import workbook_xml
+from offline_rl.data.decoding.rows.csv_cells import CellParser, holds_data
+from offline_rl.data.decoding.source import Source
+from offline_rl.data.formats import csv_files
 from offline_rl.data.read_options import Limits, Place, Reading
 from offline_rl.data.schema import column_names
 

@@ -15,10 +15,11 @@ import numpy as np
 from offline_rl.core.errors import DataError
 from offline_rl.core.imports import optional
 from offline_rl.data.checks.formats import MISSING_CHUNK
-from offline_rl.data.formats import cameras, flat
-from offline_rl.data.formats.array_columns import Column
-from offline_rl.data.formats.fragments import Fragment
-from offline_rl.data.formats.source import Source
+from offline_rl.data.decoding.arrays import flat
+from offline_rl.data.decoding.arrays.array_columns import Column
+from offline_rl.data.decoding.fragments import Fragment
+from offline_rl.data.decoding.pictures import cameras
+from offline_rl.data.decoding.source import Source
 from offline_rl.data.read_options import Limits, Place, Reading
 from offline_rl.data.schema import column_names
 from offline_rl.data.schema.header import Header

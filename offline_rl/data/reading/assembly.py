@@ -12,8 +12,8 @@ import numpy as np
 from offline_rl.core.batch import Batch, take, tree_map
 from offline_rl.core.errors import DataError
 from offline_rl.data.checks import layouts
+from offline_rl.data.decoding.fragments import CUT, Fragment
 from offline_rl.data.episode_set import EpisodeSet, ends, only_rows
-from offline_rl.data.formats.fragments import CUT, Fragment
 from offline_rl.data.read_options import Place, Reading
 from offline_rl.data.reading import dialects, endings, fillers, ordering, pairing
 from offline_rl.data.reading.actions import STABLE_BASELINES, WholeActions

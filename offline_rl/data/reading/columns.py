@@ -12,8 +12,9 @@ from offline_rl.core.batch import Batch, Tree, leaves, object_column, tree_map
 from offline_rl.core.errors import DataError
 from offline_rl.core.names import Names
 from offline_rl.data.checks import layouts
-from offline_rl.data.formats import cameras, values
-from offline_rl.data.formats.fragments import BadRows, Fragment
+from offline_rl.data.decoding.cells import values
+from offline_rl.data.decoding.fragments import BadRows, Fragment
+from offline_rl.data.decoding.pictures import cameras
 from offline_rl.data.read_options import NO_ACTIONS, Place, Reading
 from offline_rl.data.reading import joining, labels
 from offline_rl.data.schema import alignment, column_names, layout

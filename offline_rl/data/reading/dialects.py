@@ -8,8 +8,9 @@ import numpy as np
 from offline_rl.core.batch import Batch, Tree, object_column
 from offline_rl.core.errors import DataError
 from offline_rl.data.checks import layouts
-from offline_rl.data.formats import records, values
-from offline_rl.data.formats.fragments import BadRows, Fragment
+from offline_rl.data.decoding.cells import values
+from offline_rl.data.decoding.fragments import BadRows, Fragment
+from offline_rl.data.decoding.rows import records
 from offline_rl.data.read_options import Place, Reading
 from offline_rl.data.schema import column_names
 

@@ -7,9 +7,9 @@ import numpy as np
 from offline_rl.core.batch import Batch, Tree, leaves, take
 from offline_rl.core.errors import DataError
 from offline_rl.data.checks import layouts, motion
+from offline_rl.data.decoding.cells import values
+from offline_rl.data.decoding.fragments import Fragment
 from offline_rl.data.episode_set import EpisodeSet, continues, ends, only_rows
-from offline_rl.data.formats import values
-from offline_rl.data.formats.fragments import Fragment
 from offline_rl.data.read_options import Place, Reading
 from offline_rl.data.schema import column_names
 

@@ -8,10 +8,10 @@ import pyarrow as pa
 
 from offline_rl.core.batch import Batch, Tree, as_column, leaves, object_column, tree_map
 from offline_rl.core.errors import DataError
+from offline_rl.data.decoding.cells import values
+from offline_rl.data.decoding.fragments import Fragment, check_lengths
+from offline_rl.data.decoding.rows.tables import clock_columns, table_fragments
 from offline_rl.data.episode_set import EpisodeSet
-from offline_rl.data.formats import values
-from offline_rl.data.formats.fragments import Fragment, check_lengths
-from offline_rl.data.formats.tables import clock_columns, table_fragments
 from offline_rl.data.read_options import Place, Reading, ReadOptions
 from offline_rl.data.reading.chunks import assemble, joined, sound_datasets
 from offline_rl.data.reading.logs import segments

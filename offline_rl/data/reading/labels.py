@@ -10,8 +10,9 @@ from offline_rl.core.batch import Batch, Tree
 from offline_rl.core.errors import DataError
 from offline_rl.core.names import Names
 from offline_rl.data.checks.tables import LABELS_FOR_ENVIRONMENT, MISSING_CODE, NOT_LABELS
-from offline_rl.data.formats import missing_codes, parts, values
-from offline_rl.data.formats.fragments import BadRows, Fragment
+from offline_rl.data.decoding import parts
+from offline_rl.data.decoding.cells import missing_codes, values
+from offline_rl.data.decoding.fragments import BadRows, Fragment
 from offline_rl.data.read_options import Place, Reading
 from offline_rl.data.schema import alignment, column_names
 from offline_rl.data.schema.column_names import Recipe

@@ -22,8 +22,8 @@ from pyarrow import fs
 from offline_rl.core import addresses
 from offline_rl.core.errors import DataError, suggestion
 from offline_rl.core.files import is_left_by_a_file_manager
+from offline_rl.data.decoding.source import Source, guarded
 from offline_rl.data.formats import journal, zarr_stores
-from offline_rl.data.formats.source import Source, guarded
 from offline_rl.data.read_options import Limits
 from offline_rl.data.schema.column_names import natural_order
 

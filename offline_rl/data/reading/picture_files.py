@@ -8,9 +8,11 @@ import numpy as np
 
 from offline_rl.core.batch import Batch, Tree
 from offline_rl.core.errors import DataError
-from offline_rl.data.formats import encoded_pictures, parts, values
-from offline_rl.data.formats.fragments import Fragment
-from offline_rl.data.formats.source import Source
+from offline_rl.data.decoding import parts
+from offline_rl.data.decoding.cells import values
+from offline_rl.data.decoding.fragments import Fragment
+from offline_rl.data.decoding.pictures import encoded_pictures
+from offline_rl.data.decoding.source import Source
 from offline_rl.data.read_options import Reading
 from offline_rl.data.schema import column_names
 

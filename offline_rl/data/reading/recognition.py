@@ -10,10 +10,12 @@ import numpy as np
 from offline_rl.core.addresses import without_credentials
 from offline_rl.core.errors import DataError, OfflineRLError, summary
 from offline_rl.data.checks.formats import MULTI_STEP, UNREAD_FILE
+from offline_rl.data.decoding.cells import text
+from offline_rl.data.decoding.fragments import Fragment
+from offline_rl.data.decoding.pictures import cameras, encoded_pictures
+from offline_rl.data.decoding.source import LFS_POINTER, Source
 from offline_rl.data.formats import (
-    cameras,
     csv_files,
-    encoded_pictures,
     hdf5,
     journal,
     json_files,
@@ -22,12 +24,9 @@ from offline_rl.data.formats import (
     npz,
     parquet,
     tensordicts,
-    text,
     workbooks,
     zarr_stores,
 )
-from offline_rl.data.formats.fragments import Fragment
-from offline_rl.data.formats.source import LFS_POINTER, Source
 from offline_rl.data.read_options import Place, Reading
 from offline_rl.data.reading import paths
 

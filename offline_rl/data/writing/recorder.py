@@ -13,8 +13,8 @@ from offline_rl.core import spaces
 from offline_rl.core.batch import Batch, Tree, concatenate, object_column, tree_map
 from offline_rl.core.environments import env_id, layers, provenance, refuse_running_statistics, stored_args
 from offline_rl.core.errors import DataError, suggests_keywords
+from offline_rl.data.decoding.rows.records import column_of
 from offline_rl.data.episode_set import EpisodeSet
-from offline_rl.data.formats.records import column_of
 from offline_rl.data.schema import layout
 from offline_rl.data.schema.header import Header
 from offline_rl.data.writing.appending import Appender

@@ -19,7 +19,7 @@ from gymnasium.spaces import Box, Dict, Discrete, Tuple
 
 import offline_rl
 from offline_rl import DataError, OfflineRLWarning
-from offline_rl.data.formats.packed import _checked
+from offline_rl.data.decoding.cells.packed import _checked
 from offline_rl.data.read_options import ReadKeywords, ReadOptions
 from tests.envs import Counter, Spaces
 from tests.helpers import cli_json, columns, refused, small_dataset

@@ -14,9 +14,9 @@ import pyarrow.compute as pc
 from offline_rl.core.batch import Batch, Tree, leaves, object_column
 from offline_rl.core.errors import DataError
 from offline_rl.data.checks.tables import MISSING_CODE
-from offline_rl.data.formats import missing_codes, numerals, times, values
-from offline_rl.data.formats import parts as fragment_parts
-from offline_rl.data.formats.fragments import BadRows, Fragment
+from offline_rl.data.decoding import parts as fragment_parts
+from offline_rl.data.decoding.cells import missing_codes, numerals, times, values
+from offline_rl.data.decoding.fragments import BadRows, Fragment
 from offline_rl.data.read_options import Place, Reading
 from offline_rl.data.reading.dialects import FINAL
 from offline_rl.data.schema import column_names, layout

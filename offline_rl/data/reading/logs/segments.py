@@ -9,8 +9,8 @@ import numpy as np
 from offline_rl.core.batch import Batch, take
 from offline_rl.core.errors import DataError
 from offline_rl.data.checks.tables import REPEATED_HOUR
-from offline_rl.data.formats.fragments import CUT, Fragment
-from offline_rl.data.formats.times import HOUR, Clock
+from offline_rl.data.decoding.cells.times import HOUR, Clock
+from offline_rl.data.decoding.fragments import CUT, Fragment
 from offline_rl.data.read_options import Changes, Place, Reading
 from offline_rl.data.reading import dialects, labels, picture_files
 from offline_rl.data.reading.logs import folders, seams, timeline

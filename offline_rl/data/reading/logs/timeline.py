@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from offline_rl.data.formats.times import DAY, HOUR
+from offline_rl.data.decoding.cells.times import DAY, HOUR
 
 _ZONES = (
     *("Europe/London", "Europe/Berlin", "Europe/Helsinki", "America/New_York", "Australia/Sydney", "Pacific/Auckland"),

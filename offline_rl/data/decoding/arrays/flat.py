@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 from offline_rl.core.batch import Batch, as_column
 from offline_rl.core.errors import DataError
-from offline_rl.data.formats import buffers, offsets, records
-from offline_rl.data.formats.array_columns import Column, parts
-from offline_rl.data.formats.fragments import Fragment
-from offline_rl.data.formats.grids import Grid
-from offline_rl.data.formats.limited import nested
+from offline_rl.data.decoding.arrays import buffers
+from offline_rl.data.decoding.arrays.array_columns import Column, parts
+from offline_rl.data.decoding.arrays.grids import Grid
+from offline_rl.data.decoding.fragments import Fragment, nested
+from offline_rl.data.decoding.rows import offsets, records
 from offline_rl.data.read_options import Place, Reading
 from offline_rl.data.schema import column_names
 

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from offline_rl.core.batch import Batch, Tree, as_column, leaves, object_column, tree_map
-from offline_rl.data.formats import offsets, values
-from offline_rl.data.formats.fragments import Fragment, check_lengths
+from offline_rl.data.decoding.cells import values
+from offline_rl.data.decoding.fragments import Fragment, check_lengths
+from offline_rl.data.decoding.rows import offsets
 from offline_rl.data.read_options import Place, Reading
 from offline_rl.data.schema import column_names
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from offline_rl.core.errors import DataError
 from offline_rl.core.imports import optional
-from offline_rl.data.formats.source import Source
+from offline_rl.data.decoding.source import Source
 from offline_rl.data.read_options import Limits
 
 # FFmpeg also takes playlists, which would make it open other files and addresses.

@@ -13,12 +13,12 @@ import pyarrow.compute as pc
 
 from offline_rl.core.batch import Batch, Tree
 from offline_rl.core.errors import DataError
-from offline_rl.data.formats import numerals, values
-from offline_rl.data.formats.fragments import BadRows, Fragment
-from offline_rl.data.formats.numerals import is_filled, matches
-from offline_rl.data.formats.printed import parse_printed
-from offline_rl.data.formats.records import column_of
-from offline_rl.data.formats.tables import clock_columns
+from offline_rl.data.decoding.cells import numerals, values
+from offline_rl.data.decoding.cells.numerals import is_filled, matches
+from offline_rl.data.decoding.cells.printed import parse_printed
+from offline_rl.data.decoding.fragments import BadRows, Fragment
+from offline_rl.data.decoding.rows.records import column_of
+from offline_rl.data.decoding.rows.tables import clock_columns
 from offline_rl.data.read_options import Place, Reading
 from offline_rl.data.schema import column_names, objects
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from offline_rl.core.batch import Batch, Tree, leaves, tree_map
 from offline_rl.core.errors import DataError
-from offline_rl.data.formats import packed
-from offline_rl.data.formats.fragments import Fragment, check_lengths
-from offline_rl.data.formats.records import column_of
+from offline_rl.data.decoding.cells import packed
+from offline_rl.data.decoding.fragments import Fragment, check_lengths
+from offline_rl.data.decoding.rows.records import column_of
 from offline_rl.data.read_options import Place, Reading
 
 _MAY_BE_TUPLES = ("obs", "new_obs", "actions", "prev_actions")

@@ -7,8 +7,11 @@ import pyarrow as pa
 
 from offline_rl.core.batch import Batch, Tree, take
 from offline_rl.core.errors import DataError
-from offline_rl.data.formats import arrow, packed, pictures, records, rllib_episodes
-from offline_rl.data.formats.fragments import NO_HEADER, Fragment
+from offline_rl.data.decoding import arrow
+from offline_rl.data.decoding.cells import packed
+from offline_rl.data.decoding.fragments import NO_HEADER, Fragment
+from offline_rl.data.decoding.pictures import pictures
+from offline_rl.data.decoding.rows import records, rllib_episodes
 from offline_rl.data.read_options import Place, Reading
 from offline_rl.data.schema import column_names, header, layout, objects
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from offline_rl.core.batch import Tree, leaves, object_column
-from offline_rl.data.formats import encoded_pictures
-from offline_rl.data.formats.fragments import BadRows
+from offline_rl.data.decoding.fragments import BadRows
+from offline_rl.data.decoding.pictures import encoded_pictures
 
 _WORDS = {
     **dict.fromkeys(("true", "t", "yes", "y", "1", "1.0", "wahr", "vrai", "verdadero"), True),

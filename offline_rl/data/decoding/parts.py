@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from offline_rl.core.batch import tree_map
-from offline_rl.data.formats import arrow
-from offline_rl.data.formats.fragments import Fragment
+from offline_rl.data.decoding import arrow
+from offline_rl.data.decoding.fragments import Fragment
 
 
 def rows(fragment: Fragment, index: np.ndarray) -> Fragment:

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from offline_rl.core.batch import object_column
-from offline_rl.data.formats import arrow
+from offline_rl.data.decoding import arrow
 
 Cells: TypeAlias = pa.Array | pa.ChunkedArray
 """Text."""

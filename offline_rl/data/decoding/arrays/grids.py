@@ -8,10 +8,9 @@ import numpy as np
 from offline_rl.core.batch import Batch, as_column, take
 from offline_rl.core.errors import DataError
 from offline_rl.data.checks import layouts, motion
-from offline_rl.data.formats import offsets, records
-from offline_rl.data.formats.array_columns import Column, parts, rows_per_part
-from offline_rl.data.formats.fragments import Fragment
-from offline_rl.data.formats.limited import nested
+from offline_rl.data.decoding.arrays.array_columns import Column, parts, rows_per_part
+from offline_rl.data.decoding.fragments import Fragment, nested
+from offline_rl.data.decoding.rows import offsets, records
 from offline_rl.data.read_options import Place, Reading
 from offline_rl.data.schema import column_names
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from offline_rl.core.batch import Batch, named_leaves
+from offline_rl.core.batch import Batch, Tree, named_leaves
 from offline_rl.core.errors import DataError
 from offline_rl.data.read_options import Place
 from offline_rl.data.schema.header import Header
@@ -53,3 +53,15 @@ def check_lengths(batch: Batch) -> None:
     for name, length in lengths.items():
         if length != usual:
             raise DataError(f"the columns are ragged: {name} has {length} rows, and the others {usual}")
+
+
+def nested(arrays: dict[str, Tree]) -> Batch:
+    """The inverse of naming with `/`."""
+    root: dict[str, Tree] = {}
+    for path, array in arrays.items():
+        *groups, name = path.split("/")
+        group = root
+        for key in groups:
+            group = group.setdefault(key, {})
+        group[name] = array
+    return Batch(root)

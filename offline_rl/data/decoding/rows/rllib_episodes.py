@@ -13,10 +13,10 @@ from gymnasium import spaces as gym_spaces
 
 from offline_rl.core.batch import Batch, Tree, object_column, tree_map
 from offline_rl.core.errors import DataError, summary
-from offline_rl.data.formats import values
-from offline_rl.data.formats.fragments import Fragment, check_lengths
-from offline_rl.data.formats.npy import read_npy
-from offline_rl.data.formats.records import column_of
+from offline_rl.data.decoding.cells import values
+from offline_rl.data.decoding.fragments import Fragment, check_lengths
+from offline_rl.data.decoding.npy import read_npy
+from offline_rl.data.decoding.rows.records import column_of
 from offline_rl.data.read_options import Limits, Place, Reading
 from offline_rl.data.schema.header import Header
 

@@ -10,7 +10,8 @@ import pyarrow.compute as pc
 
 from offline_rl.core.errors import DataError
 from offline_rl.data.checks.tables import MIXED_DATES, UNKNOWN_ZONE
-from offline_rl.data.formats import arrow, dates, numerals
+from offline_rl.data.decoding import arrow
+from offline_rl.data.decoding.cells import dates, numerals
 from offline_rl.data.read_options import Place, Reading
 
 HOUR, DAY = 3600, 86_400

@@ -1,0 +1,1 @@
+"""The parts that formats share, from a `Source` of bytes to `Fragment`s of rows."""

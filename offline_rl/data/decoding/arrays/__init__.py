@@ -1,0 +1,1 @@
+"""Named arrays: flat, as a replay buffer, or with two leading axes."""

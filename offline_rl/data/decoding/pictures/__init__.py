@@ -1,0 +1,1 @@
+"""Pictures: as image files, as videos, as our own cells, and as a robot's observations."""

@@ -1,0 +1,1 @@
+"""Tables and records, with a row per step or per episode."""
