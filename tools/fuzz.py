@@ -26,7 +26,8 @@ with atheris.instrument_imports(include=["offline_rl"]):
     from offline_rl.data.decoding.rows import rllib_episodes
     from offline_rl.data.decoding.source import Source
     from offline_rl.data.formats import journal, jsonl
-    from offline_rl.data.read_options import Limits, Place, Reading, ReadOptions
+    from offline_rl.data.read_options import Limits, ReadOptions
+    from offline_rl.data.read_state import Place, Reading
     from offline_rl.data.reading import recognition
     from offline_rl.data.reading.chunks import assemble, sound_datasets
     from offline_rl.data.reading.logs import segments

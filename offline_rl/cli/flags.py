@@ -6,8 +6,9 @@ from typing import Any
 
 import click
 
-from offline_rl.cli.shell import stacked
+from offline_rl.cli.shell import Decorator, ReadingFlag, stacked
 from offline_rl.core.errors import OfflineRLError
+from offline_rl.data.read_options import OPTIONS
 
 
 def _pairs(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
@@ -66,80 +67,24 @@ checkpoint = click.option(
     help="Which policy of the run.",
 )
 overwrite = click.option("--overwrite", is_flag=True, help="Replace an existing output.")
-env_args = click.option(
-    "--env-arg",
-    "env_args",
-    metavar="KEY=VALUE",
-    multiple=True,
-    callback=_env_args,
-    help="A keyword for making the environment. The value is TOML.",
-)
-env_for_spaces = stacked(
-    click.option("--env", metavar="ENV", help="Take the spaces from this environment, and fit the data to them."),
-    env_args,
-)
-salvage = click.option("--salvage", is_flag=True, help="Leave out damaged episodes, and report them.")
 
-reading = stacked(
-    click.option(
-        "--map",
-        "columns",
-        metavar="OURS=THEIRS",
-        multiple=True,
-        callback=_pairs,
-        help="Name a column, as in obs=x,y or actions=motor_*.",
-    ),
-    click.option("--policy", metavar="NAME", help="The policy to take from a multi-agent RLlib file."),
-    click.option(
-        "--action-units",
-        type=click.Choice(["env", "normalized"]),
-        help="Restore RLlib's normalized actions, given --env.",
-    ),
-    click.option("--horizon", type=click.IntRange(min=1), help="The time limit, where the file does not mark it."),
-    click.option(
-        "--episode-per-file", is_flag=True, help="Take each file as one episode, where nothing marks the ends."
-    ),
-    click.option(
-        "--time", metavar="COLUMN", help="Order rows by this time, drop exact repeats, and truncate at outages."
-    ),
-    click.option(
-        "--dates",
-        type=click.Choice(["day-first", "month-first", "year-first"]),
-        help="How to read dates such as 01/02/2026.",
-    ),
-    click.option("--every", metavar="DURATION", help="With --time: resample to an interval such as 5min."),
-    click.option(
-        "--missing",
-        type=click.Choice(["refuse", "cut", "hold"]),
-        help="For a cell that is not a number: drop its row and truncate, or repeat the last value.  [default: refuse]",
-    ),
-    click.option("--reward", metavar="FORMULA", help="Rewards from the row's columns, as in '-abs(`Temp in` - 70)'."),
-    click.option(
-        "--actions",
-        type=click.Choice(["continuous", "discrete"]),
-        help="The kind of the actions, where the values leave it open.",
-    ),
-    click.option("--encoding", metavar="NAME", help="Of text files that are not UTF-8, such as cp1251."),
-    click.option(
-        "--assume",
-        metavar="LAYOUT",
-        multiple=True,
-        callback=lambda _, __, words: words or None,
-        help="What the file leaves open: time-first, time-second, padded, autoreset, previous-action, reused-ids, "
-        "terminal or gymnasium-order. as-is goes on past every check.",
-    ),
-    click.option(
-        "--limit",
-        "limits",
-        metavar="NAME=SIZE",
-        multiple=True,
-        callback=_limits,
-        help="Change line_bytes, unpacked_bytes, depth or memory_bytes.",
-    ),
-)
+_REPEATABLE = {"env_args": _env_args, "columns": _pairs, "limits": _limits, "assume": None}
 
-READING: tuple[str, ...] = ("columns", "policy", "action_units", "horizon", "episode_per_file", "limits")
-READING += ("time", "dates", "every", "missing", "reward", "actions", "encoding", "assume")
+
+def _reading_flag(name: str, cls: type[click.Option] = ReadingFlag) -> Decorator:
+    option = OPTIONS[name]
+    flag, _, metavar = option.usage.partition(" ")
+    kind = click.Choice(option.choices) if option.choices else int if metavar == "N" else str if metavar else None
+    details: dict[str, Any] = {"multiple": name in _REPEATABLE, "callback": _REPEATABLE.get(name), "help": option.help}
+    return click.option(flag, name, cls=cls, type=kind, metavar=metavar or None, is_flag=kind is None, **details)
+
+
+READING = [name for name in OPTIONS if name not in ("env", "env_args", "salvage")]
+"""The options that every command which reads data has. For `train`, the environment is more than a way to read."""
+reading = stacked(*map(_reading_flag, READING))
+env_for_spaces = stacked(_reading_flag("env"), _reading_flag("env_args"))
+salvage = _reading_flag("salvage")
+env_args = _reading_flag("env_args", click.Option)
 
 writing = stacked(
     click.option(
@@ -160,4 +105,4 @@ writing = stacked(
 
 def given(options: dict[str, Any]) -> dict[str, Any]:
     """The flags that were set."""
-    return {name: value for name, value in options.items() if value is not None and value is not False and value != {}}
+    return {name: value for name, value in options.items() if value is not False and value not in (None, {}, ())}

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import io
+import itertools
 import json
 import math
 import signal
@@ -23,25 +24,42 @@ Result = dict[str, Any]
 Decorator = Callable[[Callable[..., Any]], Any]
 
 
+class ReadingFlag(click.Option):
+    """`--help` lists these apart from a command's own options."""
+
+
 class _Command(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """Click keeps the last value of a repeated flag. Scripts rely on that, so it is said and not refused."""
-        typed = list(args)
-        values, _, order = self.make_parser(ctx).parse_args(list(args))
-        for flag, count in collections.Counter(order).items():
-            if isinstance(flag, click.Option) and count > 1 and not flag.is_flag:
-                given = values[str(flag.name)]
-                keys = [text.partition("=")[0].strip() for text in given] if "=" in (flag.metavar or "") else []
-                repeated = [f"{flag.opts[0]} {key}" for key, times in collections.Counter(keys).items() if times > 1]
-                for name in repeated if flag.multiple else flag.opts[:1]:
-                    note(f"Warning: {name} is given more than once, and only the last counts.")
+        words = [word for arg in args for word in (arg.split("=", 1) if arg.startswith("--") else [arg])]
+        self._warn_of_repeats(words)
         try:
             return super().parse_args(ctx, args)
         except click.UsageError as error:
             message = error.format_message()
-            for argument in (given.partition("=")[2] if given.startswith("--") else given for given in typed):
-                message = message.replace(argument, without_credentials(argument))
+            for word in words:
+                message = message.replace(word, without_credentials(word))
             raise click.UsageError(message, ctx) from None
+
+    def _warn_of_repeats(self, words: list[str]) -> None:
+        """Click keeps the last value of a repeated flag. Scripts rely on that, so it is said and not refused."""
+        flags = [flag for flag in self.params if isinstance(flag, click.Option) and not flag.is_flag]
+        single = {flag.opts[0] for flag in flags if not flag.multiple}
+        keyed = {flag.opts[0] for flag in flags if flag.multiple and "=" in (flag.metavar or "")}
+        names = [word for word in words if word in single]
+        names += [
+            f"{word} {text.partition('=')[0].strip()}" for word, text in itertools.pairwise(words) if word in keyed
+        ]
+        for name in (name for name, count in collections.Counter(names).items() if count > 1):
+            note(f"Warning: {name} is given more than once, and only the last counts.")
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for heading, reads in (("Options", False), ("Reading data", True)):
+            flags = [
+                x for x in self.get_params(ctx) if isinstance(x, click.Option) and isinstance(x, ReadingFlag) == reads
+            ]
+            if rows := [row for flag in flags if (row := flag.get_help_record(ctx))]:
+                with formatter.section(heading):
+                    formatter.write_dl(rows)
 
 
 def command(show: Callable[[Result], None], name: str | None = None) -> Decorator:

@@ -1,6 +1,5 @@
 """Reading datasets, whole or a chunk at a time."""
 
-import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, Unpack
@@ -9,7 +8,8 @@ from offline_rl.core.addresses import without_credentials
 from offline_rl.core.errors import DataError
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.episode_set import DistinctIds, in_one_order
-from offline_rl.data.read_options import Limits, Reading, ReadKeywords, ReadOptions
+from offline_rl.data.read_options import ReadKeywords, ReadOptions
+from offline_rl.data.read_state import Reading
 from offline_rl.data.reading.chunks import joined, read_chunks, sound_datasets
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -23,7 +23,7 @@ class Stream:
 
     def __init__(self, paths: PathLike | Sequence[PathLike], **options: Any) -> None:
         self.paths = [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
-        self.options = ReadOptions.of(options)
+        self.options = ReadOptions(**options)
         if not self.paths:
             raise DataError("Give at least one path to read.")
 
@@ -80,13 +80,7 @@ def datasets_of(sources: Sources, options: Mapping[str, Any]) -> Iterator[Datase
 
 def options_of(source: Source) -> dict[str, Any]:
     """Those that are set."""
-    options = _changed(source.options, ReadOptions()) if isinstance(source, Stream) else {}
-    return options | ({"limits": _changed(options["limits"], Limits())} if "limits" in options else {})
-
-
-def _changed(given: Any, default: Any) -> dict[str, Any]:
-    values = {field.name: getattr(given, field.name) for field in dataclasses.fields(given)}
-    return {name: value for name, value in values.items() if value != getattr(default, name)}
+    return source.options.given if isinstance(source, Stream) else {}
 
 
 def with_defaults(source: Source, defaults: Mapping[str, Any]) -> Source:

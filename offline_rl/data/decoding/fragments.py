@@ -6,7 +6,7 @@ import numpy as np
 
 from offline_rl.core.batch import Batch, Tree, named_leaves
 from offline_rl.core.errors import DataError
-from offline_rl.data.read_options import Place
+from offline_rl.data.read_state import Place
 from offline_rl.data.schema.header import Header
 
 NO_HEADER = Header()

@@ -18,7 +18,7 @@ from offline_rl.data.decoding.cells import numerals, text
 from offline_rl.data.decoding.fragments import Fragment
 from offline_rl.data.decoding.rows.csv_cells import CellParser, holds_data
 from offline_rl.data.decoding.source import Source
-from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.schema import column_names
 
 _LINES_ABOVE_HEADER = 100

@@ -23,7 +23,8 @@ from offline_rl.data.decoding.rows import records
 from offline_rl.data.decoding.source import Source
 from offline_rl.data.episode_set import EpisodeSet
 from offline_rl.data.formats import limited
-from offline_rl.data.read_options import Limits, Place, Reading
+from offline_rl.data.read_options import Limits
+from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.schema import column_names
 from offline_rl.data.schema.header import Header
 

@@ -15,7 +15,7 @@ from offline_rl.data.decoding.pictures import pictures
 from offline_rl.data.decoding.rows.tables import table_fragments
 from offline_rl.data.decoding.source import Source
 from offline_rl.data.episode_set import EpisodeSet
-from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.schema import layout
 
 SUFFIX = ".journal"

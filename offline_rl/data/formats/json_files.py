@@ -12,7 +12,7 @@ from offline_rl.data.decoding.fragments import Fragment
 from offline_rl.data.decoding.rows import records, rllib_json
 from offline_rl.data.decoding.source import Source
 from offline_rl.data.formats import jsonl
-from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.schema import header, objects
 from offline_rl.data.schema.column_names import names_steps, natural_order, recipes
 

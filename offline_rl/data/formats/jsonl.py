@@ -17,7 +17,7 @@ from offline_rl.core.errors import DataError
 from offline_rl.data.decoding.fragments import Fragment, check_lengths
 from offline_rl.data.decoding.rows.records import column_of
 from offline_rl.data.episode_set import EpisodeSet
-from offline_rl.data.read_options import Place
+from offline_rl.data.read_state import Place
 from offline_rl.data.schema import header, layout, objects
 from offline_rl.data.schema.layout import OBJECT, TEXT, Leaf
 

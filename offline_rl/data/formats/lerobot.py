@@ -20,7 +20,7 @@ from offline_rl.data.decoding.pictures import cameras, encoded_pictures
 from offline_rl.data.decoding.pictures.video import Video
 from offline_rl.data.decoding.source import Source
 from offline_rl.data.formats import parquet
-from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.schema import column_names
 from offline_rl.data.schema.header import Header
 
@@ -50,7 +50,7 @@ def read(source: Source, parts: list[Source], reading: Reading) -> Iterator[Frag
         _check_counts(info, episodes, lengths, place, reading)
     pictures = [name for name, feature in features.items() if feature["dtype"] in ("video", "image")]
     unmapped = copy.copy(reading)  # --map may name cameras, which the tables lack
-    unmapped.options = dataclasses.replace(reading.options, columns={})
+    unmapped.options = reading.options.replace(columns={})
     with contextlib.closing(_Videos(info, files, episodes, lengths, reading)) as videos:
         for fragment in (fragment for file in sound for fragment in parquet.read(file, unmapped)):
             table = _with_tasks(fragment.batch.without(*pictures), tasks, reading)

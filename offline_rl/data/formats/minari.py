@@ -23,7 +23,8 @@ from offline_rl.data.decoding.pictures import encoded_pictures
 from offline_rl.data.decoding.source import Source
 from offline_rl.data.episode_set import EpisodeSet, continues
 from offline_rl.data.formats import hdf5, limited, parquet
-from offline_rl.data.read_options import Limits, Place, Reading
+from offline_rl.data.read_options import Limits
+from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.schema import layout
 from offline_rl.data.schema.header import Header
 from offline_rl.data.statistics.tally import Tally

@@ -22,7 +22,7 @@ from offline_rl.data.decoding.npy import NpyReader
 from offline_rl.data.decoding.source import Source, guarded
 from offline_rl.data.episode_set import EpisodeSet
 from offline_rl.data.formats import limited
-from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.schema import column_names
 
 

@@ -15,7 +15,7 @@ from offline_rl.data.decoding.pictures import pictures
 from offline_rl.data.decoding.rows.tables import table_fragments
 from offline_rl.data.decoding.source import LFS_POINTER, Source
 from offline_rl.data.episode_set import EpisodeSet
-from offline_rl.data.read_options import Reading
+from offline_rl.data.read_state import Reading
 from offline_rl.data.schema import layout
 from offline_rl.data.schema.header import Header, describe
 

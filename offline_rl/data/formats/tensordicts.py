@@ -16,7 +16,7 @@ from offline_rl.data.decoding.arrays import flat
 from offline_rl.data.decoding.arrays.array_columns import Column
 from offline_rl.data.decoding.fragments import Fragment
 from offline_rl.data.decoding.source import Source
-from offline_rl.data.read_options import Reading
+from offline_rl.data.read_state import Reading
 
 _DTYPES = ("bool", "uint8", "uint16", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
 

@@ -20,7 +20,8 @@ from offline_rl.data.decoding.rows import workbook_xml
 from offline_rl.data.decoding.rows.csv_cells import CellParser, holds_data
 from offline_rl.data.decoding.source import Source
 from offline_rl.data.formats import csv_files
-from offline_rl.data.read_options import Limits, Place, Reading
+from offline_rl.data.read_options import Limits
+from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.schema import column_names
 
 SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")

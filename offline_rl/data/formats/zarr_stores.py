@@ -20,7 +20,8 @@ from offline_rl.data.decoding.arrays.array_columns import Column
 from offline_rl.data.decoding.fragments import Fragment
 from offline_rl.data.decoding.pictures import cameras
 from offline_rl.data.decoding.source import Source
-from offline_rl.data.read_options import Limits, Place, Reading
+from offline_rl.data.read_options import Limits
+from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.schema import column_names
 from offline_rl.data.schema.header import Header
 from offline_rl.data.schema.layout import Leaf

@@ -8,7 +8,7 @@ from gymnasium.spaces import Box, Space
 from offline_rl.core import spaces
 from offline_rl.core.batch import Batch, leaves
 from offline_rl.data.checks import layouts
-from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.read_state import Place, Reading
 
 STABLE_BASELINES = "Stable-Baselines3"
 

@@ -14,7 +14,7 @@ from offline_rl.core.errors import DataError
 from offline_rl.data.checks import layouts
 from offline_rl.data.decoding.fragments import CUT, Fragment
 from offline_rl.data.episode_set import EpisodeSet, ends, only_rows
-from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.reading import dialects, endings, fillers, ordering, pairing
 from offline_rl.data.reading.actions import STABLE_BASELINES, WholeActions
 from offline_rl.data.reading.boundaries import BY_ID, FILE, NUMBER, SERIAL, Segmenter, group
@@ -297,7 +297,7 @@ class Assembler:
     def _surveyed(self, again: Reread) -> endings.LoneDones:
         """From a pass of its own, since the first chunk already needs the limit that only all lengths show."""
         for cameras in dict.fromkeys((False, self.reading.options.observes_cameras)):
-            options = dataclasses.replace(self.reading.options, observes_cameras=cameras)
+            options = self.reading.options.replace(observes_cameras=cameras)
             survey = Assembler(Reading(options, tolerates=True, quiet=True), self.budget, self.horizon)
             collections.deque(survey(again(survey.reading)), maxlen=0)
             if survey.lone_dones.longest:

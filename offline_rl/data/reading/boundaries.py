@@ -9,7 +9,7 @@ from offline_rl.core.errors import DataError
 from offline_rl.data.checks import layouts
 from offline_rl.data.decoding.fragments import Fragment
 from offline_rl.data.episode_set import continues, ends
-from offline_rl.data.read_options import Reading
+from offline_rl.data.read_state import Reading
 from offline_rl.data.reading.columns import LONE_DONE
 
 SERIAL, FILE, NUMBER = "$serial", "$file", "$number"

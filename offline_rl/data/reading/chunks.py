@@ -14,7 +14,8 @@ from offline_rl.core.names import Names
 from offline_rl.data.checks import layouts
 from offline_rl.data.decoding.fragments import Fragment
 from offline_rl.data.episode_set import AnySet, DistinctIds, EpisodeSet
-from offline_rl.data.read_options import Place, Reading, ReadOptions
+from offline_rl.data.read_options import ReadOptions
+from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.reading import recognition
 from offline_rl.data.reading.actions import STABLE_BASELINES, Units
 from offline_rl.data.reading.assembly import Assembler, Chunk, Reread

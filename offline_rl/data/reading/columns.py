@@ -15,7 +15,8 @@ from offline_rl.data.checks import layouts
 from offline_rl.data.decoding.cells import values
 from offline_rl.data.decoding.fragments import BadRows, Fragment
 from offline_rl.data.decoding.pictures import cameras
-from offline_rl.data.read_options import NO_ACTIONS, Place, Reading
+from offline_rl.data.read_options import NO_ACTIONS
+from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.reading import joining, labels
 from offline_rl.data.schema import alignment, column_names, layout
 from offline_rl.data.schema.column_names import Recipe

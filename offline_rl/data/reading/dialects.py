@@ -11,7 +11,7 @@ from offline_rl.data.checks import layouts
 from offline_rl.data.decoding.cells import values
 from offline_rl.data.decoding.fragments import BadRows, Fragment
 from offline_rl.data.decoding.rows import records
-from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.schema import column_names
 
 FINAL = "$final"

@@ -7,7 +7,7 @@ import numpy as np
 from offline_rl.core import spaces
 from offline_rl.core.batch import Batch, named_leaves
 from offline_rl.data.episode_set import continues, ends
-from offline_rl.data.read_options import Problem
+from offline_rl.data.read_state import Problem
 from offline_rl.data.reading.assembly import Chunk
 
 Findings = Iterator[tuple[int, Problem]]

@@ -10,7 +10,7 @@ from offline_rl.data.checks import layouts, motion
 from offline_rl.data.decoding.cells import values
 from offline_rl.data.decoding.fragments import Fragment
 from offline_rl.data.episode_set import EpisodeSet, continues, ends, only_rows
-from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.schema import column_names
 
 RESET = "$reset"

@@ -12,7 +12,8 @@ from offline_rl.core.batch import Tree, leaves, tree_map, with_leaves
 from offline_rl.core.errors import DataError
 from offline_rl.data.checks import layouts
 from offline_rl.data.episode_set import AnySet
-from offline_rl.data.read_options import NO_ACTIONS, Place, Reading
+from offline_rl.data.read_options import NO_ACTIONS
+from offline_rl.data.read_state import Place, Reading
 
 
 def fit(dataset: AnySet, observation_space: Space, action_space: Space) -> AnySet:

@@ -12,7 +12,8 @@ from offline_rl.data.decoding.cells import values
 from offline_rl.data.decoding.fragments import Fragment, check_lengths
 from offline_rl.data.decoding.rows.tables import clock_columns, table_fragments
 from offline_rl.data.episode_set import EpisodeSet
-from offline_rl.data.read_options import Place, Reading, ReadOptions
+from offline_rl.data.read_options import ReadOptions
+from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.reading.chunks import assemble, joined, sound_datasets
 from offline_rl.data.reading.logs import segments
 from offline_rl.data.schema import header, layout
@@ -43,7 +44,7 @@ def _is_standard(batch: Batch) -> bool:
 
 
 def from_arrow(table: pa.Table, options: Mapping[str, Any]) -> EpisodeSet:
-    reading = Reading(ReadOptions.of(options))
+    reading = Reading(ReadOptions(**options))
     return _dataset(table_fragments([table], table.schema, "the table", reading), reading, "the table")
 
 
@@ -53,7 +54,7 @@ def from_pandas(frame: "pd.DataFrame", options: Mapping[str, Any]) -> EpisodeSet
     by_time = bool(options.get("time")) and frame.index.dtype.kind in "mM" and options["time"] not in frame
     frame = frame.rename_axis(frame.index.name or options["time"]) if by_time else frame
     frame = frame.reset_index(drop=not any(frame.index.names))
-    frame, reading = frame.rename(columns=str), Reading(ReadOptions.of(options))
+    frame, reading = frame.rename(columns=str), Reading(ReadOptions(**options))
     if frame.columns.has_duplicates:
         raise DataError(
             f"The frame has two columns named '{frame.columns[frame.columns.duplicated()][0]}'. Rename one."

@@ -4,7 +4,7 @@ import dataclasses
 
 from offline_rl.core.errors import DataError
 from offline_rl.data.decoding.fragments import Fragment
-from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.schema import alignment
 
 

@@ -13,7 +13,7 @@ from offline_rl.data.checks.tables import LABELS_FOR_ENVIRONMENT, MISSING_CODE, 
 from offline_rl.data.decoding import parts
 from offline_rl.data.decoding.cells import missing_codes, values
 from offline_rl.data.decoding.fragments import BadRows, Fragment
-from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.schema import alignment, column_names
 from offline_rl.data.schema.column_names import Recipe
 from offline_rl.data.schema.formula import label_key

@@ -6,7 +6,7 @@ import numpy as np
 
 from offline_rl.data.checks import layouts, motion
 from offline_rl.data.episode_set import EpisodeSet, continues, ends
-from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.schema import column_names, layout
 
 UNIT_TITLE = re.compile(

@@ -6,7 +6,7 @@ from offline_rl.core.batch import Batch, Tree, leaves, take, tree_map
 from offline_rl.data.checks import layouts, motion
 from offline_rl.data.decoding.cells import values
 from offline_rl.data.episode_set import EpisodeSet, only_rows
-from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.reading.dialects import FINAL
 from offline_rl.data.reading.fillers import are_blank
 

@@ -13,7 +13,7 @@ from offline_rl.data.decoding.cells import values
 from offline_rl.data.decoding.fragments import Fragment
 from offline_rl.data.decoding.pictures import encoded_pictures
 from offline_rl.data.decoding.source import Source
-from offline_rl.data.read_options import Reading
+from offline_rl.data.read_state import Reading
 from offline_rl.data.schema import column_names
 
 

@@ -27,7 +27,7 @@ from offline_rl.data.formats import (
     workbooks,
     zarr_stores,
 )
-from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.reading import paths
 
 Reader = Callable[[Source, Reading], Iterator[Fragment]]

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any, Unpack
 
 from offline_rl.data.loading import PathLike, Stream
-from offline_rl.data.read_options import Place, Problem, Reading, ReadKeywords
+from offline_rl.data.read_options import ReadKeywords
+from offline_rl.data.read_state import Place, Problem, Reading
 from offline_rl.data.reading.assembly import Chunk
 from offline_rl.data.reading.chunks import read_chunks
 from offline_rl.data.reading.faults import Findings, broken_continuity, missing_ends, non_finite, outside_spaces

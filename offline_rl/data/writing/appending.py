@@ -15,7 +15,8 @@ from offline_rl.core.batch import named_leaves
 from offline_rl.core.errors import DataError, warn
 from offline_rl.data.episode_set import EpisodeSet
 from offline_rl.data.formats import journal, jsonl
-from offline_rl.data.read_options import Reading, ReadOptions
+from offline_rl.data.read_options import ReadOptions
+from offline_rl.data.read_state import Reading
 from offline_rl.data.reading import recognition
 from offline_rl.data.reading.chunks import assemble
 from offline_rl.data.schema import layout

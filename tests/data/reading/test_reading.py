@@ -20,7 +20,7 @@ from gymnasium.spaces import Box, Dict, Discrete, Tuple
 import offline_rl
 from offline_rl import DataError, OfflineRLWarning
 from offline_rl.data.decoding.cells.packed import _checked
-from offline_rl.data.read_options import ReadKeywords, ReadOptions
+from offline_rl.data.read_options import ReadOptions
 from tests.envs import Counter, Spaces
 from tests.helpers import cli_json, columns, refused, small_dataset
 
@@ -137,9 +137,12 @@ def test_what_cannot_be_read_is_named_with_its_place(content, message):
         offline_rl.load(write("data.dat", content))
 
 
-def test_the_typed_keywords_are_the_reading_options():
-    set_by_training = ["needs_actions", "observes_cameras"]
-    assert [*ReadKeywords.__annotations__, *set_by_training] == list(ReadOptions.__annotations__)
+def test_only_the_options_that_were_set_are_stored():
+    options = ReadOptions(
+        columns={"eps_id": ["a", "b"]}, env=None, missing="refuse", limits={"depth": 3}, assume="as-is"
+    )
+    assert options.given == {"columns": {"eps_id": "a,b"}, "limits": {"depth": 3}, "assume": ("as-is",)}
+    assert ReadOptions(**options.given) == options == pickle.loads(pickle.dumps(options))
 
 
 def test_a_single_action_is_discrete_only_if_it_is_whole_throughout():

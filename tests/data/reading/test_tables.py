@@ -78,7 +78,7 @@ def test_an_untidy_export_in_any_format(write):
     assert (data["has_new_obs"] == ~data["truncateds"]).all()
     assert data["Time"][0] == pd.Timestamp("2026-03-12 23:57").timestamp()
     (line,) = [str(warning.message) for warning in caught if "kept" in str(warning.message)]
-    for part in ("7 rows in 3 stretches", "repeats dropped: 1", "usual 60 s: 1", "(1 in Temp [°C])"):
+    for part in ("7 rows in 3 segments", "repeats dropped: 1", "usual 60 s: 1", "(1 in Temp [°C])"):
         assert part in line
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from offline_rl.data.read_options import Reading
+from offline_rl.data.read_state import Reading
 
 _MOST_ROWS = 50_000
 

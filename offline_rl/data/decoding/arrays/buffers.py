@@ -6,7 +6,7 @@ import numpy as np
 
 from offline_rl.data.checks import layouts
 from offline_rl.data.decoding.arrays.array_columns import Column, rows_per_part
-from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.read_state import Place, Reading
 
 _POINTERS = ("pos", "ptr", "idx", "position", "pointer", "cursor", "top", "next_idx", "insert_index")
 _COUNTS = ("size", "count", "length", "len", "n", "current_size", "num_steps", "n_steps", "num_transitions")

@@ -10,7 +10,7 @@ from offline_rl.data.decoding.arrays.array_columns import Column, parts
 from offline_rl.data.decoding.arrays.grids import Grid
 from offline_rl.data.decoding.fragments import Fragment, nested
 from offline_rl.data.decoding.rows import offsets, records
-from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.schema import column_names
 
 _OPENED_GROUPS = {"next/": "next.", "collector/": "collector.", "meta/episode_": "episode_", "steps/": ""}

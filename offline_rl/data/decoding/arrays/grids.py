@@ -11,7 +11,7 @@ from offline_rl.data.checks import layouts, motion
 from offline_rl.data.decoding.arrays.array_columns import Column, parts, rows_per_part
 from offline_rl.data.decoding.fragments import Fragment, nested
 from offline_rl.data.decoding.rows import offsets, records
-from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.schema import column_names
 
 _ENDS = ("terminateds", "truncateds", "dones")

@@ -12,7 +12,7 @@ import numpy as np
 from offline_rl.core.errors import DataError
 from offline_rl.data.checks.tables import ENCODING
 from offline_rl.data.decoding.source import Source
-from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.read_state import Place, Reading
 
 # These look at the bytes that are not UTF-8, which the decoder gives as U+DC80 to U+DCFF.
 # A last character that was torn off matches none of them.

@@ -12,7 +12,7 @@ from offline_rl.core.errors import DataError
 from offline_rl.data.checks.tables import MIXED_DATES, UNKNOWN_ZONE
 from offline_rl.data.decoding import arrow
 from offline_rl.data.decoding.cells import dates, numerals
-from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.read_state import Place, Reading
 
 HOUR, DAY = 3600, 86_400
 _NO_DATE = "1970-01-01"

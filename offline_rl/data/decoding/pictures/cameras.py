@@ -9,7 +9,7 @@ from offline_rl.core.batch import Batch, Tree, leaves
 from offline_rl.core.errors import DataError
 from offline_rl.data.decoding.fragments import Fragment, nested
 from offline_rl.data.decoding.pictures import encoded_pictures
-from offline_rl.data.read_options import Reading
+from offline_rl.data.read_state import Reading
 from offline_rl.data.schema import column_names, layout
 from offline_rl.data.schema.layout import leaf_of
 

@@ -15,7 +15,7 @@ import pyarrow as pa
 from offline_rl.core.batch import Batch, Tree, leaves, named_leaves, with_leaves
 from offline_rl.core.errors import DataError
 from offline_rl.data.decoding import arrow
-from offline_rl.data.read_options import Reading
+from offline_rl.data.read_state import Reading
 from offline_rl.data.schema import header, layout
 from offline_rl.data.schema.layout import Layout, Leaf
 

@@ -19,8 +19,9 @@ from offline_rl.data.decoding.cells.printed import parse_printed
 from offline_rl.data.decoding.fragments import BadRows, Fragment
 from offline_rl.data.decoding.rows.records import column_of
 from offline_rl.data.decoding.rows.tables import clock_columns
-from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.schema import column_names, objects
+from offline_rl.data.schema.formula import Formula
 
 _NUMERIC = ("obs", "new_obs", "actions", "rewards", "t", "action_logp")
 _CODE = r"^(0[0-9]+|[0-9]{19,})$"  # as a number, 007 or a very long code would lose digits
@@ -36,7 +37,7 @@ class CellParser:
             raise DataError(f"{place.unit} {place.number} names the column '{repeated[0]}' twice. Rename one")
         self.roles = column_names.roles(filter(None, self.titles), reading.options.columns)
         if reading.options.reward:  # of a formula's columns, only those that the file has
-            wanted = set(map(column_names.simplified, reading.options.reward_names))
+            wanted = set(map(column_names.simplified, Formula(reading.options.reward).names))
             for title in self.roles:
                 if column_names.simplified(title) in wanted and self.roles[title] not in column_names.ALIASES:
                     self.roles[title] = "obs"

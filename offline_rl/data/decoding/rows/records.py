@@ -9,7 +9,7 @@ from offline_rl.core.batch import Batch, Tree, as_column, leaves, object_column,
 from offline_rl.data.decoding.cells import values
 from offline_rl.data.decoding.fragments import Fragment, check_lengths
 from offline_rl.data.decoding.rows import offsets
-from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.schema import column_names
 
 _SEQUENCES = (list, np.ndarray)

@@ -17,7 +17,8 @@ from offline_rl.data.decoding.cells import values
 from offline_rl.data.decoding.fragments import Fragment, check_lengths
 from offline_rl.data.decoding.npy import read_npy
 from offline_rl.data.decoding.rows.records import column_of
-from offline_rl.data.read_options import Limits, Place, Reading
+from offline_rl.data.read_options import Limits
+from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.schema.header import Header
 
 

@@ -10,7 +10,7 @@ from offline_rl.core.errors import DataError
 from offline_rl.data.decoding.cells import packed
 from offline_rl.data.decoding.fragments import Fragment, check_lengths
 from offline_rl.data.decoding.rows.records import column_of
-from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.read_state import Place, Reading
 
 _MAY_BE_TUPLES = ("obs", "new_obs", "actions", "prev_actions")
 

@@ -12,7 +12,7 @@ from offline_rl.data.decoding.cells import packed
 from offline_rl.data.decoding.fragments import NO_HEADER, Fragment
 from offline_rl.data.decoding.pictures import pictures
 from offline_rl.data.decoding.rows import records, rllib_episodes
-from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.schema import column_names, header, layout, objects
 
 _INDEX = "__index_level_"  # how pandas names the columns of its index

@@ -15,7 +15,7 @@ import numpy as np
 from offline_rl.data.checks.tables import CONFLICTING_FILES
 from offline_rl.data.decoding.cells.times import Clock
 from offline_rl.data.decoding.fragments import Fragment
-from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.reading.logs import timeline
 from offline_rl.data.reading.logs.log_table import LogTable, clock_cells, reporting
 from offline_rl.data.schema import column_names

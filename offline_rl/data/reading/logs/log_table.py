@@ -17,9 +17,10 @@ from offline_rl.data.checks.tables import MISSING_CODE
 from offline_rl.data.decoding import parts as fragment_parts
 from offline_rl.data.decoding.cells import missing_codes, numerals, times, values
 from offline_rl.data.decoding.fragments import BadRows, Fragment
-from offline_rl.data.read_options import Place, Reading
+from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.reading.dialects import FINAL
 from offline_rl.data.schema import column_names, layout
+from offline_rl.data.schema.formula import Formula
 
 _MEASURED = ("obs", "actions", "new_obs", "rewards")
 _NUMBER = "$number"
@@ -40,9 +41,9 @@ class LogTable:
         self.named = {role: name for role, name in self.recipes.items() if isinstance(name, str)}
         """By our name, the file's."""
         self._entries = self._named_entries()
-        self._inputs = {
-            name: column_names.find(name, [*titles, *self._entries], "--reward") for name in self.options.reward_names
-        }
+        self._formula = Formula(self.options.reward or "0")
+        known = [*titles, *self._entries]
+        self._inputs = {name: column_names.find(name, known, "--reward") for name in self._formula.names}
         measured = [self.recipes[role] for role in _MEASURED if role in self.recipes and role != self._replaced]
         used = [*(name for recipe in measured for name in column_names.sources(recipe)), *self._inputs.values()]
         self._clock = column_names.find_all(self.options.time, titles, "--time") if self.options.time else []
@@ -125,7 +126,7 @@ class LogTable:
             return batch
         inputs = {name: self._input(batch, found) for name, found in self._inputs.items()}
         logged = {"source_rewards": batch["rewards"]} if "rewards" in batch else {}
-        return Batch(batch | logged | {"rewards": self.options.formula(inputs, batch.count)})
+        return Batch(batch | logged | {"rewards": self._formula(inputs, batch.count)})
 
     def _input(self, batch: Batch, name: str) -> np.ndarray:
         if name in batch:

@@ -1,4 +1,4 @@
-"""From a log's rows to unbroken stretches: what `--time`, `--every`, `--missing` and `--reward` do."""
+"""From a log's rows to unbroken segments: what `--time`, `--every`, `--missing` and `--reward` do."""
 
 import collections
 import dataclasses
@@ -11,7 +11,7 @@ from offline_rl.core.errors import DataError
 from offline_rl.data.checks.tables import REPEATED_HOUR
 from offline_rl.data.decoding.cells.times import HOUR, Clock
 from offline_rl.data.decoding.fragments import CUT, Fragment
-from offline_rl.data.read_options import Changes, Place, Reading
+from offline_rl.data.read_state import Changes, Place, Reading
 from offline_rl.data.reading import dialects, labels, picture_files
 from offline_rl.data.reading.logs import folders, seams, timeline
 from offline_rl.data.reading.logs.log_table import LogTable, reporting
@@ -30,7 +30,7 @@ def prepared(fragments: Iterable[Fragment], reading: Reading, name: str) -> Iter
         yield from labels.in_parts(fragment, reading)
     labels.check_recurrence(Place(name), reading)
     if changes := str(reading.changes):
-        total = f"kept {kept['rows']:,} rows in {kept['stretches']:,} stretches. " if options.takes_whole_files else ""
+        total = f"kept {kept['rows']:,} rows in {kept['segments']:,} segments. " if options.takes_whole_files else ""
         reading.note(Place(name), f"changes to {name}", total + changes[0].upper() + changes[1:])
     reading.changes = Changes()
 
@@ -46,7 +46,7 @@ def _logs(fragments: Iterable[Fragment], reading: Reading, kept: collections.Cou
         parts, held, found = held, [], None
         with reporting(parts, reading):
             log = _Log(LogTable(parts, reading, clock), reading)
-            fragment, held = log.finished(kept["stretches"], portion.later), log.waiting
+            fragment, held = log.finished(kept["segments"], portion.later), log.waiting
             kept.update(rows=len(log.rows), segments=int(log.starts.sum()))
             found = fragment if len(log.rows) else None
         size *= sum(part.batch.count for part in held) / sum(part.batch.count for part in parts)
@@ -68,7 +68,7 @@ def _groups(fragments: Iterable[Fragment], whole_files: bool) -> Iterator[list[F
 
 
 class _Log:
-    """The rows of a table that are kept so far, in their order. `starts` marks the first row of each stretch."""
+    """The rows of a table that are kept so far, in their order. `starts` marks the first row of each segment."""
 
     def __init__(self, table: LogTable, reading: Reading) -> None:
         self.table, self.reading, self.options = table, reading, reading.options
@@ -222,7 +222,7 @@ class _Log:
         }
 
     def _may_go_on(self, starts: np.ndarray, later: folders.Later) -> np.ndarray:
-        """The rows of the stretches that a later file may continue or repeat."""
+        """The rows of the segments that a later file may continue or repeat."""
         table, lasts = self.table, self.rows[np.append(starts[1:], True)]
         assert table.times
         reach = 2 * self.intervals[lasts] + (self._every() or 0) + HOUR * table.times.is_local
@@ -238,7 +238,7 @@ class _Log:
 
     def _every(self) -> float | None:
         assert self.table.times
-        every, has_unit = (None, False) if self.options.every is None else self.options.interval
+        every, has_unit = self.options.interval
         if every and not has_unit and not self.table.times.is_count:
             raise DataError(f"--every {self.options.every} needs a unit, as in 30s or 5min")
         latest = self.steady[self.rows].max()
@@ -250,7 +250,7 @@ class _Log:
         return every
 
     def _hold(self) -> None:
-        """Within a stretch only. What it lacks at its start stays missing."""
+        """Within a segment only. What it lacks at its start stays missing."""
         index, table = np.arange(len(self.rows)), self.table
         first = np.maximum.accumulate(np.where(self.starts, index, 0))
         for name, missing in table.missing.items():
@@ -292,7 +292,7 @@ class _Log:
         self.rows, self.starts = self.rows[firsts], starts[firsts]
 
     def _as_episodes(self, batch: Batch, first_id: int) -> Batch:
-        """Each stretch gets an id, and is truncated where it is cut."""
+        """Each segment gets an id, and is truncated where it is cut."""
         table, named, batch = self.table, self.table.named, Batch(batch)
         truncated = self.truncated[self.rows] | table.flagged("truncateds")[self.rows]
         if self.options.time:

@@ -1,0 +1,115 @@
+"""The state of one pass over a dataset, and what a reader does when it meets damage."""
+
+import collections
+import re
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple, SupportsInt
+
+from offline_rl.core.errors import DataError, warn
+from offline_rl.core.names import Names
+from offline_rl.data.checks.agreement import Agreement
+from offline_rl.data.checks.check import Check
+from offline_rl.data.read_options import ReadOptions
+
+
+class Place(NamedTuple):
+    """Where something lies: a file and, if known, a `line`, `row` or `episode` in it."""
+
+    file: str
+    unit: str = ""
+    number: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.file}, {self.unit} {self.number}" if self.unit else self.file
+
+
+class Problem(NamedTuple):
+    place: Place
+    kind: str
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self.message.rstrip('.')}."
+
+
+class FailedCheck(DataError):
+    """A refusal that already names its place and its remedy, and is no damage that salvaging could leave out."""
+
+
+class Changes:
+    """Counts what was done to rows, to tell it in one line."""
+
+    def __init__(self) -> None:
+        self._counts: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+
+    def add(self, change: str, count: SupportsInt, column: str = "") -> None:
+        if int(count):
+            self._counts[change][column] += int(count)
+
+    def __str__(self) -> str:
+        told = []
+        for change, counts in self._counts.items():
+            columns = ", ".join(f"{count:,} in {column}" for column, count in counts.most_common(6) if column)
+            told.append(f"{change}: {counts.total():,}" + (f" ({columns})" if columns else ""))
+        return "; ".join(told)
+
+
+class Reading:
+    """One pass over a dataset. Unless it `tolerates` damage and notes it, the first ends the pass."""
+
+    def __init__(self, options: ReadOptions, tolerates: bool = False, quiet: bool = False) -> None:
+        self.options, self.limits, self.quiet = options, options.limits, quiet
+        self.tolerates = tolerates or options.salvage
+        self.lists_failed_checks = tolerates
+        """Instead of raising the first. Salvaging does not: leaving episodes out resolves no ambiguity."""
+        self.failed_checks: dict[str, Problem] = {}
+        self.problems: list[Problem] = []
+        self.notes: list[Problem] = []
+        """What is worth knowing about a result that is right."""
+        self.dropped_episodes = 0
+        self.part_bytes = max(self.limits.memory_bytes // 4, 1)
+        """How much of a file a reader should take at a time."""
+        self.policies_seen: set[str] = set()
+        self.changes = Changes()
+        """To the rows of the path that is being read."""
+        self.assumptions_asked: set[str] = set()
+        self.names = Names()
+        """To which all that is read is aligned."""
+        self.agreement = Agreement()
+        self.labels: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+        """By text column, how often each label has occurred so far."""
+        self.survey: Callable[[], Names] | None = None
+        """Finds every label in a pass of its own, since the first chunk already needs their codes."""
+
+    def assumes(self, *words: str) -> bool:
+        """Whether the user has stated any of these."""
+        self.assumptions_asked.update(words)
+        return any(word in self.options.assume for word in words)
+
+    def damage(self, place: Place, message: str, kind: str = "damaged") -> None:
+        if isinstance(caught := sys.exception(), FailedCheck):  # readers report every DataError that they catch
+            raise caught
+        problem = Problem(place, kind, message)
+        if not self.tolerates:
+            hint = " To keep the sound episodes, use `convert --salvage`." if place.unit and "--" not in message else ""
+            if self.options.missing == "refuse" and re.search("is not (a number|a time|finite)", message):
+                hint = f" To drop such rows or fill them in, use --missing cut or --missing hold.{hint}"
+            raise DataError(f"{problem}{hint}") from None
+        self.problems.append(problem)
+
+    def refuse(self, check: Check, place: Place, **facts: Any) -> None:
+        """Fail a check. This returns only under `--assume as-is`, or where failed checks are listed."""
+        if "as-is" in self.options.assume:
+            return
+        problem = Problem(place, check.name, check.refusal(**facts))
+        if not self.lists_failed_checks:
+            raise FailedCheck(str(problem)) from None
+        self.failed_checks.setdefault(check.name, problem)
+
+    def note(self, place: Place, kind: str, message: str) -> None:
+        """Warn, once for each kind, of something that leaves the result right."""
+        if all(note.kind != kind for note in self.notes):
+            self.notes.append(Problem(place, kind, message))
+            if not self.quiet:
+                warn(str(self.notes[-1]))
