@@ -184,9 +184,7 @@ def from_json(description: dict[str, Any]) -> Space:
         case "MultiBinary":
             return MultiBinary(description["n"])
         case "Discrete":
-            # Gymnasium before 1.2.2 has no `dtype` argument here.
-            other = {} if description["dtype"] == "int64" else {"dtype": description["dtype"]}
-            return Discrete(description["n"], start=description["start"], **other)
+            return Discrete(description["n"], start=description["start"], dtype=description["dtype"])
         case "MultiDiscrete":
             return MultiDiscrete(description["n"], description["dtype"], start=description["start"])
     raise ValueError(f"unknown kind of space {description['type']!r}")
