@@ -1,7 +1,6 @@
 """Recording a policy's episodes to a file."""
 
 import contextlib
-import copy
 import functools
 import math
 import os
@@ -12,16 +11,17 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from offline_rl.acting.episodes import play
 from offline_rl.acting.experts import expert_for
 from offline_rl.acting.keyboard import Keyboard, PlayerLeft
 from offline_rl.acting.policy import Actor, Agent
 from offline_rl.acting.random_actions import RandomActions
+from offline_rl.acting.rollout import Episodes
+from offline_rl.acting.vector_env import make_vector_env
 from offline_rl.core import files, imports
 from offline_rl.core.addresses import without_credentials
-from offline_rl.core.batch import leaves, take
+from offline_rl.core.batch import leaves, take, tree_map
 from offline_rl.core.environments import Environment, EnvLike, env_id, make_env, provenance, stored_args
-from offline_rl.core.errors import DataError, OfflineRLError, suggests_keywords, warn
+from offline_rl.core.errors import OfflineRLError, suggests_keywords, warn
 from offline_rl.core.seeding import derive_seed, seed_globals
 from offline_rl.data.episode_set import EpisodeSet
 from offline_rl.data.schema.header import Header
@@ -124,7 +124,7 @@ class _Player:
         **keyboard: Any,
     ) -> None:
         self.env, self.noise, self.seed = make_env(env, render=policy == "keyboard"), noise, seed
-        self.random = RandomActions(self.env.action_space)
+        self.envs, self.random = make_vector_env(env, first=self.env), RandomActions(self.env.action_space)
         self.actor = self.random if policy == "random" else _actor(policy, self.env, trust, keyboard)
         # Of a user's function we cannot know how likely its choices were.
         self.is_deterministic = policy == "expert" or isinstance(self.actor, Agent)
@@ -152,23 +152,17 @@ class _Player:
         self.random.seed(derive_seed(seed, "noise"))
         if self.owns_generators:
             seed_globals(derive_seed(seed, "policy"))
-        for step in play(self.env, self.actor, seed, self._take):
-            outcome = step.reward, step.new_obs, step.terminated, step.truncated, step.info
-            self.builder.add(self._obs, self._action, *outcome, self._extras)
+        episode = Episodes(self.envs, self.actor, [seed])
+        while not episode.are_over:
+            obs = take(one_row(self.header.observation_space, self.envs.single_obs(0), "the observation"), 0)
+            intended, state = episode.choose()
+            is_noise = self.noise and self.random.rng.random() < self.noise
+            action = one_row(self.header.action_space, self.random(obs), "the action") if is_noise else intended
+            logp = self._log_prob(obs, action, intended)
+            step = episode.advance(tree_map(np.copy, action), state)  # the environment may write into it
+            outcome = step.rewards[0], self.envs.single_obs(0), step.terminateds[0], step.truncateds[0], step.infos[0]
+            self.builder.add(obs, take(action, 0), *outcome, {} if logp is None else {"action_logp": logp})
         return self.builder.finish(eps_id)
-
-    def _take(self, obs: Any, intended: Any) -> Any:
-        """The action to take. It and the observation are noted here, before the environment can change them."""
-        space = self.env.action_space
-        try:
-            intended = take(one_row(space, intended, "the action"), 0)
-        except DataError as error:
-            raise OfflineRLError(f"The policy's answer does not fit the environment: {error}") from None
-        action = self.random(obs) if self.noise and self.random.rng.random() < self.noise else intended
-        logp = self._log_prob(obs, action, intended)
-        self._obs, self._action = copy.deepcopy(obs), copy.deepcopy(action)
-        self._extras = {} if logp is None else {"action_logp": logp}
-        return action
 
     def _log_prob(self, obs: Any, action: Any, intended: Any) -> float | None:
         """None where it is not known, or where a point mass among continuous actions leaves no density."""
@@ -182,7 +176,7 @@ class _Player:
     def close(self) -> None:
         if isinstance(self.actor, Keyboard):
             self.actor.close()
-        self.env.close()
+        self.envs.close()
 
 
 def _actor(policy: PolicyLike, env: gymnasium.Env, trust: bool, keyboard: dict[str, Any]) -> Actor:

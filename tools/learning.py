@@ -17,8 +17,8 @@ from learning_rows import DEMONSTRATIONS, OUTGROWING, RECORDED, SUITES, baseline
 from peers import ROOT, peer_python
 
 import offline_rl
-from offline_rl.acting.evaluation import score_side_by_side
-from offline_rl.core.environments import make_env
+from offline_rl.acting import evaluation as scoring
+from offline_rl.acting.vector_env import make_vector_env
 
 
 class HighestReward(gymnasium.Wrapper):
@@ -37,8 +37,8 @@ class HighestReward(gymnasium.Wrapper):
 def score(row, run, checkpoint):
     env = (lambda: HighestReward(gymnasium.make(row.env))) if row.by_highest_reward else row.env
     if run.options["model"]["chunks"]["length"]:  # the same starts, several times sooner
-        envs = [make_env(run.environment(env, None)) for _ in range(10)]
-        evaluation = score_side_by_side(envs, run.load_policy(checkpoint).for_env(envs[0]), range(row.episodes))
+        envs = make_vector_env(run.environment(env, None), 10)
+        evaluation = scoring.score(envs, run.load_policy(checkpoint).for_env(envs), range(row.episodes))
     else:
         evaluation = offline_rl.evaluate(run, env, episodes=row.episodes, checkpoint=checkpoint)
     return evaluation.return_mean if evaluation.success_rate is None else evaluation.success_rate

@@ -8,15 +8,15 @@ import tempfile
 import warnings
 from pathlib import Path
 
-import gymnasium
 import numpy as np
 from plant import converted, plant_in
 from scipy.stats import spearmanr
 
 import offline_rl
 from offline_rl.acting.collector import Collector
-from offline_rl.acting.episodes import play
 from offline_rl.acting.model_policy import ModelPolicy
+from offline_rl.acting.rollout import Episodes
+from offline_rl.acting.vector_env import make_vector_env
 from offline_rl.estimation.judge import Judge
 
 ENV, GAMMA = "CartPole-v1", 0.99
@@ -40,8 +40,8 @@ def retuned(plant, usual, gain, offset):
 
 def simulated(policy):
     """The mean return over 30 episodes, and the mean discounted return, which is what `fqe` estimates."""
-    env = gymnasium.make("Tank-v0")
-    rewards = np.array([[step.reward for step in play(env, policy, seed)] for seed in range(30)]).mean(0)
+    envs = make_vector_env("Tank-v0")
+    rewards = np.array([[step.rewards[0] for step in Episodes(envs, policy, [seed])] for seed in range(30)]).mean(0)
     return rewards.sum(), rewards @ GAMMA ** np.arange(len(rewards))
 
 

@@ -12,10 +12,10 @@ import tempfile
 import time
 from pathlib import Path
 
-import gymnasium
 import numpy as np
 
 from offline_rl.acting.evaluation import score
+from offline_rl.acting.vector_env import make_vector_env
 
 EPISODES = 100
 
@@ -38,7 +38,7 @@ def converted(plant, folder):
 
 
 def simulated(policy):
-    return score(gymnasium.make("Tank-v0"), policy, range(EPISODES)).return_mean
+    return score(make_vector_env("Tank-v0"), policy, range(EPISODES)).return_mean
 
 
 def exported(path):

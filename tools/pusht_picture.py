@@ -8,7 +8,8 @@ from peers import ROOT
 from PIL import Image
 
 import offline_rl
-from offline_rl.acting.episodes import play
+from offline_rl.acting.rollout import Episodes
+from offline_rl.acting.vector_env import Copies
 
 
 def main(run):
@@ -18,7 +19,7 @@ def main(run):
         offline_rl.load_policy(run),
     )
     for seed in range(100):
-        frames, solved = zip(*((env.render(), step.terminated) for step in play(env, policy, seed)))
+        frames, solved = zip(*((env.render(), step.terminateds[0]) for step in Episodes(Copies([env]), policy, [seed])))
         if solved[-1]:
             strip = np.hstack([frames[i] for i in np.linspace(0, len(frames) - 1, 5).astype(int)])
             return Image.fromarray(strip).quantize(32).save(ROOT / "docs/pusht.png", optimize=True)

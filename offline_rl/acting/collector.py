@@ -6,39 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from offline_rl.acting.policy import Policy, initial_state
+from offline_rl.acting.policy import Policy
+from offline_rl.acting.rollout import Rollout
+from offline_rl.acting.vector_env import make_vector_env
 from offline_rl.core import spaces
-from offline_rl.core.batch import Batch, Tree, as_column, leaves, object_column, take, tree_map
-from offline_rl.core.environments import EnvLike, environment_failure, make_env
+from offline_rl.core.batch import Batch, Tree, as_column, leaves, object_column, tree_map
+from offline_rl.core.environments import EnvLike, environment_failure
 from offline_rl.core.errors import OfflineRLError
 from offline_rl.core.seeding import derive_seed
+from offline_rl.data.schema.layout import CORE
 
-RESERVED = frozenset(
-    [
-        "obs",
-        "actions",
-        "rewards",
-        "new_obs",
-        "terminateds",
-        "truncateds",
-        "eps_id",
-        "t",
-        "infos",
-        "prev_actions",
-        "prev_rewards",
-        "is_first",
-        "state_in",
-        "mask",
-        "burn_in",
-    ]
-)
+RESERVED = frozenset([*CORE, "infos", "prev_actions", "prev_rewards", "is_first", "state_in", "mask", "burn_in"])
 
 
-class Collector:
+class Collector(Rollout):
     """Runs `num_envs` environments with one policy. Episodes carry on from one `collect` to the next.
 
-    It resets environments itself, so every row is a real transition and `new_obs` the true final observation. A
-    `reward` of that observation replaces the environment's in the batches, though not in `finished`.
+    Every row is a real transition, and `new_obs` the true final observation. A `reward` of that observation replaces
+    the environment's in the batches, though not in `finished`.
     """
 
     def __init__(
@@ -52,32 +37,29 @@ class Collector:
         keep_infos: bool = True,
         reward: Callable[[Tree, np.ndarray], np.ndarray] | None = None,
     ) -> None:
-        self.envs = [make_env(env) for _ in range(num_envs)]
-        self.observation_space, self.action_space = self.envs[0].observation_space, self.envs[0].action_space
+        envs = make_vector_env(env, num_envs)
+        super().__init__(envs, policy, [derive_seed(seed, "env", i) for i in range(envs.num_envs)])
         self.policy, self.keep_infos, self.reward = policy, keep_infos, reward
         self.finished: list[tuple[float, int]] = []  # return and length of each episode
-        with environment_failure():
-            first = [env.reset(seed=derive_seed(seed, "env", i))[0] for i, env in enumerate(self.envs)]
-            self._obs = spaces.stack(self.observation_space, first)
-        self._initial_state = self._state = initial_state(policy, num_envs)
-        self._previous = Batch(
-            prev_actions=spaces.zeros(self.action_space, num_envs),
-            prev_rewards=np.zeros(num_envs, np.float32),
-            is_first=np.ones(num_envs, bool),
-        )
-        self._ids, self._next_id = list(range(first_id, first_id + num_envs)), first_id + num_envs
-        self._lengths, self._returns = [0] * num_envs, [0.0] * num_envs
+        self._ids, self._next_id = first_id + np.arange(envs.num_envs), first_id + envs.num_envs
+        self._resetting: np.ndarray | None = None  # the copies whose next step only resets them
         self._extra_names: set[str] | None = None
 
     def collect(self, steps: int) -> Batch:
-        """At least `steps` rows, equally many from each environment, with each environment's rows together."""
-        rounds = [self._step() for _ in range(-(-steps // len(self.envs)))]
+        """At least `steps` rows, from stepping all environments equally often, with each one's rows together."""
+        rounds, real, count = [], [], 0
+        while count < steps:
+            real.append(self.active)
+            count += np.count_nonzero(self.active)
+            rounds.append(self._step())
 
         def by_environment(*columns: Any) -> np.ndarray:
             stacked = np.array(columns)
             return stacked.swapaxes(0, 1).reshape(-1, *stacked.shape[2:])
 
         batch = tree_map(by_environment, *rounds)
+        if count < len(rounds) * self.envs.num_envs:
+            batch = batch.rows(by_environment(*real))
         rewards = self.reward(batch["new_obs"], batch["terminateds"]) if self.reward else batch["rewards"]
         batch["rewards"] = rewards.astype(np.float32)
         if not all(np.isfinite(leaf).all() for leaf in leaves((batch["new_obs"], batch["rewards"]))):
@@ -89,61 +71,42 @@ class Collector:
         return finished
 
     def close(self) -> None:
-        for env in self.envs:
-            env.close()
+        self.envs.close()
 
     def _step(self) -> Batch:
-        row = Batch(self._previous, obs=self._obs) if self._state else Batch(obs=self._obs)
-        actions, state, extras = self.policy.compute_actions(row, self._state, True)
-        actions = self._checked_actions(actions)
-        clipped = spaces.clip(self.action_space, actions)
-        with environment_failure():
-            results = [env.step(take(clipped, i)) for i, env in enumerate(self.envs)]
-            new_obs, rewards, terminateds, truncateds, infos = (list(column) for column in zip(*results))
-            self._obs = row["new_obs"] = spaces.stack(self.observation_space, new_obs)
-        rewards = [float(reward) for reward in rewards]
-        row.update(actions=actions, rewards=rewards, eps_id=self._ids.copy(), t=self._lengths.copy())
-        row.update(terminateds=list(map(bool, terminateds)), truncateds=list(map(bool, truncateds)))
+        row, state_in = Batch(self.memory.previous, obs=self.obs), self.memory.state
+        actions, state, extras = self.policy.compute_actions(row, state_in, True)
+        actions, t = self._checked_actions(actions), self.lengths
+        step = self.advance(spaces.clip(self.envs.action_space, actions), state)
+        row.update(new_obs=step.new_obs, actions=actions, rewards=step.rewards, eps_id=self._ids, t=t)
+        row.update(terminateds=step.terminateds, truncateds=step.truncateds)
         if self.keep_infos:
-            row["infos"] = object_column([copy.deepcopy(info) if info else {} for info in infos])
+            row["infos"] = object_column([copy.deepcopy(info) if info else {} for info in step.infos])
         if extras or self._extra_names is None or self._extra_names:
             row.update(self._checked_extras(extras))
-
-        ended = []
-        for i, reward in enumerate(rewards):
-            self._returns[i] += reward
-            self._lengths[i] += 1
-            if terminateds[i] or truncateds[i]:
-                ended.append(i)
-        if self._state:
-            row["state_in"], self._state = self._state, tuple(np.array(part) for part in state)
-            self._previous = Batch(
-                prev_actions=tree_map(np.copy, clipped),
-                prev_rewards=np.array(rewards, np.float32),
-                is_first=np.zeros(len(rewards), bool),
-            )
-        if ended:
-            self._restart(ended)
+        if state_in:
+            row["state_in"] = state_in
+        if self._resetting is not None:
+            self.memory.restart(self._resetting)
+            self.active, self._resetting = self.active | self._resetting, None
+        if count := np.count_nonzero(ended := step.terminateds | step.truncateds):
+            self._restart(ended, count)
         return row
 
-    def _restart(self, ended: list[int]) -> None:
+    def _restart(self, ended: np.ndarray, count: int) -> None:
+        self.finished += zip(self.returns[ended].tolist(), self.lengths[ended].tolist())
+        self.returns[ended], self.lengths[ended], self._ids = 0, 0, self._ids.copy()
+        self._ids[ended], self._next_id = np.arange(self._next_id, self._next_id + count), self._next_id + count
         with environment_failure():
-            first = spaces.stack(self.observation_space, [self.envs[i].reset()[0] for i in ended])
-        self._obs = tree_map(np.copy, self._obs)
-        tree_map(lambda column, rows: column.__setitem__(ended, rows), self._obs, first)
-        for part, initial in zip(self._state, self._initial_state):
-            part[ended] = initial[ended]
-        if self._state:
-            for column in leaves(self._previous):
-                column[ended] = 0
-            self._previous["is_first"][ended] = True
-        for i in ended:
-            self.finished.append((self._returns[i], self._lengths[i]))
-            self._returns[i], self._lengths[i], self._ids[i] = 0.0, 0, self._next_id
-            self._next_id += 1
+            first = self.envs.restart(ended)
+        if first is None:
+            self.active, self._resetting = ~ended, ended
+        else:
+            self.obs = first
+            self.memory.restart(ended)
 
     def _checked_actions(self, actions: Any) -> Tree:
-        space, count = self.action_space, len(self.envs)
+        space, count = self.envs.action_space, self.envs.num_envs
         if isinstance(actions, np.ndarray) and actions.shape[1:] == space.shape and len(actions) == count:
             return actions
         try:
@@ -162,8 +125,8 @@ class Collector:
             raise OfflineRLError(f"compute_actions returned '{changed[0]}' on some steps only. Return it on all.")
         columns = {name: tree_map(np.copy, as_column(values)) for name, values in extras.items()}
         for name, column in columns.items():
-            if any(leaf.shape[:1] != (len(self.envs),) for leaf in leaves(column)):
-                raise OfflineRLError(f"The extra '{name}' must have {len(self.envs)} rows, one per environment.")
+            if any(leaf.shape[:1] != (self.envs.num_envs,) for leaf in leaves(column)):
+                raise OfflineRLError(f"The extra '{name}' must have {self.envs.num_envs} rows, one per environment.")
         return columns
 
 

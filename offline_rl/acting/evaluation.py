@@ -1,15 +1,14 @@
 """Scoring a policy in an environment."""
 
-import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import gymnasium
 import numpy as np
 
-from offline_rl.acting.episodes import play, play_side_by_side
-from offline_rl.acting.policy import Actor, Agent
+from offline_rl.acting.policy import Actor
+from offline_rl.acting.rollout import Episodes
+from offline_rl.acting.vector_env import Step, VectorEnv
 
 
 @dataclass(frozen=True)
@@ -129,31 +128,26 @@ def student_quantile(freedom: float) -> float:
 
 
 def score(
-    env: gymnasium.Env, actor: Actor, seeds: Iterable[int], progress: Callable[[int], None] | None = None
+    envs: VectorEnv,
+    actor: Actor,
+    seeds: Sequence[int],
+    progress: Callable[[int], None] | None = None,
+    on_step: Callable[[Step, np.ndarray], None] | None = None,
 ) -> Evaluation:
-    """Play one episode from each seed."""
-    returns, lengths, infos = [], [], []
-    for seed in seeds:
-        total, length = 0.0, 0
-        for step in play(env, actor, seed):
-            total, length = total + step.reward, length + 1
-        returns.append(total)
-        lengths.append(length)
-        infos.append(step.info)
+    """Play one episode from each seed, as many side by side as there are copies.
+
+    `on_step` is given each step, and which of its rows are real.
+    """
+    returns, lengths, outcomes = [], [], []
+    for start in range(0, len(seeds), envs.num_envs):
+        episodes = Episodes(envs, actor, own := seeds[start : start + envs.num_envs])
+        for step in episodes:
+            if on_step:
+                on_step(step, episodes.active | step.terminateds | step.truncateds)
+        returns += episodes.returns[: len(own)].tolist()
+        lengths += episodes.lengths[: len(own)].tolist()
+        outcomes += [info.get("is_success", info.get("success")) for info in episodes.last_infos]
         if progress:
-            progress(1)
-    return _evaluation(returns, lengths, infos)
-
-
-def score_side_by_side(envs: Sequence[gymnasium.Env], agent: Agent, seeds: Sequence[int]) -> Evaluation:
-    """The same, with one call of the policy for a step in each of the environments."""
-    if len(envs) == 1:
-        return score(envs[0], agent, seeds)
-    rounds = (play_side_by_side(envs, agent, seeds[i : i + len(envs)]) for i in range(0, len(seeds), len(envs)))
-    return _evaluation(*map(list, zip(*itertools.chain.from_iterable(rounds))))
-
-
-def _evaluation(returns: list[float], lengths: list[int], last_infos: list[dict[str, Any]]) -> Evaluation:
-    outcomes = [info.get("is_success", info.get("success")) for info in last_infos]
+            progress(len(own))
     reported = any(outcome is not None for outcome in outcomes)
     return Evaluation(returns, lengths, [bool(outcome) for outcome in outcomes] if reported else [])

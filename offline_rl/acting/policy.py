@@ -9,12 +9,14 @@ from gymnasium.spaces import Discrete, Space
 
 from offline_rl.acting.answers import Answers
 from offline_rl.acting.inputs import Inputs, is_pandas
+from offline_rl.acting.vector_env import VectorEnv
 from offline_rl.core import spaces
-from offline_rl.core.batch import Batch, Tree, concatenate, leaves, take
+from offline_rl.core.batch import Batch, Tree, concatenate, leaves, take, tree_map
 from offline_rl.core.errors import OfflineRLError
 from offline_rl.core.names import Names
 
 _NUMBERS_AT_ONCE = 2**22
+_UNKNOWN_REWARD = np.zeros(1)  # until the next call gives it
 
 Actor = Callable[[Any], Any]
 """From one raw observation to one action. If it has a `reset()`, that is called before each episode."""
@@ -46,9 +48,34 @@ class TrainablePolicy(Policy, Protocol):
     def set_weights(self, weights: Any) -> None: ...
 
 
-def initial_state(policy: Policy, count: int) -> tuple[np.ndarray, ...]:
-    parts = policy.initial_state() if hasattr(policy, "initial_state") else ()
+def initial_state(policy: Policy | None, count: int) -> tuple[np.ndarray, ...]:
+    parts = getattr(policy, "initial_state", tuple)()
     return tuple(np.repeat(np.asarray(part)[None], count, axis=0) for part in parts)
+
+
+class Memory:
+    """A policy's `state` and the `previous` step, in `count` episodes at once. Without state, both stay empty."""
+
+    def __init__(self, policy: Policy | None, action_space: Space, count: int) -> None:
+        self.state, self.previous = initial_state(policy, count), Batch()
+        if self.state:
+            self.advance(self.state, spaces.zeros(action_space, count), np.zeros(count))
+            self.previous["is_first"][:] = True
+        self._at_start = [leaf.copy() for leaf in leaves((self.state, self.previous))]
+
+    def advance(self, state: Sequence[np.ndarray], actions: Tree, rewards: np.ndarray) -> None:
+        """Keeps copies, since a policy may reuse its arrays."""
+        if self.state:
+            self.state = tuple(map(np.array, state))
+            self.previous = Batch(
+                prev_actions=tree_map(np.copy, actions),
+                prev_rewards=rewards.astype(np.float32),
+                is_first=np.zeros(len(rewards), bool),
+            )
+
+    def restart(self, rows: np.ndarray) -> None:
+        for leaf, at_start in zip(leaves((self.state, self.previous)), self._at_start):
+            leaf[rows] = at_start[rows]
 
 
 class Agent:
@@ -75,7 +102,7 @@ class Agent:
         self._answers = Answers(action_space, self.names)
         self.reset()
 
-    def for_env(self, env: gymnasium.Env) -> "Agent":
+    def for_env(self, env: gymnasium.Env | VectorEnv) -> "Agent":
         """The same policy, answering in the codes, dtypes and bounds of an environment that it fits."""
         own = self.observation_space
         seen = spaces.narrowed(env.observation_space, spaces.entry_paths(own))
@@ -85,23 +112,16 @@ class Agent:
 
     @property
     def has_memory(self) -> bool:
-        return bool(self._state)
+        return bool(self._memory.state)
 
     def reset(self) -> None:
-        self._state = initial_state(self.policy, 1)
-        self._actions: Tree = None
+        self._memory = Memory(self.policy, self.action_space, 1)
 
     def __call__(self, obs: Any, reward: float | None = None, action: Any = None) -> Any:
-        actions = self._step(self._inputs.one(obs), reward, None if action is None else self._answers.coded(action))
+        actions, state, _ = self.policy.compute_actions(self._batch(obs, reward, action), self._memory.state, False)
+        actions = spaces.clip(self.action_space, actions)
+        self._memory.advance(state, actions, _UNKNOWN_REWARD)
         return take(self._answers.labelled(actions), 0)
-
-    def act(self, obs: Any, reward: float | None = None, action: Any = None) -> Any:
-        """The same for an environment, whose observations are taken on trust and whose actions are codes."""
-        try:
-            column = spaces.stack(self.observation_space, [obs])
-        except (ValueError, KeyError, IndexError, TypeError) as error:
-            raise OfflineRLError(f"The policy takes one observation of {self.observation_space}: {error}") from None
-        return take(self._step(column, reward, action), 0)
 
     def predict(self, table: Any) -> Any:
         """Actions for many unrelated observations: an array for an array, and a DataFrame for a DataFrame.
@@ -122,10 +142,7 @@ class Agent:
             raise OfflineRLError(f"Only Discrete actions have probabilities, and these are {self.action_space}.")
         if not hasattr(self.policy, "probabilities"):
             raise OfflineRLError("A user-written policy needs a method probabilities(batch, state) for this.")
-        batch = Batch(obs=self._inputs.one(obs))
-        if self._state:
-            batch.update(self._previous_step(reward, None if action is None else self._answers.coded(action)))
-        return self.policy.probabilities(batch, self._state)[0]
+        return self.policy.probabilities(self._batch(obs, reward, action), self._memory.state)[0]
 
     def first_actions(self, obs: Tree) -> Tree:
         """For a column of observations of its space."""
@@ -133,31 +150,21 @@ class Agent:
         size = max(1, _NUMBERS_AT_ONCE // max(spaces.flat_size(self.observation_space), 1024))
         for start in range(0, len(leaves(obs)[0]), size):
             batch = Batch(obs=take(obs, slice(start, start + size)))
-            count = batch.count
-            if self._state:
-                batch.update(prev_actions=spaces.zeros(self.action_space, count), is_first=np.ones(count, bool))
-                batch.update(prev_rewards=np.zeros(count, np.float32))
-            actions, _, _ = self.policy.compute_actions(batch, initial_state(self.policy, count), False)
+            memory = Memory(self.policy, self.action_space, batch.count)
+            actions, _, _ = self.policy.compute_actions(Batch(memory.previous | batch), memory.state, False)
             parts.append(spaces.clip(self.action_space, actions))
         return concatenate(parts)
 
-    def _step(self, obs: Tree, reward: float | None, action: Any) -> Tree:
-        batch = Batch(obs=obs)
-        if self._state:
-            batch.update(self._previous_step(reward, action))
-        actions, state, _ = self.policy.compute_actions(batch, self._state, False)
-        self._state, self._actions = tuple(state), spaces.clip(self.action_space, actions)
-        return self._actions
-
-    def _previous_step(self, reward: float | None, action: Any) -> Batch:
-        first = self._actions is None
-        if self.needs_reward and reward is None and not first:
+    def _batch(self, obs: Any, reward: float | None, action: Any) -> Batch:
+        batch = Batch(self._memory.previous, obs=self._inputs.one(obs))
+        if not self.has_memory:
+            return batch
+        is_first = batch["is_first"][0]
+        if self.needs_reward and reward is None and not is_first:
             raise OfflineRLError("This policy reads the previous reward. Call it as policy(obs, reward).")
         if self.needs_reward and not np.isfinite(reward or 0.0):
             raise OfflineRLError(f"The previous reward is {reward}, and the policy needs a finite number.")
-        taken = self._actions if action is None else spaces.stack(self.action_space, [action])
-        return Batch(
-            prev_actions=spaces.zeros(self.action_space, 1) if first else taken,
-            prev_rewards=np.array([reward or 0.0], np.float32),
-            is_first=np.array([first]),
-        )
+        batch["prev_rewards"] = np.array([reward or 0.0], np.float32)
+        if action is not None and not is_first:
+            batch["prev_actions"] = spaces.stack(self.action_space, [self._answers.coded(action)])
+        return batch

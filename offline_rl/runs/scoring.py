@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from offline_rl.acting.evaluation import Evaluation, GroupEvaluation, score
+from offline_rl.acting.vector_env import make_vector_env
 from offline_rl.acting.video import check_video_path, filming
 from offline_rl.core.environments import EnvLike, make_env
 from offline_rl.core.errors import OfflineRLError, suggests_keywords, warn
@@ -51,7 +52,7 @@ def evaluate(
     with contextlib.closing(make_env(env, render=video is not None)) as made:
         policy = run.load_policy(checkpoint).for_env(made)  # second, as a module that --env has imported is trusted
         with contextlib.nullcontext(made) if video is None else filming(made, video) as played:
-            return score(played, policy, range(seed, seed + episodes), progress)
+            return score(make_vector_env(env, first=played), policy, range(seed, seed + episodes), progress)
 
 
 def _is_finished(folder: Path) -> bool:

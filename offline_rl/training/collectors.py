@@ -1,4 +1,4 @@
-"""Collecting in this process, in workers, or in a team of learners, behind one interface."""
+"""Collecting in this process, in workers, or in several learners, behind one interface."""
 
 import functools
 from collections.abc import Callable

@@ -118,7 +118,7 @@ def test_memory_and_chunks_are_judged_as_they_are_deployed(name, options):
     policy, deployed = run.load_policy(), []
     for episode in data:
         policy.reset()
-        deployed += [policy.act(obs) for obs in episode["obs"]]
+        deployed += [policy(obs) for obs in episode["obs"]]
     chosen = choices(run.load_model(), data)
     assert chosen.samples[: data.steps, 0] == pytest.approx(np.array(deployed), abs=1e-4) and chosen.memory is not None
     with pytest.raises(OfflineRLError, match="Only Discrete"):

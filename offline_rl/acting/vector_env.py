@@ -1,0 +1,100 @@
+"""The one interface through which collecting, recording and evaluating step environments."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import gymnasium
+import numpy as np
+from gymnasium.spaces import Space
+
+from offline_rl.core import spaces
+from offline_rl.core.batch import Tree, take
+from offline_rl.core.environments import EnvLike, make_env
+from offline_rl.core.errors import OfflineRLError
+
+
+class Step(NamedTuple):
+    """One row for each copy. Where an episode has ended, `new_obs` and `infos` are its last ones."""
+
+    new_obs: Tree
+    rewards: np.ndarray
+    terminateds: np.ndarray
+    truncateds: np.ndarray
+    infos: Sequence[dict[str, Any]]
+
+
+class VectorEnv(Protocol):
+    """Copies of an environment that step together. The spaces are those of one copy, and arrays are never reused."""
+
+    num_envs: int
+    observation_space: Space
+    action_space: Space
+    has_time_limit: bool
+
+    def reset(self, seeds: Sequence[int]) -> Tree:
+        """Start an episode from each seed, and give the observations. Copies beyond the seeds may be left out."""
+
+    def step(self, actions: Tree, active: np.ndarray) -> Step:
+        """A copy that is not `active` need not move. Its row has a reward of 0 and neither flag."""
+
+    def restart(self, ended: np.ndarray) -> Tree | None:
+        """Begin the next episode of the copies that have `ended`, and give all copies' observations.
+
+        None means that they spend their next step on resetting, as in Gymnasium's next-step mode.
+        """
+
+    def single_obs(self, copy: int) -> Any:
+        """A copy's latest observation, as a plain environment gives it."""
+
+    def close(self) -> None: ...
+
+
+class Copies:
+    """Plain environments, stepped in turn. Gymnasium's `SyncVectorEnv` is slower, and cannot leave a copy out."""
+
+    def __init__(self, envs: Sequence[gymnasium.Env]) -> None:
+        self.envs, self.num_envs, first = envs, len(envs), envs[0]
+        self.observation_space, self.action_space = first.observation_space, first.action_space
+        self.has_time_limit = first.spec is not None and first.spec.max_episode_steps is not None
+        self._obs: Sequence[Any] = ()
+
+    def reset(self, seeds: Sequence[int]) -> Tree:
+        return self._stacked([env.reset(seed=seed)[0] for env, seed in zip(self.envs, seeds)])
+
+    def step(self, actions: Tree, active: np.ndarray) -> Step:
+        results = [
+            self.envs[i].step(take(actions, i)) if is_active else (self._obs[i], 0.0, False, False, {})
+            for i, is_active in enumerate(active.tolist())
+        ]
+        obs, rewards, terminateds, truncateds, infos = zip(*results)
+        flags = np.fromiter(map(bool, terminateds), bool), np.fromiter(map(bool, truncateds), bool)
+        return Step(self._stacked(obs), np.fromiter(map(float, rewards), float), *flags, infos)
+
+    def restart(self, ended: np.ndarray) -> Tree:
+        return self._stacked([env.reset()[0] if ends else obs for env, obs, ends in zip(self.envs, self._obs, ended)])
+
+    def single_obs(self, copy: int) -> Any:
+        return self._obs[copy]
+
+    def close(self) -> None:
+        for env in self.envs:
+            env.close()
+
+    def _stacked(self, obs: Sequence[Any]) -> Tree:
+        self._obs = obs
+        try:
+            return spaces.stack(self.observation_space, obs)
+        except (ValueError, LookupError, TypeError) as error:
+            raise OfflineRLError(
+                f"The environment gave an observation that does not fit its space {self.observation_space}: {error}"
+            ) from None
+
+
+def make_vector_env(env: EnvLike, count: int = 1, first: gymnasium.Env | None = None) -> VectorEnv:
+    """`count` copies of `env`. The caller may have made the `first` already, to look at it or to wrap it."""
+    with contextlib.ExitStack() as on_failure:
+        envs = [on_failure.enter_context(make_env(env) if first is None else first)]
+        envs += [on_failure.enter_context(make_env(env)) for _ in range(count - 1)]
+        on_failure.pop_all()
+    return Copies(envs)
