@@ -13,7 +13,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 
 import offline_rl
 from offline_rl import DataError, OfflineRLWarning
-from offline_rl.data.formats.limited import nested
+from offline_rl.data.decoding.fragments import nested
 from tests.envs import Spaces
 from tests.helpers import assert_same, cli_json, refused
 
