@@ -26,6 +26,8 @@ from .models.model import Model as Model
 from .models.model import ModelOutput as ModelOutput
 from .models.recurrent import RecurrentNetwork as RecurrentNetwork
 from .readers.reader import Reader as Reader
+from .readers.steps import BatchShape as BatchShape
+from .readers.steps import Window as Window
 from .recording import record as record
 from .reporting.page import report as report
 from .runs.group import RunGroup as RunGroup

@@ -13,16 +13,16 @@ from offline_rl.data.dataset import Dataset
 from offline_rl.data.demos.gathering import gather, unbroken
 from offline_rl.data.demos.spool import Spool
 from offline_rl.data.loading import Sources
-from offline_rl.readers.steps import BatchShape, Steps, episodic_steps, sequence_starts
+from offline_rl.readers.steps import BatchShape, Steps, Transform, episodic_steps, sequence_starts
 
 
 class Reader:
     """Draws batches of one size for ever, every step equally likely, whichever file or episode holds it.
 
-    `source` is a dataset, a path, or a list of those. `prepare` may add columns to whole episodes,
-    and `columns` limits what the batches hold. Without
-    a `seed`, one is drawn from torch's generator, which a run seeds differently in each process. Data over the memory
-    limit is held one random pool at a time, each for as many draws as it has rows.
+    `source` is a dataset, a path, or a list of those. `prepare` may add columns to whole episodes, once, and
+    `columns` limits what the batches hold. `transform` changes each `Window` as it is drawn. Without a `seed`, one is
+    drawn from torch's generator, which a run seeds differently in each process. Data over the memory limit is held
+    one random pool at a time, each for as many draws as it has rows.
     """
 
     def __init__(
@@ -35,11 +35,12 @@ class Reader:
         shape: BatchShape | None = None,
         columns: Sequence[str] | None = None,
         prepare: Callable[[Dataset], Dataset] | None = None,
+        transform: Transform | None = None,
     ) -> None:
         self.demos, self.shape, self.columns = gather(source), shape or BatchShape(), columns
         self.rows_per_batch, self.device = self.shape.rows_for(batch_size), torch.device(device)
         self.seed = int(torch.randint(2**31, ())) if seed is None else seed
-        self.prepare = prepare
+        self.prepare, self.transform = prepare, transform
         self.rng = np.random.default_rng(self.seed)
         self._pools = self._endless_pools()
         self._held: tuple[Steps, np.ndarray] | None = None
@@ -57,13 +58,14 @@ class Reader:
         assert self._held
         steps, starts = self._held
         self.draws_left -= rows
-        return steps.batch(starts[self.rng.integers(len(starts), size=rows)], self.shape)
+        return steps.read(starts[self.rng.integers(len(starts), size=rows)], self.shape, self.transform, self.rng)
 
     def sweep(self) -> Iterator[Batch]:
-        """Every step exactly once, in order."""
+        """Every step exactly once, in order. A transform gets the same random numbers in every sweep."""
+        rng = np.random.default_rng([self.seed, 2])
         for steps, starts in map(self._on_device, self._pass(None)):
             for start in range(0, len(starts), self.rows_per_batch):
-                yield steps.batch(starts[start : start + self.rows_per_batch], self.shape)
+                yield steps.read(starts[start : start + self.rows_per_batch], self.shape, self.transform, rng)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -96,7 +98,8 @@ class Reader:
 
     def _pass(self, rng: np.random.Generator | None) -> Iterator[Dataset]:
         if isinstance(self.demos, Spool):
-            return self.demos.pools(rng, whole_episodes=bool(self.shape.seq_len or self.shape.chunk or self.prepare))
+            whole = self.shape.seq_len or self.shape.chunk or self.prepare or self.transform
+            return self.demos.pools(rng, whole_episodes=bool(whole))
         return iter([self.demos])
 
     def _on_device(self, dataset: Dataset) -> tuple[Steps, np.ndarray]:

@@ -7,7 +7,7 @@ import torch
 
 from offline_rl.core.batch import Batch, tree_map
 from offline_rl.readers.priorities import Priorities
-from offline_rl.readers.steps import NO_ROW, BatchShape, Steps
+from offline_rl.readers.steps import NO_ROW, BatchShape, Steps, Transform
 from offline_rl.readers.tensors import send, to_numpy, to_tensors
 
 
@@ -28,8 +28,9 @@ class ReplayBuffer:
         alpha: float = 0.0,
         beta: float = 0.4,
         eps: float = 1e-6,
+        transform: Transform | None = None,
     ) -> None:
-        self.capacity, self.shape, self.device = capacity, shape, device
+        self.capacity, self.shape, self.device, self.transform = capacity, shape, device, transform
         self.alpha, self.beta, self.eps = alpha, beta, eps
         self.rng = np.random.default_rng(seed)
         self.priorities = Priorities(capacity) if alpha or shape.seq_len else None
@@ -63,9 +64,7 @@ class ReplayBuffer:
 
     def _write(self, rows: np.ndarray, columns: Batch) -> None:
         steps = self.steps
-        orphans = steps.next_row[rows]
-        steps.previous_row[orphans[orphans != NO_ROW]] = NO_ROW
-        steps.next_row[rows] = steps.previous_row[rows] = NO_ROW
+        steps.unlink(rows)
         steps.rewards[rows], steps.terminateds[rows] = columns["rewards"], columns["terminateds"]
         index = send(torch.from_numpy(rows), steps.home)
 
@@ -97,7 +96,7 @@ class ReplayBuffer:
         return self.batch(rows, weights), rows
 
     def batch(self, rows: np.ndarray, weights: np.ndarray) -> Batch:
-        batch = self.steps.batch(rows, self.shape)
+        batch = self.steps.read(rows, self.shape, self.transform, self.rng)
         batch["weights"] = to_tensors(weights[:, None] if self.shape.seq_len else weights, self.device)
         return batch
 

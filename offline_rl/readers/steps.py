@@ -1,13 +1,16 @@
-"""Stored steps, and the shapes in which learners read them: transitions, windows and sequences."""
+"""Stored steps, and the shapes in which learners read them: transitions, chunks and sequences, perhaps transformed."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from offline_rl.core.batch import Batch, tree_map
+from offline_rl.core.batch import Batch, named_leaves, tree_map
+from offline_rl.core.errors import OfflineRLError
 from offline_rl.core.returns import n_step
-from offline_rl.readers.tensors import gather, home_for, to_tensors
+from offline_rl.readers.tensors import gather, home_for, to_numpy, to_tensors
 
 NO_ROW = -1
 
@@ -25,11 +28,46 @@ class BatchShape:
     gamma: float = 1.0
     history: int = 1
     chunk: int = 0
-    """Windows: add `past_obs`, `[B, history - 1]` with the newest first, and `future_actions`, `[B, chunk - 1]`."""
+    """Add `past_obs`, `[B, history - 1]` with the newest first, and `future_actions`, `[B, chunk - 1]`."""
 
     def rows_for(self, steps: int) -> int:
         """How many rows a batch of about `steps` steps has."""
         return max(1, steps // self.seq_len) if self.seq_len else steps
+
+
+@dataclass(frozen=True)
+class Window:
+    """The consecutive steps around each drawn one that a batch is about to be made of, before n-step sums."""
+
+    steps: Batch
+    """`[B, T]`, on the learner's device. A copy, whose `mask` is 0 beyond the ends of the episode."""
+    start: int
+    """The place of the drawn step on the axis T. Those before it are a burn-in or a history."""
+    rng: np.random.Generator
+    """Seeded by the run and saved with it."""
+    _store: "Steps"
+    _rows: np.ndarray
+
+    @functools.cached_property
+    def _episodes(self) -> tuple[np.ndarray, np.ndarray]:
+        return self._store.episodes_of(self._rows)
+
+    def steps_left(self) -> np.ndarray:
+        """`[B]`: how many stored steps follow the drawn one in its episode."""
+        episodes, places = self._episodes
+        return np.array([len(episode) for episode in episodes]) - 1 - places
+
+    def ahead(self, offsets: np.ndarray | int) -> Batch:
+        """`[B]`: the step that many after the drawn one, as it is stored, or the last one of its episode."""
+        if np.min(offsets) < 0:
+            raise OfflineRLError("Window.ahead takes offsets of 0 or more.")
+        episodes, places = self._episodes
+        rows = [episode[min(place, len(episode) - 1)] for episode, place in zip(episodes, (places + offsets).tolist())]
+        return self._store.take(self._store.columns, np.array(rows))
+
+
+Transform = Callable[[Window], Batch]
+"""Gives the window's steps with other or further columns."""
 
 
 class Steps:
@@ -38,33 +76,80 @@ class Steps:
     Because of the links, an episode's rows need not be adjacent, and no window ever crosses its end.
     """
 
-    def __init__(self, columns: Batch, device: torch.device) -> None:
-        count = columns.count
-        self.device, self.home = device, home_for(columns, device)
+    def __init__(self, columns: Batch, device: torch.device, home: torch.device | None = None) -> None:
+        count, on_host = columns.count, to_numpy(columns.select("rewards", "terminateds", "has_new_obs"))
+        self.device, self.home = device, home or home_for(columns, device)
         self.columns: Batch = to_tensors(columns, self.home)
         self.next_row = np.full(count, NO_ROW)
         self.previous_row = np.full(count, NO_ROW)
-        self.rewards = np.array(columns.get("rewards", np.zeros(count)), np.float32)
-        self.terminateds = np.array(columns.get("terminateds", np.zeros(count)), bool)
-        # False where neither a next observation nor a termination settles the step's target.
-        self.has_target = np.array(columns.get("has_new_obs", np.ones(count)), bool) | self.terminateds
+        self.rewards = np.array(on_host.get("rewards", np.zeros(count)), np.float32)
+        self.terminateds = np.array(on_host.get("terminateds", np.zeros(count)), bool)
+        # False where neither a next observation nor a termination gives the step's target.
+        self.has_target = np.array(on_host.get("has_new_obs", np.ones(count)), bool) | self.terminateds
+        self._episodes: np.ndarray | None = None
 
     def link(self, rows: np.ndarray, next_rows: np.ndarray) -> None:
         self.next_row[rows] = next_rows
         self.previous_row[next_rows] = rows
 
+    def unlink(self, rows: np.ndarray) -> None:
+        """Forget the oldest rows, which are about to be written over."""
+        orphans = self.next_row[rows]
+        self.previous_row[orphans[orphans != NO_ROW]] = NO_ROW
+        self.next_row[rows] = self.previous_row[rows] = NO_ROW
+        if self._episodes is not None:
+            self._episodes[rows] = None
+
+    def episodes_of(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each row, the list of its episode's rows, and its place in that list. Each link is followed once."""
+        if self._episodes is None:
+            self._episodes, self._places = np.full(len(self.next_row), None), np.zeros_like(self.next_row)
+        for row in rows.tolist():
+            while self._episodes[row] is None and self.previous_row[row] != NO_ROW:
+                row = int(self.previous_row[row])
+            episode = self._episodes[row] or []
+            row = int(self.next_row[episode[-1]]) if episode else row
+            while row != NO_ROW:
+                self._episodes[row], self._places[row] = episode, len(episode)
+                episode.append(row)
+                row = int(self.next_row[row])
+        return self._episodes[rows], self._places[rows]
+
+    def read(self, rows: np.ndarray, shape: BatchShape, transform: Transform | None, rng: np.random.Generator) -> Batch:
+        """`batch`, after any transform. Its windows become a small store of their own, and are read from that."""
+        if transform is None:
+            return self.batch(rows, shape)
+        start = shape.burn_in + 1 if shape.seq_len else shape.history - 1  # a sequence needs the action before it too
+        before = _follow(self.previous_row, rows, start + 1)[:0:-1]
+        after = _follow(self.next_row, rows, shape.seq_len or max(shape.n_step, shape.chunk, 1))
+        window = np.concatenate([before, after]).T
+        real = window != NO_ROW
+        stored = np.where(real, window, rows[:, None])
+        steps = self.take(self.columns, stored)
+        steps["mask"] = to_tensors(real.astype(np.float32), self.device)
+        steps = _checked(transform(Window(steps, start, rng, self, rows)), window.shape, self.columns, self.device)
+        if "terminateds" in steps and "has_new_obs" in self.columns:  # a last step without new_obs stays terminal
+            logged = self.take(self.columns.select("terminateds", "has_new_obs"), stored)
+            steps["terminateds"] = steps["terminateds"] | (logged["terminateds"] & ~logged["has_new_obs"])
+        small = Steps(tree_map(lambda x: x.reshape(window.size, *x.shape[2:]), steps), self.device, self.device)
+        places = np.arange(window.size).reshape(window.shape)
+        goes_on = real[:, :-1] & real[:, 1:]
+        goes_on[:, start:] &= ~small.terminateds[places[:, start:-1]]
+        small.link(places[:, :-1][goes_on], places[:, 1:][goes_on])
+        return small.batch(places[:, start], shape)
+
     def batch(self, rows: np.ndarray, shape: BatchShape) -> Batch:
         """One transition, or one sequence, from each of `rows`."""
         if shape.seq_len:
             return self._sequences(rows, shape)
-        batch = self._transitions(rows, shape) if shape.n_step else self._rows(self.columns, rows)
+        batch = self._transitions(rows, shape) if shape.n_step else self.take(self.columns, rows)
         if shape.chunk:
             past, future = (
                 _follow_to_edge(self.previous_row, rows, shape.history),
                 _follow_to_edge(self.next_row, rows, shape.chunk),
             )
-            batch["past_obs"] = self._rows(self.columns.select("obs"), past[:, 1:])["obs"]
-            batch["future_actions"] = self._rows(self.columns.select("actions"), future[:, 1:])["actions"]
+            batch["past_obs"] = self.take(self.columns.select("obs"), past[:, 1:])["obs"]
+            batch["future_actions"] = self.take(self.columns.select("actions"), future[:, 1:])["actions"]
         return batch
 
     def _transitions(self, rows: np.ndarray, shape: BatchShape) -> Batch:
@@ -72,9 +157,9 @@ class Steps:
         targets, lengths = self._n_step(window, shape.gamma)
         last = window[lengths - 1, np.arange(len(rows))]
         ends = self.columns.select("new_obs", "terminateds", "truncateds")
-        return Batch(**self._rows(self.columns.without("rewards", *ends), rows), **self._rows(ends, last), **targets)
+        return Batch(**self.take(self.columns.without("rewards", *ends), rows), **self.take(ends, last), **targets)
 
-    def _rows(self, columns: Batch, rows: np.ndarray) -> Batch:
+    def take(self, columns: Batch, rows: np.ndarray) -> Batch:
         picked = gather(columns, rows, self.home)
         return picked if self.home == self.device else to_tensors(picked, self.device)
 
@@ -102,11 +187,11 @@ class Steps:
         """The rows of `window`, with a mask. Padding repeats a real row, so that it is valid input."""
         real = window != NO_ROW
         rows = np.where(real, window, filler[:, None])
-        batch = self._rows(self.columns, rows)
+        batch = self.take(self.columns, rows)
         batch["mask"] = to_tensors(real.astype(np.float32), self.device)
         if "prev_actions" not in batch:
             previous = self.previous_row[rows]
-            before = self._rows(self.columns.select("actions", "rewards"), np.maximum(previous, 0))
+            before = self.take(self.columns.select("actions", "rewards"), np.maximum(previous, 0))
             batch.update({f"prev_{name}": column for name, column in before.items()})
             batch["is_first"] = to_tensors(previous == NO_ROW, self.device)
         return batch
@@ -115,6 +200,21 @@ class Steps:
         usable = (window != NO_ROW) & self.has_target[window]
         rewards, lengths, discounts = n_step(self.rewards[window], self.terminateds[window], usable, gamma)
         return to_tensors(Batch(rewards=rewards, discounts=discounts), self.device), lengths
+
+
+def _checked(steps: Batch, shape: tuple[int, ...], stored: Batch, device: torch.device) -> Batch:
+    """What a transform gave, with the types that losses expect of the columns that it may have computed."""
+    if not isinstance(steps, dict) or not stored.keys() <= steps.keys():
+        raise OfflineRLError(f"A batch transform must return the window's steps, with the columns {sorted(stored)}.")
+    for name, leaf in named_leaves(steps):
+        if tuple(np.shape(leaf)[:2]) != shape:
+            raise OfflineRLError(
+                f"A batch transform gave '{name}' the shape {list(np.shape(leaf))}, where the window is {list(shape)}."
+            )
+    steps = to_tensors(Batch(steps).without("mask"), device)
+    types = {"rewards": torch.float32, "terminateds": torch.bool}
+    steps.update({name: column.to(types[name]) for name, column in steps.select(*types).items()})
+    return steps
 
 
 def episodic_steps(columns: Batch, starts: np.ndarray, device: torch.device) -> Steps:
