@@ -1,5 +1,6 @@
 """The commands that run policies."""
 
+import json
 import logging
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ from offline_rl.cli.estimates import ope
 from offline_rl.cli.results import trust_flag
 from offline_rl.cli.shell import Result, command, number, show_totals, table
 from offline_rl.core.progress import progress_bar, show_row
+from offline_rl.data.read_options import OPTIONS
 
 _MEASURES = {
     "evaluation/return_mean": "the highest evaluated return",
@@ -77,7 +79,17 @@ def _summary(run: "offline_rl.Run", name: str) -> Result:
     return summary | {"best": best, "last": rows[-1], "demos_return_mean": run.settings.get("demos_return_mean")}
 
 
+def _needs_no_out(context: click.Context, parameter: click.Parameter, explain: bool) -> bool:
+    context.default_map = {"out": ""} if explain else None
+    return explain
+
+
 def _show_run(result: Result) -> None:
+    if "recipe" in result:
+        click.echo(f"Recipe: {result['recipe']}")
+        for key, each in result["options"].items():
+            click.echo(f"  {key} = {json.dumps(each['value'])}  # {each['reason']}")
+        return
     if "runs" in result:
         for each in result["runs"]:
             _show_run(each)
@@ -117,6 +129,14 @@ def _show_run(result: Result) -> None:
 )
 @flags.ray
 @click.option("--compile", is_flag=True, help="Compile the update step. It takes a while once, and is cached.")
+@click.option("--recipe", metavar="NAME", help="Take this recipe instead of choosing one. none is the plain algorithm.")
+@click.option(
+    "--explain",
+    is_flag=True,
+    is_eager=True,
+    callback=_needs_no_out,
+    help="Train nothing. Print the recipe, and each option that it sets, with the reason.",
+)
 @click.option("--config", metavar="FILE.toml", help="Read options from a file.")
 @click.option(
     "--set", "assignments", metavar="KEY=VALUE", multiple=True, help="Set an option, over --config. The value is TOML."
@@ -132,7 +152,7 @@ def train(
     """Train a policy.
 
     ALGO is ppo, a3c, ddpg, td3, sac or dqn, which learn in --env; bc, flow, marwil, td3bc, iql or cql, which learn from
-    --demos alone; or module:name of your own policy class.
+    --demos alone; or module:name of your own algorithm or policy class.
 
     \b
     Examples:
@@ -154,10 +174,10 @@ def train(
     options = dotted(from_file) | assigned
     reading = flags.given({name: arguments.pop(name) for name in flags.READING})
     if reading and not demos:
-        raise click.UsageError(
-            "--map, --policy, --action-units, --horizon, --episode-per-file and --limit are for --demos."
-        )
+        raise click.UsageError(f"{OPTIONS[next(iter(reading))].usage.split()[0]} is for --demos.")
     sources = [offline_rl.stream(path, **reading) for path in demos] or None
+    if arguments.pop("explain"):
+        return offline_rl.train(algo, demos=sources, options=options, explain=True, **arguments)
     if not Replicas.from_environment().leads:  # under torchrun, one process speaks for all
         logging.getLogger("offline_rl").setLevel(logging.WARNING)
         offline_rl.train(algo, demos=sources, options=options, **arguments)

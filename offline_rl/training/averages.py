@@ -24,9 +24,9 @@ class Averages:
             self._pending[name].append(value)
         self._added += 1
         if self._added % 100 == 0:  # more small tensors than this, kept alive, fragment the heap
-            self.settle()
+            self.flush()
 
-    def settle(self) -> None:
+    def flush(self) -> None:
         """Read what has been added, and stop the run if a loss is not finite."""
         pending, self._pending = self._pending, collections.defaultdict(list)
         for name, values in pending.items():
@@ -38,7 +38,7 @@ class Averages:
                 )
             except (TypeError, ValueError):
                 raise OfflineRLError(f"The metric '{name}' must be a number, not {values[0]!r}.") from None
-            # In order, so that a sum does not depend on when it was settled.
+            # In order, so that a sum does not depend on when it was flushed.
             self._sums[name] = float(np.append(self._sums[name], numbers).cumsum()[-1])
             self._counts[name] += numbers.size
         broken = [
@@ -52,14 +52,14 @@ class Averages:
 
     def take(self) -> dict[str, float]:
         """The means since the last call."""
-        self.settle()
+        self.flush()
         means = {name: total / self._counts[name] for name, total in self._sums.items()}
         self._sums.clear()
         self._counts.clear()
         return means
 
     def state_dict(self) -> dict[str, Any]:
-        self.settle()
+        self.flush()
         return {"sums": dict(self._sums), "counts": dict(self._counts)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -22,7 +22,6 @@ from offline_rl.core.options import dotted
 from offline_rl.core.seeding import derive_seed
 from offline_rl.data.demos.gathering import Demos, check_legal, check_rewards_have_targets, is_taken_as_is
 from offline_rl.data.demos.spool import Spool
-from offline_rl.data.loading import Sources
 from offline_rl.data.read_options import NO_ACTIONS
 from offline_rl.learning.replicas import ALONE, Replicas
 from offline_rl.models.config import ModelConfig
@@ -30,36 +29,12 @@ from offline_rl.readers.demonstrations import Demonstrations, sample
 from offline_rl.readers.nearest import NearestReward
 from offline_rl.runs.run import Run
 from offline_rl.training import hardware, rewards, teacher
+from offline_rl.training.request import Request
 from offline_rl.training.transfer import inherited_options
 from offline_rl.workers.pool import worker_count
 
 _OF_SEEING = ("obs_keys", "action_mask_key", "remove_spikes")
 _OF_NEW_RUNS = {"model.wrap_angles": True, "model.remove_spikes": True}
-
-
-@dataclass(frozen=True)
-class Request:
-    """A run as the user asked for it. None stands for what was left out."""
-
-    algorithm: str
-    steps: int
-    env: str | None
-    env_args: Mapping[str, Any] | None
-    demos: Sources | None
-    seed: int | None
-    device: str
-    init: Run | None
-    workers: int | None
-    ray: str | None
-    options: Mapping[str, Any]
-    """By dotted key."""
-    compile: bool
-    spaces: tuple[Space, Space] | None = None
-    """Those to take where there is no environment, if not the data's."""
-    names: Names | None = None
-    """Those to align the data to, if not the ones of `init`."""
-    reads_for_env: bool = True
-    """Whether files are read for the environment, whose spaces and time limit settle what they leave open."""
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from offline_rl.readers.demo_sources import readings
 from offline_rl.runs.group import RunGroup
 from offline_rl.runs.run import Run, is_run
 from offline_rl.training.hardware import usable_cores
-from offline_rl.training.trainer import Trainer, with_names
+from offline_rl.training.trainer import Trainer
 from offline_rl.workers.pool import WorkerPool
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,6 @@ log = logging.getLogger(__name__)
 def train_seeds(train_one: Callable[[dict[str, Any]], Run], seeds: list[int], arguments: dict[str, Any]) -> RunGroup:
     group = RunGroup(arguments["out"], arguments["trust"])
     _check(group, seeds, arguments)
-    arguments = arguments | with_names(*(arguments[key] for key in ("algorithm", "env", "options")))
     if arguments["resume"] and group.runs and not all(is_run(group.folder(seed)) for seed in seeds):
         arguments = arguments | _as_begun(group.runs[0], arguments)
     starts = RunGroup(arguments["init"] or group.path)
@@ -74,8 +73,8 @@ def _as_begun(first: Run, arguments: dict[str, Any]) -> dict[str, Any]:
     first.check_trust(named_by_user=[arguments["algorithm"], arguments["env"], *arguments["options"].values()])
     demos = next(readings(None, saved)) if arguments["demos"] is None else arguments["demos"]
     init = saved.get("init", "").removesuffix(f"/{first.path.name}") or None  # a group's member stands for the group
-    left_out = {"env": saved.get("env"), "workers": saved["workers"], "init": init}
-    options = dotted(first.options) | dotted(arguments["options"] or {})
+    left_out = {"env": saved.get("env"), "workers": saved["workers"], "init": init, "recipe": saved.get("recipe")}
+    options = dotted(first.options) | arguments["options"]
     return {key: value for key, value in left_out.items() if arguments[key] is None} | {
         "env_args": saved.get("env_args", {}) | dict(arguments["env_args"] or {}),
         "demos": demos,

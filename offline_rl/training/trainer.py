@@ -4,22 +4,17 @@ import contextlib
 import logging
 import signal
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import gymnasium
-
 from offline_rl.core import files, imports, private, seeding
-from offline_rl.core.environments import EnvLike
 from offline_rl.core.errors import OfflineRLError, suggests_keywords
-from offline_rl.core.options import dotted
 from offline_rl.core.schedules import crosses
-from offline_rl.data.loading import Sources
 from offline_rl.learning.replicas import Replicas
 from offline_rl.runs.run import Row, Run, is_run
 from offline_rl.runs.sample import sample_of
-from offline_rl.runs.trust import model_names
 from offline_rl.runs.writer import (
     STATE,
     RunWriter,
@@ -34,96 +29,49 @@ from offline_rl.training.evaluating import Evaluator, evaluation_envs, warn_of_d
 from offline_rl.training.hardware import current_device, tuned_cpu
 from offline_rl.training.loops import make_loop
 from offline_rl.training.loops.base import Loop
-from offline_rl.training.plan import Request
-from offline_rl.training.resuming import plan_from_the_start, plan_the_rest, request_names
+from offline_rl.training.plan import Plan
+from offline_rl.training.request import Arguments, Request
+from offline_rl.training.resuming import plan_from_the_start, plan_the_rest
 from offline_rl.training.signals import HeldSignals
 
 log = logging.getLogger(__name__)
 
 
-class Trainer:
+@dataclass(eq=False, repr=False)
+class Trainer(Arguments):
     """A run as a generator of metric rows: `for row in Trainer(...)`. Leaving the loop stops the run there,
     and a further loop goes on with it.
 
-    `algorithm` is a built-in one's name, or a policy class. `steps` counts steps in the environment, or updates
-    for the algorithms that need none. `options` has dotted or nested keys; see `docs/options.md`. `seed` is 0 unless
-    given. `ray` is the address of a cluster for the `workers`. `resume` continues the run in `out` up to `steps` in
-    total, and takes from it whatever is left out. `trust` lets someone else's run, in `init` or `out`, import the
-    Python that it names. `progress` is called with the number of steps just made.
+    `algorithm` is a built-in one's name, a subclass of `Algorithm`, or a policy class. `steps` counts steps in the
+    environment, or updates for the algorithms that need none. `recipe` names the defaults to take, where they are
+    otherwise chosen for the task, and `options` overrides them by dotted or nested keys; see `docs/options.md`.
+    `seed` is 0 unless given. `ray` is the address of a cluster for the `workers`. `resume` continues the run in `out`
+    up to `steps` in total, and takes from it whatever is left out. `trust` lets someone else's run, in `init` or `out`,
+    import the Python that it names. `progress` is called with the number of steps just made.
     """
 
-    @suggests_keywords
-    def __init__(
-        self,
-        algorithm: str | type,
-        *,
-        steps: int,
-        out: str | Path,
-        env: EnvLike | None = None,
-        env_args: Mapping[str, Any] | None = None,
-        demos: Sources | None = None,
-        seed: int | None = None,
-        device: str = "auto",
-        init: str | Path | Run | None = None,
-        workers: int | None = None,
-        ray: str | None = None,
-        options: Mapping[str, Any] | None = None,
-        compile: bool = False,
-        tensorboard: bool = False,
-        resume: bool = False,
-        overwrite: bool = False,
-        trust: bool = False,
-        progress: Callable[[int], None] | None = None,
-    ) -> None:
+    def __post_init__(self) -> None:
         imports.refuse_while_importing("train")
-        files.refuse_uri(out)
-        self._out, self._progress, self._replicas = (
-            Path(out).expanduser().resolve(),
-            progress,
-            Replicas.from_environment(),
-        )
-        self._resume, self._overwrite, self._tensorboard, self._trust = resume, overwrite, tensorboard, trust
+        files.refuse_uri(self.out)
+        self._out, self._replicas = Path(self.out).expanduser().resolve(), Replicas.from_environment()
         self._check_out()
-        if tensorboard:
+        if self.tensorboard:
             summary_writer()
-        source = None if init is None else Run(init, trust)
-        if source and source.path.resolve() == self._out:
+        self._request = Request.of(self)
+        if self._request.init and self._request.init.path.resolve() == self._out:
             raise OfflineRLError(
                 "--init and --out name the same run, which would be lost. Use --resume, or another --out."
             )
-        named = with_names(algorithm, env, options)
-        self._request = Request(
-            steps=steps,
-            env_args=env_args,
-            demos=demos,
-            seed=seed,
-            device=str(device),
-            init=source,
-            workers=workers,
-            ray=ray,
-            compile=compile,
-            **named,
-        )
-        if source:
-            source.check_trust(model_names(source.options), request_names(self._request))
-        self._settle()
+        self._make_plan()
 
-    def _settle(self) -> None:
-        """Make the plan, for a resuming run from what the folder holds now."""
-        request = self._request
-        if self._resume and is_moving_in(self._out) and self._replicas.leads:
+    def _make_plan(self) -> None:
+        """For a resuming run, from what the folder holds now."""
+        if self.resume and is_moving_in(self._out) and self._replicas.leads:
             with files.sole_writer(self._out):
                 move_in(self._out)
-        self._state: dict[str, Any] | None = None
         self._planned_from = self._stamp()
-        if self._resume and is_run(self._out):
-            self._state = saved_state(self.run)
-            steps_done = self._state["loop"]["steps"] if self._state else None
-            self._plan, settings = plan_the_rest(self.run, steps_done, request, self._replicas)
-            settings["steps"] = max(request.steps, min(steps_done or 0, self.run.settings["steps"]))
-        else:
-            _refuse_secrets(request.options)
-            self._plan, settings = plan_from_the_start(request, self._replicas)
+        self._request.out, self._request.resume = self._out, self.resume
+        self._plan, settings, self._state = planned(self._request, self._replicas)
         self._config_text = config_text(settings, self._plan.config.as_dict())
 
     def _stamp(self) -> tuple[int, int] | None:
@@ -134,7 +82,7 @@ class Trainer:
     @property
     def run(self) -> Run:
         """The run folder, once the first row is out."""
-        return Run(self._out, self._trust)
+        return Run(self._out, self.trust)
 
     def __iter__(self) -> Iterator[Row]:
         replicas = self._replicas
@@ -145,8 +93,8 @@ class Trainer:
                 move_in(self._out)
             self._stack = stack
             self._writer: RunWriter | None = None
-            if self._resume and self._stamp() != self._planned_from:  # an earlier loop, or process, has gone further
-                self._settle()
+            if self.resume and self._stamp() != self._planned_from:  # an earlier loop, or process, has gone further
+                self._make_plan()
             plan = self._plan
             replicas.assemble(plan.device)
             if self._state and replicas.leads:
@@ -180,10 +128,10 @@ class Trainer:
             if plan.replicas.rank < len(state["random"]):
                 seeding.set_global_state(state["random"][plan.replicas.rank], plan.device)
             log.info("Resuming from step %s.", f"{loop.steps:,}")
-            if self._progress:
-                self._progress(loop.steps)
+            if self.progress:
+                self.progress(loop.steps)
             self._state, self._planned_from = None, None  # the state may hold a whole replay buffer
-        elif self._resume:
+        elif self.resume:
             log.info("Nothing has been saved in %s yet, so the run starts at the beginning.", self._out)
         return loop
 
@@ -212,11 +160,11 @@ class Trainer:
         try:
             loop.iterate()
         except OfflineRLError:
-            loop.averages.settle()  # an environment that fails on NaN actions is only the symptom
+            loop.averages.flush()  # an environment that fails on NaN actions is only the symptom
             raise
         loop.seconds += time.perf_counter() - loop.compile_seconds - started
-        if self._progress:
-            self._progress(loop.steps - before)
+        if self.progress:
+            self.progress(loop.steps - before)
 
     def _row(self, loop: Loop, evaluator: Evaluator | None) -> Row:
         clock = {"steps": loop.steps, "seconds": loop.seconds}
@@ -232,7 +180,7 @@ class Trainer:
         if self._replicas.leads:
             state = {"loop": loop.state_dict(), "random": random}
             (self._writer or self._open_writer()).save(loop.steps, loop.weights(), state, row, loop.frozen())
-        self._resume, self._overwrite = True, False  # for a further loop
+        self.resume, self.overwrite = True, False  # for a further loop
 
     def _open_writer(self) -> RunWriter:
         plan, sample = self._plan, None
@@ -240,18 +188,32 @@ class Trainer:
             earlier = plan.init.sample().get("ranges", {}) if plan.init else {}
             sample = sample_of(plan.demos.data, earlier)
         self._writer = RunWriter(
-            self._out, self._config_text, plan.spaces, plan.names, sample, self._state, self._tensorboard
+            self._out, self._config_text, plan.spaces, plan.names, sample, self._state, self.tensorboard
         )
         self._stack.callback(self._writer.close)
         return self._writer
 
     def _check_out(self) -> None:
-        if self._resume and self._overwrite:
+        if self.resume and self.overwrite:
             raise OfflineRLError("--resume keeps the run and --overwrite replaces it. Give only one.")
-        if not (self._resume or self._overwrite):
+        if not (self.resume or self.overwrite):
             files.refuse_existing(self._out, "Use --resume to continue it or --overwrite to replace it")
         elif not is_ours(self._out):
             files.refuse_existing(self._out, "It is not a run, so --resume and --overwrite leave it alone. Remove it")
+
+
+Trainer.__init__ = suggests_keywords(Trainer.__init__)  # type: ignore[method-assign, assignment]
+
+
+def planned(request: Request, replicas: Replicas) -> tuple[Plan, dict[str, Any], dict[str, Any] | None]:
+    """A plan, the settings to store, and the saved state from which a resuming run goes on."""
+    if not (request.resume and is_run(out := Path(request.out).expanduser())):
+        _refuse_secrets(request.options)
+        return *plan_from_the_start(request, replicas), None
+    state = saved_state(run := Run(out, request.trust))
+    steps_done = state["loop"]["steps"] if state else None
+    plan, settings = plan_the_rest(run, steps_done, request, replicas)
+    return plan, settings | {"steps": max(request.steps, min(steps_done or 0, run.settings["steps"]))}, state
 
 
 def _refuse_secrets(options: Mapping[str, Any]) -> None:
@@ -263,17 +225,3 @@ def _refuse_secrets(options: Mapping[str, Any]) -> None:
                 f"The option '{key}' is a secret by its name or its form, and would be written into config.toml. "
                 "Read it from an environment variable in your own code. If it is no secret, give it another name."
             )
-
-
-def with_names(algorithm: str | type, env: EnvLike | None, options: Mapping[str, Any] | None) -> dict[str, Any]:
-    """These arguments with `module:name` in place of classes and functions, as config.toml and workers need them."""
-    if isinstance(env, gymnasium.Env):
-        raise OfflineRLError("Give an environment's id, or a function that makes one, not an instance.")
-    given = dotted(options or {})
-    for key in given.keys() & {"model.custom_model", "model.pretrained_encoder"}:
-        given[key] = imports.name_of(given[key])
-    return {
-        "algorithm": imports.name_of(algorithm),
-        "env": None if env is None else imports.name_of(env),
-        "options": given,
-    }

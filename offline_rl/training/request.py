@@ -1,0 +1,82 @@
+"""The keywords of `train` and `Trainer`, and the request that a plan is made from."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import gymnasium
+
+from offline_rl.core import imports
+from offline_rl.core.environments import EnvLike
+from offline_rl.core.errors import OfflineRLError
+from offline_rl.core.names import Names
+from offline_rl.core.options import dotted
+from offline_rl.data.loading import Sources
+from offline_rl.runs.run import Run
+from offline_rl.runs.trust import model_names
+
+
+@dataclass(eq=False, repr=False)
+class Arguments:
+    """A run as the user asked for it. None stands for what was left out. `Trainer` explains each."""
+
+    algorithm: str | type
+    _: KW_ONLY
+    steps: int
+    out: str | Path
+    env: EnvLike | None = None
+    env_args: Mapping[str, Any] | None = None
+    demos: Sources | None = None
+    seed: int | None = None
+    device: str = "auto"
+    init: str | Path | Run | None = None
+    workers: int | None = None
+    ray: str | None = None
+    recipe: str | None = None
+    options: Mapping[str, Any] | None = None
+    compile: bool = False
+    tensorboard: bool = False
+    resume: bool = False
+    overwrite: bool = False
+    trust: bool = False
+    progress: Callable[[int], None] | None = None
+
+    def by_name(self) -> dict[str, Any]:
+        """With `module:name` in place of classes and functions, as config.toml and workers need them."""
+        if isinstance(self.env, gymnasium.Env):
+            raise OfflineRLError("Give an environment's id, or a function that makes one, not an instance.")
+        options = dotted(self.options or {})
+        for key in options.keys() & {"model.custom_model", "model.pretrained_encoder"}:
+            options[key] = imports.name_of(options[key])
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(Arguments)} | {
+            "algorithm": imports.name_of(self.algorithm),
+            "env": None if self.env is None else imports.name_of(self.env),
+            "device": str(self.device),
+            "options": options,
+        }
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Request(Arguments):
+    """The same by name, with dotted options and the run in `init` opened. A resuming run adds what it stored."""
+
+    algorithm: str
+    env: str | None
+    init: Run | None
+    options: Mapping[str, Any]
+    spaces: tuple[gymnasium.Space, gymnasium.Space] | None = None
+    """Those to take where there is no environment, if not the data's."""
+    names: Names | None = None
+    """Those to align the data to, if not the ones of `init`."""
+    reads_for_env: bool = True
+    """Whether files are read for the environment, whose spaces and time limit decide what they leave open."""
+
+    @classmethod
+    def of(cls, arguments: Arguments) -> Self:
+        init = None if arguments.init is None else Run(arguments.init, arguments.trust)
+        request = cls(**arguments.by_name() | {"init": init})
+        if init:
+            init.check_trust(model_names(init.options), [request.algorithm, request.env, *request.options.values()])
+        return request
