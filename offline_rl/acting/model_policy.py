@@ -16,6 +16,7 @@ from offline_rl.models.model import Model
 from offline_rl.models.recurrent import State
 from offline_rl.readers.tensors import to_numpy, to_tensors
 from offline_rl.tracing.acceleration import Accelerator
+from offline_rl.tracing.traceability import Traceability
 
 
 class ModelPolicy:
@@ -29,8 +30,8 @@ class ModelPolicy:
         self.rng = np.random.default_rng(seed)
         self._numpy_actor = NumpyActor(model) if NumpyActor.supports(model) else None
         self._accelerator = None
-        if model.has_traceable_networks and model.device.type == "cpu":
-            self._accelerator = Accelerator(model, promised=model.has_declared_networks, patience=patience)
+        if (kind := model.traceability) is not Traceability.NONE and model.device.type == "cpu":
+            self._accelerator = Accelerator(model, declared=kind is Traceability.DECLARED, patience=patience)
         self._chunk_actor = ChunkActor(model) if model.config.chunks.length else None
 
     def initial_state(self) -> Sequence[np.ndarray]:

@@ -13,6 +13,7 @@ from offline_rl.core.batch import Batch
 from offline_rl.models.heads import BoxHead, CategoricalHead, GaussianHead, SquashedHead
 from offline_rl.models.model import Model
 from offline_rl.tracing.acceleration import Accelerator
+from offline_rl.tracing.traceability import Traceability
 
 _ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "tanh": np.tanh,
@@ -33,7 +34,9 @@ class NumpyActor:
 
     @staticmethod
     def supports(model: Model) -> bool:
-        if model.config.chunks.length or not (model.has_builtin_networks or model.has_only_a_declared_encoder):
+        kind = model.traceability
+        has_declared_encoder = kind is Traceability.DECLARED and model.actor.memory is None and not model.is_rewired
+        if model.config.chunks.length or not (kind is Traceability.BUILT_IN or has_declared_encoder):
             return False
         obs, action, head = model.observation_space, model.action_space, model.head.parts[0]
         plain_box = (
@@ -56,8 +59,8 @@ class NumpyActor:
         self.model, self.input_angles, self.action_angles = model, standardize.angles, model.action_angles[0]
         self.shift, self.scale, self.limit = (_view(standardize.get_buffer(x)) for x in ("shift", "scale", "limit"))
         output = self.head.logits if isinstance(self.head, CategoricalHead) else self.head.mean
-        self.encoder = None if model.has_builtin_networks else model.actor.encoder
-        self.accelerator = Accelerator(model.actor.encoder, promised=True)
+        self.encoder = None if model.traceability is Traceability.BUILT_IN else model.actor.encoder
+        self.accelerator = Accelerator(model.actor.encoder, declared=True)
         ours = model.actor if self.encoder is None else model.actor.post
         layers: list[Any] = [*(layer for layer in ours.modules() if isinstance(layer, nn.Linear)), output]
         *self.hidden, self.output = [(_view(layer.weight).T, _view(layer.bias)) for layer in layers]

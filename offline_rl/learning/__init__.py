@@ -1,1 +1,1 @@
-"""One update: losses to gradients to optimizers, traced or compiled, alone or in a team of learners."""
+"""One update: losses to gradients to optimizers, traced or compiled, alone or on several replicas."""

@@ -11,10 +11,10 @@ from offline_rl.core.batch import Batch
 from offline_rl.core.errors import OfflineRLError, warn
 from offline_rl.core.schedules import value_at
 from offline_rl.data.demos.gathering import Demos
+from offline_rl.learning.fast_steps import FastStep, TracedStep, fastest_step, readers_of
 from offline_rl.learning.optimizers import CustomOptimizer, FlatAdam, Optimizer
 from offline_rl.learning.replicas import ALONE, Replicas
-from offline_rl.learning.step import Step, readers_of
-from offline_rl.tracing.acceleration import Accelerator
+from offline_rl.learning.step import Step
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class Update(NamedTuple):
 class Learner:
     """With `demos`, the algorithm's imitation term, if it has one, joins the policy's loss.
 
-    Without `hooks`, the model's own custom losses are left out. In a `team`, every member is given the same batches,
+    Without `hooks`, the model's own custom losses are left out. Each of several `replicas` is given the same batches,
     and computes the gradient of its share of their rows.
     """
 
@@ -62,16 +62,16 @@ class Learner:
         if self.imitation and demos is not None:
             self.reader = model.make_reader(demos, self.imitation.batch_size, seed)
         self._imitates = False
-        self.step = Step(algorithm, self.optimizers, self.imitation, hooks)
-        if replicas.size == 1:
-            self.step.accelerate(compile)
+        kind, parts = fastest_step(algorithm, hooks), (algorithm, self.optimizers, self.imitation, hooks)
+        self._could_be_faster = kind is not TracedStep and replicas.size == 1
+        self.step, self.accelerator = Step(*parts), None
+        # cuDNN's recurrent kernels have not been tried in a trace, and Inductor has none for an LSTM.
+        if issubclass(kind, FastStep) and replicas.size == 1 and (model.device.type == "cpu" or not model.is_recurrent):
+            self.step = kind(*parts, compile=compile and not model.is_recurrent)
+            self.accelerator = self.step.accelerator
         if compile and not (self.accelerator and self.accelerator.compile):
             warn("--compile has no effect under torchrun, with memory, or on networks that are not `traceable`.")
         self.advance(0)
-
-    @property
-    def accelerator(self) -> Accelerator | None:
-        return self.step.accelerator
 
     @property
     def compile_seconds(self) -> float:
@@ -99,19 +99,14 @@ class Learner:
         """Each optimizer's gradient, all at the same parameters."""
         frozen = tuple(sorted(self.algorithm.frozen_groups(self.steps, self.updates)))
         demos = self.reader.next() if self._imitates and "policy" in self.step.wanted(frozen) else Batch()
-        result = self.step(
-            (self.replicas.share(batch), self.replicas.share(demos)) if self.replicas.size > 1 else (batch, demos),
-            frozen,
-        )
-        if self.replicas.size > 1:
-            result["gradients"] = {name: self.replicas.average(x) for name, x in result["gradients"].items()}
-            if "td_errors" in result:
-                result["td_errors"] = self.replicas.join(result["td_errors"], batch.count)
-        elif self.updates == _LONG_RUN and self.step.waits_for_a_promise:
+        result = self.step((self.replicas.share(batch), self.replicas.share(demos)), frozen)
+        gradients = {name: self.replicas.average(x) for name, x in result["gradients"].items()}
+        td_errors = self.replicas.join(result["td_errors"], batch.count) if "td_errors" in result else None
+        if self.updates == _LONG_RUN and self._could_be_faster:
             log.info(
                 "If your code keeps no Python state and never branches on values, `traceable = True` speeds it up."
             )
-        return Update(result["gradients"], result["metrics"], result.get("td_errors"))
+        return Update(gradients, result["metrics"], td_errors)
 
     def apply(self, gradients: Mapping[str, Tensor], metrics: Mapping[str, Any] | None = None) -> dict[str, Tensor]:
         """Step the optimizers, and give the gradients' norms."""
@@ -138,7 +133,7 @@ class Learner:
             path, _, attribute = name.rpartition(".")  # looked up by name, as it may open only on first use
             if reader := getattr(self._owners_of_readers()[path], attribute, None):
                 reader.load_state_dict(position)
-        if self.accelerator and not self.accelerator.promised:  # a promise is checked anew
+        if self.accelerator and not self.accelerator.declared:  # users' code is checked anew
             self.accelerator.calls.update(state["accelerator"])
 
     def _owners_of_readers(self) -> dict[str, Any]:

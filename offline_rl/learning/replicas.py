@@ -54,7 +54,7 @@ class SharedBatch(Batch):
 
 @dataclass(frozen=True)
 class Replicas:
-    """The learners of one run. In a team of one, every method does nothing."""
+    """The learners of one run. Where there is only one, every method does nothing."""
 
     rank: int = 0
     size: int = 1
@@ -105,11 +105,12 @@ class Replicas:
 
     def share(self, batch: Batch) -> Batch:
         """This member's rows. A batch with too few to go round is left whole."""
-        return SharedBatch(batch.rows(self._rows(batch.count))) if batch and batch.count >= self.size else batch
+        is_shared = self.size > 1 and batch and batch.count >= self.size
+        return SharedBatch(batch.rows(self._rows(batch.count))) if is_shared else batch
 
     def join(self, values: Tensor, count: int) -> Tensor:
         """One value for each of a batch's `count` rows, from those for each member's share."""
-        if count < self.size:
+        if self.size == 1 or count < self.size:
             return self.average(values)
         whole = values.new_zeros(count, *values.shape[1:])
         whole[self._rows(count)] = values

@@ -28,7 +28,7 @@ from offline_rl.models.tower import Tower
 from offline_rl.readers.reader import Reader
 from offline_rl.readers.steps import BatchShape
 from offline_rl.readers.tensors import to_numpy, to_tensors
-from offline_rl.tracing.traceability import is_declared_traceable, is_traceable, is_watched
+from offline_rl.tracing.traceability import Traceability, is_declared_traceable, is_traceable, is_watched
 
 Losses = dict[str, Tensor]
 
@@ -55,7 +55,7 @@ class Model(nn.Module):
 
     replaces = "model"
     traceable = False
-    """A subclass's promise that its code keeps no Python state and does not branch on values, so it may be traced."""
+    """Set by a subclass whose code keeps no Python state and does not branch on values, so it may be traced."""
 
     def __init__(self, observation_space: Space, action_space: Space, config: ModelConfig | None = None) -> None:
         super().__init__()
@@ -287,39 +287,24 @@ class Model(nn.Module):
         return bool(self.initial_state())
 
     @property
-    def is_builtin(self) -> bool:
-        """Whether none of it is the user's code, which may keep state or branch on values."""
-        return type(self) is Model and not (self.config.custom_model or self.config.pretrained_encoder)
-
-    @property
     def networks(self) -> list[nn.Module]:
         """The parts that acting and the algorithm's own losses use, without those that a subclass added."""
         return [part for name in self._part_names if isinstance(part := getattr(self, name, None), nn.Module)]
 
     @property
-    def has_traceable_networks(self) -> bool:
-        """Whatever `custom_loss` does."""
-        is_plain = not any(map(self.overrides, _OF_COMPUTING)) and not is_watched([self])
-        return is_declared_traceable(self) or (is_plain and all(map(is_traceable, self.networks)))
-
-    @property
-    def has_declared_networks(self) -> bool:
-        """Whether tracing them rests on a user's word."""
-        return not self.has_builtin_networks and any(map(is_declared_traceable, self.modules()))
-
-    @property
-    def has_builtin_networks(self) -> bool:
-        """Whether the options alone say what they compute."""
+    def traceability(self) -> Traceability:
+        """That of the `networks`, whatever `custom_loss` does."""
         has_foreign_part = self.config.replaced_part in ("encoder", "memory") or self.config.pretrained_encoder
-        return not (has_foreign_part or self.overrides("build_encoder") or self._is_rewired())
+        if not (has_foreign_part or self.overrides("build_encoder") or self.is_rewired):
+            return Traceability.BUILT_IN
+        is_plain = not any(map(self.overrides, _OF_COMPUTING)) and not is_watched([self])
+        if not (is_declared_traceable(self) or (is_plain and all(map(is_traceable, self.networks)))):
+            return Traceability.NONE
+        return Traceability.DECLARED if any(map(is_declared_traceable, self.modules())) else Traceability.KNOWN_LAYERS
 
     @property
-    def has_only_a_declared_encoder(self) -> bool:
-        """Whether they are built in, but for a user's encoder that may be traced."""
-        is_promise = self.has_declared_networks and self.has_traceable_networks
-        return is_promise and self.actor.memory is None and not self._is_rewired()
-
-    def _is_rewired(self) -> bool:
+    def is_rewired(self) -> bool:
+        """Whether users' code has changed how its parts are joined, or listens to them."""
         parts = [inner for part in self.networks for inner in part.modules()]
         is_changed = any(map(self.overrides, (*_OF_COMPUTING, "build_memory", "build_tower")))
         return is_changed or self._layout() != self._built_layout or is_watched([self, *parts])

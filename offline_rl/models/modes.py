@@ -12,7 +12,7 @@ from offline_rl.models.model import Model
 def training_mode(network: nn.Module) -> Iterator[None]:
     """A frozen part stays in evaluation mode, so that its batch norm keeps its statistics and its dropout is off."""
     was_training = network.training
-    _settle_frozen_parts(network.train())
+    _keep_frozen_parts_in_eval(network.train())
     try:
         yield
     finally:
@@ -31,10 +31,10 @@ def training_mode_of_additions(model: Model) -> Iterator[None]:
         yield
 
 
-def _settle_frozen_parts(network: nn.Module) -> None:
+def _keep_frozen_parts_in_eval(network: nn.Module) -> None:
     if any(parameter.requires_grad for parameter in network.parameters()):
         for child in network.children():
-            _settle_frozen_parts(child)
+            _keep_frozen_parts_in_eval(child)
     elif next(network.parameters(), None) is not None:
         for part in network.eval().modules():
             if isinstance(part, nn.RNNBase) and not part.dropout:

@@ -33,15 +33,15 @@ _MOST_TRACES = 24
 class Accelerator:
     """Runs functions of `network`, from a tree of tensors to another.
 
-    Where users' code has only `promised` to be traceable, that is checked at once. `patience` is the number of calls
+    Where users' code is only `declared` traceable, that is checked at once. `patience` is the number of calls
     with one shape before they are traced.
     """
 
     def __init__(
-        self, network: nn.Module, compile: bool = False, *, promised: bool = False, patience: int | None = None
+        self, network: nn.Module, compile: bool = False, *, declared: bool = False, patience: int | None = None
     ) -> None:
-        self.network, self.compile, self.promised = network, compile, promised
-        self.patience = 2 if promised else CALLS_BEFORE_TRACING if patience is None else patience
+        self.network, self.compile, self.declared = network, compile, declared
+        self.patience = 2 if declared else CALLS_BEFORE_TRACING if patience is None else patience
         self.seconds = 0.0
         """Spent on tracing and compiling."""
         self.calls: collections.Counter[str] = collections.Counter()
@@ -61,7 +61,7 @@ class Accelerator:
                 return function(inputs)
             self.calls[repr(key)] += 1
             if self.calls[repr(key)] <= self.patience:
-                is_last = self.promised and self.calls[repr(key)] == self.patience
+                is_last = self.declared and self.calls[repr(key)] == self.patience
                 return self._watched(function, inputs, key) if is_last else function(inputs)
             started = time.perf_counter()
             replay = self._fastest_faithful(function, self._examples.pop(key, inputs), inputs)
@@ -94,7 +94,7 @@ class Accelerator:
                     self.compile = False
                     warn(f"--compile failed, so the run carries on without compiling. {_reason(error)}")
             interpreted = functools.partial(_interpreted, scratch=self._scratch)
-            return self._checked(interpreted, traced, inputs, expected, tolerance=1e-4 if self.promised else 0.02)
+            return self._checked(interpreted, traced, inputs, expected, tolerance=1e-4 if self.declared else 0.02)
         except Exception as error:
             self._give_up(_reason(error))
             return None
@@ -114,7 +114,7 @@ class Accelerator:
     def _trial(self, inputs: Tree) -> Iterator[None]:
         """Leaves the random numbers and the buffers, such as batch norm's statistics, as they were."""
         first = _tensors(inputs)[0]
-        kept = [(buffer, buffer.clone()) for buffer in self.network.buffers()] if self.promised else []
+        kept = [(buffer, buffer.clone()) for buffer in self.network.buffers()] if self.declared else []
         try:
             with torch.random.fork_rng([first.device] if first.is_cuda else []):
                 yield
@@ -124,7 +124,7 @@ class Accelerator:
 
     def _give_up(self, reason: str) -> None:
         self._can_trace = False
-        if self.promised:
+        if self.declared:
             warn(f"`traceable = True` does not hold, so your code runs as written, more slowly. {reason}")
         else:
             warn(f"The update cannot be traced by this torch, and carries on more slowly. {reason}")

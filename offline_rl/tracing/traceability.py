@@ -1,5 +1,6 @@
 """Which networks a trace can stand in for: ours, and those whose class says `traceable = True`."""
 
+import enum
 from collections import deque
 from collections.abc import Iterable, Sized
 from typing import Any
@@ -12,6 +13,13 @@ _STATELESS = (
 )
 
 
+class Traceability(enum.Enum):
+    BUILT_IN = "The options alone say what the networks compute."
+    KNOWN_LAYERS = "They are a user's arrangement of layers that keep no state."
+    DECLARED = "Tracing them rests on a user's word, which is checked."
+    NONE = "They have to run as written."
+
+
 def is_ours(thing: object) -> bool:
     return type(thing).__module__.startswith("offline_rl.")
 
@@ -21,7 +29,7 @@ def is_declared_traceable(part: nn.Module) -> bool:
 
 
 def is_traceable(part: nn.Module) -> bool:
-    """A promise covers everything inside the part that makes it."""
+    """A declaration covers everything inside the part that makes it."""
     is_known = (is_ours(part) or type(part) in _STATELESS) and not is_watched([part])
     return is_declared_traceable(part) or (is_known and all(map(is_traceable, part.children())))
 

@@ -15,6 +15,7 @@ from offline_rl.acting.numpy_actor import NumpyActor
 from offline_rl.core.batch import object_column
 from offline_rl.core.imports import name_of
 from offline_rl.learning.learner import Learner
+from offline_rl.learning.step import Step
 from offline_rl.tracing import acceleration
 from tests.helpers import ROOT
 from tests.learners import TORQUE, VECTOR, batch_for, demos_for, flat, make_algorithm
@@ -116,7 +117,8 @@ def trained(name, model, plain=False):
     algorithm = make_algorithm(name, {"model.custom_model": name_of(model), "imitation.weight": 0.5}, VECTOR, TORQUE)
     batch, learner = batch_for(algorithm), Learner(algorithm, 10, demos_for(algorithm.model))
     if plain:
-        learner.step.accelerator = None
+        learner.step = Step(algorithm, learner.optimizers, learner.imitation, hooks=True)
+        learner.advance(0)
     for step in range(10):
         batch["infos"] = object_column([{"flag": step > 7}] * batch.count)
         learner.update(batch.rows(np.random.default_rng(step).permutation(batch.count)))
@@ -155,7 +157,7 @@ def test_networks_that_someone_listens_to_run_as_written():
         (FalselyInformed, "reads `infos`"),
     ],
 )
-def test_a_false_promise_is_named_and_changes_nothing(model, reason):
+def test_a_false_declaration_is_named_and_changes_nothing(model, reason):
     with pytest.warns(OfflineRLWarning, match=f"does not hold.*{reason}"):
         _, weights = trained("ppo", model)
     assert (weights == trained("ppo", model, plain=True)[1]).all()

@@ -24,6 +24,9 @@ def replay_of(lengths, shape, transform, capacity=100, device="cpu"):
 
 
 def assert_same(found, expected):
+    for sequences in (x for batch in (found, expected) for x in (batch, batch.get("burn_in", {})) if "is_first" in x):
+        for name in ("prev_actions", "prev_rewards"):  # models ignore these at the start of an episode
+            sequences[name] = sequences[name] * ~sequences["is_first"]
     found, expected = dict(named_leaves(found)), dict(named_leaves(expected))
     assert found.keys() == expected.keys()
     for name, leaf in expected.items():

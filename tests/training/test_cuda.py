@@ -170,7 +170,9 @@ def test_an_update_does_not_wait_for_the_device(name):
 @pytest.mark.filterwarnings("error::offline_rl.OfflineRLWarning")
 def test_a_cuda_graph_on_the_last_gpu_passes_its_comparison_with_the_plain_step(name, monkeypatch):
     learner, batch = learner_on(f"cuda:{torch.cuda.device_count() - 1}", name, {}, VECTOR)
-    learner.step.accelerator = acceleration.Accelerator(learner.algorithm, compile=True, patience=1)
+    learner.accelerator = learner.step.accelerator = acceleration.Accelerator(
+        learner.algorithm, compile=True, patience=1
+    )
     monkeypatch.setattr(acceleration, "CALLS_BEFORE_TRACING", 1)
     *_, replayed = (learner.gradients(batch).gradients for _ in range(3))
     assert learner.accelerator.compile and all(gradient.isfinite().all() for gradient in replayed.values())
