@@ -1,12 +1,12 @@
-"""Writes the table in docs/checks.md from `offline_rl.data.checks.CHECKS`."""
+"""Writes the manual's tables of checks and of reading options."""
 
 import re
 from pathlib import Path
 
 from offline_rl.data.checks import CHECKS
+from offline_rl.data.read_options import OPTIONS
 
-PAGE = Path(__file__).parents[1] / "docs" / "checks.md"
-HEADER = "| Check | It fails when | Remedy |\n|---|---|---|\n"
+DOCS = Path(__file__).parents[1] / "docs"
 
 
 def _remedy(text: str) -> str:
@@ -16,10 +16,25 @@ def _remedy(text: str) -> str:
     return re.sub(rf"(?<!`)--[a-z-]+(?:{value})?", lambda flag: f"`{flag[0]}`", text).replace("|", r"\|")
 
 
-def page() -> str:
-    rows = (f"| {check.name} | {check.evidence} | {_remedy(check.remedy)}. |\n" for check in CHECKS)
-    return PAGE.read_text().partition(HEADER)[0] + HEADER + "".join(rows)
+def _with_table(page: str, header: str, rows: list[str]) -> tuple[Path, str]:
+    before, after = (DOCS / page).read_text().split(header + "\n|---|---|---|\n")
+    table = "".join(f"{line}\n" for line in (header, "|---|---|---|", *rows))
+    return DOCS / page, before + table + re.sub(r"\A(\|.*\n)*", "", after)
+
+
+def pages() -> list[tuple[Path, str]]:
+    checks = [f"| {check.name} | {check.evidence} | {_remedy(check.remedy)}. |" for check in CHECKS]
+    options = []
+    for name, option in OPTIONS.items():
+        usage = " ".join(filter(None, (option.usage, r"\|".join(option.choices))))
+        use = re.sub(r"--[a-z-]+|\w+=[\w,*]*[\w*]|'-.*'", r"`\g<0>`", option.help)
+        options.append(f"| `{usage}` | `{name}` | {use} |")
+    return [
+        _with_table("checks.md", "| Check | It fails when | Remedy |", checks),
+        _with_table("datasets.md", "| Flag | Keyword | Use |", options),
+    ]
 
 
 if __name__ == "__main__":
-    PAGE.write_text(page())
+    for path, text in pages():
+        path.write_text(text)

@@ -71,11 +71,19 @@ class EpisodeSet:
         return np.diff(self.offsets)
 
     @property
+    def first_rows(self) -> np.ndarray:
+        return self.offsets[:-1]
+
+    @property
+    def last_rows(self) -> np.ndarray:
+        return self.offsets[1:] - 1
+
+    @property
     def returns(self) -> np.ndarray:
         """The sum of each episode's rewards."""
         if "rewards" not in self.batch:
             raise DataError("The dataset has no rewards. If a column holds them, name it with --map rewards=COLUMN.")
-        return np.add.reduceat(self.batch["rewards"].astype(np.float64), self.offsets[:-1])
+        return np.add.reduceat(self.batch["rewards"].astype(np.float64), self.first_rows)
 
     @property
     def return_mean(self) -> float | None:
@@ -109,7 +117,7 @@ class EpisodeSet:
 
     def rows_of(self, episodes: np.ndarray) -> np.ndarray:
         lengths = self.lengths[episodes]
-        return np.repeat(self.offsets[:-1][episodes] - (lengths.cumsum() - lengths), lengths) + np.arange(lengths.sum())
+        return np.repeat(self.first_rows[episodes] - (lengths.cumsum() - lengths), lengths) + np.arange(lengths.sum())
 
     def select(self, episodes: Sequence[int] | np.ndarray) -> Self:
         """The episodes at these positions, or where this mask is true."""
@@ -137,7 +145,7 @@ class EpisodeSet:
         """All their episodes. One whose id is already taken gets a new id."""
         if len(datasets) == 1:
             return datasets[0]
-        names = common_names(datasets)
+        names = alignment.common([(dataset.batch, dataset.header) for dataset in datasets])
         datasets = [aligned(dataset, names) for dataset in datasets]
         lengths = np.concatenate([dataset.lengths for dataset in datasets])
         batch = layout.join([dataset.batch for dataset in datasets])
@@ -149,27 +157,21 @@ class EpisodeSet:
 AnySet = TypeVar("AnySet", bound=EpisodeSet)
 
 
-def common_names(datasets: Iterable[EpisodeSet]) -> Names:
-    """In the order of the first that has any, with the labels of all. Other names are refused."""
-    return alignment.common([(dataset.batch, dataset.header) for dataset in datasets])
-
-
 def aligned(episodes: AnySet, names: Names) -> AnySet:
     """With columns in the order of `names`, and labels under its codes. Other names and labels are refused."""
     batch, known = alignment.align(episodes.batch, episodes.header, names)
     return episodes if known is episodes.header else type(episodes)(batch, episodes.offsets, known)
 
 
-def in_one_order(sets: Sequence[Iterable[AnySet]]) -> Iterator[AnySet]:
+def in_one_order(sets: Sequence[Iterable[AnySet]]) -> list[Iterator[AnySet]]:
     """The chunks of several sources, aligned. The first chunk of each knows all of its labels."""
     remaining = [iter(chunks) for chunks in sets]
     firsts = [next(chunks) for chunks in remaining]
     try:
-        names = common_names(firsts)
+        names = alignment.common([(first.batch, first.header) for first in firsts])
     except DataError as error:
         raise DataError(f"The datasets do not fit together: {error}.") from None
-    for chunks in remaining:
-        yield from (aligned(chunk, names) for chunk in itertools.chain([firsts.pop(0)], chunks))
+    return [(aligned(chunk, names) for chunk in itertools.chain([firsts.pop(0)], chunks)) for chunks in remaining]
 
 
 def choose_episodes(count: int, fraction: float, seed: int) -> np.ndarray:
@@ -190,10 +192,13 @@ class DistinctIds:
 
     def __call__(self, dataset: AnySet) -> AnySet:
         column = dataset.batch["eps_id"]
-        ids = column[dataset.offsets[:-1]].tolist()
+        ids = column[dataset.first_rows].tolist()
         if column.dtype != object:
             self.next_number = max(self.next_number, max(ids, default=0) + 1)
         distinct, taken = [], set(ids)
+        if len(taken) == len(ids) and taken.isdisjoint(self.seen):
+            self.seen |= taken
+            return dataset
         for original in ids:
             new = original
             while new in self.seen or (new != original and new in taken):
@@ -201,8 +206,6 @@ class DistinctIds:
                 self.next_number += 1
             self.seen.add(new)
             distinct.append(new)
-        if distinct == ids:
-            return dataset
         numbers = object_column(distinct) if column.dtype == object else np.array(distinct)
         return dataset.with_columns(eps_id=np.repeat(numbers, dataset.lengths))
 
@@ -214,7 +217,20 @@ def only_rows(dataset: EpisodeSet, kept: np.ndarray) -> EpisodeSet:
 
 
 def ends(batch: Batch) -> np.ndarray:
-    return batch["terminateds"] | batch["truncateds"]
+    """The rows that have an end flag, of those that the batch holds."""
+    return batch.get("terminateds", np.zeros(batch.count, bool)) | batch.get("truncateds", False)
+
+
+def marked(dataset: EpisodeSet, rows: np.ndarray) -> np.ndarray:
+    """Rows as a mask."""
+    return assigned(np.zeros(dataset.steps, bool), rows, True)
+
+
+def assigned(column: Tree, rows: np.ndarray, values: Tree) -> Tree:
+    """A copy that has other values in these rows."""
+    column = tree_map(np.copy, column)
+    tree_map(lambda leaf, own: leaf.__setitem__(rows, own), column, values)
+    return column
 
 
 def continues(batch: Batch, rows: np.ndarray, next_rows: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Reading datasets, whole or a chunk at a time."""
 
+import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, Unpack
@@ -75,7 +76,7 @@ def datasets_of(sources: Sources, options: Mapping[str, Any]) -> Iterator[Datase
     groups = [
         [part] if isinstance(part, Dataset) else part if isinstance(part, Stream) else Stream(part) for part in parts
     ]
-    return map(DistinctIds(), in_one_order(groups))
+    return map(DistinctIds(), itertools.chain(*in_one_order(groups)))
 
 
 def options_of(source: Source) -> dict[str, Any]:

@@ -48,6 +48,13 @@ UNMARKED_LIMIT = Check(
     "its observations leap every {steps:,} steps, as at a time limit that no column marks",
     "If episodes end there, use --horizon {steps}; if not, --assume as-is",
 )
+ONE_LENGTH = Check(
+    "one length",
+    "A lone `done` ends every episode at one length of 10 or more, which is not one of 100, 150, 200 and so on, and "
+    "neither the last reward nor the last observation marks an end.",
+    "its done flag ends every episode after {steps:,} steps, as a time limit does, and also a game of one length",
+    "For a time limit use --horizon {steps}; if the task ends there, --assume terminal",
+)
 TERMINAL_AT_THE_LIMIT = Check(
     "terminal at the time limit",
     "Every episode that reaches the time limit is flagged as terminated, though neither its last reward nor its "

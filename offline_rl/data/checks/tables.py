@@ -46,7 +46,7 @@ NOT_LABELS = Check(
 )
 LABELS_FOR_ENVIRONMENT = Check(
     "labels for an environment",
-    "Observations or actions hold text, and `--env` is given.",
+    "Observations or actions hold labels, and `--env` names another environment than the file does.",
     "'{column}' holds labels, and nothing says which number the environment has for each",
     "Replace them with its numbers, or use --assume as-is to number them in this order: {labels}",
 )
@@ -70,7 +70,9 @@ REPEATED_HOUR = Check(
 )
 CONFLICTING_FILES = Check(
     "conflicting files",
-    "With `--time`, two files share a part of their period, and mostly differ in it.",
+    "With `--time`, two files mostly differ in the period that they share. It is only a part of theirs, or half of the "
+    "columns that vary are equal or move together, or one file's name is the other's with words added.",
     "its times overlap those of {other}, but it has other values",
-    "If they are of different units, use --episode-per-file. If they are exports of one log, remove the outdated rows",
+    "If they are of different units, use --assume as-is, or --episode-per-file. If they are exports of one log, name "
+    "only the newer file, or remove the outdated rows",
 )

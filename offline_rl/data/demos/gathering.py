@@ -47,7 +47,7 @@ def gather(
     if both and not obs_keys and not spaces.has_pictures(both[0]):
         parts = [with_defaults(part, {"observes_cameras": False}) for part in parts]
     # Spaces go by position, so the columns have to be in order before they are fitted to them.
-    sets = _in_one_order([_aligned(part, names or Names()) for part in parts])
+    sets = in_one_order([_aligned(part, names or Names()) for part in parts])
     fitted = [
         _fitted(chunks, part, both, obs_keys, checks_units and not is_taken_as_is(part))
         for chunks, part in zip(sets, parts)
@@ -55,7 +55,7 @@ def gather(
 
     def finished(data: Dataset, is_whole: bool = False) -> Dataset:
         if removes_spikes:
-            data = without_spikes(data, unbroken(data).offsets[:-1], fits_bounds=is_whole and both is None)
+            data = without_spikes(data, unbroken(data).first_rows, fits_bounds=is_whole and both is None)
         return _clipped(data)
 
     chunks, held, size = _agreeing_on_rewards(fitted, parts, needs_rewards), [], 0
@@ -74,8 +74,8 @@ def is_taken_as_is(sources: Sources) -> bool:
 def unbroken(data: Dataset) -> Dataset:
     """With episodes cut where `t` skips steps. One that is numbered in larger strides throughout skips none."""
     strides = np.diff(data["t"].astype(np.float64), prepend=-np.inf)
-    strides[data.offsets[:-1]] = np.inf
-    usual = np.where(data.lengths > 2, np.minimum.reduceat(strides, data.offsets[:-1]), 1)
+    strides[data.first_rows] = np.inf
+    usual = np.where(data.lengths > 2, np.minimum.reduceat(strides, data.first_rows), 1)
     starts = np.flatnonzero(strides > 1.5 * np.repeat(usual.clip(min=1), data.lengths))
     return data if len(starts) == data.episodes else Dataset(data.batch, np.append(starts, data.steps), data.header)
 
@@ -101,12 +101,6 @@ def _aligned(source: Sources, names: Names) -> Iterator[Dataset]:
             yield aligned(chunk, names)
         except DataError as error:
             raise DataError(f"The data in {', '.join(source_names(source))} does not fit the run: {error}.") from None
-
-
-def _in_one_order(sets: list[Iterator[Dataset]]) -> list[Iterator[Dataset]]:
-    firsts = [next(chunks) for chunks in sets]
-    names = next(in_one_order([[first] for first in firsts])).names
-    return [(aligned(chunk, names) for chunk in itertools.chain([firsts.pop(0)], chunks)) for chunks in sets]
 
 
 def _fitted(

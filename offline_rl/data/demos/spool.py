@@ -29,7 +29,7 @@ class Spool:
         for dataset in tally.counting(datasets):
             length = max(budget * dataset.steps // (_PIECES_PER_POOL * layout.size_in_bytes(dataset.batch)), 8)
             found = []
-            for start, stop in zip(dataset.offsets[:-1].tolist(), dataset.offsets[1:].tolist()):
+            for start, stop in zip(dataset.first_rows.tolist(), dataset.offsets[1:].tolist()):
                 for first in range(start, stop, length):
                     piece = dataset.batch.rows(slice(first, min(first + length, stop)))
                     found.append((episode, file.tell(), file.write(pickle.dumps(piece, 5)), piece.count))

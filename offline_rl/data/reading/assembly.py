@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from offline_rl.core.batch import Batch, take, tree_map
+from offline_rl.core.batch import Batch
 from offline_rl.core.errors import DataError
 from offline_rl.data.checks import layouts
 from offline_rl.data.decoding.fragments import CUT, Fragment
@@ -54,24 +54,18 @@ class Assembler:
         self, reading: Reading, budget: float, env_horizon: int | None = None, again: Reread | None = None
     ) -> None:
         self.reading, self.budget, self.again = reading, budget, again
-        self.horizon = reading.options.horizon or env_horizon
-        self.segmenter = Segmenter(reading, env_horizon)
+        self.segmenter, self.time_limits = Segmenter(reading, env_horizon), endings.TimeLimits(reading, env_horizon)
         self.masks, self.resets = fillers.Masks(reading), fillers.Resets(reading)
-        self.dummy_starts = pairing.DummyStarts(reading)
+        self.dummy_starts, self.next_observations = pairing.DummyStarts(reading), pairing.NextObservations()
         self.files: list[Place] = []
         self.header: Header | None = None
         self.core: layout.Layout = {}
         self.held: list[Batch] = []
         self.held_over = 0  # rows that the previous round found unfinished
         self.unfinished: dict[Any, tuple[int, int, int]] = {}  # of episodes given out: file, first and last t
-        self.time_limits_are_marked, self.actions_are_discrete = False, True
-        self.has_foreign_rows = False
-        self.has_end_flags = self.resets_in_last_steps = self.action_kind_is_known = False
+        self.has_foreign_rows = self.has_end_flags = self.resets_in_last_steps = self.action_kind_is_known = False
+        self.whole_actions, self.actions_are_discrete = WholeActions(), True
         self.normalizer: str | None = None
-        self.lone_dones, self.at_limit, self.whole_actions = endings.LoneDones(), endings.LastSteps(), WholeActions()
-        self.limit_is_surveyed = self.some_limit_is_no_termination = False
-        self.pairs = self.jumps = 0
-        self.first_jump: dict[str, int] = {}
 
     def __call__(self, fragments: Iterable[Fragment]) -> Iterator[Chunk]:
         size, threshold = 0, self.budget
@@ -91,16 +85,13 @@ class Assembler:
 
     def _check_the_whole(self, place: Place) -> None:
         """The checks whose evidence adds up over all chunks."""
-        reading = self.reading
         self.resets.check()
         self.dummy_starts.check(place)
-        if self.jumps > self.pairs / 2 and self.has_foreign_rows:
-            reading.refuse(layouts.STEP_NUMBERS, place, **self.first_jump)
-        enough = 3 if self.time_limits_are_marked else 1
-        if self.at_limit.count >= enough and not (self.some_limit_is_no_termination or self.at_limit.show_the_end):
-            reading.refuse(layouts.TERMINAL_AT_THE_LIMIT, place)
+        if self.has_foreign_rows:
+            self.next_observations.check(place, self.reading)
+        self.time_limits.check(place)
         if self.actions_are_discrete:
-            self.whole_actions.check(place, reading)
+            self.whole_actions.check(place, self.reading)
 
     def _admit(self, fragment: Fragment) -> Batch | None:
         """The fragment's rows with every core column, if they agree with those before them."""
@@ -123,7 +114,7 @@ class Assembler:
             return None
 
         self.has_foreign_rows |= not fragment.is_ours
-        self.time_limits_are_marked |= "truncateds" in batch
+        self.time_limits.are_marked |= "truncateds" in batch
         self.action_kind_is_known |= (
             fragment.is_ours or fragment.from_rllib or bool(header.names.labels.keys() & set(header.names.actions))
         ) or header.action_space is not None
@@ -173,7 +164,8 @@ class Assembler:
                 self._check_rows(found)
             if (found := self._one_step_per_row(found)).episodes:
                 found = endings.without_final_observations(found) if self.resets_in_last_steps else found
-                yield self._completed(self._with_time_limits(found, is_checked, final))
+                survey = self._surveyed if self.again and not final else None
+                yield self._completed(self.time_limits(found, is_checked, survey))
 
     def _check_rows(self, found: EpisodeSet) -> None:
         place, reading = Place(self.files[found[FILE][-1]].file), self.reading
@@ -195,7 +187,7 @@ class Assembler:
 
     def _waiting(self, found: EpisodeSet, arrival: np.ndarray) -> np.ndarray:
         """Which episodes may yet get more rows: those that got some in this round, and are not evidently whole."""
-        batch, first, last = found.batch, found.offsets[:-1], found.offsets[1:] - 1
+        batch, first, last = found.batch, found.first_rows, found.last_rows
         whole = ends(batch)[last] & (~batch[_HAS_T][last] | (batch["t"][last] == found.lengths - 1))
         latest = np.maximum.reduceat(arrival, first)
         by_id = batch[SERIAL][first] == BY_ID
@@ -205,7 +197,7 @@ class Assembler:
         """Refuse to split an episode whose rows lie further apart than the memory limit."""
         if self.budget == float("inf"):
             return
-        batch, first, last = found.batch, found.offsets[:-1], found.offsets[1:] - 1
+        batch, first, last = found.batch, found.first_rows, found.last_rows
         t, ended = batch["t"], ends(batch)
         whole = ended[last] & (t[first] == 0)
         for i in np.flatnonzero((batch[SERIAL][first] == BY_ID) & (~whole | bool(self.unfinished))):
@@ -222,7 +214,7 @@ class Assembler:
 
     def _without_damaged(self, found: EpisodeSet) -> EpisodeSet:
         """Leave out the episodes that may have had steps in a place that could not be read."""
-        batch, first, last = found.batch, found.offsets[:-1], found.offsets[1:] - 1
+        batch, first, last = found.batch, found.first_rows, found.last_rows
         t, has_t = batch["t"], batch[_HAS_T][first]
         lacks_start, lacks_end = ~has_t | (t[first] > t.min()), ~ends(batch)[last]
         gapped = has_t & (t[last] - t[first] + 1 != found.lengths)
@@ -246,21 +238,10 @@ class Assembler:
         return found.select(~damaged)
 
     def _completed(self, found: EpisodeSet) -> Chunk:
-        batch, first, last = Batch(found.batch), found.offsets[:-1], found.offsets[1:] - 1
+        batch, first, last = Batch(found.batch), found.first_rows, found.last_rows
         if not batch[_HAS_T].all():
             batch["t"] = np.where(batch[_HAS_T], batch["t"], np.arange(found.steps) - np.repeat(first, found.lengths))
-        if not batch["has_new_obs"].all():  # take it from the following step, within the episode only
-            lacking = ~batch["has_new_obs"]
-            lacking[last] = False
-            rows = np.flatnonzero(lacking)
-            follows = batch["t"][rows + 1] == batch["t"][rows] + 1
-            self.pairs, self.jumps = self.pairs + len(rows), self.jumps + int((~follows).sum())
-            if not self.first_jump and not follows.all():
-                self.first_jump = dict(zip(("before", "after"), batch["t"][rows[follows.argmin()] :]))
-            rows = rows[follows]
-            batch["new_obs"], batch["has_new_obs"] = (tree_map(np.copy, batch["new_obs"]), batch["has_new_obs"].copy())
-            tree_map(lambda new, obs: new.__setitem__(rows, take(obs, rows + 1)), batch["new_obs"], batch["obs"])
-            batch["has_new_obs"][rows] = True
+        self.next_observations(batch, last)
         self.actions_are_discrete &= bool(batch[MAYBE_DISCRETE].all()) and _is_whole(batch["actions"])
         if self.actions_are_discrete:
             actions = batch["actions"][:, 0]
@@ -271,38 +252,16 @@ class Assembler:
         dataset = EpisodeSet(Batch(columns.select(*layout.CORE) | columns), found.offsets, found.header)
         return Chunk(dataset, self.files, batch.select(FILE, NUMBER), self.has_end_flags, self.normalizer)
 
-    def _with_time_limits(self, found: EpisodeSet, is_checked: bool, final: bool) -> EpisodeSet:
-        """With each episode's end as a termination or a truncation, as far as anything tells."""
-        last, lengths, options = found.offsets[1:] - 1, found.lengths, self.reading.options
-        terminated, truncated, lone = (found[name][last] for name in ("terminateds", "truncateds", LONE_DONE))
-        if self.reading.assumes("terminal"):
-            terminated[:], truncated[:] = True, False
-        else:
-            limit = self.horizon
-            if is_checked and not options.horizon and not self.time_limits_are_marked and not self.limit_is_surveyed:
-                self.lone_dones.add(found, lone)
-                if self.again and not final and lone.any() and self.lone_dones.longest != limit:
-                    self.lone_dones, self.limit_is_surveyed = self._surveyed(self.again), True
-            limited = lone & np.isin(lengths, [limit or 0, self.lone_dones.limit or 0])
-            limited |= ~terminated & (lengths == options.horizon)
-            terminated, truncated = terminated & ~limited, truncated | limited
-            if is_checked and "terminateds" not in options.columns:
-                at_limit = (truncated | (lengths == limit)) & (lengths >= min(limit or np.inf, endings.SHORTEST_LIMIT))
-                self.some_limit_is_no_termination |= not terminated[at_limit].all()
-                self.at_limit.add(found, np.flatnonzero(at_limit & (not self.some_limit_is_no_termination)))
-        columns = {name: found[name].copy() for name in ("terminateds", "truncateds")}
-        columns["terminateds"][last], columns["truncateds"][last] = terminated, truncated
-        return EpisodeSet(Batch(found.batch, **columns), found.offsets, found.header)
-
-    def _surveyed(self, again: Reread) -> endings.LoneDones:
-        """From a pass of its own, since the first chunk already needs the limit that only all lengths show."""
+    def _surveyed(self) -> endings.LoneDones:
+        """In a pass of its own, without the cameras if the file has other observations."""
+        assert self.again
         for cameras in dict.fromkeys((False, self.reading.options.observes_cameras)):
             options = self.reading.options.replace(observes_cameras=cameras)
-            survey = Assembler(Reading(options, tolerates=True, quiet=True), self.budget, self.horizon)
-            collections.deque(survey(again(survey.reading)), maxlen=0)
-            if survey.lone_dones.longest:
+            survey = Assembler(Reading(options, tolerates=True, quiet=True), self.budget, self.time_limits.horizon)
+            collections.deque(survey(self.again(survey.reading)), maxlen=0)
+            if survey.time_limits.lone_dones.longest:
                 break
-        return endings.LoneDones() if survey.time_limits_are_marked else survey.lone_dones
+        return endings.LoneDones() if survey.time_limits.are_marked else survey.time_limits.lone_dones
 
 
 def _without(found: EpisodeSet, waiting: np.ndarray) -> EpisodeSet:

@@ -13,7 +13,7 @@ from offline_rl.data.read_state import Reading
 from offline_rl.data.reading.columns import LONE_DONE
 
 SERIAL, FILE, NUMBER = "$serial", "$file", "$number"
-"""Working columns: an episode's number where the file's structure or flags settle it, or else -1; and the place."""
+"""Working columns: an episode's number where the file's structure or flags give it, or else -1; and the place."""
 BY_ID = -1
 _BLOCK = 3
 """Adjacent rows with one id, on average, from which episodes count as lying in blocks."""
@@ -77,31 +77,25 @@ class Segmenter:
 
     def _check_ids(self, fragment: Fragment) -> None:
         """Environments that take turns leave no blocks of rows, so there an id that comes back goes on."""
-        ids, flags = fragment.batch["eps_id"], fragment.batch.select("terminateds", "truncateds")
+        ids, ended = fragment.batch["eps_id"], ends(fragment.batch)
         starts = self._block_starts(ids)
         self.rows, self.blocks = self.rows + len(ids), self.blocks + int(starts.sum())
         if self.rows < _BLOCK * self.blocks:
             return
-        ended = np.logical_or.reduce([np.zeros(len(ids), bool), *flags.values()])
         for row in np.flatnonzero(starts | ended).tolist():
             if starts[row] and ids[row] in self.open_ids:
                 self.reading.refuse(layouts.REUSED_IDS, fragment.place_of(row), episode=ids[row])
             (self.open_ids.discard if ended[row] else self.open_ids.add)(ids[row])
 
     def _starts(self, batch: Batch, by_observations: bool) -> np.ndarray:
-        columns = ("terminateds", "truncateds", "t", *(("obs", "new_obs") if by_observations else ()))
-        rows = batch.select(*columns)
-        previous = rows.rows(slice(0, 1)) if self.last is None else self.last.select(*columns)
-        flagged = np.zeros(batch.count, bool)
-        for name in rows.keys() & {"terminateds", "truncateds"}:
-            flagged |= np.append(previous.get(name, False), rows[name][:-1])
-        starts = flagged | batch.get("episode_starts", False)
-        if "t" in rows:
-            starts |= rows["t"] <= np.append(previous.get("t", -1), rows["t"][:-1])
-        if "new_obs" in rows and "new_obs" in previous:
+        previous = batch.rows(slice(0, 1)) if self.last is None else self.last
+        starts = np.append(ends(previous), ends(batch)[:-1]) | batch.get("episode_starts", False)
+        if "t" in batch:
+            starts |= batch["t"] <= np.append(previous.get("t", -1), batch["t"][:-1])
+        if by_observations and "new_obs" in batch and "new_obs" in previous:
             inner = np.arange(batch.count - 1)
-            first = continues(Batch(new_obs=previous["new_obs"], obs=rows["obs"]), np.array([0]), np.array([0]))
-            starts |= ~np.append(first, continues(rows, inner, inner + 1))
+            first = continues(Batch(new_obs=previous["new_obs"], obs=batch["obs"]), np.array([0]), np.array([0]))
+            starts |= ~np.append(first, continues(batch, inner, inner + 1))
         starts[0] |= self.last is None
         return starts
 
@@ -119,8 +113,8 @@ class Segmenter:
 def group(batch: Batch, has_t: bool, ids_may_name_units: bool) -> tuple[np.ndarray | None, np.ndarray]:
     """The order that brings each episode's rows together, or None if they are so already, and the offsets."""
     keys = _keys(batch)
-    t, file = batch["t"].astype(np.int64, copy=False), batch[FILE]
-    if has_t and (offsets := _plain_offsets(keys, t, file, ends(batch))) is not None:
+    t, file, ended = batch["t"].astype(np.int64, copy=False), batch[FILE], ends(batch)
+    if has_t and (offsets := _plain_offsets(keys, t, file, ended)) is not None:
         return None, offsets
     order = np.argsort(keys, kind="stable") if (np.diff(keys) < 0).any() else np.arange(len(keys))
     same_key = np.diff(keys[order]) == 0
@@ -132,9 +126,9 @@ def group(batch: Batch, has_t: bool, ids_may_name_units: bool) -> tuple[np.ndarr
 
     if has_t:
         joined = t[following] > t[rows]
-        may_end = ends(batch)[rows] & (t[following] != t[rows] + 1)
+        may_end = ended[rows] & (t[following] != t[rows] + 1)
     else:
-        joined, may_end = np.ones(len(rows), bool), ends(batch)[rows]
+        joined, may_end = np.ones(len(rows), bool), ended[rows]
         if len(rows) >= _BLOCK * np.count_nonzero(np.diff(keys)):
             may_end = may_end | (batch["has_new_obs"][rows] & (following != rows + 1))
     # An id comes back in a separate recording: after an end, or in another file. Only evidence joins those.
@@ -144,7 +138,7 @@ def group(batch: Batch, has_t: bool, ids_may_name_units: bool) -> tuple[np.ndarr
         if may_end[i]:
             adjacent = following[i] == rows[i] + 1 and not crossing[i]
             # Some logs flag every step at the goal. But a machine's id stays the same over many episodes.
-            stays_flagged = batch["terminateds"][following[i]] or batch["truncateds"][following[i]]
+            stays_flagged = ended[following[i]]
             goes_on = adjacent and not batch["has_new_obs"][rows[i]] and (stays_flagged or not ids_may_name_units)
             joined[i] = evidence or goes_on
         else:
@@ -170,14 +164,12 @@ def _plain_offsets(keys: np.ndarray, t: np.ndarray, file: np.ndarray, ended: np.
 
 def _keys(batch: Batch) -> np.ndarray:
     """One number per id, serial and agent, counted in order of first appearance."""
+    if (batch[SERIAL] != BY_ID).all():  # serials only rise
+        return np.append(False, np.diff(batch[SERIAL]) != 0).cumsum()
     parts = [batch[SERIAL], batch["eps_id"]]
     parts += [batch[name] for name in ("agent_index", "agent_id") if np.ndim(batch.get(name, 0)) == 1]
     parts = [part if part is parts[0] else _only_by_id(part, batch[SERIAL]) for part in parts]
-    changes = np.zeros(batch.count, bool)
-    changes[0] = True
-    for part in parts:
-        changes[1:] |= part[1:] != part[:-1]
-    runs = np.flatnonzero(changes)
+    runs = np.flatnonzero(np.append(True, np.any([part[1:] != part[:-1] for part in parts], axis=0)))
     numbers: dict[tuple, int] = {}
     labels = zip(*(map(str, part[runs]) if part.dtype == object else part[runs].tolist() for part in parts))
     keys = np.array([numbers.setdefault(label, len(numbers)) for label in labels], np.int32)

@@ -11,7 +11,7 @@ from offline_rl.core.addresses import without_credentials
 from offline_rl.core.environments import Environment, env_id, make_env
 from offline_rl.core.errors import DataError, warn
 from offline_rl.core.names import Names
-from offline_rl.data.checks import layouts
+from offline_rl.data.checks import layouts, tables
 from offline_rl.data.decoding.fragments import Fragment
 from offline_rl.data.episode_set import AnySet, DistinctIds, EpisodeSet
 from offline_rl.data.read_options import ReadOptions
@@ -83,6 +83,9 @@ def assemble(
     units = Units(both[1], reading)
     for chunk in Assembler(reading, budget, horizon, again)(fragments):
         place = Place(chunk.place_of(0).file)
+        if chunk.dataset.env_id is None or chunk.dataset.env_id != name:  # or else it was numbered for this one
+            for column, labels in chunk.dataset.names.labels.items():
+                reading.refuse(tables.LABELS_FOR_ENVIRONMENT, place, column=column, labels=", ".join(labels[:20]))
         try:
             dataset = with_obs_keys(chunk.dataset, environment.obs_keys)
             chunk.dataset = fit(with_keys_sorted(dataset, both, place, reading), *both)

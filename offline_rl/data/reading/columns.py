@@ -13,6 +13,7 @@ from offline_rl.core.errors import DataError
 from offline_rl.core.names import Names
 from offline_rl.data.checks import layouts
 from offline_rl.data.decoding.cells import values
+from offline_rl.data.decoding.cells.values import side_by_side
 from offline_rl.data.decoding.fragments import BadRows, Fragment
 from offline_rl.data.decoding.pictures import cameras
 from offline_rl.data.read_options import NO_ACTIONS
@@ -73,9 +74,9 @@ def _standard(fragment: Fragment, reading: Reading) -> Fragment:
         elif isinstance(recipe, list) and (apart := cameras.kept_apart({theirs: raw[theirs] for theirs in recipe})):
             batch[name] = values.numbers(apart, name)
         elif name in column_names.VECTORS or isinstance(recipe, list):
-            batch[name] = column_names.build(recipe, lambda theirs: values.numbers(raw[theirs], theirs), _side_by_side)
+            batch[name] = column_names.build(recipe, lambda theirs: values.numbers(raw[theirs], theirs), side_by_side)
         else:
-            batch[name] = column_names.build(recipe, raw.__getitem__, _side_by_side)
+            batch[name] = column_names.build(recipe, raw.__getitem__, side_by_side)
     if "obs" in batch and "actions" not in batch and not reading.options.needs_actions:
         count = len(leaves(batch["obs"])[0])
         batch.update({"actions": np.zeros(count, np.float32), NO_ACTIONS: np.ones(count, bool)})
@@ -87,7 +88,7 @@ def _standard(fragment: Fragment, reading: Reading) -> Fragment:
     if "rewards" in batch:
         rewards = values.scalars(values.numbers(batch["rewards"], "rewards"), "rewards")
         batch["rewards"] = rewards if rewards.dtype.kind == "f" else rewards.astype(np.float64)
-    for name in batch.keys() & {"terminateds", "truncateds", "dones", "episode_starts", "has_new_obs"}:
+    for name in batch.keys() & {*column_names.FLAGS, "has_new_obs"}:
         batch[name] = values.flags(_unset_where_no_action(batch[name], batch["actions"]), name)
     if "eps_id" in batch:
         batch["eps_id"] = values.ids(batch["eps_id"], "eps_id")
@@ -165,10 +166,6 @@ def _log_probabilities(batch: Batch, place: Place, reading: Reading) -> None:
         reading.refuse(layouts.PROBABILITIES, place, value=odd[0])
     else:
         batch["action_logp"] = np.log(chances)
-
-
-def _side_by_side(columns: list[Tree]) -> np.ndarray:
-    return np.concatenate([leaf.reshape(len(leaf), -1) for leaf in leaves(tuple(columns))], axis=1)
 
 
 def _usual_ranks(batch: Batch) -> None:

@@ -1,4 +1,4 @@
-"""Libraries' conventions that a column's name alone does not settle. They hold in any kind of file."""
+"""Libraries' conventions that a column's name alone does not show. They hold in any kind of file."""
 
 import contextlib
 import dataclasses
@@ -16,7 +16,6 @@ from offline_rl.data.schema import column_names
 
 FINAL = "$final"
 """Marks the rows that hold an episode's final observation, and no step."""
-_ENDS = {"terminateds", "truncateds", "dones"}
 
 
 def translate(fragment: Fragment, reading: Reading) -> Fragment:
@@ -33,9 +32,10 @@ def translate(fragment: Fragment, reading: Reading) -> Fragment:
     if fragment.is_ours:
         return dataclasses.replace(fragment, batch=batch)
     named = {column_names.simplified(name): name for name in batch}
-    if any(name.startswith("next.") for name in named):
-        _torchrl(batch, named, reading)
-    if _ENDS.isdisjoint(mapping):
+    for name in named.keys() & {"done", "terminated", "truncated"}:
+        if f"next.{name}" in named and named[name] not in mapping.values():
+            del batch[named[name]]  # in TorchRL's files, these are the flags of the step before
+    if mapping.keys().isdisjoint(column_names.ENDS):
         try:
             _ends(batch, named, fragment, reading)
         except BadRows as bad:
@@ -59,14 +59,6 @@ def _members(column: Tree) -> dict[str, Tree]:
         keys = dict.fromkeys(key for row in column for key in row)
         return {key: records.column_of([row.get(key) for row in column]) for key in keys}
     return column if isinstance(column, dict) else {}
-
-
-def _torchrl(batch: Batch, named: dict[str, str], reading: Reading) -> None:
-    """The root holds time t, and `next` the outcome. The root's flags are those of the step before."""
-    mapping = reading.options.columns
-    for name in named.keys() & {"done", "terminated", "truncated"}:
-        if f"next.{name}" in named and named[name] not in mapping.values():
-            del batch[named[name]]
 
 
 def _ends(batch: Batch, named: dict[str, str], fragment: Fragment, reading: Reading) -> None:

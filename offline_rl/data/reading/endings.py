@@ -2,12 +2,15 @@
 
 import collections
 import math
+from collections.abc import Callable
 
 import numpy as np
 
-from offline_rl.core.batch import tree_map
-from offline_rl.data.checks import motion
-from offline_rl.data.episode_set import EpisodeSet, ends
+from offline_rl.core.batch import Batch, take
+from offline_rl.data.checks import layouts, motion
+from offline_rl.data.episode_set import EpisodeSet, assigned, ends
+from offline_rl.data.read_state import Place, Reading
+from offline_rl.data.reading.columns import LONE_DONE
 
 SHORTEST_LIMIT = 10
 """Episodes of one length below this are a bandit's or a short game's."""
@@ -63,10 +66,54 @@ class LoneDones:
         log_chance -= math.log(10) * (limit % 10 == 0)  # people choose round limits
         return limit if count > expected and log_chance < math.log(0.005) else None
 
+    @property
+    def may_be_a_game(self) -> bool:
+        """Where no episode ends earlier, only a long and round length, as of Gymnasium's limits, rules a game out."""
+        return len(self.lengths) == 1 and (self.longest < 100 or self.longest % 50 != 0)
+
+
+class TimeLimits:
+    """Makes each episode's end a termination or a truncation, as far as anything tells."""
+
+    def __init__(self, reading: Reading, env_horizon: int | None) -> None:
+        self.reading, self.horizon = reading, reading.options.horizon or env_horizon
+        self.lone_dones, self.at_limit = LoneDones(), LastSteps()
+        self.are_marked = self.are_surveyed = self.some_is_no_termination = False
+
+    def __call__(self, found: EpisodeSet, is_checked: bool, survey: Callable[[], LoneDones] | None) -> EpisodeSet:
+        """`survey` sees the episodes of all chunks, since the first already needs the limit that their lengths show."""
+        last, lengths, options, limit = found.last_rows, found.lengths, self.reading.options, self.horizon
+        terminated, truncated, lone = (found[name][last] for name in ("terminateds", "truncateds", LONE_DONE))
+        if self.reading.assumes("terminal"):
+            terminated, truncated = True, False
+        else:
+            if is_checked and not (options.horizon or self.are_marked or self.are_surveyed):
+                self.lone_dones.add(found, lone)
+                if survey and lone.any() and self.lone_dones.longest != limit:
+                    self.lone_dones, self.are_surveyed = survey(), True
+            limited = lone & np.isin(lengths, [limit or 0, self.lone_dones.limit or 0])
+            limited |= ~terminated & (lengths == (options.horizon or 0))
+            terminated, truncated = terminated & ~limited, truncated | limited
+            if is_checked and "terminateds" not in options.columns:
+                at_limit = (truncated | (lengths == (limit or 0))) & (lengths >= min(limit or np.inf, SHORTEST_LIMIT))
+                self.some_is_no_termination |= not terminated[at_limit].all()
+                self.at_limit.add(found, np.flatnonzero(at_limit & (not self.some_is_no_termination)))
+        flags = {"terminateds": terminated, "truncateds": truncated}
+        return EpisodeSet(
+            Batch(found.batch | assigned(dict(found.batch.select(*flags)), last, flags)), found.offsets, found.header
+        )
+
+    def check(self, place: Place) -> None:
+        if self.lone_dones.limit not in (None, self.horizon) and self.lone_dones.may_be_a_game:
+            self.reading.refuse(layouts.ONE_LENGTH, place, steps=self.lone_dones.limit)
+        enough = 3 if self.are_marked else 1
+        if self.at_limit.count >= enough and not (self.some_is_no_termination or self.at_limit.show_the_end):
+            self.reading.refuse(layouts.TERMINAL_AT_THE_LIMIT, place)
+
 
 def unmarked_limit(found: EpisodeSet) -> int | None:
     """The number of steps after which the observations always leap, as they do at a reset."""
-    position = (np.arange(found.steps) - np.repeat(found.offsets[:-1], found.lengths))[: motion.SAMPLE]
+    position = (np.arange(found.steps) - np.repeat(found.first_rows, found.lengths))[: motion.SAMPLE]
     inner = position[1:] > 0
     if inner.sum() < SHORTEST_LIMIT or not motion.is_real(found["obs"]):
         return None
@@ -83,11 +130,11 @@ def unmarked_limit(found: EpisodeSet) -> int | None:
 
 def resets_within_last_steps(found: EpisodeSet) -> bool:
     """Whether the last steps leap to where other episodes start, as under Gymnasium's same-step autoreset."""
-    last, known = found.offsets[1:] - 1, found["has_new_obs"]
+    last, known = found.last_rows, found["has_new_obs"]
     last = last[ends(found.batch)[last] & known[last]][:1000]
     if not len(last) or not motion.is_real(found["obs"]):
         return False
-    starts = set(map(bytes, motion.entries(found["obs"], found.offsets[:-1][: motion.SAMPLE])))
+    starts = set(map(bytes, motion.entries(found["obs"], found.first_rows[: motion.SAMPLE])))
     finals = motion.entries(found["new_obs"], last)
     if 2 * (restarts := np.array([bytes(final) in starts for final in finals])).sum() < len(last):
         return False
@@ -102,6 +149,5 @@ def resets_within_last_steps(found: EpisodeSet) -> bool:
 
 def without_final_observations(found: EpisodeSet) -> EpisodeSet:
     ended = ends(found.batch)
-    new_obs = tree_map(np.copy, found["new_obs"])
-    tree_map(lambda new, obs: new.__setitem__(ended, obs[ended]), new_obs, found["obs"])
+    new_obs = assigned(found["new_obs"], ended, take(found["obs"], ended))
     return found.with_columns(new_obs=new_obs, has_new_obs=found["has_new_obs"] & ~ended)

@@ -6,7 +6,7 @@ import numpy as np
 
 from offline_rl.core import spaces
 from offline_rl.core.batch import Batch, named_leaves
-from offline_rl.data.episode_set import continues, ends
+from offline_rl.data.episode_set import continues, ends, marked
 from offline_rl.data.read_state import Problem
 from offline_rl.data.reading.assembly import Chunk
 
@@ -27,7 +27,7 @@ def non_finite(chunk: Chunk) -> Findings:
         if column.dtype.kind == "f" and not np.isfinite([column.min(initial=0), column.max(initial=0)]).all():
             faulty = ~np.isfinite(column).reshape(len(column), -1).all(axis=1)
             if name.startswith("new_obs"):  # the same value is the next step's obs, and is reported there
-                last = np.isin(np.arange(len(column)), chunk.dataset.offsets[1:] - 1)
+                last = marked(chunk.dataset, chunk.dataset.last_rows)
                 obs = dict(named_leaves(chunk.dataset["obs"], "new_obs"))[name]
                 faulty &= last | np.roll(np.isfinite(obs).reshape(len(obs), -1).all(axis=1), -1)
             at_resets = name in ("actions", "rewards") and np.isin(np.flatnonzero(faulty), chunk.dataset.offsets).all()
@@ -52,7 +52,7 @@ def outside_spaces(chunk: Chunk) -> Findings:
         for (name, values), leaf in zip(named_leaves(dataset[column], column), spaces.leaf_spaces(space)):
             faulty = spaces.outside(leaf, values)
             if column == "new_obs":
-                faulty &= np.isin(np.arange(dataset.steps), dataset.offsets[1:] - 1)
+                faulty &= marked(dataset, dataset.last_rows)
             for episode, row, step in _first_in_each_episode(chunk, faulty):
                 shown = np.array2string(values[row], threshold=8, precision=4).replace("\n", "")
                 message = f"{name} is {shown}, outside the bounds of {leaf}, at {step}"
@@ -61,7 +61,7 @@ def outside_spaces(chunk: Chunk) -> Findings:
 
 def broken_continuity(chunk: Chunk) -> Findings:
     dataset = chunk.dataset
-    rows, last = np.arange(dataset.steps - 1), np.isin(np.arange(dataset.steps - 1), dataset.offsets[1:] - 1)
+    rows, last = np.arange(dataset.steps - 1), marked(dataset, dataset.last_rows)[:-1]
     known = dataset["has_new_obs"][:-1] if "has_new_obs" in dataset else True
     continued = continues(dataset.batch, rows, rows + 1)
     # Where episodes start from few states, or nothing moves, a match across the end is chance.
@@ -81,7 +81,7 @@ def broken_continuity(chunk: Chunk) -> Findings:
 
 def missing_ends(chunk: Chunk) -> Findings:
     dataset = chunk.dataset
-    unflagged = np.isin(np.arange(dataset.steps), dataset.offsets[1:] - 1) & ~ends(dataset.batch)
+    unflagged = marked(dataset, dataset.last_rows) & ~ends(dataset.batch)
     unflagged &= chunk.has_end_flags and dataset.header.has_end_flags
     for episode, row, step in _first_in_each_episode(chunk, unflagged):
         message = f"the episode is unfinished: no end flag is set at {step}"

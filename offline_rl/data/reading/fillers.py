@@ -9,7 +9,7 @@ from offline_rl.core.errors import DataError
 from offline_rl.data.checks import layouts, motion
 from offline_rl.data.decoding.cells import values
 from offline_rl.data.decoding.fragments import Fragment
-from offline_rl.data.episode_set import EpisodeSet, continues, ends, only_rows
+from offline_rl.data.episode_set import EpisodeSet, assigned, continues, ends, only_rows
 from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.schema import column_names
 
@@ -74,10 +74,7 @@ def _holds_flags(column: Tree) -> bool:
 def _mirrors_ends(batch: Batch, mask: np.ndarray) -> bool:
     """Whether it is false just where episodes end or start, as the masks of value targets are."""
     flags = list(batch.select("terminateds", "truncateds").values())
-    return any(
-        (mask != ended).all() or (mask[1:] != ended[:-1]).all()
-        for ended in ([*flags, np.logical_or.reduce(flags)] if flags else [])
-    )
+    return any((mask != ended).all() or (mask[1:] != ended[:-1]).all() for ended in flags and [*flags, ends(batch)])
 
 
 def _splits_an_episode(fragment: Fragment, real: np.ndarray) -> bool:
@@ -96,15 +93,11 @@ def _are_filler(batch: Batch, padding: np.ndarray) -> bool:
     rows = np.flatnonzero(padding)
     filler = np.zeros(len(rows), bool)
     for column in batch.select("obs", "new_obs").values():
-        own, before = _side_by_side(take(column, rows)), _side_by_side(take(column, rows - 1))
+        own, before = values.side_by_side(take(column, rows)), values.side_by_side(take(column, rows - 1))
         is_uniform = (own == own[:, :1]).all(axis=1) & (own.shape[1] > 1 or own[:, 0] <= 0)
         filler |= is_uniform | np.isnan(own).all(axis=1) | (own == before).all(axis=1)
     # The first row of padding may hold the final observation.
     return bool((filler | (padding[rows - 1] == 0) & np.append(filler[1:], False)).all())
-
-
-def _side_by_side(column: Tree) -> np.ndarray:
-    return np.concatenate([leaf.reshape(len(leaf), -1) for leaf in leaves(column)], axis=1)
 
 
 def are_blank(column: Tree) -> np.ndarray:
@@ -121,7 +114,7 @@ def without_unmarked_padding(found: EpisodeSet) -> EpisodeSet:
     """Without the rows after an end flag, and the blank ones in which an episode ends."""
     ended = ends(found.batch)
     ends_before = np.cumsum(ended) - ended
-    after_the_end = ends_before > np.repeat(ends_before[found.offsets[:-1]], found.lengths)
+    after_the_end = ends_before > np.repeat(ends_before[found.first_rows], found.lengths)
     real_before = np.append(0, np.cumsum(~_are_blank_steps(found.batch)))
     trailing = real_before[:-1] == np.repeat(real_before[found.offsets[1:]], found.lengths)
     return only_rows(found, ~trailing & ~after_the_end & ~np.repeat(_are_leftovers(found), found.lengths))
@@ -129,7 +122,7 @@ def without_unmarked_padding(found: EpisodeSet) -> EpisodeSet:
 
 def _are_leftovers(found: EpisodeSet) -> np.ndarray:
     """Which episodes are one row over and over, after another's end flag and without one of their own."""
-    ended = ends(found.batch)[found.offsets[1:] - 1]
+    ended = ends(found.batch)[found.last_rows]
     leftovers = np.append(False, ended[:-1]) & ~ended & (found.lengths > 1)
     for episode in np.flatnonzero(leftovers).tolist():
         rows = motion.entries(found.episode(episode).select("obs", "actions"))
@@ -143,7 +136,7 @@ def looks_padded(found: EpisodeSet) -> bool:
         return False
     if _are_leftovers(found).any():
         return True
-    last, ended = found.offsets[1:] - 1, ends(found.batch)
+    last, ended = found.last_rows, ends(found.batch)
     if not are_blank(take(found.batch.select("actions", "rewards"), last)).any():
         return False
     blank = _are_blank_steps(found.batch)
@@ -155,7 +148,7 @@ def looks_padded(found: EpisodeSet) -> bool:
     padded = (tails >= least) & ~ended[last] & (last_real >= 0) & ((tails < found.lengths) | (last == last[-1]))
     if len(set(found.lengths[padded])) != 1:
         return False
-    # A robot that comes to rest is near zero before it gets there.
+    # A robot that slows down to zero is near it before it gets there.
     sample = motion.entries(found["obs"], np.flatnonzero(~blank)[: motion.SAMPLE])
     ruler = motion.Ruler(sample)
     return bool(np.median(ruler.mean(motion.entries(found["obs"], last_real[padded]))) > 0.3)
@@ -177,43 +170,34 @@ class Resets:
         is_recorded = fragment.is_ours or fragment.from_rllib  # by collectors that know of resets
         if not markers or (is_recorded and not self.reading.assumes("autoreset")):
             return np.zeros(batch.count, bool)
-        ended = np.logical_or.reduce(list(markers.values()))
-        carried = bool(self.last_row) and self.file == fragment.place.file and not fragment.starts_anew
+        ended, goes_on = ends(batch), self.file == fragment.place.file and not fragment.starts_anew
         unpaid = np.nan_to_num(batch["rewards"]) == 0 if "rewards" in batch else np.ones(batch.count, bool)
         rows = np.flatnonzero(ended[:-1]) + 1
-        like_resets = self._like_resets(batch.select(*markers, "new_obs").rows(rows - 1), batch, rows)
-        if carried:
-            like_resets = np.append(self._like_resets(self.last_row, batch, np.array([0])), like_resets)
+        like_resets = self._like_resets(batch.select(*markers, "new_obs").rows(rows - 1), batch, rows, unpaid)
+        if goes_on and self.last_row:
+            like_resets = np.append(self._like_resets(self.last_row, batch, np.array([0]), unpaid), like_resets)
             rows = np.append(0, rows)
-        if self.file != fragment.place.file or fragment.starts_anew:
-            self.first_step_pays |= not unpaid[0]
+        self.first_step_pays |= not goes_on and not unpaid[0]
         self.file = fragment.place.file
         self.last_row = batch.select(*markers, "new_obs").rows([-1]) if ended[-1] else Batch()
         self.steps, self.unpaid = self.steps + batch.count, self.unpaid + int(unpaid.sum())
         self.after_ends, self.like_resets = self.after_ends + len(rows), self.like_resets + int(like_resets.sum())
-        resets = np.zeros(batch.count, bool)
-        resets[rows[like_resets]] = True
-        return resets
+        return assigned(np.zeros(batch.count, bool), rows[like_resets], True)
 
-    def _like_resets(self, before: Batch, batch: Batch, rows: np.ndarray) -> np.ndarray:
-        alike = np.nan_to_num(batch["rewards"][rows]) == 0 if "rewards" in batch else np.ones(len(rows), bool)
+    def _like_resets(self, before: Batch, batch: Batch, rows: np.ndarray, unpaid: np.ndarray) -> np.ndarray:
+        alike = unpaid[rows]
         if alike.any() and "new_obs" in before:
             pairs = Batch(new_obs=before["new_obs"], obs=take(batch["obs"], rows))
             alike &= continues(pairs, np.arange(len(rows)), np.arange(len(rows)))
-            if (
-                motion.is_real(pairs) and "new_obs" in batch
-            ):  # no step starts from a terminal state and leads away from it
+            # No step starts from a terminal state and leads away from it.
+            if motion.is_real(pairs) and "new_obs" in batch:
                 moves = ~continues(batch, rows, rows)
                 self.saw_terminal_start |= bool((alike & moves & before.get("terminateds", False)).any())
         return alike
 
     def check(self) -> None:
         """Once all rows are seen. A reward of 0 shows nothing where rewards are sparse, or every episode begins so."""
-        if (
-            self.reading.assumes("autoreset", "previous-action", "as-is")
-            or not self.after_ends
-            or self.like_resets < self.after_ends
-        ):
+        if self.reading.assumes("autoreset", "previous-action") or not 0 < self.after_ends == self.like_resets:
             return
         chance = ((self.unpaid - self.after_ends + 1) / (self.steps - self.after_ends + 1)) ** self.after_ends
         if (chance < 0.01 and self.first_step_pays) or self.saw_terminal_start:

@@ -95,5 +95,5 @@ def _to_env_units(space: Space, actions: np.ndarray) -> np.ndarray:
     if not isinstance(space, Box) or space.dtype.kind != "f" or isinstance(space, spaces.Simplex):
         return actions
     with np.errstate(invalid="ignore", over="ignore"):
-        stretched = np.clip(space.low + (actions + 1) * (space.high - space.low) / 2, space.low, space.high)
-    return np.where(space.bounded_below & space.bounded_above, stretched, actions).astype(space.dtype)
+        scaled = np.clip(space.low + (actions + 1) * (space.high - space.low) / 2, space.low, space.high)
+    return np.where(space.bounded_below & space.bounded_above, scaled, actions).astype(space.dtype)

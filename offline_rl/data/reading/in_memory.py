@@ -56,9 +56,8 @@ def from_pandas(frame: "pd.DataFrame", options: Mapping[str, Any]) -> EpisodeSet
     frame = frame.reset_index(drop=not any(frame.index.names))
     frame, reading = frame.rename(columns=str), Reading(ReadOptions(**options))
     if frame.columns.has_duplicates:
-        raise DataError(
-            f"The frame has two columns named '{frame.columns[frame.columns.duplicated()][0]}'. Rename one."
-        )
+        repeated = frame.columns[frame.columns.duplicated()][0]
+        raise DataError(f"The frame has two columns named '{repeated}'. Rename one.")
     clock = [name for name in clock_columns(list(frame), reading) if frame[name].dtype.kind in "mM"]
     batch = Batch(
         {name: _column(frame[name].to_numpy(), layouts.get(name), name) for name in frame if name not in clock}
@@ -89,9 +88,5 @@ def _fragment(batch: Batch, name: str, known: Header, is_ours: bool) -> Fragment
 
 
 def _dataset(fragments: Iterable[Fragment], reading: Reading, name: str) -> EpisodeSet:
-    return joined(
-        list(
-            sound_datasets(assemble(segments.prepared(fragments, reading, name), reading, float("inf")), reading, name)
-        ),
-        [name],
-    )
+    chunks = assemble(segments.prepared(fragments, reading, name), reading, float("inf"))
+    return joined(list(sound_datasets(chunks, reading, name)), [name])

@@ -9,7 +9,7 @@ import numpy as np
 from offline_rl.core.batch import Batch, Tree
 from offline_rl.core.errors import DataError
 from offline_rl.core.names import Names
-from offline_rl.data.checks.tables import LABELS_FOR_ENVIRONMENT, MISSING_CODE, NOT_LABELS
+from offline_rl.data.checks.tables import MISSING_CODE, NOT_LABELS
 from offline_rl.data.decoding import parts
 from offline_rl.data.decoding.cells import missing_codes, values
 from offline_rl.data.decoding.fragments import BadRows, Fragment
@@ -103,8 +103,6 @@ def _counted(name: str, found: values.Categories, place: Place, reading: Reading
             reading.refuse(NOT_LABELS, place, column=name, what=what, example=alike[0], advice=advice)
     if len(seen) > MAX_LABELS:
         raise DataError(f"'{name}' holds over {MAX_LABELS:,} different texts, too many for categories. Leave it out")
-    if reading.options.env is not None:
-        reading.refuse(LABELS_FOR_ENVIRONMENT, place, column=name, labels=", ".join(labels[:20]))
     return labels, codes
 
 

@@ -107,7 +107,7 @@ def _take_turns(found: EpisodeSet, column: np.ndarray, is_named: bool) -> bool:
 
 def _in_blocks(found: EpisodeSet, column: np.ndarray, changes: np.ndarray) -> bool:
     """Whether no value comes back within an episode."""
-    starts = np.union1d(found.offsets[:-1], changes + 1)
+    starts = np.union1d(found.first_rows, changes + 1)
     episodes = np.searchsorted(found.offsets, starts, "right")
     return len(set(zip(episodes.tolist(), map(str, column[starts])))) == len(starts)
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from offline_rl.core.batch import Batch, Tree, leaves, take, tree_map
+from offline_rl.core.batch import Batch, Tree, leaves, take
 from offline_rl.data.checks import layouts, motion
 from offline_rl.data.decoding.cells import values
-from offline_rl.data.episode_set import EpisodeSet, only_rows
+from offline_rl.data.episode_set import EpisodeSet, assigned, marked, only_rows
 from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.reading.dialects import FINAL
 from offline_rl.data.reading.fillers import are_blank
@@ -15,11 +15,9 @@ def without_final_rows(found: EpisodeSet) -> EpisodeSet:
     """A row that holds only the final observation gives that, and the kind of end, to the step before it."""
     if not (final := found[FINAL]).any():
         return found
-    rows = np.setdiff1d(np.flatnonzero(final), found.offsets[:-1])
+    rows = np.setdiff1d(np.flatnonzero(final), found.first_rows)
     taken = {"new_obs": "obs", "terminateds": "terminateds", "truncateds": "truncateds", "has_new_obs": FINAL}
-    columns = {name: tree_map(np.copy, found[name]) for name in taken}
-    for name, source in taken.items():
-        tree_map(lambda column, other: column.__setitem__(rows - 1, other[rows]), columns[name], found[source])
+    columns = {name: assigned(found[name], rows - 1, take(found[source], rows)) for name, source in taken.items()}
     return only_rows(found.with_columns(**columns), ~final)
 
 
@@ -29,23 +27,43 @@ def with_blank_rows_as_final(found: EpisodeSet) -> EpisodeSet:
     is_blank = values.are_nan(take(found.batch.select("actions", "rewards"), last))
     if not (rows := last[is_blank & ~found["has_new_obs"][last] & ~found[FINAL][last]]).size:
         return found
-    columns = {name: found[name].copy() for name in ("terminateds", "truncateds", FINAL)}
-    for column in columns.values():
-        column[rows] |= column[rows - 1]
-    columns[FINAL][rows] = True
-    return found.with_columns(**columns)
+    flags = found.batch.select("terminateds", "truncateds")
+    columns = {name: assigned(column, rows, column[rows] | column[rows - 1]) for name, column in flags.items()}
+    return found.with_columns(**columns, **{FINAL: assigned(found[FINAL], rows, True)})
 
 
 def with_actions_moved_back(found: EpisodeSet) -> EpisodeSet:
     """For rows that hold the action and the reward which led to their observation, as DrQ's and Dreamer's do."""
-    is_first = np.isin(np.arange(found.steps), found.offsets[:-1])
+    is_first = marked(found, found.first_rows)
     moved = only_rows(found, ~is_first)
     columns = {"obs": take(found["obs"], np.flatnonzero(~is_first) - 1), "new_obs": moved["obs"], "t": moved["t"] - 1}
     if np.size(discount := moved.batch.get("discount", ())) == moved.steps:  # 0 where the episode terminated
-        is_last = np.isin(np.arange(moved.steps), moved.offsets[1:] - 1)
+        is_last = marked(moved, moved.last_rows)
         columns["terminateds"] = moved["terminateds"] | (is_last & (np.ravel(discount) == 0))
         columns["truncateds"] = is_last & ~columns["terminateds"]
     return moved.with_columns(**columns, has_new_obs=np.ones(moved.steps, bool))
+
+
+class NextObservations:
+    """Takes those that a file lacks from the following step, within the episode only."""
+
+    def __init__(self) -> None:
+        self.pairs = self.jumps = 0
+        self.first_jump: dict[str, int] = {}
+
+    def __call__(self, batch: Batch, last_rows: np.ndarray) -> None:
+        rows = np.flatnonzero(assigned(~batch["has_new_obs"], last_rows, False))
+        follows = batch["t"][rows + 1] == batch["t"][rows] + 1
+        self.pairs, self.jumps = self.pairs + len(rows), self.jumps + int((~follows).sum())
+        if not self.first_jump and not follows.all():
+            self.first_jump = dict(zip(("before", "after"), batch["t"][rows[follows.argmin()] :]))
+        if len(rows := rows[follows]):
+            batch["new_obs"] = assigned(batch["new_obs"], rows, take(batch["obs"], rows + 1))
+            batch["has_new_obs"] = assigned(batch["has_new_obs"], rows, True)
+
+    def check(self, place: Place, reading: Reading) -> None:
+        if self.jumps > self.pairs / 2:
+            reading.refuse(layouts.STEP_NUMBERS, place, **self.first_jump)
 
 
 class DummyStarts:
@@ -57,7 +75,7 @@ class DummyStarts:
         self.errors = np.zeros(2)  # of explaining a change by the action in the row before, and in its own
 
     def add(self, found: EpisodeSet) -> None:
-        first = found.offsets[:-1]
+        first = found.first_rows
         outcomes = found.batch.select("actions", "rewards")
         self.possible = (
             self.possible and not found["has_new_obs"].any() and bool(are_blank(take(outcomes, first)).all())
@@ -72,13 +90,15 @@ class DummyStarts:
             if is_real:
                 blank[seconds] |= _rise_gently(found["actions"], seconds)
                 self.errors += _errors_of_pairings(found)
-            self.blank_seconds += int(blank[seconds].sum())  # as when a person or a smooth path starts at rest
+            self.blank_seconds += int(
+                blank[seconds].sum()
+            )  # as when a person or a smooth path starts slowly
 
     def check(self, place: Place) -> None:
         rate = (self.blank_others + 1) / (self.others + 1)
         as_paired, moved_back = self.errors
-        is_rest = 2 * self.blank_seconds > self.episodes or as_paired < 0.7 * moved_back
-        if self.possible and rate**self.episodes < 0.01 and (not is_rest or moved_back < 0.1 * as_paired):
+        starts_still = 2 * self.blank_seconds > self.episodes or as_paired < 0.7 * moved_back
+        if self.possible and rate**self.episodes < 0.01 and (not starts_still or moved_back < 0.1 * as_paired):
             self.reading.refuse(layouts.DUMMY_ACTIONS, place)
 
 
@@ -91,7 +111,7 @@ def _rise_gently(actions: Tree, seconds: np.ndarray) -> np.ndarray:
 
 def _errors_of_pairings(found: EpisodeSet) -> np.ndarray:
     """Of a linear model of each change, given the observation and the action in the row before or the row after."""
-    rows = np.setdiff1d(np.arange(min(found.steps, 2000)), found.offsets[1:] - 1)
+    rows = np.setdiff1d(np.arange(min(found.steps, 2000)), found.last_rows)
     obs = motion.entries(found["obs"], rows)
     changes, errors = motion.entries(found["obs"], rows + 1) - obs, np.zeros(2)
     for shift in (0, 1):

@@ -36,13 +36,15 @@ ALIASES = {
     "action_logp": ("action_logp",),
 }
 VECTORS = ("obs", "new_obs", "actions")
+ENDS = ("terminateds", "truncateds", "dones")
+FLAGS = (*ENDS, "episode_starts")
 MASKS: dict[str, bool | None] = {
     **dict.fromkeys(("is_step", "collector.mask", "attention_mask"), True),
     **dict.fromkeys(("is_pad", "is_padding"), False),
     **dict.fromkeys(("mask", "masks", "valid", "valids", "is_valid", "valid_mask", "step_mask", "loss_mask"), None),
     **dict.fromkeys(("filled", "padded", "padding", "pad_mask", "padding_mask"), None),
 }
-"""Columns that may mark padding, with the value that they have on real steps where the name settles it."""
+"""Columns that may mark padding, with the value that they have on real steps where the name tells."""
 
 ColumnMap = Mapping[str, str | Sequence[str]]
 Recipe = Any

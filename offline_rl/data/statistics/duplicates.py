@@ -17,7 +17,7 @@ def fingerprints(dataset: EpisodeSet) -> Iterator[bytes]:
     compared = leaves(dataset.batch.select("obs", "actions", "rewards"))
     with np.errstate(over="ignore"):
         columns = [np.ascontiguousarray(x, _COMPARED_AS.get(x.dtype.kind)) for x in compared]
-    for start, stop in zip(dataset.offsets[:-1], dataset.offsets[1:]):
+    for start, stop in zip(dataset.first_rows, dataset.offsets[1:]):
         yield hashlib.blake2b(b"".join(x[start:stop].tobytes() for x in columns), digest_size=16).digest()
 
 

@@ -25,7 +25,7 @@ class Tally:
         self._extremes: list[Batch] = []
 
     def add(self, dataset: EpisodeSet) -> None:
-        own, last = layout.layout_of(dataset.batch), dataset.offsets[1:] - 1
+        own, last = layout.layout_of(dataset.batch), dataset.last_rows
         try:
             self.layout = layout.widen(self.layout or own, own)
             self.header = self.header.merged(dataset.header) if self.header else dataset.header

@@ -103,13 +103,22 @@ def test_random_sound_data_passes_every_check(seed):
 
 @pytest.mark.parametrize(
     ("lengths", "expected"),
-    [([60] * 6, (0, 6)), ([12, 31, 18, 44, 23] * 3 + [100] * 5, (15, 5)), ([1] * 50, (50, 0)), ([4] * 50, (50, 0))],
+    [([150] * 6, (0, 6)), ([12, 31, 18, 44, 23] * 3 + [100] * 5, (15, 5)), ([1] * 50, (50, 0)), ([4] * 50, (50, 0))],
 )
 def test_a_lone_done_that_piles_up_at_the_greatest_length_is_a_time_limit(lengths, expected, rng):
     steps = sum(lengths)
     path = saved(obs=walks(lengths, rng), actions=rng.normal(size=(steps, 1)), done=last_rows(lengths))
     assert ends(offline_rl.load(path)) == ends(streamed(path)) == expected
     assert ends(offline_rl.load(path, assume="as-is")) == (len(lengths), 0)
+
+
+def test_a_lone_done_at_one_short_length_has_two_readings(rng):
+    path = saved(obs=walks([60] * 6, rng), actions=rng.normal(size=(360, 1)), done=last_rows([60] * 6))
+    for read in (offline_rl.load, streamed):
+        with pytest.raises(DataError, match=r"--horizon 60.*--assume terminal"):
+            read(path)
+    assert ends(offline_rl.load(path, horizon=60)) == (0, 6)
+    assert ends(offline_rl.load(path, assume="terminal")) == (6, 0)
 
 
 @pytest.mark.parametrize("sign", ["reward", "clock"])
@@ -337,4 +346,4 @@ def test_copies_of_an_episode_stay_on_one_side_of_a_split(rng):
 
 def test_the_manual_lists_every_check():
     tool = runpy.run_path(str(Path(__file__).parents[3] / "tools/write_checks.py"))
-    assert tool["PAGE"].read_text() == tool["page"](), "Run python tools/write_checks.py"
+    assert all(path.read_text() == text for path, text in tool["pages"]()), "Run python tools/write_checks.py"

@@ -158,6 +158,33 @@ def test_units_in_sibling_files_keep_to_their_own_log(names, late):
     assert sound_lengths(load(first[:24], first[24:], second[:24], second[24:], names=names)) == [48, 48]
 
 
+def test_a_corrected_export_of_a_whole_period_does_not_count_twice():
+    level, valve, other, outside = np.random.default_rng(0).normal(size=(4, 48)).cumsum(axis=1)
+    first = log(hours(48), action=valve).assign(obs=level)
+    for second in (first.assign(obs=other), first.assign(obs=1.8 * level + 32, action=valve / 100)):
+        with pytest.raises(DataError, match="exports of one log"):
+            load(first, second)
+    assert (
+        load(first, second, assume="as-is").episodes == load(first.assign(Tank=1), second.assign(Tank=2)).episodes == 2
+    )
+    rooms = first.assign(Outside=outside), first.assign(obs=other, action=level, Outside=outside)
+    assert load(*rooms, columns={"obs": "obs,Outside"}).episodes == 2
+
+
+def test_a_file_named_like_a_copy_is_not_taken_for_another_unit():
+    with pytest.raises(DataError, match="exports of one log"):
+        load(log(hours(48)), log(hours(48), first=3), names=["march", "march (1)"])
+
+
+def test_labels_that_we_wrote_are_checked_against_the_environment():
+    frame = pd.DataFrame({"obs": np.arange(6), "action": ["left", "down", "right", "up", "up", "up"], "episode": 0})
+    offline_rl.Dataset.from_pandas(frame).save("ours.parquet")
+    with pytest.raises(DataError, match="holds labels"):
+        offline_rl.load("ours.parquet", env="FrozenLake-v1")
+    offline_rl.convert("ours.parquet", "numbered.parquet", env="FrozenLake-v1", assume="as-is")
+    assert offline_rl.load("numbered.parquet", env="FrozenLake-v1")["actions"].tolist() == [1, 0, 2, 3, 3, 3]
+
+
 def test_recordings_that_each_count_from_zero_and_files_at_other_rates():
     assert sound_lengths(load(log(np.arange(9) / 10), log(np.arange(9) / 10), log(np.arange(5) / 10))) == [9, 9, 5]
     assert sound_lengths(load(log(hours(50)), log(hours(20, "2026-02-01", "5h")), log(hours(1, "2027")))) == [50, 20, 1]

@@ -13,9 +13,9 @@ from offline_rl.data.decoding.fragments import Fragment, nested
 from offline_rl.data.decoding.rows import offsets, records
 from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.schema import column_names
+from offline_rl.data.schema.column_names import ENDS
 
-_ENDS = ("terminateds", "truncateds", "dones")
-_MARKERS = (*_ENDS, "episode_starts", "t", "eps_id")
+_MARKERS = (*ENDS, "episode_starts", "t", "eps_id")
 
 
 class Grid:
@@ -49,13 +49,13 @@ class Grid:
             return False
         if width == 1:  # one environment
             is_doubled = self._rank(self.actions) > 2 or self.columns[self.actions].dtype.kind != "f"
-            scalars = [self._width(name) for name in self._named("rewards", *_ENDS)]
+            scalars = [self._width(name) for name in self._named("rewards", *ENDS)]
             is_vector = self._rank(self.obs) == 3 or self._rank(self.actions) > 2
             return self._width(self.obs) == 1 and is_doubled and is_vector and set(scalars) == {1}
         if any(self._width(name) == width for name in self._named(*_MARKERS)):
             return True
         has_masks = any(self._width(name) == width for name in self.masks)
-        return self._rank(self.obs) > 2 and bool(has_masks or self.lengths) and not self._named("eps_id", *_ENDS)
+        return self._rank(self.obs) > 2 and bool(has_masks or self.lengths) and not self._named("eps_id", *ENDS)
 
     def fragments(self, is_ring: bool) -> Iterator[Fragment]:
         return self._by_environment() if self._has_time_first(is_ring) else self._by_row()
@@ -88,7 +88,7 @@ class Grid:
                 down, across = _share_equal(before[:-1], after[1:]), _share_equal(before[:, :-1], after[:, 1:])
                 if max(down, across) > 0.5 and down != across:
                     return {down > across}
-        flags = [first[name].reshape(rows, -1) != 0 for name in _ENDS if name in first]
+        flags = [first[name].reshape(rows, -1) != 0 for name in ENDS if name in first]
         ended = np.logical_or.reduce(flags) if flags else np.zeros((rows, 2), bool)
         is_whole = rows == self.columns[self.actions].shape[0]
         # Where every lane is whole episodes, each ends in a flag.
@@ -117,7 +117,7 @@ class Grid:
 
     def _with_its_ends(self, fragment: Fragment) -> Fragment:
         """A row in which steps follow an end is an environment's, and holds several episodes."""
-        ends = [fragment.batch[name] for name in self._named(*_ENDS) if name in fragment.batch]
+        ends = [fragment.batch[name] for name in self._named(*ENDS) if name in fragment.batch]
         ended = np.logical_or.reduce([flags.any(axis=tuple(range(1, flags.ndim))) for flags in ends])
         if not ends or not ended[:-1].any():
             return fragment

@@ -28,7 +28,7 @@ _ZONES |= {"EET": 2, "EEST": 3, "EST": -5, "EDT": -4, "MST": -7, "MDT": -6, "PST
 _ZONES |= {"CDT": -5, "AKST": -9, "AKDT": -8, "ADT": -3, "NST": -3.5, "NDT": -2.5, "IDT": 3, "NZST": 12, "NZDT": 13}
 _ZONES |= {"AEST": 10, "AEDT": 11, "ACST": 9.5, "ACDT": 10.5}
 _BESIDE = {"CDT": {"CST": -6}, "ADT": {"AST": -4}, "IDT": {"IST": 2}, "GMT": {"IST": 1}}
-"""Names that several countries use, and that only the other half of the year settles."""
+"""Names that several countries use, and that only that of the other half of the year tells apart."""
 
 
 class Times(NamedTuple):
@@ -42,7 +42,7 @@ class Times(NamedTuple):
 
 
 class _Split(NamedTuple):
-    """A million times have few different hours, and few different rests after them. Each is parsed once."""
+    """A million times have few different hours, and few different texts after them. Each is parsed once."""
 
     dates: list[str]
     zones: list[str | float]
@@ -146,9 +146,9 @@ def _split(cells: pa.Array) -> _Split:
     heads, head = numerals.distinct(halves.values.take(arrow.wrap(first)))
     tails, tail = numerals.distinct(halves.values.take(arrow.wrap(first + has_clock)))
     days, hours = zip(*map(_date_and_hour, heads.to_pylist(), np.bincount(head, has_clock) > 0))
-    rests, halves_of_day, zones = zip(*map(_after_hour, tails.to_pylist()))
+    seconds, halves_of_day, zones = zip(*map(_after_hour, tails.to_pylist()))
     hour, half = np.array(hours)[head], np.array(halves_of_day)[tail]
-    clock = np.where(has_clock, np.where(np.isnan(half), hour, hour % 12 + half) * HOUR + np.array(rests)[tail], 0)
+    clock = np.where(has_clock, np.where(np.isnan(half), hour, hour % 12 + half) * HOUR + np.array(seconds)[tail], 0)
     return _Split(list(days), list(zones), head, tail, clock, bool(numerals.matches(tails, r"^\d\d:\d\d").any()))
 
 

@@ -119,6 +119,12 @@ def _numbers_of(row: Any) -> np.ndarray:
         return np.array(row, np.float64)
 
 
+def side_by_side(columns: Tree) -> np.ndarray:
+    """All entries of a row in one vector."""
+    members = leaves(tuple(columns) if isinstance(columns, list) else columns)
+    return np.concatenate([leaf.reshape(len(leaf), -1) for leaf in members], axis=1)
+
+
 def are_nan(column: Tree) -> np.ndarray:
     """Which rows hold nothing but NaN."""
     blank = [(leaf != leaf).all(axis=tuple(range(1, leaf.ndim))) & bool(leaf.size) for leaf in leaves(column)]

@@ -89,10 +89,10 @@ class CellParser:
             return plain
         if role == "eps_id":
             return column_of(numerals.converted(cells, _id).tolist())
-        if role in ("terminateds", "truncateds", "dones", "episode_starts"):
+        if role in column_names.FLAGS:
             return numerals.converted(cells, lambda cell: re.sub(r"[.,]0+$|[\[\]]", "", cell.strip()))
         if self.reading.options.missing != "refuse" and role in _NUMERIC:
-            self._refuse_doubtful_marks(cells, ~is_plain, name)
+            self._refuse_misplaced_marks(cells, ~is_plain, name)
         tolerant = self.reading.options.missing != "refuse" and not is_code
         if tolerant and is_plain.mean() > (0 if role in _NUMERIC else 0.5):
             return numerals.numbers_or_nan(cells, self.decimal_mark, (is_plain, plain))
@@ -115,14 +115,14 @@ class CellParser:
             raise BadRows({row: f"{name} was shortened with '...' and has lost numbers. Save arrays as lists"})
         return column_of(values.each(self._value, cells.to_pylist(), name, self._expected()))
 
-    def _refuse_doubtful_marks(self, cells: pa.ChunkedArray, is_odd: np.ndarray, name: str) -> None:
+    def _refuse_misplaced_marks(self, cells: pa.ChunkedArray, is_odd: np.ndarray, name: str) -> None:
         """A number with a point or a comma in the wrong place is not missing, and must not be dropped as if it were."""
         odd = numerals.chosen(cells, is_odd)
-        doubtful = matches(odd, r"^\s*[-+]?[0-9]+([.,][0-9]+)+\s*$")
+        has_marks = matches(odd, r"^\s*[-+]?[0-9]+([.,][0-9]+)+\s*$")
         try:
-            values.each(self._value, numerals.chosen(odd, doubtful).to_pylist(), name, self._expected())
+            values.each(self._value, numerals.chosen(odd, has_marks).to_pylist(), name, self._expected())
         except BadRows as bad:
-            rows = np.flatnonzero(is_odd)[doubtful]
+            rows = np.flatnonzero(is_odd)[has_marks]
             raise BadRows({int(rows[row]): message for row, message in bad.messages.items()}) from None
 
     def _expected(self) -> str:

@@ -16,12 +16,13 @@ from offline_rl.data.checks.tables import CONFLICTING_FILES
 from offline_rl.data.decoding.cells.times import Clock
 from offline_rl.data.decoding.fragments import Fragment
 from offline_rl.data.read_state import Place, Reading
-from offline_rl.data.reading.logs import timeline
+from offline_rl.data.reading.logs import seams, timeline
 from offline_rl.data.reading.logs.log_table import LogTable, clock_cells, reporting
 from offline_rl.data.schema import column_names
 
 _ELAPSED = 1e8  # smaller times count from the start of a recording, a day or a calendar, not from 1970
 _ROWS_COMPARED = 500
+_WORD = r"[0-9]+|[^\W\d_]+"
 
 
 class Later(NamedTuple):
@@ -107,7 +108,7 @@ class _Folder:
 
     def _by_unit(self, files: list[_File]) -> Iterator[list[_File]]:
         """Files that cover one period with other values are of different units. Their names show which is whose."""
-        words = {file: dict(enumerate(re.findall(r"[0-9]+|[^\W\d_]+", file.name))) for file in files}
+        words = {file: dict(enumerate(re.findall(_WORD, file.name))) for file in files}
         differences = [
             {i for i in words[a].keys() | words[b].keys() if words[a].get(i) != words[b].get(i)} or {-1}
             for a, b, name in _overlaps(files)
@@ -135,9 +136,26 @@ class _Folder:
         repeats = timeline.repeats(twins, lambda at: table.content(rows[at])).sum() if twins.any() else 0
         if fewer < 3 or 2 * repeats >= fewer:
             return False
-        if min(b, d) - max(a, c) < 0.75 * min(b - a, d - c) and max(b, d) >= _ELAPSED:
+        is_partial = min(b, d) - max(a, c) < 0.75 * min(b - a, d - c) and max(b, d) >= _ELAPSED
+        pairs = rows[np.flatnonzero(twins) - 1], rows[twins]
+        if is_partial or (2 * twins.sum() >= fewer and _may_be_corrected(table, *pairs, (first.name, second.name))):
             self.reading.refuse(CONFLICTING_FILES, Place(second.name), other=first.name)
         return True
+
+
+def _may_be_corrected(table: LogTable, rows: np.ndarray, twins: np.ndarray, names: tuple[str, str]) -> bool:
+    """Whether the `twins`, which have the times of the `rows` in another file, may be a second export of those."""
+    if any((column[rows] != column[twins]).all() for column in seams.unit_columns(table)):
+        return False
+    shorter, longer = sorted((re.findall(_WORD, name.rpartition(".")[0]) for name in names), key=len)
+    if len(shorter) < len(longer) and not collections.Counter(shorter) - collections.Counter(longer):
+        return True
+    alike = []
+    for ours, theirs in zip(*np.split(np.nan_to_num(table.content(np.append(rows, twins)).T), 2, axis=1)):
+        changes = np.diff([ours, theirs])
+        if (is_equal := np.array_equal(ours, theirs) and changes.any()) or changes.std(axis=1).all():
+            alike.append(is_equal or np.corrcoef(changes)[0, 1] > 0.99)  # a new calibration keeps the changes
+    return bool(alike) and 2 * sum(alike) >= len(alike)
 
 
 def _overlaps(files: list[_File]) -> Iterator[tuple[_File, _File, str]]:

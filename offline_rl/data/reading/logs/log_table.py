@@ -22,9 +22,7 @@ from offline_rl.data.reading.dialects import FINAL
 from offline_rl.data.schema import column_names, layout
 from offline_rl.data.schema.formula import Formula
 
-_MEASURED = ("obs", "actions", "new_obs", "rewards")
 _NUMBER = "$number"
-_FLAGS = ("terminateds", "truncateds", "dones", "episode_starts")
 
 
 class LogTable:
@@ -44,7 +42,8 @@ class LogTable:
         self._formula = Formula(self.options.reward or "0")
         known = [*titles, *self._entries]
         self._inputs = {name: column_names.find(name, known, "--reward") for name in self._formula.names}
-        measured = [self.recipes[role] for role in _MEASURED if role in self.recipes and role != self._replaced]
+        roles = ("obs", "actions", "new_obs", *(() if self.options.reward else ("rewards",)))
+        measured = [self.recipes[role] for role in roles if role in self.recipes]
         used = [*(name for recipe in measured for name in column_names.sources(recipe)), *self._inputs.values()]
         self._clock = column_names.find_all(self.options.time, titles, "--time") if self.options.time else []
         used = [name for name in dict.fromkeys(used) if name in titles and name not in self._clock]
@@ -63,7 +62,7 @@ class LogTable:
                 self.missing[name] &= ~self.batch[FINAL]
         self.unplaced: dict[str, np.ndarray] = {}
         """Like `missing`, for the time and the id, without which a row belongs nowhere."""
-        self.flags = [self.named[role] for role in _FLAGS if role in self.named]
+        self.flags = [self.named[role] for role in column_names.FLAGS if role in self.named]
         self.times = self._times(clock) if self._clock else None
         for name in self.flags:
             self.batch[name], self.missing[name] = _tolerating(values.flags, self.batch[name], name)
@@ -75,10 +74,6 @@ class LogTable:
             self.id_names = [str(each) for each in ids[np.unique(self.ids, return_index=True)[1]]]
         if (name := self.named.get("t", "")) and name not in self._clock:
             self.steps = _joined([self.batch[name]]).reshape(-1)
-
-    @property
-    def _replaced(self) -> str | None:
-        return "rewards" if self.options.reward else None
 
     @property
     def marks_episodes(self) -> bool:
@@ -133,10 +128,8 @@ class LogTable:
             column = values.scalars(batch[name], name)
             return object_column([cell.strip() for cell in column]) if values.categories(column) else column
         part, positions = self._entries[name]
-        entries, labels = (
-            batch[part].reshape(batch.count, -1)[:, positions],
-            self.fragment.header.names.labels.get(name),
-        )
+        entries = batch[part].reshape(batch.count, -1)[:, positions]
+        labels = self.fragment.header.names.labels.get(name)
         codes = entries[:, 0] if part == "actions" else entries.argmax(axis=1)
         return object_column(labels)[codes] if labels else entries[:, 0]
 

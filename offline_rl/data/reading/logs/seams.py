@@ -10,6 +10,12 @@ from offline_rl.data.schema import column_names
 _FEWEST_STEPS = 20
 
 
+def unit_columns(table: LogTable) -> list[np.ndarray]:
+    return [
+        x for name, x in table.batch.items() if UNIT_TITLE.fullmatch(column_names.simplified(name)) and np.ndim(x) == 1
+    ]
+
+
 def broken(table: LogTable, rows: np.ndarray, starts: np.ndarray) -> np.ndarray:
     """The first rows of files at which a unit's name changes, the step count restarts, or half the readings jump."""
     is_seam = np.diff(table.file[rows]) != 0
@@ -17,9 +23,8 @@ def broken(table: LogTable, rows: np.ndarray, starts: np.ndarray) -> np.ndarray:
     if not seams.size:
         return found
     before, after = rows[seams], rows[seams + 1]
-    for name, column in table.batch.items():
-        if UNIT_TITLE.fullmatch(column_names.simplified(name)) and np.ndim(column) == 1:
-            found[seams + 1] |= (column[before] != column[after]) & (column[before] == column[rows[seams - 1]])
+    for column in unit_columns(table):
+        found[seams + 1] |= (column[before] != column[after]) & (column[before] == column[rows[seams - 1]])
     if table.steps is not None:
         found[seams + 1] |= table.steps[after] <= table.steps[before]
     if (inner := ~is_seam & ~starts[1:]).sum() >= _FEWEST_STEPS:

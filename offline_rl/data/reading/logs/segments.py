@@ -16,8 +16,7 @@ from offline_rl.data.reading import dialects, labels, picture_files
 from offline_rl.data.reading.logs import folders, seams, timeline
 from offline_rl.data.reading.logs.log_table import LogTable, reporting
 from offline_rl.data.schema import column_names
-
-_ENDS = ("terminateds", "truncateds", "dones")
+from offline_rl.data.schema.column_names import ENDS
 
 
 def prepared(fragments: Iterable[Fragment], reading: Reading, name: str) -> Iterator[Fragment]:
@@ -187,7 +186,7 @@ class _Log:
 
     def _find_starts(self, later: folders.Later | None) -> None:
         table, rows, options = self.table, self.rows, self.options
-        starts = np.append(True, (np.diff(table.ids[rows]) != 0) | table.flagged(*_ENDS)[rows[:-1]])
+        starts = np.append(True, (np.diff(table.ids[rows]) != 0) | table.flagged(*ENDS)[rows[:-1]])
         starts |= table.flagged("episode_starts")[rows]
         if table.steps is not None and not options.time:
             starts[1:] |= np.diff(table.steps[rows]) <= 0
@@ -200,9 +199,8 @@ class _Log:
         if options.horizon and "truncateds" not in table.named and options.every is None:
             index = np.arange(len(rows))
             position = index - np.maximum.accumulate(np.where(starts, index, 0))
-            self.truncated[rows] = (position % options.horizon == options.horizon - 1) & ~table.flagged("terminateds")[
-                rows
-            ]
+            at_limit = position % options.horizon == options.horizon - 1
+            self.truncated[rows] = at_limit & ~table.flagged("terminateds")[rows]
             starts |= (position % options.horizon == 0) & ("eps_id" not in table.named)
         self.starts = starts
         if waits.any():
@@ -276,13 +274,12 @@ class _Log:
         table, every, times = self.table, self._every(), self.steady[self.rows]
         assert every
         slots = timeline.slots(times, self.usual, every)
-        gaps = (
-            (np.diff(slots, prepend=slots[0]) > 1) | timeline.misses(times, self.intervals[self.rows], every)
-        ) & ~self.starts
+        skips = np.diff(slots, prepend=slots[0])
+        gaps = ((skips > 1) | timeline.misses(times, self.intervals[self.rows], every)) & ~self.starts
         self.reading.changes.add("cuts at an interval without a whole row", gaps.sum())
         starts = self.starts | gaps
-        firsts = np.flatnonzero(starts | (np.diff(slots, prepend=slots[0]) != 0))
-        for role in table.named.keys() & {"rewards", *_ENDS}:
+        firsts = np.flatnonzero(starts | (skips != 0))
+        for role in table.named.keys() & {"rewards", *ENDS}:
             column = table.batch[name := table.named[role]]
             merged = (np.add if role == "rewards" else np.logical_or).reduceat(column[self.rows], firsts)
             table.batch[name] = column.astype(merged.dtype)
@@ -296,7 +293,7 @@ class _Log:
         table, named, batch = self.table, self.table.named, Batch(batch)
         truncated = self.truncated[self.rows] | table.flagged("truncateds")[self.rows]
         if self.options.time:
-            truncated |= np.append(self.starts[1:], True) & ~table.flagged(*_ENDS)[self.rows]
+            truncated |= np.append(self.starts[1:], True) & ~table.flagged(*ENDS)[self.rows]
             if "t" in named and named["t"] not in self.options.columns.values():
                 batch[f"source_{named['t']}"] = batch.pop(named["t"])
             elif "t" in named:
@@ -304,6 +301,6 @@ class _Log:
         if "eps_id" in named:
             batch[f"source_{named['eps_id']}"] = batch[named["eps_id"]]
         batch[named.get("eps_id", "eps_id")] = first_id + self.starts.cumsum() - 1
-        is_lone_done = named.keys() & set(_ENDS) == {"dones"}  # which may hide a time limit
+        is_lone_done = named.keys() & set(ENDS) == {"dones"}  # which may hide a time limit
         batch[CUT if is_lone_done else named.get("truncateds", "truncateds")] = truncated
         return batch
