@@ -50,8 +50,8 @@ UNMARKED_LIMIT = Check(
 )
 ONE_LENGTH = Check(
     "one length",
-    "A lone `done` ends every episode at one length of 10 or more, which is not one of 100, 150, 200 and so on, and "
-    "neither the last reward nor the last observation marks an end.",
+    "A lone `done` ends every episode at one length of 10 or more, which is not one of 100, 150, 200 and so on. The "
+    "file states no frame rate, and neither the last reward nor the last observation marks an end.",
     "its done flag ends every episode after {steps:,} steps, as a time limit does, and also a game of one length",
     "For a time limit use --horizon {steps}; if the task ends there, --assume terminal",
 )

@@ -89,7 +89,7 @@ class Assembler:
         self.dummy_starts.check(place)
         if self.has_foreign_rows:
             self.next_observations.check(place, self.reading)
-        self.time_limits.check(place)
+        self.time_limits.check(place, bool(self.header and self.header.rate))
         if self.actions_are_discrete:
             self.whole_actions.check(place, self.reading)
 

@@ -103,8 +103,9 @@ class TimeLimits:
             Batch(found.batch | assigned(dict(found.batch.select(*flags)), last, flags)), found.offsets, found.header
         )
 
-    def check(self, place: Place) -> None:
-        if self.lone_dones.limit not in (None, self.horizon) and self.lone_dones.may_be_a_game:
+    def check(self, place: Place, has_rate: bool) -> None:
+        """A file that states a rate is a recording in real time, whose episodes are stopped by the clock."""
+        if self.lone_dones.limit not in (None, self.horizon) and self.lone_dones.may_be_a_game and not has_rate:
             self.reading.refuse(layouts.ONE_LENGTH, place, steps=self.lone_dones.limit)
         enough = 3 if self.are_marked else 1
         if self.at_limit.count >= enough and not (self.some_is_no_termination or self.at_limit.show_the_end):

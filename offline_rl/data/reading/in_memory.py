@@ -51,8 +51,9 @@ def from_arrow(table: pa.Table, options: Mapping[str, Any]) -> EpisodeSet:
 def from_pandas(frame: "pd.DataFrame", options: Mapping[str, Any]) -> EpisodeSet:
     is_ours = header.KEY in frame.attrs
     known, layouts = header.parse(frame.attrs[header.KEY]) if is_ours else (Header(), {})
-    by_time = bool(options.get("time")) and frame.index.dtype.kind in "mM" and options["time"] not in frame
-    frame = frame.rename_axis(frame.index.name or options["time"]) if by_time else frame
+    clock_name = options.get("time") or (None if frame.index.is_monotonic_increasing else "index")
+    if frame.index.dtype.kind in "mM" and clock_name and clock_name not in frame:  # for ordering, or checking the order
+        frame = frame.rename_axis(frame.index.name or clock_name)
     frame = frame.reset_index(drop=not any(frame.index.names))
     frame, reading = frame.rename(columns=str), Reading(ReadOptions(**options))
     if frame.columns.has_duplicates:

@@ -15,7 +15,7 @@ UNIT_TITLE = re.compile(
 )
 _CYCLE = re.compile("time|date|minute|hour|day|week|month|season|shift|phase|period|step")
 _CLOCK = re.compile(
-    r"(source_t|ts|clock|date|((date|sim|wall|unix|elapsed)_?)?time|(.*time_?)?stamp)(_?[(\[]?([mun]?s|sec|utc)[)\]]?)?"
+    r"(source_t|ts|clock|elapsed|date|((date|sim|wall|unix|elapsed)_?)?time|(.*time_?)?stamp)(_?[(\[]?([mun]?s|sec|utc)[)\]]?)?"
 )
 _STAMP = re.compile(r"\d{4}([-/.]\d\d?){2}|(\d\d?[-/.]){2}\d{2,4}\b|.{0,20}\d{4}.{0,20}\d:\d\d")
 _SAMPLE = 2000
@@ -23,13 +23,13 @@ _SAMPLE = 2000
 
 def check_order(found: EpisodeSet, has_ids: bool, place: Place, reading: Reading) -> None:
     columns = {
-        name: column
+        name: column.reshape(-1)
         for name, column in found.batch.without(*layout.CORE, "has_new_obs").items()
-        if isinstance(column, np.ndarray) and column.ndim == 1 and not name.startswith("$")
+        if isinstance(column, np.ndarray) and column.size == len(column) and not name.startswith("$")
     }
     clocks = {name: column for name, column in columns.items() if _is_clock(name, column)}
     labels = {name: column for name, column in columns.items() if _may_name_units(name, column)}
-    if not (clocks or labels) or not (rows := _paired_by_position(found)).size:
+    if not (clocks or labels) or not (rows := _paired_by_position(found, has_ids)).size:
         return
     for name, column in labels.items():
         changes = rows[(column[1:] != column[:-1])[rows]]
@@ -47,10 +47,12 @@ def check_order(found: EpisodeSet, has_ids: bool, place: Place, reading: Reading
             reading.refuse(layouts.BACKWARDS, place, column=name.removeprefix("source_"))
 
 
-def _paired_by_position(found: EpisodeSet) -> np.ndarray:
+def _paired_by_position(found: EpisodeSet, has_ids: bool) -> np.ndarray:
     """The rows that only their position joins to the next, or that stand alone without an end."""
     paired = ~ends(found.batch)
     paired[found.offsets[1:][found.lengths > 1] - 1] = paired[-1] = False
+    if has_ids:  # as in a bandit's log, where each row has its own
+        paired[:-1] &= found["eps_id"][1:] == found["eps_id"][:-1]
     stored = np.flatnonzero(paired & found["has_new_obs"])
     if continues(found.batch, stored[:_SAMPLE], stored[:_SAMPLE] + 1).all():
         paired[stored] = False

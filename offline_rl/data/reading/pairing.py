@@ -90,9 +90,7 @@ class DummyStarts:
             if is_real:
                 blank[seconds] |= _rise_gently(found["actions"], seconds)
                 self.errors += _errors_of_pairings(found)
-            self.blank_seconds += int(
-                blank[seconds].sum()
-            )  # as when a person or a smooth path starts slowly
+            self.blank_seconds += int(blank[seconds].sum())  # as when a person or a smooth path starts slowly
 
     def check(self, place: Place) -> None:
         rate = (self.blank_others + 1) / (self.others + 1)

@@ -185,6 +185,23 @@ def test_labels_that_we_wrote_are_checked_against_the_environment():
     assert offline_rl.load("numbered.parquet", env="FrozenLake-v1")["actions"].tolist() == [1, 0, 2, 3, 3, 3]
 
 
+def test_a_frame_whose_index_runs_backwards():
+    frame = log(hours(30), episode=0).set_index("Time").rename_axis(None)[::-1]
+    with pytest.raises(DataError, match="--time index"):
+        offline_rl.Dataset.from_pandas(frame)
+    assert sound_lengths(offline_rl.Dataset.from_pandas(frame, time="index")) == [30]
+
+
+def test_the_order_of_one_step_episodes_does_not_matter():
+    assert offline_rl.Dataset.from_pandas(log(hours(30), episode=np.arange(30))[::-1]).episodes == 30
+
+
+def test_units_in_a_column_of_one_entry():
+    np.savez("a.npz", obs=np.arange(60) / 2, actions=np.zeros(60), env_id=np.arange(60)[:, None] % 3, done=[False] * 60)
+    with pytest.raises(DataError, match="eps_id=env_id"):
+        offline_rl.load("a.npz")
+
+
 def test_recordings_that_each_count_from_zero_and_files_at_other_rates():
     assert sound_lengths(load(log(np.arange(9) / 10), log(np.arange(9) / 10), log(np.arange(5) / 10))) == [9, 9, 5]
     assert sound_lengths(load(log(hours(50)), log(hours(20, "2026-02-01", "5h")), log(hours(1, "2027")))) == [50, 20, 1]
