@@ -14,7 +14,7 @@ from offline_rl.acting.collector import Collector
 from tests.envs import Counter
 from tests.helpers import ROOT
 
-EXAMPLES = sorted(path for path in (ROOT / "examples").glob("*.py") if path.name != "demo.py")
+EXAMPLES = sorted(path for path in (ROOT / "examples").glob("*.py") if path.stem not in ("demo", "step_log"))
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)

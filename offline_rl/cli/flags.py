@@ -86,13 +86,20 @@ env_for_spaces = stacked(_reading_flag("env"), _reading_flag("env_args"))
 salvage = _reading_flag("salvage")
 env_args = _reading_flag("env_args", click.Option)
 
+
+class _FormatFlag(click.Option):
+    """Lists its choices only for `--help`, since finding the installed formats takes time."""
+
+    def get_help_record(self, ctx: click.Context) -> tuple[str, str] | None:
+        from offline_rl.data.formats import formats
+
+        names = ", ".join(each.name for each in formats() if each.write)
+        self.help = f"The format of a folder, of its shards, or of a file whose suffix does not say: {names}."
+        return super().get_help_record(ctx)
+
+
 writing = stacked(
-    click.option(
-        "--format",
-        "file_format",
-        metavar="FORMAT",
-        help="The format, where the suffix does not say: minari, or that of shards.",
-    ),
+    click.option("--format", "file_format", metavar="FORMAT", cls=_FormatFlag),
     click.option(
         "--shard-bytes",
         metavar="SIZE",

@@ -1,8 +1,12 @@
-"""Temporary files that have no name, so that none outlives its process, however that ends."""
+"""Temporary files and folders, none of which outlives its process, however that ends."""
 
+import contextlib
 import os
+import subprocess
+import sys
 import tempfile
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 shared_descriptors: set[int] = set()
@@ -10,7 +14,7 @@ shared_descriptors: set[int] = set()
 
 
 class ScratchFile:
-    """Written once, by the process that made it. Copies sent to local workers only read it."""
+    """It has no name, and is written once, by the process that made it. Copies sent to local workers only read it."""
 
     def __init__(self) -> None:
         self.file = tempfile.TemporaryFile(prefix="offline-rl-")  # noqa: SIM115
@@ -27,3 +31,16 @@ class ScratchFile:
 
     def __deepcopy__(self, memo: object) -> "ScratchFile":
         return self
+
+
+@contextlib.contextmanager
+def folder() -> Iterator[str]:
+    """A folder cannot go without a name. If this process is killed, another sees its pipe close, and removes it."""
+    script = "import shutil, sys; sys.stdin.read(1); shutil.rmtree(sys.argv[1], ignore_errors=True)"
+    with tempfile.TemporaryDirectory(prefix="offline-rl-") as name:
+        command = [sys.executable, "-I", "-S", "-c", script, name]
+        remover = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+        try:
+            yield name
+        finally:
+            remover.communicate(b"\n")

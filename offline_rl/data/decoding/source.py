@@ -1,14 +1,16 @@
 """What a format's reader is given: one file, wherever it lies and however it was packed."""
 
 import io
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from offline_rl.data.read_options import Limits
 
 LFS_POINTER = b"version https://git-lfs"
+ZIP = rb"PK(\x03\x04|\x05\x06|\x07\x08)"
 _MAX_GROWTH = 200
 
 
@@ -24,14 +26,22 @@ class Source:
     """Whether it turned up in a folder or an archive, and so may be a note rather than data."""
     local: Path | None = None
     """Where it is on disk, if it can be read from there as it is."""
+    files: dict[str, "Source"] = field(default_factory=dict)
+    """If it describes a dataset of several files: those, as they are stored, by their paths within its folder."""
+    format_name: str = ""
+    """Of the format that found those."""
 
     @staticmethod
     def of(file: Path, found_by_search: bool) -> "Source":
         return Source(str(file), lambda: file.open("rb"), file.stat().st_size, found_by_search, file)
 
-    @property
+    @cached_property
     def path(self) -> PurePosixPath:
         return PurePosixPath(self.name.replace("\\", "/"))
+
+    @cached_property
+    def first_bytes(self) -> bytes:
+        return self.head(512)
 
     def head(self, size: int = 512) -> bytes:
         with self.open() as file:
@@ -56,6 +66,15 @@ class Source:
     def open_for_long(self, limits: Limits) -> IO[bytes]:
         """Seekable, and without holding a local file open, since a folder may have more archives than we may open."""
         return io.BufferedReader(_Reopening(self.local)) if self.local else self.open_seekable(limits)
+
+
+def folders(descriptions: Mapping[PurePosixPath, Source], found: list[Source]) -> list[Source]:
+    """The file that describes each of these folders, with all the `files` that were found in the folder."""
+    datasets = {folder: replace(source, files={}) for folder, source in descriptions.items()}
+    for source in found if datasets else ():
+        for folder in filter(datasets.__contains__, source.path.parents):
+            datasets[folder].files[source.path.relative_to(folder).as_posix()] = source
+    return list(datasets.values())
 
 
 class _Reopening(io.RawIOBase):

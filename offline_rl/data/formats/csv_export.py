@@ -1,7 +1,8 @@
-"""Writing CSV: one row per step, with vectors spread over columns and anything deeper as JSON in a cell."""
+"""CSV as a format. We write a row per step, with vectors spread over columns and anything deeper as JSON in a cell."""
 
 import csv
 import itertools
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -10,16 +11,26 @@ import numpy as np
 from offline_rl.core.batch import Batch, named_leaves
 from offline_rl.core.errors import warn
 from offline_rl.core.names import Names
+from offline_rl.data.decoding.cells import text
 from offline_rl.data.decoding.rows.csv_cells import escaped
+from offline_rl.data.decoding.source import Source
 from offline_rl.data.episode_set import EpisodeSet
-from offline_rl.data.formats.limited import names_of, same_columns
+from offline_rl.data.formats import csv_files
+from offline_rl.data.formats.base import Format
+from offline_rl.data.formats.limited import header_of, same_columns
+from offline_rl.data.read_state import Reading
 from offline_rl.data.schema import column_names, objects
 
 _CELLS_PER_BLOCK = 500_000
 
 
+def _is_text(source: Source, reading: Reading) -> bool:
+    beginning = text.beginning(source, reading.options.encoding)
+    return not re.search(r"[\x00-\x08]", beginning[:16]) and 20 * beginning.count("\0") <= len(beginning)
+
+
 def write(datasets: Iterable[EpisodeSet], path: Path) -> None:
-    names, datasets = names_of(datasets)
+    header, datasets = header_of(datasets)
     warn(
         "CSV cannot hold spaces, dtypes or the environment's id, and a Tuple comes back as a Dict. Read it with --env."
     )
@@ -27,10 +38,11 @@ def write(datasets: Iterable[EpisodeSet], path: Path) -> None:
         writer = csv.writer(file)
         for index, batch in enumerate(same_columns(datasets, "CSV")):
             if not index:
-                writer.writerow(escaped(title) for title, _ in _cells(batch.rows(slice(1)), names))
+                writer.writerow(escaped(title) for title, _ in _cells(batch.rows(slice(1)), header.names))
             rows = max(_CELLS_PER_BLOCK // max(sum(leaf[:1].size for _, leaf in named_leaves(batch)), 1), 1)
             for start in range(0, batch.count, rows):
-                writer.writerows(zip(*(cells for _, cells in _cells(batch.rows(slice(start, start + rows)), names))))
+                columns = _cells(batch.rows(slice(start, start + rows)), header.names)
+                writer.writerows(zip(*(cells for _, cells in columns)))
 
 
 def _named_cells(part: str, rows: np.ndarray, names: Names) -> Iterator[tuple[str, list[str]]]:
@@ -70,3 +82,6 @@ def _numbers(column: np.ndarray) -> list[str]:
 
 def _json(value: object) -> str:
     return objects.dumps(value).decode()
+
+
+FORMAT = Format("csv", csv_files.read, (".csv",), (".tsv",), known_by=_is_text, write=write)

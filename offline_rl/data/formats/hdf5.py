@@ -19,14 +19,13 @@ from offline_rl.data.decoding.arrays.array_columns import Column
 from offline_rl.data.decoding.cells import values
 from offline_rl.data.decoding.fragments import Fragment, check_lengths
 from offline_rl.data.decoding.pictures import encoded_pictures
-from offline_rl.data.decoding.rows import records
 from offline_rl.data.decoding.source import Source
 from offline_rl.data.episode_set import EpisodeSet
 from offline_rl.data.formats import limited
+from offline_rl.data.formats.base import Contents, Facts, Format
 from offline_rl.data.read_options import Limits
 from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.schema import column_names
-from offline_rl.data.schema.header import Header
 
 _HOLDERS = ("episodes", "trajectories", "demos", "demonstrations", "rollouts")
 
@@ -106,17 +105,15 @@ def _readable(node: Any) -> Any:
     return node if holds_pictures else node.asstr(errors="replace")
 
 
-def read(source: Source, reading: Reading) -> Iterator[Fragment]:
+def read(source: Source, reading: Reading) -> Contents:
     with opened(source, reading.limits) as root:
         top = children(root)
         if "num_episodes" in top and "columns" in top:
-            yield from _d3rlpy(top, source.name, reading)
+            yield from _d3rlpy(top, reading)
         elif is_group(top.get("data")) and (demos := _episodes(children(top["data"]), source.name, reading)):
             yield from _robomimic(demos, top, source.name, reading)
         elif episodes := _episodes(top, source.name, reading):
-            for number, group in enumerate(episodes.values()):
-                place = Place(source.name, "episode", number)
-                yield records.episode_fragment(load(group, reading.limits), place, reading)
+            yield from (load(group, reading.limits) for group in episodes.values())
         else:
             if is_group(top.get("data")) and top.keys() <= {"data", "meta"}:  # Diffusion Policy's layout
                 top = children(top.pop("data")) | top
@@ -124,7 +121,9 @@ def read(source: Source, reading: Reading) -> Iterator[Fragment]:
             columns = dict(_columns(stated | top, "", reading.limits))
             if "episode_terminals" in columns:  # d3rlpy's first layout: ends of either kind
                 columns["dones"] = columns.pop("episode_terminals")
-            yield from limited.with_names(flat.read(columns, source.name, reading), root.attrs.get(limited.NAMES_KEY))
+            if limited.NAMES_KEY in root.attrs:
+                yield limited.facts(json.loads(root.attrs[limited.NAMES_KEY]))
+            yield from flat.read(columns, source.name, reading)
 
 
 def _episodes(members: dict[str, Any], file: str, reading: Reading) -> dict[str, Any]:
@@ -158,24 +157,21 @@ def _columns(members: dict[str, Any], prefix: str, limits: Limits) -> Iterator[t
             yield prefix + name, Column.of(np.reshape(node[()], 1))
 
 
-def _d3rlpy(top: dict[str, Any], file: str, reading: Reading) -> Iterator[Fragment]:
+def _d3rlpy(top: dict[str, Any], reading: Reading) -> Contents:
     """Arrays named `<column>_<episode>`, with a further number for the members of a Tuple."""
     episodes: dict[int, dict[str, Any]] = {}
     for name, node in top.items():
         if found := re.fullmatch(r"([a-z_]+?)_(\d+)(_\d+)?", name):
             columns = episodes.setdefault(int(found[2]), {})
             columns[found[1]] = (*columns.get(found[1], ()), node) if found[3] else node
-    for number, nodes in sorted(episodes.items()):
+    for _, nodes in sorted(episodes.items()):
         record = tree_map(lambda node: load(node, reading.limits), nodes)
-        record["truncated"] = not record["terminated"]
-        yield records.episode_fragment(record, Place(file, "episode", number), reading)
+        yield record | {"truncated": not record["terminated"]}
 
 
-def _robomimic(demos: dict[str, Any], top: dict[str, Any], file: str, reading: Reading) -> Iterator[Fragment]:
-    metadata = {}
+def _robomimic(demos: dict[str, Any], top: dict[str, Any], file: str, reading: Reading) -> Contents:
     with contextlib.suppress(KeyError, ValueError, TypeError):
-        metadata["env_name"] = json.loads(top["data"].attrs["env_args"])["env_name"]
-    header = Header(metadata=metadata)
+        yield Facts(metadata={"env_name": json.loads(top["data"].attrs["env_args"])["env_name"]})
     listed = load(top["mask"], reading.limits) if is_group(top.get("mask")) else {}
     splits = {split: set(names) for split, names in listed.items()}
     for number, (demo, group) in enumerate(demos.items()):
@@ -191,7 +187,7 @@ def _robomimic(demos: dict[str, Any], top: dict[str, Any], file: str, reading: R
         if "dones" in batch:  # they can mark every successful step, so only the last one is an end
             batch["source_dones"] = dones = values.flags(batch["dones"], "dones")
             batch["dones"] = dones & (np.arange(len(dones)) == len(dones) - 1)
-        yield Fragment(batch, place, is_episode=True, header=header)
+        yield Fragment(batch, place, is_episode=True)
 
 
 def _per_step(batch: Batch, place: Place, reading: Reading) -> Batch:
@@ -228,3 +224,6 @@ def write(datasets: Iterable[EpisodeSet], path: Path) -> None:
                 else:
                     root[name].resize(len(root[name]) + len(array), axis=0)
                     root[name][-len(array) :] = array
+
+
+FORMAT = Format("hdf5", read, (".hdf5", ".h5"), known_by=rb"\x89HDF", write=write)

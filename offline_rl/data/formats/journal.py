@@ -3,6 +3,7 @@
 A journal is `MAGIC`, the fingerprint of the file as it was, and then records: a length, a CRC-32, an Arrow stream.
 """
 
+import re
 import struct
 import zlib
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from offline_rl.data.decoding.pictures import pictures
 from offline_rl.data.decoding.rows.tables import table_fragments
 from offline_rl.data.decoding.source import Source
 from offline_rl.data.episode_set import EpisodeSet
+from offline_rl.data.formats.base import Format
 from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.schema import layout
 
@@ -67,3 +69,11 @@ def read(source: Source, reading: Reading) -> Iterator[Fragment]:
             if parts := list(table_fragments([table], table.schema, source.name, reading)):
                 batch = layout.join([part.batch for part in parts])
                 yield Fragment(batch, place, is_episode=True, header=parts[0].header, is_ours=parts[0].is_ours)
+
+
+def is_journal(path: Path) -> bool:
+    """Or as much of one as a crash left."""
+    return path.is_file() and MAGIC.startswith(Source.of(path, False).head(len(MAGIC)).rstrip(b"\0"))
+
+
+FORMAT = Format("journal", read, known_by=re.escape(MAGIC))

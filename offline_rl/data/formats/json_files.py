@@ -12,6 +12,7 @@ from offline_rl.data.decoding.fragments import Fragment
 from offline_rl.data.decoding.rows import records, rllib_json
 from offline_rl.data.decoding.source import Source
 from offline_rl.data.formats import jsonl
+from offline_rl.data.formats.base import Format
 from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.schema import header, objects
 from offline_rl.data.schema.column_names import names_steps, natural_order, recipes
@@ -58,6 +59,17 @@ def read(source: Source, reading: Reading) -> Iterator[Fragment]:
             rows, numbers, size = [], [], 0
     if rows:
         yield records.rows_fragment(rows, numbers, Place(source.name, "line"))
+
+
+def uncommented(beginning: str) -> str:
+    return "".join(x for x in beginning.splitlines(True) if not x.lstrip().startswith(("#", "//", "```"))).lstrip()
+
+
+def _is_json(source: Source, reading: Reading) -> bool:
+    """Only blank lines so far count too."""
+    content = uncommented(text.beginning(source, reading.options.encoding))
+    is_named_so = content[:1] in ("{", "[") and "json" in source.path.suffix.lower()
+    return is_named_so or bool(re.match(r'$|\{\s*("|\}|$)|\[\s*([\[\]{]|$)', content))
 
 
 def is_side_file(source: Source, reading: Reading) -> bool:
@@ -192,3 +204,16 @@ def _check_depth(value: Any, reading: Reading, known: Any, depth: int = 0) -> No
         for key, member in value.items():
             if isinstance(member, list | dict) and not (key == header.KEY and member == known):
                 _check_depth(member, reading, known, depth + 1)
+
+
+FORMAT = Format(
+    "jsonl",
+    read,
+    (".jsonl", ".json"),
+    (".ndjson",),
+    known_by=_is_json,
+    write=jsonl.write,
+    write_compressed=jsonl.write,
+    is_ours=jsonl.is_our_file,
+    is_lossless=True,
+)

@@ -1,6 +1,8 @@
 """Our JSON Lines: one episode per line, as RLlib's `SampleBatch` of plain numbers."""
 
+import codecs
 import contextlib
+import io
 import json
 import math
 import os
@@ -16,7 +18,9 @@ from offline_rl.core.batch import Batch, Tree, leaves, object_column, tree_map
 from offline_rl.core.errors import DataError
 from offline_rl.data.decoding.fragments import Fragment, check_lengths
 from offline_rl.data.decoding.rows.records import column_of
+from offline_rl.data.decoding.source import Source
 from offline_rl.data.episode_set import EpisodeSet
+from offline_rl.data.read_options import Limits
 from offline_rl.data.read_state import Place
 from offline_rl.data.schema import header, layout, objects
 from offline_rl.data.schema.layout import OBJECT, TEXT, Leaf
@@ -91,6 +95,15 @@ def _storable(leaf: np.ndarray) -> np.ndarray:
 def is_ours(record: Any) -> bool:
     infos = record.get("infos") if isinstance(record, dict) else None
     return isinstance(infos, list) and bool(infos) and isinstance(infos[0], dict) and header.KEY in infos[0]
+
+
+def is_our_file(source: Source) -> bool:
+    """By its first line, which another tool may have respaced."""
+    with io.BufferedReader(source.open()) as file:  # type: ignore[type-var]
+        while (line := file.readline(Limits().line_bytes)).isspace() or line.startswith((b"#", b"//")):
+            pass
+    line = line.removeprefix(codecs.BOM_UTF8)
+    return line.startswith(LINE_START) or is_torn(line) or is_ours(json.loads(line.decode()))
 
 
 def is_torn(line: bytes) -> bool:

@@ -6,40 +6,37 @@ import copy
 import dataclasses
 import json
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from offline_rl.core.batch import Batch, Tree, object_column, take
+from offline_rl.core.batch import Batch, Tree, take
 from offline_rl.core.errors import DataError
 from offline_rl.core.names import Names
 from offline_rl.data.checks.formats import MISSING_CAMERAS, STATED_COUNTS
-from offline_rl.data.decoding.fragments import Fragment
 from offline_rl.data.decoding.pictures import cameras, encoded_pictures
 from offline_rl.data.decoding.pictures.video import Video
-from offline_rl.data.decoding.source import Source
+from offline_rl.data.decoding.source import Source, folders
 from offline_rl.data.formats import parquet
+from offline_rl.data.formats.base import Contents, Facts, Format
 from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.schema import column_names
-from offline_rl.data.schema.header import Header
 
 Listed = dict[int, dict[str, Any]]
 """By its index, what `meta` says of each episode or task."""
 _MILLIMETRES = 1000
 
 
-def members(source: Source, found: list[Source]) -> list[Source]:
-    """The files of the dataset that `source` describes, if it is a LeRobot dataset's description."""
-    if source.path.parts[-2:] != ("meta", "info.json") or b'"codebase_version"' not in source.head(2**20):
-        return []
-    return [other for other in found if other.path.is_relative_to(source.path.parent.parent)]
+def _find_folders(found: list[Source], reading: Reading) -> list[Source]:
+    named = (source for source in found if source.path.parts[-2:] == ("meta", "info.json"))
+    return folders({x.path.parent.parent: x for x in named if b'"codebase_version"' in x.head(2**20)}, found)
 
 
-def read(source: Source, parts: list[Source], reading: Reading) -> Iterator[Fragment]:
-    info, place = json.loads(source.read(reading.limits)), Place(source.name)
-    files = {part.path.relative_to(source.path.parent.parent).as_posix(): part for part in parts}
+def read(source: Source, reading: Reading) -> Contents:
+    info, place, files = json.loads(source.read(reading.limits)), Place(source.name), source.files
     features, episodes, tasks = info["features"], _listed("episode", files, reading), _listed("task", files, reading)
+    texts = {number: row.get("task", row.get("__index_level_0__")) for number, row in tasks.items()}
+    facts = Facts(rate=float(info.get("fps") or 0) or None, tasks=texts)
     tables = {name: file for name, file in files.items() if name.startswith("data/") and name.endswith(".parquet")}
     known = ("meta/", "videos/", "images/", "README", "LICENSE")
     if others := [name for name in files if not (name in tables or name.startswith(known) or name.endswith(".mp4"))]:
@@ -53,7 +50,7 @@ def read(source: Source, parts: list[Source], reading: Reading) -> Iterator[Frag
     unmapped.options = reading.options.replace(columns={})
     with contextlib.closing(_Videos(info, files, episodes, lengths, reading)) as videos:
         for fragment in (fragment for file in sound for fragment in parquet.read(file, unmapped)):
-            table = _with_tasks(fragment.batch.without(*pictures), tasks, reading)
+            table = facts.with_tasks(fragment.batch.without(*pictures), reading)  # at once, since --map may name them
             table = Batch({name: _shaped(x, features.get(name, {}).get("shape")) for name, x in table.items()})
             wanted = cameras.wanted(pictures, table, reading)
             in_table = [name for name in wanted if encoded_pictures.are_in(fragment.batch.get(name))]
@@ -62,7 +59,8 @@ def read(source: Source, parts: list[Source], reading: Reading) -> Iterator[Frag
                 reading.refuse(MISSING_CAMERAS, place, cameras=", ".join(absent))
                 wanted = in_table
             names = cameras.observed_names(wanted, table, reading)
-            header = _header(info, table, names)
+            has_end_flags = bool(column_names.known(table, {}) & {"terminateds", "truncateds", "dones"})
+            yield dataclasses.replace(facts, names=_names(features, table, names), has_end_flags=has_end_flags)
             row_bytes = sum(math.prod(features[name]["shape"]) for name in wanted)
             rows = max(reading.part_bytes // row_bytes, 1) if wanted else table.count
             for part in (slice(start, start + rows) for start in range(0, table.count, rows)):
@@ -74,7 +72,7 @@ def read(source: Source, parts: list[Source], reading: Reading) -> Iterator[Frag
                         batch[name] = videos.frames(name, batch)
                 numbers = None if fragment.numbers is None else fragment.numbers[part]
                 renamed = Batch({names.get(name, name): column for name, column in batch.items()})
-                yield dataclasses.replace(fragment, batch=renamed, numbers=numbers, header=header)
+                yield dataclasses.replace(fragment, batch=renamed, numbers=numbers)
 
 
 def _listed(kind: str, files: dict[str, Source], reading: Reading) -> Listed:
@@ -119,26 +117,13 @@ def _check_counts(
         reading.refuse(STATED_COUNTS, place, listed=f"{frames:,} rows", found=f"{lengths.total():,}")
 
 
-def _with_tasks(table: Batch, tasks: Listed, reading: Reading) -> Batch:
-    """Each dataset numbers its tasks on its own, so only their text means the same after joining."""
-    if not tasks or "task_index" not in table:
-        return table
-    texts = {number: row.get("task", row.get("__index_level_0__")) for number, row in tasks.items()}
-    table = Batch(table)
-    table.setdefault("task", object_column([texts.get(number) for number in table["task_index"].ravel().tolist()]))
-    if "task_index" not in f"{reading.options.columns} {reading.options.reward}":
-        table["task_index_in_source"] = table.pop("task_index")
-    return table
-
-
-def _header(info: dict[str, Any], table: Batch, renamed: dict[str, str]) -> Header:
+def _names(features: dict[str, Any], table: Batch, renamed: dict[str, str]) -> Names:
     vectors = {}
     for name, column in table.items():
-        entries = _flattened(info["features"].get(name, {}).get("names"))
+        entries = _flattened(features.get(name, {}).get("names"))
         if entries and np.shape(column)[1:] == (len(set(entries)),) == (len(entries),):  # otherwise they name axes
             vectors[renamed.get(name, name)] = tuple(entries)
-    has_end_flags = bool(column_names.known(table, {}) & {"terminateds", "truncateds", "dones"})
-    return Header(names=Names(vectors=vectors), rate=float(info.get("fps") or 0) or None, has_end_flags=has_end_flags)
+    return Names(vectors=vectors)
 
 
 def _flattened(names: Any) -> list[str]:
@@ -246,3 +231,6 @@ class _Videos:
     def close(self) -> None:
         for video in self.opened.values():
             video.close()
+
+
+FORMAT = Format("lerobot", read, find_folders=_find_folders)

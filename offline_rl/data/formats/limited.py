@@ -1,8 +1,6 @@
 """For targets that hold less than a dataset does: leaving columns out, and saying so."""
 
-import dataclasses
 import itertools
-import json
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -12,8 +10,8 @@ from offline_rl.core.batch import Batch, Tree, object_column
 from offline_rl.core.errors import DataError, warn
 from offline_rl.core.names import Names
 from offline_rl.data.decoding.cells import values
-from offline_rl.data.decoding.fragments import Fragment
 from offline_rl.data.episode_set import EpisodeSet
+from offline_rl.data.formats.base import Facts
 from offline_rl.data.schema import layout
 from offline_rl.data.schema.header import Header
 
@@ -33,22 +31,13 @@ def header_of(datasets: Iterable[EpisodeSet]) -> tuple[Header, Iterator[EpisodeS
     return first.header, itertools.chain([first], remaining)
 
 
-def names_of(datasets: Iterable[EpisodeSet]) -> tuple[Names, Iterator[EpisodeSet]]:
-    header, datasets = header_of(datasets)
-    return header.names, datasets
-
-
 def stated(header: Header) -> dict[str, Any]:
     return (header.names.to_json() if header.names else {}) | header.facts()
 
 
-def with_stated(header: Header, stored: Mapping[str, Any]) -> Header:
-    return dataclasses.replace(header.with_facts(stored), names=Names.from_json(stored))
-
-
-def with_names(fragments: Iterable[Fragment], stored: str | None) -> Iterator[Fragment]:
-    header = stored and with_stated(Header(), json.loads(stored))
-    return (dataclasses.replace(fragment, header=header) if header else fragment for fragment in fragments)
+def facts(stored: Mapping[str, Any], **others: Any) -> Facts:
+    """The inverse of `stated`."""
+    return Facts(names=Names.from_json(stored), **others).with_facts(stored)
 
 
 def _marking_unknown(datasets: Iterable[EpisodeSet]) -> Iterator[EpisodeSet]:

@@ -20,13 +20,13 @@ from offline_rl.core.errors import DataError, warn
 from offline_rl.data.decoding import arrow
 from offline_rl.data.decoding.fragments import Fragment, check_lengths
 from offline_rl.data.decoding.pictures import encoded_pictures
-from offline_rl.data.decoding.source import Source
+from offline_rl.data.decoding.source import Source, folders
 from offline_rl.data.episode_set import EpisodeSet, continues
 from offline_rl.data.formats import hdf5, limited, parquet
+from offline_rl.data.formats.base import Contents, Format
 from offline_rl.data.read_options import Limits
 from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.schema import layout
-from offline_rl.data.schema.header import Header
 from offline_rl.data.statistics.tally import Tally
 
 _WRITTEN_AS_VERSION = "0.5.0"
@@ -38,25 +38,27 @@ _WRITTEN_KEYS = {
 }
 
 
-def members(source: Source, found: list[Source]) -> list[Source]:
-    """The files of the dataset that `source` describes, if it is a Minari dataset's metadata."""
-    head = source.head(2**24) if source.path.name == "metadata.json" else b""
-    if b'"total_episodes"' not in head or b'_space"' not in head:
-        return []
-    return [other for other in found if other.path.is_relative_to(source.path.parent)]
+def _find_folders(found: list[Source], reading: Reading) -> list[Source]:
+    heads = ((source, source.head(2**24)) for source in found if source.path.name == "metadata.json")
+    return folders({x.path.parent: x for x, head in heads if b'"total_episodes"' in head and b'_space"' in head}, found)
 
 
-def read(source: Source, parts: list[Source], reading: Reading) -> Iterator[Fragment]:
+def read(source: Source, reading: Reading) -> Contents:
     metadata = json.loads(source.read(reading.limits))
     observation_space, action_space = (
         _space(json.loads(metadata[name])) for name in ("observation_space", "action_space")
     )
     spec = json.loads(metadata.get("env_spec") or "{}")
     made = {"env_args": _env_args(spec), "env_wrappers": _wrappers(spec, metadata)}
-    header = Header(observation_space, action_space, spec.get("id"), {key: x for key, x in made.items() if x})
-    header = limited.with_stated(header, metadata.get(limited.NAMES_KEY, {}))
-    count = 0
-    for file, episode in _episodes(parts, reading):
+    yield limited.facts(
+        metadata.get(limited.NAMES_KEY, {}),
+        observation_space=observation_space,
+        action_space=action_space,
+        env_id=spec.get("id"),
+        metadata={key: x for key, x in made.items() if x},
+        episodes=metadata["total_episodes"],
+    )
+    for count, (file, episode) in enumerate(_episodes(source.files.values(), reading)):
         steps = len(episode["rewards"])
         obs = _shaped(observation_space, episode["observations"], "observations", reading.limits)
         batch = Batch(
@@ -73,12 +75,7 @@ def read(source: Source, parts: list[Source], reading: Reading) -> Iterator[Frag
         if isinstance(infos, dict) and leaves(infos):  # the first row is the reset's
             batch["infos"] = layout.as_objects(tree_map(lambda x: x[len(x) - steps :], as_column(infos)))  # noqa: B023
         check_lengths(batch)
-        yield Fragment(batch, Place(file, "episode", count), is_episode=True, header=header, is_ours=True)
-        count += 1
-    if count < metadata["total_episodes"]:
-        raise DataError(
-            f"it lists {metadata['total_episodes']} episodes, but {count} are there. Copy the dataset again"
-        )
+        yield Fragment(batch, Place(file, "episode", count), is_episode=True, is_ours=True)
 
 
 def _wrappers(spec: dict[str, Any], metadata: dict[str, Any]) -> list[str]:
@@ -98,9 +95,9 @@ def _env_args(spec: dict[str, Any]) -> dict[str, Any]:
     return {key: x for key, x in settings.items() if key != "render_mode" and x is not None and x != usual.get(key)}
 
 
-def _episodes(parts: list[Source], reading: Reading) -> Iterator[tuple[str, dict[str, Tree]]]:
+def _episodes(parts: Iterable[Source], reading: Reading) -> Iterator[tuple[str, dict[str, Tree]]]:
     for file in parts:
-        if file.head(4) == b"\x89HDF":
+        if hdf5.FORMAT.recognises(file, reading):
             with hdf5.opened(file, reading.limits) as root:
                 for group in hdf5.children(root).values():
                     yield file.name, hdf5.load(group, reading.limits) | {_UNKNOWN_FINAL: _UNKNOWN_FINAL in group.attrs}
@@ -205,17 +202,11 @@ def _dataset_id(folder: str) -> str:
     return f"{folder}-v0"
 
 
-def written_files(folder: Path) -> list[Path]:
-    """What `write` made there. Minari's own writer adds keys, such as the dataset's size, and so do its users."""
-    try:
-        metadata = json.loads((folder / "data/metadata.json").read_bytes())
-        is_ours = (
-            metadata.keys() - {"env_spec", limited.NAMES_KEY} == _WRITTEN_KEYS
-            and metadata["minari_version"] == _WRITTEN_AS_VERSION
-        )
-    except (OSError, ValueError, AttributeError):
-        return []
-    return [folder / name for name in ("data", "data/metadata.json", "data/main_data.hdf5")] if is_ours else []
+def _is_ours(source: Source) -> bool:
+    """Minari's own writer adds keys, such as the dataset's size, and so do its users."""
+    metadata = json.loads(source.read(Limits()))
+    keys = set(metadata) - {"env_spec", limited.NAMES_KEY}
+    return keys == _WRITTEN_KEYS and metadata["minari_version"] == _WRITTEN_AS_VERSION
 
 
 def _with_final_observation(episode: Batch) -> Batch:
@@ -252,3 +243,13 @@ def _store(group: Any, members: dict[str, Tree]) -> None:
             _store(group.create_group(name), member)
         else:
             group.create_dataset(name, data=member)
+
+
+FORMAT = Format(
+    "minari",
+    read,
+    find_folders=_find_folders,
+    write=write,
+    written_files=("data/metadata.json", "data/main_data.hdf5"),
+    is_ours=_is_ours,
+)

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import json
 import shutil
 import tempfile
@@ -19,43 +20,41 @@ from offline_rl.data.decoding.arrays import flat
 from offline_rl.data.decoding.arrays.array_columns import Column
 from offline_rl.data.decoding.fragments import Fragment
 from offline_rl.data.decoding.npy import NpyReader
-from offline_rl.data.decoding.source import Source, guarded
+from offline_rl.data.decoding.source import ZIP, Source, guarded
 from offline_rl.data.episode_set import EpisodeSet
 from offline_rl.data.formats import limited
+from offline_rl.data.formats.base import Contents, Format
 from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.schema import column_names
 
 
-def read(source: Source, reading: Reading) -> Iterator[Fragment]:
-    with source.open_seekable(reading.limits) as file, zipfile.ZipFile(file) as archive:
-        if "[Content_Types].xml" in archive.namelist():
-            raise DataError("it is a workbook or another office document. Save the sheet as CSV")
-        members = [info for info in archive.infolist() if not info.is_dir()]
-        files = {info.filename: guarded(archive.open(info), info.compress_size, reading.limits) for info in members}
+def read(source: Source, reading: Reading) -> Contents:
+    with contextlib.ExitStack() as stack:
+        files = {name: stack.enter_context(file.open()) for name, file in source.files.items()}
+        if not files:
+            archive = zipfile.ZipFile(stack.enter_context(source.open_seekable(reading.limits)))
+            if "[Content_Types].xml" in archive.namelist():
+                raise DataError("it is a workbook or another office document. Save the sheet as CSV")
+            members = [info for info in archive.infolist() if not info.is_dir()]
+            files = {x.filename: guarded(archive.open(x), x.compress_size, reading.limits) for x in members}
         yield from _read_arrays(files, source.name, reading)
 
 
-def folders(found: list[Source], reading: Reading) -> dict[str, list[Source]]:
-    """The folders in which observations, actions and the rest are `.npy` files, as in an unpacked NPZ file."""
-    by_folder = collections.defaultdict(list)
+def _find_folders(found: list[Source], reading: Reading) -> Iterator[Source]:
+    """Those in which observations, actions and the rest are `.npy` files, as in an unpacked NPZ file."""
+    by_folder: dict[str, dict[str, Source]] = collections.defaultdict(dict)
     for source in (source for source in found if source.name.endswith(".npy")):
-        by_folder[source.name[: -len(source.path.name) - 1] or "."].append(source)
-    return {
-        folder: sources
-        for folder, sources in by_folder.items()
-        if column_names.known([source.path.stem for source in sources], reading.options.columns) >= {"obs", "actions"}
-    }
+        by_folder[source.name[: -len(source.path.name) - 1] or "."][source.path.name] = source
+    for folder, files in by_folder.items():
+        if column_names.known([x.path.stem for x in files.values()], reading.options.columns) >= {"obs", "actions"}:
+            yield dataclasses.replace(next(iter(files.values())), name=folder, files=files)
 
 
-def read_folder(folder: str, sources: list[Source], reading: Reading) -> Iterator[Fragment]:
-    with contextlib.ExitStack() as stack:
-        yield from _read_arrays({x.path.name: stack.enter_context(x.open()) for x in sources}, folder, reading)
-
-
-def _read_arrays(files: dict[str, IO[bytes]], name: str, reading: Reading) -> Iterator[Fragment]:
+def _read_arrays(files: dict[str, IO[bytes]], name: str, reading: Reading) -> Contents:
     readers = {key.removesuffix(".npy"): NpyReader(file, reading.limits) for key, file in files.items()}
     arrays = {key: reader for key, reader in readers.items() if reader.is_plain}
-    names = readers.pop(limited.NAMES_KEY) if arrays.pop(limited.NAMES_KEY, None) else None
+    if arrays.pop(limited.NAMES_KEY, None):
+        yield limited.facts(json.loads(readers.pop(limited.NAMES_KEY).read_all()[0]))
     if skipped := [key for key in readers if key not in arrays]:
         role = column_names.roles(readers, {})
         for key in (key for key in skipped if role[key] in column_names.ALIASES and role[key] != "infos"):
@@ -65,8 +64,7 @@ def _read_arrays(files: dict[str, IO[bytes]], name: str, reading: Reading) -> It
     if {"obs", "acts", "indices"} <= arrays.keys():
         yield from _imitation(arrays, name)
     else:
-        fragments = flat.read({key: Column(x.shape, x.dtype, x.read) for key, x in arrays.items()}, name, reading)
-        yield from limited.with_names(fragments, str(names.read_all()[0]) if names else None)
+        yield from flat.read({key: Column(x.shape, x.dtype, x.read) for key, x in arrays.items()}, name, reading)
 
 
 def _imitation(arrays: dict[str, NpyReader], name: str) -> Iterator[Fragment]:
@@ -106,3 +104,6 @@ def write(datasets: Iterable[EpisodeSet], path: Path) -> None:
             if stated := limited.stated(known):
                 with archive.open(f"{limited.NAMES_KEY}.npy", "w") as member:
                     np.save(member, [json.dumps(stated)])
+
+
+FORMAT = Format("npz", read, (".npz",), known_by=ZIP, find_folders=_find_folders, write=write)

@@ -15,9 +15,11 @@ from offline_rl.data.decoding.pictures import pictures
 from offline_rl.data.decoding.rows.tables import table_fragments
 from offline_rl.data.decoding.source import LFS_POINTER, Source
 from offline_rl.data.episode_set import EpisodeSet
+from offline_rl.data.formats.base import Format
+from offline_rl.data.read_options import Limits
 from offline_rl.data.read_state import Reading
 from offline_rl.data.schema import layout
-from offline_rl.data.schema.header import Header, describe
+from offline_rl.data.schema.header import KEY, Header, describe
 
 _ROW_GROUP_BYTES = 16 * 2**20
 
@@ -35,7 +37,7 @@ def open_tables(
 
     Columns that are not `needed` may be left out.
     """
-    if (head := source.head()).startswith(LFS_POINTER):
+    if (head := source.first_bytes).startswith(LFS_POINTER):
         raise DataError(f"{source.name} is a Git LFS pointer, not the data. Fetch that with `git lfs pull`")
     with pa.OSFile(str(source.local)) if source.local else source.open_seekable(reading.limits) as file:
         try:
@@ -131,3 +133,20 @@ def _regrouped(datasets: Iterable[EpisodeSet]) -> Iterator[EpisodeSet]:
             held, size = [], 0
     if held:
         yield EpisodeSet.concatenate(held)
+
+
+def _is_ours(source: Source) -> bool:
+    with source.open_seekable(Limits()) as file:
+        return KEY.encode() in (pq.read_schema(file).metadata or {})
+
+
+FORMAT = Format(
+    "parquet",
+    read,
+    (".parquet",),
+    (".arrow",),
+    known_by=rb"PAR1(?![ -~\t]{4})|ARROW1|\xff\xff\xff\xff",  # a table's first title may be PAR1
+    write=write,
+    is_ours=_is_ours,
+    is_lossless=True,
+)

@@ -15,26 +15,27 @@ from offline_rl.core.errors import DataError
 from offline_rl.data.decoding.arrays import flat
 from offline_rl.data.decoding.arrays.array_columns import Column
 from offline_rl.data.decoding.fragments import Fragment
-from offline_rl.data.decoding.source import Source
+from offline_rl.data.decoding.source import Source, folders
+from offline_rl.data.formats.base import Format
 from offline_rl.data.read_state import Reading
 
 _DTYPES = ("bool", "uint8", "uint16", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
 
 
-def members(source: Source, found: list[Source]) -> list[Source]:
-    """The files of the folder that `source` describes, if it is the description of an outermost TensorDict."""
-    if source.path.name != "meta.json" or b"tensordict." not in source.head(2**20):
-        return []
-    folder, paths = source.path.parent, {other.path: other for other in found}
-    outer = paths.get(folder.parent / "meta.json", source)
-    if outer is not source and b"tensordict." in outer.head(2**20):
-        return []
-    root = folder.parent if folder.parent / "buffer_metadata.json" in paths else folder
-    return [other for path, other in paths.items() if path.is_relative_to(root)]
+def _find_folders(found: list[Source], reading: Reading) -> list[Source]:
+    """Each outermost TensorDict, with the replay buffer around it if there is one."""
+    tensordicts = {x.path.parent: x for x in found if x.path.name == "meta.json" and b"tensordict." in x.head(2**20)}
+    buffers = {source.path.parent for source in found if source.path.name == "buffer_metadata.json"}
+    outermost = {folder: x for folder, x in tensordicts.items() if tensordicts.get(folder.parent, x) is x}
+    return [
+        dataset
+        for folder, source in outermost.items()
+        for dataset in folders({folder.parent if folder.parent in buffers else folder: source}, found)
+    ]
 
 
-def read(source: Source, parts: list[Source], reading: Reading) -> Iterator[Fragment]:
-    folder, files = source.path.parent, {part.path: part for part in parts}
+def read(source: Source, reading: Reading) -> Iterator[Fragment]:
+    folder, files = source.path.parent, {part.path: part for part in source.files.values()}
 
     # Characters that a file's name cannot hold, and spaces, are written as in a URL.
     unquoted = {(path.parent, unquote(path.name)): part for path, part in files.items()}
@@ -74,3 +75,6 @@ def _column(name: str, entry: dict[str, Any], file: IO[bytes]) -> Column:
         return np.frombuffer(data, dtype).reshape(rows, *shape[1:])
 
     return Column(shape, dtype, read)
+
+
+FORMAT = Format("tensordict", read, find_folders=_find_folders)

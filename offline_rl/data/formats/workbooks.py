@@ -18,13 +18,13 @@ from offline_rl.data.decoding.cells import numerals
 from offline_rl.data.decoding.fragments import Fragment
 from offline_rl.data.decoding.rows import workbook_xml
 from offline_rl.data.decoding.rows.csv_cells import CellParser, holds_data
-from offline_rl.data.decoding.source import Source
+from offline_rl.data.decoding.source import ZIP, Source
 from offline_rl.data.formats import csv_files
+from offline_rl.data.formats.base import Format
 from offline_rl.data.read_options import Limits
 from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.schema import column_names
 
-SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _OUTCOMES = ("rewards", "terminateds", "truncateds", "dones", "episode_starts")
 
 
@@ -40,8 +40,10 @@ class _Sheet:
     """The columns with formulas that have no value."""
 
 
-def is_zipped_workbook(source: Source, limits: Limits) -> bool:
-    with source.open_seekable(limits) as file, zipfile.ZipFile(file) as archive:
+def _is_workbook(source: Source, reading: Reading) -> bool:
+    if not re.match(ZIP, source.first_bytes):
+        return source.first_bytes.startswith(b"\xd0\xcf\x11\xe0")  # Office's older container
+    with source.open_seekable(reading.limits) as file, zipfile.ZipFile(file) as archive:
         if "mimetype" in archive.namelist():
             return b"opendocument.spreadsheet" in archive.open("mimetype").read(100)
         return any(name.startswith("xl/workbook.") for name in archive.namelist())
@@ -129,3 +131,6 @@ def _as_text(cell: Any, mark: str) -> str:
     if isinstance(cell, float):
         return str(int(cell)) if cell.is_integer() and abs(cell) < 2**53 else repr(cell).replace(".", mark or ".")
     return " ".join(str(cell).split())
+
+
+FORMAT = Format("workbook", read, (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), known_by=_is_workbook)

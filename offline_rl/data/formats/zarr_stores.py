@@ -7,7 +7,7 @@ import posixpath
 import re
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,13 +17,12 @@ from offline_rl.core.imports import optional
 from offline_rl.data.checks.formats import MISSING_CHUNK
 from offline_rl.data.decoding.arrays import flat
 from offline_rl.data.decoding.arrays.array_columns import Column
-from offline_rl.data.decoding.fragments import Fragment
 from offline_rl.data.decoding.pictures import cameras
-from offline_rl.data.decoding.source import Source
+from offline_rl.data.decoding.source import Source, folders
+from offline_rl.data.formats.base import Contents, Facts, Format
 from offline_rl.data.read_options import Limits
 from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.schema import column_names
-from offline_rl.data.schema.header import Header
 from offline_rl.data.schema.layout import Leaf
 
 HIDDEN_FILES = (".zgroup", ".zarray")
@@ -39,34 +38,14 @@ _MOST_GAPS = 100
 _NOT_OBSERVED = ("time", "timestamp", "timestamps", "stage", "index", "success")
 
 
-@dataclass(frozen=True)
-class Store(Source):
-    """A store's many files as one source, which opens as the description of its root."""
-
-    files: dict[str, Source] = field(default_factory=dict)
-
-
-def gathered(found: list[Source]) -> list[Source]:
-    """The sources, with the files of each store replaced by one `Store`."""
-    roots = {x.path.parent: x for x in found if x.name.endswith((".zgroup", "zarr.json")) and not isinstance(x, Store)}
-    stores = {
-        folder: Store(
-            posixpath.dirname(marker.name) or ".", marker.open, marker.size, marker.found_by_search, marker.local
-        )
-        for folder, marker in roots.items()
-        if not any(parent in roots for parent in folder.parents)
-    }
-    others = []
-    for source in found:
-        if stores and (folder := next((parent for parent in source.path.parents if parent in stores), None)):
-            stores[folder].files[source.path.relative_to(folder).as_posix()] = source
-        elif not source.name.endswith(HIDDEN_FILES):
-            others.append(source)
-    return [*others, *stores.values()]
+def _find_folders(found: list[Source], reading: Reading) -> list[Source]:
+    """Each outermost group, under the name of its folder."""
+    groups = {source.path.parent: source for source in found if source.path.name in (".zgroup", "zarr.json")}
+    stores = {folder: x for folder, x in groups.items() if not any(parent in groups for parent in folder.parents)}
+    return [replace(store, name=posixpath.dirname(store.name) or ".") for store in folders(stores, found)]
 
 
-def read(store: Source, reading: Reading) -> Iterator[Fragment]:
-    assert isinstance(store, Store)
+def read(store: Source, reading: Reading) -> Contents:
     arrays = dict(_arrays(store, reading))
     if any(path.startswith("data/") for path in arrays):  # Diffusion Policy's
         boundaries = {posixpath.basename(path): x for path, x in arrays.items() if path.startswith("meta/episode_")}
@@ -83,8 +62,8 @@ def read(store: Source, reading: Reading) -> Iterator[Fragment]:
     }
     for name, array in columns.items():
         _check_chunks(array, roles[name] in column_names.VECTORS, store, reading)
-    header = Header(has_end_flags=bool({"terminateds", "truncateds", "dones"} & set(roles.values())))
-    yield from (replace(fragment, header=header) for fragment in flat.read(readers, store.name, reading))
+    yield Facts(has_end_flags=bool({"terminateds", "truncateds", "dones"} & set(roles.values())))
+    yield from flat.read(readers, store.name, reading)
 
 
 def _observed_names(others: dict[str, Any], pictures: list[str], place: Place, reading: Reading) -> dict[str, str]:
@@ -103,7 +82,7 @@ def _observed_names(others: dict[str, Any], pictures: list[str], place: Place, r
     return cameras.under_obs(states + pictures)
 
 
-def _arrays(store: Store, reading: Reading) -> Iterator[tuple[str, Any]]:
+def _arrays(store: Source, reading: Reading) -> Iterator[tuple[str, Any]]:
     zarr = optional("zarr", "zarr")
     contents = _contents(store.files, reading.limits)
     for key in sorted(store.files, key=column_names.natural_order):
@@ -166,7 +145,7 @@ def _contents(files: dict[str, Source], limits: Limits) -> Any:
     return Contents(read_only=True)
 
 
-def _check_chunks(array: Any, is_vector: bool, store: Store, reading: Reading) -> None:
+def _check_chunks(array: Any, is_vector: bool, store: Source, reading: Reading) -> None:
     """Zarr leaves out a chunk that holds only the fill value, and so reads a lost one as that value too."""
     chunk = array.shards or array.chunks
     grid = [-(-size // length) for size, length in zip(array.shape, chunk)]
@@ -189,7 +168,9 @@ def _check_chunks(array: Any, is_vector: bool, store: Store, reading: Reading) -
     for before, after, across in itertools.islice(_gaps(stored, grid[0]), _MOST_GAPS):
         sides = [are_fill(i, across)[::step] for i, step in ((before, -1), (after, 1)) if 0 <= i < grid[0]]
         share = np.concatenate(sides).mean()
-        if is_vector:  # a robot that rests does so next to the gap too, and a usual choice may fill a chunk by chance
+        if (
+            is_vector
+        ):  # a robot that stands still does so next to the gap too, and a usual choice may fill a chunk by chance
             is_plausible = any(side[: 1 if array.dtype.kind == "f" else 8].all() for side in sides)
             is_plausible |= share ** chunk[0] > 0.01 or (array.dtype.kind != "f" and array.ndim == 1 and chunk[0] < 8)
         else:  # rewards and flags are often sparse, which a chunk of a few rows cannot show
@@ -234,3 +215,6 @@ class _Cursor:
             if self.is_bytes:
                 return narrow
         return values.astype(values.dtype.newbyteorder("="), copy=False)
+
+
+FORMAT = Format("zarr", read, find_folders=_find_folders)

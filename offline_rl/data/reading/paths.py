@@ -10,7 +10,7 @@ import tarfile
 import urllib.parse
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, NoReturn
@@ -22,13 +22,13 @@ from pyarrow import fs
 from offline_rl.core import addresses
 from offline_rl.core.errors import DataError, suggestion
 from offline_rl.core.files import is_left_by_a_file_manager
-from offline_rl.data.decoding.source import Source, guarded
-from offline_rl.data.formats import journal, zarr_stores
+from offline_rl.data.decoding.source import ZIP, Source, guarded
+from offline_rl.data.formats import formats, journal, zarr_stores
 from offline_rl.data.read_options import Limits
+from offline_rl.data.read_state import Reading
 from offline_rl.data.schema.column_names import natural_order
 
 UNFINISHED_UPLOAD = "offline-rl-unfinished-upload"
-ZIP = rb"PK(\x03\x04|\x05\x06|\x07\x08)"
 _CODECS = {
     rb"\x1f\x8b": "gzip",
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": "zstd",
@@ -58,19 +58,19 @@ def _unopened(name: object, reason: str) -> Source:
     return Unopened(str(name), refuse, 0, True, reason=reason)
 
 
-def find(path: str, limits: Limits) -> list[Source]:
-    """The files that a path names, in natural order, without hidden ones."""
+def find(path: str, reading: Reading) -> list[Source]:
+    """The files that a path names, in natural order, without hidden ones. A dataset of several files is one source."""
     found = _remote(path) if re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+://", path) else _local(path)
-    return [inner for source in _in_order(found) for inner in _unwrapped(source, limits)]
+    return _each_once([inner for source in _gathered(found, reading) for inner in _unwrapped(source, reading)])
 
 
-def each_once(sources: list[Source]) -> list[Source]:
+def _each_once(sources: list[Source]) -> list[Source]:
     """Without further names for a file, such as a link `latest.csv` to its neighbour."""
     names: dict[str, str] = {}
     for name in sorted((source.name for source in sources), key=os.path.islink):
         names.setdefault(os.path.realpath(name), name)
     kept = set(names.values())
-    return [source for source in sources if source.name in kept]
+    return [source for source in sources if source.files or source.name in kept]
 
 
 def local_path(text: str) -> Path:
@@ -85,8 +85,19 @@ def _refuse_unfinished(folder: object) -> NoReturn:
     )
 
 
-def _in_order(sources: list[Source]) -> list[Source]:
-    return sorted(zarr_stores.gathered(sources), key=lambda source: natural_order(source.name))
+def _gathered(found: list[Source], reading: Reading) -> list[Source]:
+    """In natural order, with the files of each dataset that has several replaced by one source."""
+    found.sort(key=lambda source: natural_order(source.name))
+    datasets: list[Source] = []
+    for each in formats():
+        try:
+            own = each.find_folders(found, reading) if each.find_folders else ()
+            datasets += [replace(dataset, format_name=each.name) for dataset in own]
+        except ERRORS as error:
+            raise DataError(f"Cannot read a file that may describe a dataset: {error}.") from None
+        if claimed := {file.name for dataset in datasets for file in dataset.files.values()}:
+            found = [source for source in found if source.name not in claimed]
+    return sorted([*found, *datasets], key=lambda source: natural_order(source.name)) if datasets else found
 
 
 def is_hidden(relative: str) -> bool:
@@ -181,13 +192,13 @@ def _remote(uri: str) -> list[Source]:
     ]
 
 
-def _unwrapped(source: Source, limits: Limits, depth: int = 0) -> Iterator[Source]:
+def _unwrapped(source: Source, reading: Reading, depth: int = 0) -> Iterator[Source]:
     """The file itself, its decompressed content, or the members of the archive that it is."""
-    if isinstance(source, Unopened) or source.name.endswith(".memmap"):  # raw numbers may begin like anything
+    if isinstance(source, Unopened) or source.files:  # their raw numbers may begin like anything
         yield source
         return
     try:
-        head = source.head()
+        head, limits = source.first_bytes, reading.limits
         if codec := next((name for magic, name in _CODECS.items() if re.match(magic, head, re.DOTALL)), None):
             opener = partial(_unpacking, partial(_decompressed, source, codec), source.size, limits)
             inner = [Source(source.name, opener, source.size, source.found_by_search)]
@@ -200,13 +211,13 @@ def _unwrapped(source: Source, limits: Limits, depth: int = 0) -> Iterator[Sourc
     except (DataError, *ERRORS) as error:
         reason = getattr(error, "strerror", None) or f"it is damaged or incomplete ({error})"
         raise DataError(f"Cannot read {source.name}: {error if isinstance(error, DataError) else reason}.") from None
-    for member in _in_order(inner):
-        if member is source:
-            yield source
-        elif depth == _MAX_ARCHIVE_DEPTH:
-            raise DataError(f"{source.name} is packed more than {_MAX_ARCHIVE_DEPTH} times over. Unpack it first.")
-        else:
-            yield from _unwrapped(member, limits, depth + 1)
+    if inner and inner[0] is source:
+        yield source
+    elif depth == _MAX_ARCHIVE_DEPTH:
+        raise DataError(f"{source.name} is packed more than {_MAX_ARCHIVE_DEPTH} times over. Unpack it first.")
+    else:
+        for member in _gathered(inner, reading):
+            yield from _unwrapped(member, reading, depth + 1)
 
 
 class _Xz(lzma.LZMAFile):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 from gymnasium.spaces import Space
 
@@ -51,7 +51,7 @@ class Header:
         """What its format stated besides names, as JSON."""
         return ({"rate": self.rate} if self.rate else {}) | ({} if self.has_end_flags else {"has_end_flags": False})
 
-    def with_facts(self, facts: Mapping[str, Any]) -> "Header":
+    def with_facts(self, facts: Mapping[str, Any]) -> Self:
         rate = float(facts["rate"]) if facts.get("rate") else None
         return replace(self, rate=rate, has_end_flags=bool(facts.get("has_end_flags", True)))
 

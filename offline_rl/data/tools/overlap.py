@@ -12,6 +12,7 @@ from offline_rl.core import addresses
 from offline_rl.core.errors import DataError
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.formats import journal
+from offline_rl.data.formats.registry import Output, output_for, outputs
 from offline_rl.data.loading import PathLike, Source, Sources, Stream, datasets_of, listed, source_names
 from offline_rl.data.read_options import ReadKeywords
 from offline_rl.data.reading.paths import is_hidden, local_path
@@ -23,12 +24,9 @@ def check_output(sources: Sources, out: PathLike, file_format: str | None, optio
     """An output may be one of the sources if it is named as such, is read whole, and is written without loss."""
     parts = listed(sources)
     named = [part for part in parts if isinstance(part, str | os.PathLike) and is_same_file(os.fspath(part), out)]
-    lossless = named and saving.format_of(Path(source_names(out)[0].partition("?")[0]), file_format) in saving.LOSSLESS
-    if (
-        not lossless
-        or any(map(options.get, ("salvage", "policy", "time")))
-        or options.get("missing") in ("cut", "hold")
-    ):
+    output = output_for(source_names(out)[0].partition("?")[0], file_format)
+    drops_rows = any(map(options.get, ("salvage", "policy", "time"))) or options.get("missing") in ("cut", "hold")
+    if drops_rows or not (named and output and output.format.is_lossless):
         refuse_overlap(sources, out, file_format)
     elif others := [part for index, part in enumerate(parts) if index != parts.index(named[0])]:
         refuse_overlap(others, out, file_format)
@@ -67,7 +65,7 @@ def paths_of(sources: Sources) -> list[str]:
 
 def is_same_file(source: str, out: PathLike) -> bool:
     if addresses.is_remote(source) or addresses.is_remote(os.fspath(out)):
-        return _remote_place(source) == _remote_place(os.fspath(out)) and bool(saving.format_of(_remote_place(source)))
+        return _remote_place(source) == _remote_place(os.fspath(out)) and bool(output_for(_remote_place(source).name))
     return local_path(source).is_file() and local_path(source).resolve() == local_path(os.fspath(out)).resolve()
 
 
@@ -78,9 +76,11 @@ def overlaps(source: str, out: PathLike, file_format: str | None = None) -> bool
         return False
     if addresses.is_remote(out):
         read, written = _remote_place(source), _remote_place(out)
-        inside = _new_file(written, file_format or "parquet", addresses.parse(out).place.endswith("/"))
-        return inside.is_relative_to(read) or read.is_relative_to(written) or fnmatch.fnmatch(str(inside), str(read))
-    written, file_format, is_folder = saving.destination(out, file_format)
+        new = _new_files(
+            written, output_for("", file_format) or outputs()["parquet"], addresses.parse(out).place.endswith("/")
+        )
+        return read.is_relative_to(written) or any(x.is_relative_to(read) or fnmatch.fnmatch(x, read) for x in new)
+    written, output, is_folder = saving.destination(out, file_format)
     # Writing replaces a link, but what it points to is spared too.
     places = {written.resolve(), written.parent.resolve() / written.name}
     pattern = local_path(source)
@@ -88,7 +88,10 @@ def overlaps(source: str, out: PathLike, file_format: str | None = None) -> bool
         return True
     searched = [pattern, *(found for found in _entries(pattern) if found.is_dir())]
     return pattern.resolve() == journal.path_for(written).resolve() or any(
-        _would_find(folder, _new_file(place, file_format, is_folder)) for place in places for folder in searched
+        _would_find(folder, new)
+        for place in places
+        for new in _new_files(place, output, is_folder)
+        for folder in searched
     )
 
 
@@ -101,11 +104,10 @@ def _remote_place(uri: str) -> Path:
     return Path(store, urllib.parse.unquote(address.place).lstrip("/"))
 
 
-def _new_file(out: Path, file_format: str, is_folder: bool) -> Path:
-    """A file such as writing to `out` makes."""
-    if file_format == "minari":
-        return out / "data/main_data.hdf5"
-    return out / f"output-0_worker-0_00000.{file_format}" if is_folder else out
+def _new_files(out: Path, output: Output, is_folder: bool) -> list[Path]:
+    """Files such as writing to `out` makes."""
+    inside = [f"output-0_worker-0_00000{output.suffix}"] if is_folder else output.format.written_files
+    return [out / name for name in inside] or [out]
 
 
 def _matches(pattern: Path) -> list[Path]:

@@ -15,6 +15,7 @@ from offline_rl.core.batch import named_leaves
 from offline_rl.core.errors import DataError, warn
 from offline_rl.data.episode_set import EpisodeSet
 from offline_rl.data.formats import journal, jsonl
+from offline_rl.data.formats.registry import Output
 from offline_rl.data.read_options import ReadOptions
 from offline_rl.data.read_state import Reading
 from offline_rl.data.reading import recognition
@@ -55,11 +56,11 @@ class _Log:
 class _File:
     """Plain JSON Lines grows in place. The other formats grow in a journal, which `close` folds in."""
 
-    def __init__(self, path: Path, file_format: str, beside: Sequence[Path] = ()) -> None:
+    def __init__(self, path: Path, output: Output, beside: Sequence[Path] = ()) -> None:
         """A new file gets the permissions of those `beside` it."""
         self.beside = beside
-        self.path, self.format, self.journal = path, file_format, journal.path_for(path)
-        self.in_place = file_format in ("jsonl", "json")
+        self.path, self.output, self.journal = path, output, journal.path_for(path)
+        self.in_place = output.format.name == "jsonl" and not output.codec
         self.log: _Log | None = None
 
     @property
@@ -75,7 +76,7 @@ class _File:
     def start_over(self, episode: EpisodeSet) -> None:
         """Replace all that is stored by one episode, in one step."""
         with files.replacing(self.path) as partial:
-            saving.WRITERS[self.format]([episode], partial)
+            self.output.write([episode], partial)
         self.journal.unlink(missing_ok=True)
 
     def add(self, episode: EpisodeSet) -> None:
@@ -97,7 +98,7 @@ class _File:
         datasets = _stored(self.path)
         if first := next(datasets, None):
             with files.replacing(self.path) as partial:
-                saving.WRITERS[self.format](itertools.chain([first], datasets), partial)
+                self.output.write(itertools.chain([first], datasets), partial)
                 files.copy_access([self.journal], partial)
         self.journal.unlink()
 
@@ -115,16 +116,16 @@ class Appender:
         file_format: str | None,
         shard_bytes: int | None,
     ) -> None:
-        self.path, self.format, self.is_folder = saving.destination(path, file_format)
-        if self.format not in saving.LOSSLESS:
-            raise DataError(f"Record to .jsonl or .parquet, and convert that to {self.format} afterwards.")
+        self.path, self.output, self.is_folder = saving.destination(path, file_format)
+        if not self.output.format.is_lossless:
+            raise DataError(f"Record to .jsonl or .parquet, and convert that to {self.output.suffix[1:]} afterwards.")
         if append and overwrite:
             raise DataError("--append and --overwrite contradict each other. Choose one.")
         if shard_bytes is not None and not self.is_folder:
             raise DataError(f"--shard-bytes is for a folder of shards. End {self.path} in /.")
         self.next_id, self.shard_bytes = 0, shard_bytes or saving.SHARD_BYTES
         writer = ownership.new_writer()
-        self._names = ownership.shard_names(writer, self.format)
+        self._names = ownership.shard_names(writer, self.output)
         self._core: layout.Layout = {}
         self._old_shards: list[Path] = []
         self._starts_over, self._all_finite = overwrite and not self.is_folder, True
@@ -134,10 +135,10 @@ class Appender:
                 self._old_shards = _replaceable_shards(self.path) if overwrite else []
                 lock.enter_context(ownership.writing_shards(self.path, writer))
                 shards = list(self.path.glob("output-*"))
-                self._file = _File(self.path / next(self._names), self.format, shards)
+                self._file = _File(self.path / next(self._names), self.output, shards)
             else:
                 lock.enter_context(ownership.writing_alone(self.path))
-                self._file = _File(self.path, self.format)
+                self._file = _File(self.path, self.output)
                 for existing in () if append or overwrite else (self.path, self._file.journal):
                     files.refuse_existing(existing, "Use --append to add to it or --overwrite to replace it")
             if append:
@@ -145,10 +146,11 @@ class Appender:
             self._lock = lock.pop_all()
 
     def _continue_from(self, header: Header) -> None:
-        if self.path.is_file() and not ownership.is_ours(self.path, self.format):
+        if self.path.is_file() and not ownership.is_ours(self.path, self.output):
             raise DataError(
-                f"Cannot append to {self.path}: it is not .{self.format} as offline-rl writes it, but is compressed or "
-                "encoded otherwise, or another program's. Convert it first, with --env. Or record to another path."
+                f"Cannot append to {self.path}: it is not {self.output.suffix} as offline-rl writes it, but is "
+                "compressed or encoded otherwise, or another program's. Convert it first, with --env. Or record "
+                "to another path."
             )
         for dataset in _stored(self.path):
             try:
@@ -188,7 +190,7 @@ class Appender:
                     self._old_shards.pop().unlink(missing_ok=True)
             if self.is_folder and self._file.size >= self.shard_bytes:
                 self._file.close()
-                self._file = _File(self.path / next(self._names), self.format, [self._file.path])
+                self._file = _File(self.path / next(self._names), self.output, [self._file.path])
         if self._all_finite and (fault := _not_finite(episode)):
             self._all_finite = False
             warn(

@@ -1,10 +1,7 @@
 """Proof that a file is ours and that nobody is writing it, which comes before adding to it or removing it."""
 
-import codecs
 import contextlib
-import io
 import itertools
-import json
 import re
 import secrets
 import time
@@ -12,17 +9,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from offline_rl.core import files
 from offline_rl.core.errors import DataError
-from offline_rl.data.formats import journal, jsonl, minari
-from offline_rl.data.read_options import Limits
-from offline_rl.data.schema import header
+from offline_rl.data.decoding.source import Source
+from offline_rl.data.formats import journal
+from offline_rl.data.formats.registry import Output, outputs
 
-_SHARD = re.compile(r"(?P<writer>output-[\d_-]{19}_worker-\d+)_\d{5,}\.(?P<format>[a-z0-9.]+?)(?P<journal>\.journal)?")
+_SHARD = re.compile(r"(?P<writer>output-[\d_-]{19}_worker-\d+)_\d{5,}\.(?P<format>[\w.-]+?)(?P<journal>\.journal)?")
 _SCRATCH = re.compile(r"\.+output-.*\.(lock|partial|narrow)")
-_CODECS = {"": None, "gz": "gzip", "zst": "zstd"}
 
 
 def new_writer() -> str:
@@ -30,57 +25,38 @@ def new_writer() -> str:
     return f"output-{time.strftime('%Y-%m-%d_%H-%M-%S', time.gmtime())}_worker-{secrets.randbelow(10**12)}"
 
 
-def shard_names(writer: str, file_format: str) -> Iterator[str]:
-    return (f"{writer}_{number:05d}.{file_format}" for number in itertools.count())
+def shard_names(writer: str, output: Output) -> Iterator[str]:
+    return (f"{writer}_{number:05d}{output.suffix}" for number in itertools.count())
 
 
-def is_ours(path: Path, file_format: str) -> bool:
-    """Whether the file is empty, or holds JSON Lines or Parquet as we write them, packed as `file_format` says."""
-    if not path.stat().st_size:
-        return True
+def is_ours(path: Path, output: Output) -> bool:
+    """Whether the file is empty, or as we write it in that format and with that compression."""
     try:
-        if file_format == "parquet":
-            return header.KEY.encode() in (pq.read_schema(path).metadata or {})
-        with io.BufferedReader(pa.input_stream(path, _CODECS[file_format.partition(".")[2]])) as file:
-            while (line := file.readline(Limits().line_bytes)).isspace() or line.startswith((b"#", b"//")):
-                pass
-        line = line.removeprefix(codecs.BOM_UTF8)
-        return not line or _is_our_line(line)
-    except (OSError, ValueError, RecursionError, pa.ArrowException):
+        source = Source(str(path), lambda: pa.input_stream(path, output.codec), path.stat().st_size)
+        is_empty = not source.size and not output.format.written_files  # as a recorder may leave it
+        return is_empty or bool(output.format.is_ours and output.format.is_ours(source))
+    except (OSError, ValueError, TypeError, RecursionError, DataError, pa.ArrowException):
         return False
-
-
-def _is_our_line(line: bytes) -> bool:
-    if line.startswith(jsonl.LINE_START) or jsonl.is_torn(line):
-        return True
-    return jsonl.is_ours(json.loads(line.decode()))  # another tool may have respaced it
-
-
-def _is_journal(path: Path) -> bool:
-    with path.open("rb") as file:
-        return journal.MAGIC.startswith(file.read(len(journal.MAGIC)).rstrip(b"\0"))
 
 
 def is_shard(path: Path) -> bool:
     """RLlib's shards are named much like ours, so the content decides wherever the format can tell."""
     name = _SHARD.fullmatch(path.name)
-    if not name or not path.is_file():
+    if not name or not path.is_file() or not (output := outputs().get(name["format"])):
         return False
-    if name["journal"]:
-        return _is_journal(path)
-    if re.fullmatch(r"parquet|jsonl?(\.gz|\.zst)?", name["format"]):
-        return is_ours(path, name["format"])
-    return name["format"] in ("csv", "npz", "hdf5", "h5")
+    return journal.is_journal(path) if name["journal"] else not output.format.is_ours or is_ours(path, output)
 
 
 def foreign_entries(folder: Path) -> list[Path]:
-    """What a folder holds besides our shards, or a Minari dataset of our writing."""
-    ours = minari.written_files(folder)
-    entries = [*folder.iterdir(), *((folder / "data").iterdir() if ours else ())]
+    """What a folder holds besides our shards, or a dataset of several files of our writing."""
+    ours = {folder}
+    for output in outputs().values():
+        if (patterns := output.format.written_files) and is_ours(folder / patterns[0], output):
+            written = (file.relative_to(folder) for pattern in patterns for file in folder.glob(pattern))
+            ours |= {folder / path for file in written for path in (file, *file.parents)}
+    entries = [entry for inner in ours if inner.is_dir() for entry in inner.iterdir() if entry not in ours]
     entries = [entry for entry in entries if not (entry.is_file() and files.is_left_by_a_file_manager(entry.name))]
-    return sorted(
-        entry for entry in entries if not (entry in ours or _SCRATCH.fullmatch(entry.name) or is_shard(entry))
-    )
+    return sorted(entry for entry in entries if not (_SCRATCH.fullmatch(entry.name) or is_shard(entry)))
 
 
 def refuse_live_recorders(folder: Path) -> None:
@@ -97,7 +73,7 @@ def writing_alone(path: Path) -> Iterator[None]:
             raise DataError(f"Another process is writing {path}. Wait for it, or choose another path.")
         if path.is_dir():
             refuse_live_recorders(path)
-        if (log := journal.path_for(path)).exists() and not (log.is_file() and _is_journal(log)):
+        if (log := journal.path_for(path)).exists() and not journal.is_journal(log):
             raise DataError(f"{log} would be read as part of {path}, but is not ours. Move it, or choose another path.")
         yield
 

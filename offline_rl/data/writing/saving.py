@@ -1,64 +1,46 @@
 """Writing datasets, so that the destination is always whole or untouched."""
 
 import contextlib
-import functools
 import itertools
 import os
-import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 
-from offline_rl.core import addresses, files
+from offline_rl.core import addresses, files, scratch
 from offline_rl.core.errors import DataError
 from offline_rl.data.episode_set import EpisodeSet
-from offline_rl.data.formats import csv_export, hdf5, journal, jsonl, minari, npz, parquet
+from offline_rl.data.formats import journal
+from offline_rl.data.formats.registry import Output, output_for, outputs
 from offline_rl.data.reading import paths
 from offline_rl.data.schema import layout
 from offline_rl.data.writing import ownership
 from offline_rl.data.writing.remote import Upload
 
 SHARD_BYTES = 64 * 2**20
-LOSSLESS = ("jsonl", "json", "parquet", "jsonl.gz", "json.gz", "jsonl.zst", "json.zst")
-WRITERS: dict[str, Callable[[Iterable[EpisodeSet], Path], None]] = {
-    **dict.fromkeys(("jsonl", "json"), jsonl.write),
-    **dict.fromkeys(("jsonl.gz", "json.gz"), functools.partial(jsonl.write, codec="gzip")),
-    **dict.fromkeys(("jsonl.zst", "json.zst"), functools.partial(jsonl.write, codec="zstd")),
-    "parquet": parquet.write,
-    "csv": csv_export.write,
-    "npz": npz.write,
-    "hdf5": hdf5.write,
-    "h5": hdf5.write,
-    "minari": minari.write,
-}
 
 
-def format_of(path: Path, requested: str | None = None) -> str | None:
-    """The format to write: the one requested, or the one that the suffix names."""
-    if requested is not None and requested not in WRITERS:
-        raise DataError(f"Unknown format '{requested}'. Choose from {', '.join(WRITERS)}.")
-    return requested or next((name for name in WRITERS if path.name.lower().endswith(f".{name}")), None)
-
-
-def destination(path: str | os.PathLike[str], file_format: str | None) -> tuple[Path, str, bool]:
+def destination(path: str | os.PathLike[str], file_format: str | None) -> tuple[Path, Output, bool]:
     """The local path, the format, and whether the path is a folder for shards."""
     text = os.fspath(path)
     if addresses.is_remote(text) or addresses.is_uri(str(local := paths.local_path(text))):
         raise DataError(f"{addresses.without_credentials(text)}: a URI does not work here. Give a local path.")
     if local.is_dir() and (local.is_symlink() or local.name in ("", "..")):
         local = local.resolve()
-    named = format_of(local)
-    chosen = format_of(local, file_format)
-    if chosen == "minari":
+    named, chosen = output_for(local.name), output_for(local.name, file_format)
+    if chosen and chosen.format.written_files:
         return local, chosen, False
     is_folder = text.endswith(("/", os.sep)) or (named is None and local.is_dir())
     if chosen is None and not is_folder:
-        suffixes = ", ".join(f".{name}" for name in WRITERS)
-        raise DataError(f"{text} does not name a format. End it in one of {suffixes}, or in / for a folder of shards.")
+        suffixes = ", ".join(dict.fromkeys(x.suffix for x in outputs().values() if x.format.suffixes and not x.codec))
+        raise DataError(
+            f"{text} does not name a format. End it in one of {suffixes}, perhaps with .gz or .zst after it, or in / "
+            "for a folder of shards. Or give --format."
+        )
     if not is_folder and local.is_dir():
         raise DataError(f"{text} is a folder. End the path in / to write shards into it, or choose another.")
-    return local, chosen or "parquet", is_folder
+    return local, chosen or outputs()["parquet"], is_folder
 
 
 def write(
@@ -71,19 +53,20 @@ def write(
 ) -> None:
     if addresses.is_remote(os.fspath(path)):
         return _upload(datasets, os.fspath(path), overwrite, file_format, shard_bytes)
-    local, file_format, is_folder = destination(path, file_format)
+    local, output, is_folder = destination(path, file_format)
+    makes_folder = is_folder or bool(output.format.written_files)
     if shard_bytes is not None and not is_folder:
         raise DataError(f"--shard-bytes is for a folder of shards. End {local} in /.")
     try:
         with ownership.writing_alone(local):
-            _check_replaceable(local, overwrite, is_folder or file_format == "minari")
+            _check_replaceable(local, overwrite, makes_folder)
             with files.replacing(local) as partial:
-                if is_folder or file_format == "minari":
+                if makes_folder:
                     partial.mkdir(0o700 if local.exists() else 0o777)  # until it gets the mode of what it replaces
                 if is_folder:
-                    _write_shards(_not_empty(datasets), partial, file_format, shard_bytes or SHARD_BYTES)
+                    _write_shards(_not_empty(datasets), partial, output, shard_bytes or SHARD_BYTES)
                 else:
-                    WRITERS[file_format](_not_empty(datasets), partial)
+                    output.write(_not_empty(datasets), partial)
                 _check_replaceable(local, overwrite, partial.is_dir())  # something may have come meanwhile
             journal.path_for(local).unlink(missing_ok=True)
     except OSError as error:
@@ -121,7 +104,7 @@ def _not_empty(datasets: Iterable[EpisodeSet]) -> Iterator[EpisodeSet]:
     return itertools.chain([first], remaining)
 
 
-def _write_shards(datasets: Iterator[EpisodeSet], folder: Path, file_format: str, shard_bytes: int) -> None:
+def _write_shards(datasets: Iterator[EpisodeSet], folder: Path, output: Output, shard_bytes: int) -> None:
     """Each shard holds whole episodes, about `shard_bytes` of them as they are in memory."""
 
     def numbered_parts() -> Iterator[tuple[int, EpisodeSet]]:
@@ -132,9 +115,9 @@ def _write_shards(datasets: Iterator[EpisodeSet], folder: Path, file_format: str
             written += step_bytes * dataset.steps
             yield from ((shard, dataset.select(shards == shard)) for shard in np.unique(shards))
 
-    names = ownership.shard_names(ownership.new_writer(), file_format)
+    names = ownership.shard_names(ownership.new_writer(), output)
     for name, (_, parts) in zip(names, itertools.groupby(numbered_parts(), lambda part: part[0])):
-        WRITERS[file_format]((part for _, part in parts), folder / name)
+        output.write((part for _, part in parts), folder / name)
 
 
 def _upload(
@@ -142,7 +125,7 @@ def _upload(
 ) -> None:
     """Write here first, so that only what is finished is sent."""
     upload, is_folder = Upload(uri, overwrite), addresses.parse(uri).place.endswith("/")
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch.folder() as folder:
         local = Path(folder, Path(upload.path).name)
         write(datasets, f"{local}/" if is_folder else local, file_format=file_format, shard_bytes=shard_bytes)
         upload.send(local)
