@@ -165,31 +165,27 @@ def train(
     from offline_rl.learning.replicas import Replicas
     from offline_rl.runs import trust
 
-    from_file, assigned = (
-        private.with_paths(read_toml(config)) if config else {},
-        dict(map(parse_assignment, assignments)),
-    )
+    from_file = private.with_paths(read_toml(config)) if config else {}
+    assigned = dict(map(parse_assignment, assignments))
     if from_file.pop("run", None) and config and not arguments["trust"]:  # a run's own config.toml serves as well
         trust.require(Path(config), trust.model_names(from_file), [algo, arguments["env"], *assigned.values()])
-    options = dotted(from_file) | assigned
     reading = flags.given({name: arguments.pop(name) for name in flags.READING})
     if reading and not demos:
         raise click.UsageError(f"{OPTIONS[next(iter(reading))].usage.split()[0]} is for --demos.")
-    sources = [offline_rl.stream(path, **reading) for path in demos] or None
+    arguments["demos"] = [offline_rl.stream(path, **reading) for path in demos] or None
+    arguments["options"] = dotted(from_file) | assigned
     if arguments.pop("explain"):
-        return offline_rl.train(algo, demos=sources, options=options, explain=True, **arguments)
+        return offline_rl.train(algo, explain=True, **arguments)
     if not Replicas.from_environment().leads:  # under torchrun, one process speaks for all
         logging.getLogger("offline_rl").setLevel(logging.WARNING)
-        offline_rl.train(algo, demos=sources, options=options, **arguments)
+        offline_rl.train(algo, **arguments)
         sys.exit()
-    if arguments["seeds"] is not None or (arguments["resume"] and offline_rl.RunGroup(arguments["out"]).seeds):
-        offline_rl.train(algo, demos=sources, options=options, **arguments)
-        runs = offline_rl.RunGroup(arguments["out"]).runs
+    seeds = arguments.pop("seeds")
+    if seeds is not None or (arguments["resume"] and offline_rl.RunGroup(arguments["out"]).seeds):
+        runs = offline_rl.train(algo, seeds=seeds, **arguments).runs
         return {"run": arguments["out"], "runs": [_summary(run, str(run.path)) for run in runs]}
-    del arguments["seeds"]
     with progress_bar("steps", arguments["steps"]) as progress:
-        trainer = offline_rl.Trainer(algo, demos=sources, options=options, progress=progress, **arguments)
-        for row in trainer:
+        for row in (trainer := offline_rl.Trainer(algo, progress=progress, **arguments)):
             show_row(row)
     return _summary(trainer.run, arguments["out"])
 

@@ -1,6 +1,5 @@
 """Optimizers that take their gradient as one vector, which is cheap to clip, send and apply."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -39,8 +38,8 @@ class FlatAdam(Optimizer):
         self.parameters = [parameter for parameter in (*group.parameters, *group.spared) if parameter.requires_grad]
         self.grad_clip, self.eps = group.grad_clip, group.eps
         decaying = sum(parameter.numel() for parameter in group.parameters if parameter.requires_grad)
-        self._spans = [(slice(decaying), group.decay), (slice(decaying, None), 0.0)] if group.spared else []
-        self.decay = group.decay
+        spans = [(slice(decaying), group.decay), (slice(decaying, None), 0.0)]
+        self._decays: list[Any] = spans if group.spared else [(None, group.decay)]
         self.flat = torch.cat([parameter.detach().reshape(-1) for parameter in self.parameters])
         pieces = self.flat.split([parameter.numel() for parameter in self.parameters])
         self._views = [piece.view_as(parameter) for piece, parameter in zip(pieces, self.parameters)]
@@ -62,21 +61,15 @@ class FlatAdam(Optimizer):
         ]
         for parameter, view in departed:
             view.copy_(parameter)
-        vectors = self.flat, gradient, self.mean, self.variance
-        for span, decay in self._spans:
-            self._adamw([vector[span] for vector in vectors], decay)
-        if not self._spans:
-            self._adamw(vectors, self.decay)
+        for span, decay in self._decays:
+            vectors = [[x[span] if span else x] for x in (self.flat, gradient, self.mean, self.variance)]
+            torch._fused_adamw_(
+                *vectors, [], [self.count],
+                lr=self.lr, beta1=0.9, beta2=0.999, weight_decay=decay, eps=self.eps, amsgrad=False, maximize=False,
+            )  # fmt: skip
         for parameter, view in departed:
             parameter.copy_(view)
         return norm
-
-    def _adamw(self, vectors: Sequence[Tensor], decay: float) -> None:
-        flat, gradient, mean, variance = vectors
-        torch._fused_adamw_(
-            [flat], [gradient], [mean], [variance], [], [self.count],
-            lr=self.lr, beta1=0.9, beta2=0.999, weight_decay=decay, eps=self.eps, amsgrad=False, maximize=False,
-        )  # fmt: skip
 
     def state_dict(self) -> dict[str, Any]:
         return {"mean": self.mean, "variance": self.variance, "count": self.count}

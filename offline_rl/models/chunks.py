@@ -33,28 +33,20 @@ class ChunkHead(nn.Module):
     finds relative actions without being told which input is the position.
     """
 
-    change_scale: Tensor
-    periods: Tensor
-    """Of the inputs that wrap around, as angles do; 0 for the others."""
-    linear: Tensor
-    offset: Tensor
-    spread: Tensor
-    noises: Tensor
-    """For acting, so that this package and an export plan alike. An episode's first plan starts from the first."""
-    chosen_length: Tensor
-    """How many actions to execute, where the config leaves it open. It is 0 until the head has seen data."""
-
     def __init__(self, frame_size: int, known: int, space: Box, config: ChunksConfig) -> None:
         super().__init__()
         self.config, self.shape, self.known = config, space.shape, known
         size, width = config.length * math.prod(space.shape), config.width
-        self.register_buffer("change_scale", torch.ones(config.history - 1, frame_size))
-        self.register_buffer("periods", torch.zeros(frame_size))
-        self.register_buffer("linear", torch.zeros((config.history + 1) * known, size))
-        self.register_buffer("offset", torch.zeros(size))
-        self.register_buffer("spread", torch.ones(size))
-        self.register_buffer("noises", torch.randn(_STORED_NOISES, size))
-        self.register_buffer("chosen_length", torch.zeros(()))
+        self.change_scale = nn.Buffer(torch.ones(config.history - 1, frame_size))
+        self.periods = nn.Buffer(torch.zeros(frame_size))
+        """Of the inputs that wrap around, as angles do; 0 for the others."""
+        self.linear = nn.Buffer(torch.zeros((config.history + 1) * known, size))
+        self.offset = nn.Buffer(torch.zeros(size))
+        self.spread = nn.Buffer(torch.ones(size))
+        self.noises = nn.Buffer(torch.randn(_STORED_NOISES, size))
+        """For acting, so that this package and an export plan alike. An episode's first plan starts from the first."""
+        self.chosen_length = nn.Buffer(torch.zeros(()))
+        """How many actions to execute, where the config leaves it open. It is 0 until the head has seen data."""
         self.context_layer = nn.Linear((config.history + 1) * frame_size, width)
         self.chunk_layer = nn.Linear(size + 1, width, bias=False)
         blocks = (ResidualBlock(width) for _ in range(config.blocks))
@@ -85,9 +77,9 @@ class ChunkHead(nn.Module):
         targets = chunks.flatten(1).double().numpy()
         centred, ridge = inputs - inputs.mean(0), 1e-3 * len(inputs) * np.eye(inputs.shape[1])
         linear = np.linalg.solve(centred.T @ centred + ridge, centred.T @ (targets - targets.mean(0)))
-        rest = targets - inputs @ linear
-        spread = np.maximum(rest.std(0), 0.01 * targets.std(0) + 1e-6 * np.abs(targets).mean(0) + 1e-12)
-        for buffer, values in ((self.linear, linear), (self.offset, rest.mean(0)), (self.spread, spread)):
+        residuals = targets - inputs @ linear
+        spread = np.maximum(residuals.std(0), 0.01 * targets.std(0) + 1e-6 * np.abs(targets).mean(0) + 1e-12)
+        for buffer, values in ((self.linear, linear), (self.offset, residuals.mean(0)), (self.spread, spread)):
             buffer.copy_(torch.from_numpy(values))
 
     def forward(self, frames: Tensor, future_actions: Tensor | None = None) -> "Chunks":

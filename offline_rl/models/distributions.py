@@ -141,7 +141,7 @@ class Gaussian(Distribution):
 
 
 class Squashed(Distribution):
-    """A Gaussian passed through tanh and stretched over the bounds (Haarnoja et al. 2018, appendix C).
+    """A Gaussian passed through tanh and scaled to the bounds (Haarnoja et al. 2018, appendix C).
 
     Demonstrated actions often lie on a bound, where it has no density, so it is cloned by the error of its mode.
     """
@@ -209,9 +209,8 @@ class Mixture(Distribution):
         return self.choice.entropy() + (self.choice.log_probs.exp() * self.components.entropy()).sum(-1)
 
     def kl(self, other: Self) -> Tensor:
-        return self.choice.kl(other.choice) + (self.choice.log_probs.exp() * self.components.kl(other.components)).sum(
-            -1
-        )
+        within = self.choice.log_probs.exp() * self.components.kl(other.components)
+        return self.choice.kl(other.choice) + within.sum(-1)
 
 
 class Deterministic(Distribution):
@@ -232,7 +231,7 @@ class Deterministic(Distribution):
 
 
 class Beta(Distribution):
-    """Independent Beta distributions, stretched from [0, 1] over `[low, high]`."""
+    """Independent Beta distributions, scaled from [0, 1] to `[low, high]`."""
 
     def __init__(self, alpha: Tensor, beta: Tensor, low: Tensor, high: Tensor) -> None:
         self.unit = torch.distributions.Beta(alpha, beta, validate_args=False)

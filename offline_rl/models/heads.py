@@ -28,7 +28,6 @@ class CategoricalHead(nn.Module):
 
     start: Tensor | None
     exists: Tensor | None
-    mask_index: Tensor
 
     def __init__(self, inputs: int, space: Space, config: ModelConfig) -> None:
         super().__init__()
@@ -39,7 +38,7 @@ class CategoricalHead(nn.Module):
         exists = np.arange(self.shape[-1]) < counts[..., None]
         self.register_buffer("start", buffer(low, torch.int64) if low.any() else None, persistent=False)
         self.register_buffer("exists", None if exists.all() else buffer(exists, torch.bool), persistent=False)
-        self.register_buffer("mask_index", buffer(exists.cumsum() - 1, torch.int64), persistent=False)
+        self.mask_index = nn.Buffer(buffer(exists.cumsum() - 1, torch.int64), persistent=False)
 
     def legal(self, mask: Tensor | None) -> Tensor | None:
         """Which logits stand for an action that may be taken; None if all do."""

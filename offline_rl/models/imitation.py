@@ -41,8 +41,6 @@ class ImitationModel(nn.Module):
     It is for a training loop of your own. `--demos` adds the same term.
     """
 
-    weight: Tensor
-
     def __init__(
         self,
         model: Model,
@@ -56,7 +54,7 @@ class ImitationModel(nn.Module):
         super().__init__()
         self.model, self.fixed_spread = model, fixed_spread
         self.reader = model.make_reader(input_files, batch_size, seed)
-        self.register_buffer("weight", torch.tensor(weight, device=model.device))
+        self.weight = nn.Buffer(torch.tensor(weight, device=model.device))
         self._metrics: dict[str, Tensor] = {}
 
     def forward(self, batch: Batch, state: State | None = None) -> ModelOutput:

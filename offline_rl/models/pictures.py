@@ -41,13 +41,11 @@ class Layout:
 class SpatialSoftmax(nn.Module):
     """Each of `points` maps becomes the place where it is strongest, and its strength there (Levine et al. 2016)."""
 
-    grid: Tensor
-
     def __init__(self, channels: int, height: int, width: int, points: int) -> None:
         super().__init__()
         self.maps, self.output_size = nn.Conv2d(channels, points, 1), 3 * points
         grid = torch.cartesian_prod(torch.linspace(-1, 1, height), torch.linspace(-1, 1, width))
-        self.register_buffer("grid", grid, persistent=False)
+        self.grid = nn.Buffer(grid, persistent=False)
 
     def forward(self, features: Tensor) -> Tensor:
         maps = self.maps(features).flatten(2)

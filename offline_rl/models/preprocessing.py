@@ -32,15 +32,11 @@ def winsorized(rows: np.ndarray) -> np.ndarray:
 class RunningMoments(nn.Module):
     """The mean and variance of all that it has seen (Chan et al.'s pairwise update)."""
 
-    count: Tensor
-    mean: Tensor
-    variance: Tensor
-
     def __init__(self, shape: tuple[int, ...] = ()) -> None:
         super().__init__()
-        self.register_buffer("count", torch.zeros((), dtype=torch.float64))
-        self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
-        self.register_buffer("variance", torch.ones(shape, dtype=torch.float64))
+        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
+        self.mean = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
+        self.variance = nn.Buffer(torch.ones(shape, dtype=torch.float64))
 
     def update(self, rows: np.ndarray) -> None:
         mean, variance = (
@@ -56,16 +52,12 @@ class RunningMoments(nn.Module):
 class Standardize(nn.Module):
     """`(x - mean) / std`, clipped. Until it has seen data it changes nothing."""
 
-    shift: Tensor
-    scale: Tensor
-    limit: Tensor
-
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
         self.moments, self.angles = RunningMoments(shape), Angles()
-        self.register_buffer("shift", torch.zeros(shape))
-        self.register_buffer("scale", torch.ones(shape))
-        self.register_buffer("limit", torch.tensor(torch.finfo(torch.float32).max))
+        self.shift = nn.Buffer(torch.zeros(shape))
+        self.scale = nn.Buffer(torch.ones(shape))
+        self.limit = nn.Buffer(torch.tensor(torch.finfo(torch.float32).max))
 
     def fit(self, rows: np.ndarray) -> None:
         """To demonstrations, of which a few wild rows must not set the scale."""
@@ -99,17 +91,14 @@ class Standardize(nn.Module):
 class OneHot(nn.Module):
     """Discrete values as one-hot vectors; those of a MultiDiscrete are joined end to end."""
 
-    component: Tensor
-    category: Tensor
-
     def __init__(self, space: Space) -> None:
         super().__init__()
         counts, starts = spaces.category_counts(space).ravel(), spaces.bounds(space)[0].ravel()
         self.rank, self.components = len(space.shape or ()), len(counts)
         categories = np.concatenate([np.arange(count) + int(start) for count, start in zip(counts, starts)])
         component = np.repeat(np.arange(len(counts)), counts.astype(int))
-        self.register_buffer("component", buffer(component, torch.int64), persistent=False)
-        self.register_buffer("category", buffer(categories, torch.int64), persistent=False)
+        self.component = nn.Buffer(buffer(component, torch.int64), persistent=False)
+        self.category = nn.Buffer(buffer(categories, torch.int64), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.reshape(*x.shape[: x.ndim - self.rank], self.components)
@@ -221,26 +210,19 @@ class Preprocessor(nn.Module):
 class ActionScale(nn.Module):
     """The one map between the environment's units and the networks', which span [-1, 1] where bounded."""
 
-    center: Tensor
-    radius: Tensor
-    low: Tensor
-    high: Tensor
-    half_range: Tensor
-    bounded: Tensor
-
     def __init__(self, space: Box, normalize: bool) -> None:
         super().__init__()
         low, high = (np.clip(bound.astype(np.float64), -1e30, 1e30) for bound in (space.low, space.high))
         # Some environments write "no bound" as the greatest float.
         bounded = (high > low) & (high - low < 1e9)
         scaled = bounded & normalize
-        self.register_buffer("center", buffer(np.where(scaled, (low + high) / 2, 0)))
-        self.register_buffer("radius", buffer(np.where(scaled, (high - low) / 2, 1)))
+        self.center = nn.Buffer(buffer(np.where(scaled, (low + high) / 2, 0)))
+        self.radius = nn.Buffer(buffer(np.where(scaled, (high - low) / 2, 1)))
         # Bounds belong to the environment, not to the weights.
-        self.register_buffer("low", buffer(low), persistent=False)
-        self.register_buffer("high", buffer(high), persistent=False)
-        self.register_buffer("half_range", buffer(np.where(bounded, (high - low) / 2, 1)), persistent=False)
-        self.register_buffer("bounded", buffer(bounded, torch.bool), persistent=False)
+        self.low = nn.Buffer(buffer(low), persistent=False)
+        self.high = nn.Buffer(buffer(high), persistent=False)
+        self.half_range = nn.Buffer(buffer(np.where(bounded, (high - low) / 2, 1)), persistent=False)
+        self.bounded = nn.Buffer(buffer(bounded, torch.bool), persistent=False)
         self.normalize, self.all_bounded = normalize, bool(bounded.all())
 
     def fit(self, actions: np.ndarray) -> None:

@@ -54,9 +54,8 @@ def kernel(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any) ->
     if op is aten.pow.Tensor_Scalar and args[1] == 2 and args[0].dtype is out.dtype:
         op, args = aten.mul.Tensor, (args[0], args[0])
     packet = op.overloadpacket
-    is_scaled = (
-        packet in (aten.add, aten.sub, aten.rsub) and len(args) > 2
-    )  # by a factor, which only `op` expects there
+    # A factor on the second term is an argument that only `op` expects there.
+    is_scaled = packet in (aten.add, aten.sub, aten.rsub) and len(args) > 2
     if packet in _IN_NUMPY and not (kwargs or is_scaled) and (arrays := _small_arrays(*args, out)):
         return functools.partial(_IN_NUMPY[packet], *arrays[:-1], out=arrays[-1])
     if any(result.alias_info for result in op._schema.returns):  # it works in place
