@@ -19,10 +19,10 @@ from torch import Tensor, nn
 from offline_rl.acting.chunk_actor import ChunkActor
 from offline_rl.acting.inputs import whole_bounds
 from offline_rl.core import files, imports, spaces
-from offline_rl.core.batch import Batch, leaves, named_leaves, with_leaves
+from offline_rl.core.batch import Batch, Tree, leaves, named_leaves, with_leaves
 from offline_rl.core.errors import OfflineRLError, suggests_keywords, summary
 from offline_rl.models.model import Model
-from offline_rl.models.recurrent import select_state
+from offline_rl.models.recurrent import State, select_state
 from offline_rl.readers.tensors import to_tensors
 from offline_rl.runs.run import Checkpoint, Run
 
@@ -53,9 +53,8 @@ def export(
     if (run := Run(run, trust)).has_custom_policy:
         raise OfflineRLError(f"{run.path} holds a user-written policy. Export its network with torch.export yourself.")
     model = run.load_model(checkpoint).requires_grad_(False)
-    policy = (_ChunkedPolicy if model.config.chunks.length else _RecurrentPolicy if model.is_recurrent else _Policy)(
-        model
-    )
+    kind = _ChunkedPolicy if model.config.chunks.length else _RecurrentPolicy if model.is_recurrent else _Policy
+    policy = kind(model)
     inputs = policy.example_inputs()
     outputs = dict(zip(policy.output_names(), leaves(policy(*inputs.values()))))
     try:
@@ -81,13 +80,20 @@ class _Policy(nn.Module):
         self.model, self.observations = model, spaces.space_tree(model.observation_space)
         self.accepted = nn.ModuleList(map(_Accepted, spaces.leaf_spaces(model.action_space)))
         self.is_valid = nn.ModuleList(map(_IsValid, spaces.leaf_spaces(model.observation_space)))
+        self.shapes: list[torch.Size] = []  # of the parts of its state, which is one vector
 
     def example_inputs(self) -> dict[str, Tensor]:
         """Two rows, because a size of one would be taken as fixed."""
-        return {name: torch.zeros(2, *leaf.shape) for name, leaf in named_leaves(self.observations, "obs")}
+        shapes = {name: leaf.shape for name, leaf in named_leaves(self.observations, "obs")}
+        if self.shapes:
+            shapes["state"] = (sum(shape.numel() for shape in self.shapes),)
+        if self.model.is_recurrent and self.model.config.lstm_use_prev_reward:
+            shapes["prev_reward"] = ()
+        return {name: torch.zeros(2, *shape) for name, shape in shapes.items()}
 
     def output_names(self) -> list[str]:
-        return [name for name, _ in named_leaves(spaces.space_tree(self.model.action_space), "actions")]
+        actions = [name for name, _ in named_leaves(spaces.space_tree(self.model.action_space), "actions")]
+        return [*actions, "next_state"] if self.shapes else actions
 
     def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
         """A graph cannot raise. So a row that `load_policy` would refuse gets no action, and keeps its state."""
@@ -95,19 +101,21 @@ class _Policy(nn.Module):
         checks = [is_valid(x) for is_valid, x in zip(self.is_valid, obs)] + [_every(x.isfinite()) for x in others]
         valid = functools.reduce(torch.logical_and, checks)
         safe = [_where(valid, x, is_valid.stand_in) for is_valid, x in zip(self.is_valid, obs)]
-        outputs = self.act(*safe, *(_where(valid, x, 0.0) for x in others))
-        actions, state = outputs[: len(self.accepted)], outputs[len(self.accepted) :]
-        outputs = (
-            *(
-                _where(valid, x, math.nan) if x.is_floating_point() else _where(valid, x.long(), NO_ACTION)
-                for x in actions
-            ),
-            *(_where(valid, x, others[0]) for x in state),
-        )
-        return outputs[0] if len(outputs) == 1 else outputs
+        obs = with_leaves(self.observations, iter(safe))
+        actions, state = self.act(obs, *(_where(valid, x, 0.0) for x in others))
+        outputs = [_where(valid, x, math.nan if x.is_floating_point() else NO_ACTION) for x in actions]
+        if state:
+            packed = torch.cat([part.reshape(part.shape[0], -1).float() for part in state], dim=1)
+            outputs.append(_where(valid, packed, others[0]))
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
-    def act(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return self.accept(self.model.distribution(Batch(obs=with_leaves(self.observations, iter(inputs)))).mode())
+    def act(self, obs: Tree, *others: Tensor) -> tuple[State, State]:
+        """The leaves of the actions, and the parts of the next state."""
+        return self.accept(self.model.distribution(Batch(obs=obs)).mode()), ()
+
+    def unpacked(self, state: Tensor) -> list[Tensor]:
+        pieces = state.split([shape.numel() for shape in self.shapes], dim=1)
+        return [piece.reshape(state.shape[0], *shape) for piece, shape in zip(pieces, self.shapes)]
 
     def accept(self, actions: Any) -> tuple[Tensor, ...]:
         return tuple(accepted(leaf) for accepted, leaf in zip(self.accepted, leaves(actions)))
@@ -127,29 +135,20 @@ class _RecurrentPolicy(_Policy):
         self.memory_parts = len(memory)
         self.shapes = [torch.Size(), *(x.shape for x in memory), *(x.shape[1:] for x in leaves(self.like_actions))]
 
-    def example_inputs(self) -> dict[str, Tensor]:
-        inputs = super().example_inputs() | {"state": torch.zeros(2, sum(shape.numel() for shape in self.shapes))}
-        return inputs | ({"prev_reward": torch.zeros(2)} if self.model.config.lstm_use_prev_reward else {})
-
-    def output_names(self) -> list[str]:
-        return [*super().output_names(), "next_state"]
-
-    def act(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        model, given = self.model, iter(inputs)
-        obs, state = with_leaves(self.observations, given), next(given)
-        rows, (begun, *parts) = state.shape[0], _unpacked(state, self.shapes)
+    def act(self, obs: Tree, *others: Tensor) -> tuple[State, State]:
+        model, rows, (begun, *parts) = self.model, others[0].shape[0], self.unpacked(others[0])
         initial = tuple(x.expand(rows, *x.shape) for x in model.initial_state()[: self.memory_parts])
         memory = select_state(begun > 0, tuple(parts[: self.memory_parts]), initial)
         previous = (x.to(like.dtype) for x, like in zip(parts[self.memory_parts :], leaves(self.like_actions)))
         batch = Batch(obs=obs, prev_actions=with_leaves(self.like_actions, previous), is_first=begun == 0)
-        batch["prev_rewards"] = next(given, torch.zeros_like(begun))
+        batch["prev_rewards"] = others[1] if len(others) > 1 else torch.zeros_like(begun)
         if self.runs_whole_model:
             distribution, _, memory, _ = model(batch, memory)
         else:
             features, memory = model.actor(batch, model.preprocess, memory)
             distribution = model._choices(features, batch)
         actions = self.accept(distribution.mode())
-        return *actions, _packed((begun * 0 + 1, *memory, *actions))
+        return actions, (begun * 0 + 1, *memory, *actions)
 
 
 class _ChunkedPolicy(_Policy):
@@ -160,30 +159,14 @@ class _ChunkedPolicy(_Policy):
         self.step = ChunkActor(model)
         self.shapes = [part.shape for part in self.step.initial_state()]
 
-    def example_inputs(self) -> dict[str, Tensor]:
-        return super().example_inputs() | {"state": torch.zeros(2, sum(shape.numel() for shape in self.shapes))}
-
-    def output_names(self) -> list[str]:
-        return [*super().output_names(), "next_state"]
-
-    def act(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        obs = with_leaves(self.observations, iter(inputs))
-        actions, state, _ = self.step(obs, tuple(_unpacked(inputs[-1], self.shapes)))
-        return *self.accept(actions), _packed(state)
-
-
-def _unpacked(state: Tensor, shapes: list[torch.Size]) -> list[Tensor]:
-    pieces = state.split([shape.numel() for shape in shapes], dim=1)
-    return [piece.reshape(state.shape[0], *shape) for piece, shape in zip(pieces, shapes)]
-
-
-def _packed(parts: tuple[Tensor, ...]) -> Tensor:
-    return torch.cat([part.reshape(part.shape[0], -1).float() for part in parts], dim=1)
+    def act(self, obs: Tree, *others: Tensor) -> tuple[State, State]:
+        actions, state, _ = self.step(obs, tuple(self.unpacked(others[0])))
+        return self.accept(actions), state
 
 
 def _every(flags: Tensor) -> Tensor:
     """For each row."""
-    return (~flags).reshape(flags.shape[0], -1).float().sum(1) == 0
+    return flags.flatten(1).all(1) if flags.dim() > 1 else flags
 
 
 def _where(rows: Tensor, x: Tensor, otherwise: Any) -> Tensor:
@@ -209,12 +192,10 @@ class _IsValid(nn.Module):
             self.register_buffer(name, torch.tensor(np.asarray(value).tolist(), dtype=torch.float32))
 
     def forward(self, x: Tensor) -> Tensor:
-        valid = _every((x >= self.low) & (x <= self.high))
-        if self.is_whole:
-            return valid & _every(x == x.round())
+        inside = (x >= self.low) & (x <= self.high)
         if self.top == 255:  # fractions that never exceed 1 would be seen as black
-            return valid & (_every(x == x.round()) | ~_every(x <= 1))
-        return valid
+            return _every(inside) & (_every(x == x.round()) | ~_every(x <= 1))
+        return _every(inside & (x == x.round()) if self.is_whole else inside)
 
 
 class _Accepted(nn.Module):
@@ -231,7 +212,7 @@ class _Accepted(nn.Module):
 
     def forward(self, actions: Tensor) -> Tensor:
         if not self.is_box:
-            return actions
+            return actions.long()
         clipped = actions.maximum(self.low).minimum(self.high)
         return clipped.round().long() if self.is_whole else clipped
 

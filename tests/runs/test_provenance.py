@@ -91,12 +91,13 @@ def untrained(obs_space, action_space, **options):
 
 
 def exported(run, name):
-    inputs = [each["name"] for each in offline_rl.export(run, name)["inputs"]]
+    """A function that runs the file, and the size of its state."""
+    inputs = {each["name"]: each["shape"] for each in offline_rl.export(run, name)["inputs"]}
     if name.endswith(".onnx"):
         session = onnxruntime.InferenceSession(name)
-        return lambda *given: session.run(None, dict(zip(inputs, map(np.float32, given))))
+        return lambda *given: session.run(None, dict(zip(inputs, map(np.float32, given)))), inputs["state"][1]
     module = torch.export.load(name).module()
-    return lambda *given: [x.numpy() for x in module(*(torch.tensor(np.float32(x)) for x in given))]
+    return lambda *given: [x.numpy() for x in module(*(torch.tensor(np.float32(x)) for x in given))], inputs["state"][1]
 
 
 @pytest.mark.parametrize("name", ["a.onnx", "a.pt2"])
@@ -106,8 +107,8 @@ def test_an_export_gives_no_action_for_a_row_that_the_policy_refuses(name):
     camera, mode, x = np.full((7, 16, 16, 3), 40.0), np.float32([1, 1, 1, 1, 1, 3, 0.5]), np.zeros((7, 2))
     camera[1], x[2, 0], x[3, 1] = 0, np.nan, -np.inf
     camera[4] /= 255
-    state = np.zeros((7, offline_rl.export(run, "b.pt2")["inputs"][-1]["shape"][1]))
-    floats, *whole, after = exported(run, name)(camera, mode, x, state)
+    act, state_size = exported(run, name)
+    floats, *whole, after = act(camera, mode, x, np.zeros((7, state_size)))
     refusals = [False, False, True, True, True, True, True]
     assert np.isnan(floats).all(1).tolist() == (after == 0).all(1).tolist() == refusals
     assert all((each.reshape(7, -1) == NO_ACTION).all(1).tolist() == refusals for each in whole)
