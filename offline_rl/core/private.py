@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import re
+import urllib.parse
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,32 +15,46 @@ WITHHELD = "<withheld>"
 _HIDDEN_PATH = re.compile(r"<withheld ([0-9a-f]{12})>/.*", re.DOTALL)
 _KEY_KINDS = "api|access|private|secret|licen[cs]e|account|client|ssh|subscription|encryption|signing|app|master|auth"
 _SECRET_NAME = re.compile(
-    r"(passw(or)?ds?|passphrase|passcode|secrets?|token|credentials?|authorization|cookies?|signature"
-    rf"|({_KEY_KINDS})_?keys?(_id)?|(^|_)(pass|pwd?|pin|auth|creds|jwt|bearer|sig)|^key)(_?\d+)?$"
+    r"passw(or)?d|passphrase|passcode|credential"
+    r"|(secrets?|token|authorization|cookies?|signature|webhook(_url)?"
+    rf"|({_KEY_KINDS}|wandb|openai|aws)_?keys?|(^|_)(pass|pwd?|pin|auth|login|creds|jwt|bearer|sig)|^key)"
+    r"(_?(\d+|value|string|hash))?$|key_id$"
 )
-# A user's part in an address, with or without a scheme, and the value of an Authorization header.
-_CREDENTIALS = re.compile(r"://[^/\s]*@|(^|://)[^\s/:]*:(?!//)\S*@|^(bearer|basic) \S{8,}$", re.IGNORECASE)
+_TERM_OF_ART = re.compile(r"(^|_)((low|high|band|first)_pass|(bos|eos|pad|cls|sep|mask|max)_token)$")
+# A user's part in an address, with or without a scheme; the value of an Authorization header; and a PEM file.
+_CREDENTIALS = re.compile(
+    r"://[^/\s]*@|(^|:/)[^\s/:]*:(?!//)\S*@|://[^\s/:]*:\S*@|^(?i:bearer \S{8,}|basic (?=\S*(?-i:[\dA-Z]))\S{8,})$"
+    r"|PRIVATE KEY-----"
+)
+_NAME_IN_TEXT = re.compile(r"(?<![\w-])(?:[\w-]+(?=[\"']?\s*[=:])|--[\w-]+(?=\s+[^\s-]))")
 
 
 def without_secrets(value: Any, name: str = "") -> Any:
     """A copy with `WITHHELD` for each secret, which its key gives away, or its form. `name` is the value's own key."""
-    is_small = isinstance(value, int | float) and abs(value) < 1000  # a switch, a count or a pin of a board
-    if _is_secret_name(name) and not is_small and value is not None and not (isinstance(value, str) and not value):
+    if _is_secret_name(name) and not _is_harmless(value):
         return WITHHELD
     if isinstance(value, Mapping):
         return {key: without_secrets(member, str(key)) for key, member in value.items()}
     if isinstance(value, list | tuple):  # in pairs and command lines, a name comes before its value
         names = ["", *(x if isinstance(x, str) and (x[:1] == "-" or len(value) == 2) else "" for x in value)]
         return [without_secrets(member, before) for member, before in zip(value, names)]
-    if isinstance(value, str) and (
-        _CREDENTIALS.search(value) or any(map(_is_secret_name, re.findall(r"([\w-]+)[\"']?\s*[=:]", value)))
-    ):
-        return WITHHELD
+    text = str(value) if isinstance(value, str | Path) else ""
+    for form in {text, urllib.parse.unquote(text)}:
+        if _CREDENTIALS.search(form) or any(map(_is_secret_name, _NAME_IN_TEXT.findall(form))):
+            return WITHHELD
     return value
 
 
 def _is_secret_name(name: str) -> bool:
-    return bool(_SECRET_NAME.search(re.sub(r"\W+|(?<=[a-z])(?=[A-Z])", "_", name).lower().strip("_")))
+    words = re.sub(r"\W+|(?<=[a-z])(?=[A-Z])", "_", name).lower().strip("_")
+    return bool(_SECRET_NAME.search(words) and not _TERM_OF_ART.search(words))
+
+
+def _is_harmless(value: Any) -> bool:
+    """Nothing at all, or a switch, a count, a measure or a pin of a board, or a few of those."""
+    if isinstance(value, list | tuple):
+        return len(value) < 4 and all(map(_is_harmless, value))
+    return abs(value) < 1000 if isinstance(value, int | float) else isinstance(value, str | None) and not value
 
 
 def without_paths(value: Any) -> Any:

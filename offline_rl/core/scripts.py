@@ -2,6 +2,7 @@
 
 import ast
 import symtable
+import sys
 from pathlib import Path
 from types import ModuleType
 
@@ -28,11 +29,17 @@ def definitions_for(name: str, path: Path, module: ModuleType) -> None:
                 raise OfflineRLError(
                     f"{name} was defined in the script {path.name}, as part of __main__, and depends on its line "
                     f"{each.lineno}, which is not run again. Move {name} to a module, and name that in config.toml."
+                    + " Or put the script's work under `if __name__ == '__main__':`."
+                    * (not guards)
                 )
             needed |= _globals(symtable.symtable(ast.unparse(each), str(path), "exec"))
         kept += more
     program = ast.Module([each for each in statements if each in kept], [])
-    exec(compile(program, path, "exec", dont_inherit=True), vars(module))
+    sys.modules[module.__name__] = module  # where a dataclass looks for it
+    try:
+        exec(compile(program, path, "exec", dont_inherit=True), vars(module))
+    finally:
+        del sys.modules[module.__name__]  # so that workers get its definitions by value
 
 
 def does_work(path: Path) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from typing import Any, Self
 
 import cloudpickle
+import gymnasium
 
 from offline_rl.core import imports
 from offline_rl.core.errors import OfflineRLError, warn
@@ -30,10 +31,11 @@ class WorkerPool:
     def __init__(
         self, factory: Callable[[int], Any], count: int, names: Collection[str] = (), ray: str | None = None
     ) -> None:
-        """`names` are the `module:name` strings that the workers will resolve, and `ray` is a cluster's address."""
+        """`names` are the ids and `module:name` strings that workers will resolve. `ray` is a cluster's address."""
         named = {name: thing for name, thing in imports.named_here.items() if name in names}
+        specs = {name: gymnasium.registry[name] for name in names if name in gymnasium.registry}
         script = imports.parent_script or imports.script_name()
-        self._factory, self._numbers = cloudpickle.dumps((named, script, factory)), itertools.count(1)
+        self._factory, self._numbers = cloudpickle.dumps((named, specs, script, factory)), itertools.count(1)
         self._host: Host = LocalHost() if ray is None else RayHost(ray)
         self._workers: list[Worker] = []
         self._requests: dict[int, Request] = {}  # unanswered, oldest first

@@ -4,6 +4,8 @@ import pickle
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
+import gymnasium
+
 from offline_rl.core import imports
 from offline_rl.core.errors import OfflineRLError, located
 
@@ -23,8 +25,9 @@ class Service:
     def answer(self, method: str, arguments: tuple[Any, ...]) -> Answer:
         try:
             if self._object is None:
-                named, imports.parent_script, factory = pickle.loads(self._recipe)
+                named, specs, imports.parent_script, factory = pickle.loads(self._recipe)
                 imports.named_here.update(named)
+                gymnasium.registry.update(specs)  # the parent's script may have registered them
                 self._object = factory(self._number)
             return True, getattr(self._object, method)(*arguments)
         except Exception as error:

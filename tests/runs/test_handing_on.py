@@ -132,11 +132,18 @@ def test_the_top_level_of_a_script_runs_once():
     assert Path("run/metrics.jsonl").read_text() == before
 
 
+def test_workers_know_an_id_that_only_this_program_has_registered(monkeypatch):
+    spec = gymnasium.envs.registration.EnvSpec("Swing-v9", lambda: PendulumEnv(), max_episode_steps=3)
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    assert offline_rl.record(spec.id, episodes=1, out="a.jsonl", workers=1)["steps"] == 3
+
+
 @pytest.mark.parametrize(
     ("script", "value"),
     [
         ("X = abs(-2)\ndef f(): return X\nif __name__ == '__main__': 1 / 0", 2),
         ("try: import math\nexcept ImportError: math = None\nx = print(1 / 0)\ndef f(x=1): return math.floor(x)", 1),
+        ("import dataclasses\n@dataclasses.dataclass\nclass C: n: 'int' = 3\ndef f(): return C().n", 3),
         ("X = abs(-2)\ndef f(): return X", None),
         ("X = []\nX.append(1)\ndef f(): return X\nif __name__ == '__main__': pass", None),
         ("X = 1\ndef f(): return X\nif __name__ == '__main__': X = 2", None),
@@ -164,6 +171,13 @@ def test_a_definition_that_depends_on_the_scripts_work_is_refused(script, value)
         {"dsn": "Server=a;Pwd=swordfish;"},
         {"argv": ["sim", "--password", "swordfish"]},
         {"aws_secret_access_key": "swordfish"},
+        {"command": "sim --password swordfish --fast"},
+        {"db_password_prod": "swordfish", "secret_value": "swordfish", "WANDB_KEY": "swordfish"},
+        {"login": ("me", "swordfish")},
+        {"url": "https://host/a?next=b%3Ftoken%3Dswordfish"},
+        {"url": Path("https://me:swordfish@host/a")},
+        {"header": "Basic c3dvcmRmaXNofish"},
+        {"pem": "-----BEGIN RSA PRIVATE KEY-----\nswordfish"},
     ],
 )
 def test_secrets_are_withheld(args):
@@ -173,6 +187,7 @@ def test_secrets_are_withheld(args):
 def test_other_keywords_are_kept():
     args = {"goal_key": "cube", "max_tokens": 4096, "pin": 17, "use_auth": True, "url": "http://host:80/a?mode=fast"}
     args |= {"topic": "/joint_states/position", "port": "/dev/ttyUSB0", "bypass": "open", "desc": ["SF", "FG"]}
+    args |= {"low_pass": 2000.0, "eos_token": 50256, "mission": "basic navigation", "sig": [0.1, 0.2]}
     assert private.without_paths(private.without_secrets(args)) == args
 
 
