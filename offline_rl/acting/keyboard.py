@@ -1,5 +1,6 @@
 """A person as the policy: a window shows the environment, and keys choose the actions."""
 
+import contextlib
 import logging
 import os
 from collections.abc import Mapping
@@ -12,7 +13,8 @@ from gymnasium.spaces import Box, Discrete, Space
 from offline_rl.core import imports, spaces
 from offline_rl.core.batch import take
 from offline_rl.core.environments import frame_of, frames_per_second
-from offline_rl.core.errors import OfflineRLError
+from offline_rl.core.errors import DataError, OfflineRLError
+from offline_rl.data.writing.recorder import one_row
 
 log = logging.getLogger(__name__)
 
@@ -79,12 +81,9 @@ class Keyboard:
 
     def _checked(self, name: str, action: Any) -> Any:
         space = self._env.action_space
-        try:
-            column = spaces.stack(space, [action])
-            if space.contains(taken := take(column, 0)) and _same_numbers(taken, action):
+        with contextlib.suppress(DataError, OverflowError):
+            if space.contains(taken := take(one_row(space, action, "the action"), 0)):
                 return taken
-        except (ValueError, TypeError, KeyError, IndexError, OverflowError):
-            pass
         raise OfflineRLError(f"--key {name}: {action!r} is not an action of {space}.")
 
     def reset(self) -> None:
@@ -136,12 +135,3 @@ class Keyboard:
 
     def close(self) -> None:
         self._pygame.display.quit()
-
-
-def _same_numbers(taken: Any, given: Any) -> bool:
-    """A fraction given for a discrete action would otherwise be cut off in silence."""
-    if isinstance(taken, tuple):
-        return all(map(_same_numbers, taken, given))
-    if isinstance(taken, dict):
-        return all(_same_numbers(member, given[key]) for key, member in taken.items())
-    return np.allclose(np.ravel(taken), np.ravel(given))

@@ -30,9 +30,7 @@ class Curve(NamedTuple):
 
 def curves(lines: Sequence[Curve]) -> str:
     """The mean over the runs of each line, in a band from the lowest to the highest."""
-    with matplotlib.rc_context(_STYLE):
-        figure = Figure((4.2, 2.6), layout="constrained")
-        axes = figure.add_subplot(xlabel="Steps")
+    with _axes(style=_STYLE, xlabel="Steps") as axes:
         for colour, seeds, level in lines:
             steps, low, mean, high = band(seeds)
             axes.plot(steps, mean, color=colour, marker="o" if len(steps) < 3 else None)
@@ -43,9 +41,8 @@ def curves(lines: Sequence[Curve]) -> str:
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.set_xlim(0, max(axes.get_xlim()[1], 1))
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-        axes.locator_params("y", nbins=5)
         axes.grid(alpha=0.25)
-        return _svg(figure)
+        return _svg(axes)
 
 
 def band(seeds: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
@@ -59,34 +56,31 @@ def histogram(values: np.ndarray, unit: str, size: tuple[float, float] = (4.2, 2
     values = values.astype(np.float64)
     low, high = values.min(), values.max()
     few_whole_numbers = high - low <= 40 and bool((values % 1 == 0).all())
-    with matplotlib.rc_context(_STYLE):
-        figure = Figure(size, layout="constrained")
-        axes = figure.add_subplot(ylabel=unit)
+    with _axes(size, _STYLE, ylabel=unit) as axes:
         if few_whole_numbers or high - low <= 1e-9 * abs(high):
-            axes.bar(
-                *np.unique(values if few_whole_numbers else values * 0 + low, return_counts=True), color=COLOURS[0]
-            )
+            places, counts = np.unique(values, return_counts=True) if few_whole_numbers else (low, len(values))
+            axes.bar(places, counts, color=COLOURS[0])
             axes.set_xlim(low - 1, high + 1)
         else:
             axes.hist(values, 30, histtype="stepfilled", color=COLOURS[0])
         axes.xaxis.set_major_locator(MaxNLocator(4, integer=few_whole_numbers))
         axes.yaxis.set_major_locator(MaxNLocator(3, integer=True))
         axes.yaxis.set_major_formatter(EngFormatter(sep=""))
-        return _svg(figure)
+        return _svg(axes)
 
 
 def against(logged: np.ndarray, own: np.ndarray) -> str:
-    with _axes(xlabel="Logged", ylabel="Policy") as (axes, figure):
+    with _axes(xlabel="Logged", ylabel="Policy") as axes:
         span = [min(logged.min(), own.min()), max(logged.max(), own.max())]
         axes.plot(span, span, color="#59616b", linewidth=1)
         axes.scatter(logged, own, s=6, color=COLOURS[0], alpha=0.4, linewidths=0, rasterized=True)
-        return _svg(figure)
+        return _svg(axes)
 
 
 def response(at: np.ndarray | list[str], actions: np.ndarray, span: tuple[float, float]) -> str:
     """The mean of `actions[setting, state]` at each setting of an input, and their 10th to 90th percentile."""
     (low, high), mean = np.percentile(actions, [10, 90], axis=1), actions.mean(1)
-    with _axes() as (axes, figure):
+    with _axes() as axes:
         places = _places(axes, at)
         if isinstance(at, list) or len(at) < 3:
             axes.vlines(places, low, high, color=COLOURS[0], alpha=0.18, linewidth=14)
@@ -97,12 +91,12 @@ def response(at: np.ndarray | list[str], actions: np.ndarray, span: tuple[float,
         axes.update_datalim([(places[0], bound) for bound in span])  # one scale, so that a weak response looks weak
         axes.autoscale_view()
         axes.grid(alpha=0.25)
-        return _svg(figure)
+        return _svg(axes)
 
 
 def shares(at: np.ndarray | list[str], choices: Sequence[tuple[str, np.ndarray]]) -> str:
     """Each choice's share at each setting, stacked."""
-    with _axes(ylim=(0, 1)) as (axes, figure):
+    with _axes(ylim=(0, 1)) as axes:
         places, below = _places(axes, at), np.zeros(len(at))
         width = 0.9 * (np.diff(places).min() if len(places) > 1 else 1)
         for colour, (label, share) in zip(COLOURS, choices):
@@ -110,18 +104,17 @@ def shares(at: np.ndarray | list[str], choices: Sequence[tuple[str, np.ndarray]]
             axes.bar(places, share, width, below, color=colour, label=f" {_short(label)}")
             below = below + share
         axes.yaxis.set_major_formatter(PercentFormatter(1))
-        figure.legend(loc="outside right upper", frameon=False, handlelength=1, handletextpad=0.2)
-        return _svg(figure)
+        axes.figure.legend(loc="outside right upper", frameon=False, handlelength=1, handletextpad=0.2)
+        return _svg(axes)
 
 
 @contextlib.contextmanager
-def _axes(**settings: Any) -> Iterator[tuple[Axes, Figure]]:
-    with matplotlib.rc_context(_WITH_LABELS), warnings.catch_warnings():
+def _axes(size: tuple[float, float] = (4.2, 2.6), style: Any = _WITH_LABELS, **settings: Any) -> Iterator[Axes]:
+    with matplotlib.rc_context(style), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure = Figure((4.2, 2.6), dpi=150, layout="constrained")
-        axes = figure.add_subplot(**settings)
+        axes = Figure(size, dpi=150, layout="constrained").add_subplot(**settings)
         axes.locator_params(nbins=5)
-        yield axes, figure
+        yield axes
 
 
 def _places(axes: Axes, at: np.ndarray | list[str]) -> np.ndarray:
@@ -153,8 +146,9 @@ def image(pixels: np.ndarray) -> str:
     return _uri("image/png", buffer)
 
 
-def _svg(figure: Figure) -> str:
-    no_metadata: Any = dict.fromkeys(("Date", "Creator", "Format", "Type"))
+def _svg(axes: Axes) -> str:
+    figure: Any = axes.figure
+    no_metadata = dict.fromkeys(("Date", "Creator", "Format", "Type"))
     figure.savefig(buffer := io.BytesIO(), format="svg", metadata=no_metadata)
     return _uri("image/svg+xml", buffer)
 

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 _MOST_ACTIONS, _MOST_CURVES, _MOST_ROWS, _MOST_INPUTS = 6, 6, 10, 200
 _STATES, _POINTS, _BINS = 64, 11, 4
 _MOST_LABELS = len(charts.COLOURS)
+_COMPARED = ["Action", "In the logs", "The policy", "Mean difference"]
 
 
 @dataclass(frozen=True)
@@ -67,21 +68,17 @@ class _Action:
             return (self.own != self.logged).astype(float)
         return np.abs(self.own - self.logged) / (self.logged.std() or 1)
 
-    def shown(self, value: float) -> str | float:
-        return self.choices.get(int(value), str(int(value))) if self.choices else float(value)
-
     def typical(self, values: np.ndarray) -> str | float:
         if not self.choices:
             return float(values.mean())
         codes, counts = np.unique(values, return_counts=True)
-        return f"{self.shown(codes[counts.argmax()])} ({counts.max() / len(values):.0%})"
+        return f"{self.choices[int(codes[counts.argmax()])]} ({counts.max() / len(values):.0%})"
 
-    def difference(self, where: np.ndarray) -> str | float:
-        return (
-            f"{self.gaps[where].mean():.0%} differ"
-            if self.choices
-            else float(np.abs(self.own - self.logged)[where].mean())
-        )
+    def compared(self, where: np.ndarray | slice) -> list[str | float]:
+        """A row under `_COMPARED`, for some of the steps."""
+        logged, own = self.logged[where], self.own[where]
+        difference = f"{(own != logged).mean():.0%} differ" if self.choices else float(np.abs(own - logged).mean())
+        return [self.name, self.typical(logged), self.typical(own), difference]
 
 
 def policy_section(run: Run, name: str, datasets: Sequence[Source]) -> Section | None:
@@ -89,11 +86,8 @@ def policy_section(run: Run, name: str, datasets: Sequence[Source]) -> Section |
     model, (seen, actions) = run.options.get("model", {}), run.spaces
     if run.has_custom_policy or model.get("custom_model") or model.get("pretrained_encoder") or not run.checkpoints():
         return None
-    if (
-        not run.names
-        or list((sample := run.sample()).get("ranges", ())) != ["obs"]
-        or None in (seen.shape, actions.shape)
-    ):
+    sample = run.sample() if run.names else {}
+    if list(sample.get("ranges", ())) != ["obs"] or None in (seen.shape, actions.shape):
         return None
     if "obs" not in sample:  # which runs held before version 3
         if (logs := _logs_for(run, datasets)) is None:
@@ -141,9 +135,7 @@ class _Study:
         return self.policy.first_actions(column).reshape(len(obs), -1).astype(float)
 
     def section(self) -> Section:
-        everywhere = np.ones(len(self.obs), bool)
-        rows = [[x.name, x.typical(x.logged), x.typical(x.own), x.difference(everywhere)] for x in self.actions]
-        summary = Table(["Action", "In the logs", "The policy", "Mean difference"], rows)
+        summary = Table(_COMPARED, [action.compared(slice(None)) for action in self.actions])
         drawn = sorted(np.argsort([-action.gaps.mean() for action in self.actions], kind="stable")[:_MOST_ACTIONS])
         note = f"The checkpoint of step {self.run.steps_of('best'):,}, on {len(self.obs):,} steps drawn from the logs."
         if self.policy.has_memory:
@@ -195,18 +187,10 @@ class _Study:
             for action in actions
         ]
         rows = [
-            [
-                place,
-                f"{where.mean():.0%}",
-                x.name,
-                x.typical(x.logged[where]),
-                x.typical(x.own[where]),
-                x.difference(where),
-            ]
-            for _, x, place, where in sorted(found, key=lambda each: -each[0])[:_MOST_ROWS]
+            [place, f"{where.mean():.0%}", *action.compared(where)]
+            for _, action, place, where in sorted(found, key=lambda each: -each[0])[:_MOST_ROWS]
         ]
-        header = ["Where", "Share of steps", "Action", "In the logs", "The policy", "Mean difference"]
-        return Table(header, rows, "Where it differs most")
+        return Table(["Where", "Share of steps", *_COMPARED], rows, "Where it differs most")
 
 
 def _inputs(names: Names, size: int) -> list[_Input]:

@@ -94,22 +94,12 @@ def _over_seeds(groups: list[_Group]) -> Table:
         last = {group: [run[-1][key] for run in group.metrics if run[-1].get(key) is not None] for group in groups}
         first = next((values for values in last.values() if values), [])
         for group, values in last.items():
-            if values:
-                gap = (
-                    [None, None]
-                    if values is first
-                    else [float(np.mean(values) - np.mean(first)), _span(difference_interval(values, first))]
-                )
-                rows.append(
-                    [
-                        group.label,
-                        _LEARNING[key],
-                        len(values),
-                        float(np.mean(values)),
-                        _span(mean_interval(values)),
-                        *gap,
-                    ]
-                )
+            if not values:
+                continue
+            mean = float(np.mean(values))
+            row = [group.label, _LEARNING[key], len(values), mean, _span(mean_interval(values))]
+            gap = [mean - float(np.mean(first)), _span(difference_interval(values, first))]
+            rows.append(row + ([None, None] if values is first else gap))
     header = ["Runs", "Measure", "Seeds", "Mean", "95% interval", "Ahead of the first by", "95% interval"]
     return Table(header, rows, "The last policies, over seeds")
 

@@ -8,7 +8,6 @@ from offline_rl.acting.collector import Collector
 from offline_rl.acting.policy import TrainablePolicy
 from offline_rl.core.batch import Batch, concatenate
 from offline_rl.core.seeding import derive_seed, seed_globals
-from offline_rl.learning.replicas import Replicas
 from offline_rl.training.plan import Plan
 from offline_rl.workers.pool import WorkerPool
 
@@ -42,16 +41,14 @@ class _CollectingWorker:
 
 
 class JoiningCollector:
-    """Joins the shares that several processes collect."""
+    """Joins the shares that `count` processes collect. `gather(steps)` has each of them take that many."""
 
-    def __init__(self) -> None:
+    def __init__(self, gather: Callable[[int], list[Share]], count: int, close: Callable[[], None]) -> None:
+        self._gather, self._count, self.close = gather, count, close
         self._finished: list[tuple[float, int]] = []
 
-    def _shares(self, steps: int) -> list[Share]:
-        raise NotImplementedError
-
     def collect(self, steps: int) -> Batch:
-        shares = self._shares(steps)
+        shares = self._gather(-(-steps // self._count))
         self._finished += [episode for _, finished in shares for episode in finished]
         return concatenate([batch for batch, _ in shares])
 
@@ -59,45 +56,18 @@ class JoiningCollector:
         finished, self._finished = self._finished, []
         return finished
 
-    def close(self) -> None:
-        raise NotImplementedError
-
-
-class ParallelCollector(JoiningCollector):
-    """Each worker gathers its share of a batch with its own copy of the policy."""
-
-    def __init__(self, plan: Plan, policy: TrainablePolicy, make_policy: PolicyFactory, infos: bool) -> None:
-        super().__init__()
-        factory = functools.partial(_CollectingWorker, plan.for_workers(with_demos=False), make_policy, infos)
-        self.policy, self.pool = policy, WorkerPool(factory, plan.task.workers, plan.python_names, plan.ray)
-
-    def _shares(self, steps: int) -> list[Share]:
-        return self.pool.call_all("collect", self.policy.get_weights(), -(-steps // len(self.pool)))
-
-    def close(self) -> None:
-        self.pool.close()
-
-
-class ReplicasCollector(JoiningCollector):
-    """Each learner gathers its share, and all get the whole."""
-
-    def __init__(self, own: Collector | JoiningCollector, replicas: Replicas) -> None:
-        super().__init__()
-        self.own, self.replicas = own, replicas
-
-    def _shares(self, steps: int) -> list[Share]:
-        return self.replicas.gather((self.own.collect(-(-steps // self.replicas.size)), self.own.take_finished()))
-
-    def close(self) -> None:
-        self.own.close()
-
 
 def make_collector(
     plan: Plan, policy: TrainablePolicy, make_policy: PolicyFactory, infos: bool
 ) -> Collector | JoiningCollector:
-    own = (
-        ParallelCollector(plan, policy, make_policy, infos)
-        if plan.task.workers
-        else local_collector(plan, policy, 0, infos)
-    )
-    return own if plan.replicas.size == 1 else ReplicasCollector(own, plan.replicas)
+    """Each worker acts with its own copy of the policy. Each of several learners gathers a share, and gets them all."""
+    own: Collector | JoiningCollector
+    if plan.task.workers:
+        factory = functools.partial(_CollectingWorker, plan.for_workers(with_demos=False), make_policy, infos)
+        pool = WorkerPool(factory, plan.task.workers, plan.python_names, plan.ray)
+        own = JoiningCollector(lambda n: pool.call_all("collect", policy.get_weights(), n), len(pool), pool.close)
+    else:
+        own = local_collector(plan, policy, 0, infos)
+    if (replicas := plan.replicas).size == 1:
+        return own
+    return JoiningCollector(lambda n: replicas.gather((own.collect(n), own.take_finished())), replicas.size, own.close)
