@@ -6,7 +6,6 @@ import functools
 import io
 import itertools
 import json
-import math
 import signal
 import sys
 import threading
@@ -74,7 +73,7 @@ def command(show: Callable[[Result], None], name: str | None = None) -> Decorato
             if isinstance(sys.stdout, io.TextIOWrapper):
                 sys.stdout.reconfigure(errors="replace")  # not every terminal has every character
             if as_json:
-                click.echo(json.dumps(_finite(result)))
+                click.echo(json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None)))  # JSON has no NaN
             else:
                 show(result)
             if result.get("valid") is False:
@@ -91,14 +90,6 @@ def command(show: Callable[[Result], None], name: str | None = None) -> Decorato
 
 def stacked(*decorators: Decorator) -> Decorator:
     return lambda function: functools.reduce(lambda inner, decorate: decorate(inner), reversed(decorators), function)
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _finite(member) for key, member in value.items()}
-    if isinstance(value, list):
-        return [_finite(member) for member in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 @contextlib.contextmanager

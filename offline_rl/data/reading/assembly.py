@@ -115,9 +115,8 @@ class Assembler:
 
         self.has_foreign_rows |= not fragment.is_ours
         self.time_limits.are_marked |= "truncateds" in batch
-        self.action_kind_is_known |= (
-            fragment.is_ours or fragment.from_rllib or bool(header.names.labels.keys() & set(header.names.actions))
-        ) or header.action_space is not None
+        has_kind = header.action_space is not None or bool(header.names.labels.keys() & set(header.names.actions))
+        self.action_kind_is_known |= has_kind or fragment.is_ours or fragment.from_rllib
         self.normalizer = (
             "RLlib" if fragment.from_rllib else STABLE_BASELINES if fragment.from_stable_baselines else None
         )

@@ -1,14 +1,13 @@
 """Which files continue each other's log, and in what order. They wait on disk until all have been seen."""
 
 import collections
-import contextlib
 import dataclasses
 import itertools
 import pickle
 import re
 import tempfile
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 
@@ -57,7 +56,8 @@ def in_order(files: Iterator[list[Fragment]], clock: Clock, reading: Reading) ->
     if len(first) < 2:
         yield from map(Portion, first)
         return
-    with contextlib.closing(_Folder(clock, reading)) as folder:
+    with tempfile.SpooledTemporaryFile(reading.part_bytes) as waiting:
+        folder = _Folder(clock, reading, waiting)
         for parts in itertools.chain((first.pop(0) for _ in range(2)), files):
             if parts[0].is_episode:
                 yield Portion(parts)
@@ -71,14 +71,14 @@ def in_order(files: Iterator[list[Fragment]], clock: Clock, reading: Reading) ->
 
 
 class _Folder:
-    def __init__(self, clock: Clock, reading: Reading) -> None:
-        self.clock, self.reading = clock, reading
+    def __init__(self, clock: Clock, reading: Reading, waiting: IO[bytes]) -> None:
+        self.clock, self.reading, self._waiting = clock, reading, waiting
         self.files: list[_File] = []
-        self._waiting = tempfile.SpooledTemporaryFile(reading.part_bytes)  # noqa: SIM115 - see `close`
 
     def add(self, parts: list[Fragment]) -> None:
         with reporting(parts, self.reading):
-            self.clock.see(clock_cells(parts, self.reading))
+            names = column_names.find_all(self.reading.options.time, list(parts[0].batch), "--time")
+            self.clock.see(clock_cells(parts, names))
             offset = self._waiting.seek(0, 2)
             pickle.dump(parts, self._waiting, pickle.HIGHEST_PROTOCOL)
             self.files.append(_File(parts[0].place.file, offset, self._waiting.tell() - offset))
@@ -86,9 +86,6 @@ class _Folder:
     def parts(self, file: _File) -> list[Fragment]:
         self._waiting.seek(file.offset)
         return pickle.load(self._waiting)  # only what `add` wrote, to a file that has no name
-
-    def close(self) -> None:
-        self._waiting.close()
 
     def logs(self) -> Iterator[list[_File]]:
         alike = collections.defaultdict(list)

@@ -143,7 +143,7 @@ class LogTable:
 
     def _times(self, clock: times.Clock) -> times.Times:
         name = self._clock[0]
-        found = [clock.parse(_clock_cells(file, self._clock), Place(file[0].place.file)) for file in self.files]
+        found = [clock.parse(clock_cells(file, self._clock), Place(file[0].place.file)) for file in self.files]
         self.batch[name] = np.concatenate([each.values for each in found])
         self.unplaced[name] = ~np.isfinite(self.batch[name])
         if self.unplaced[name].mean() > 0.5:
@@ -163,11 +163,7 @@ def reporting(parts: list[Fragment], reading: Reading) -> Iterator[None]:
         reading.damage(Place(parts[0].place.file), str(error))
 
 
-def clock_cells(parts: list[Fragment], reading: Reading) -> numerals.Cells:
-    return _clock_cells(parts, column_names.find_all(reading.options.time or "", list(parts[0].batch), "--time"))
-
-
-def _clock_cells(parts: list[Fragment], names: list[str]) -> numerals.Cells:
+def clock_cells(parts: list[Fragment], names: list[str]) -> numerals.Cells:
     columns = [pa.chunked_array(_as_arrow(_pieces(parts, name))) for name in names]
     if len(columns) == 1:
         return columns[0]

@@ -54,9 +54,8 @@ def _logs(fragments: Iterable[Fragment], reading: Reading, kept: collections.Cou
 
 
 def _groups(fragments: Iterable[Fragment], whole_files: bool) -> Iterator[list[Fragment]]:
-    filled = (fragment for fragment in fragments if fragment.batch and fragment.batch.count)
     held: list[Fragment] = []
-    for part in filled:
+    for part in (fragment for fragment in fragments if fragment.batch and fragment.batch.count):
         follows = held and part.place.file == held[0].place.file and not part.starts_anew
         if held and not (whole_files and follows and not part.is_episode and not held[0].is_episode):
             yield held
@@ -91,10 +90,9 @@ class _Log:
             self._order_by_id()
         if len(self.rows):
             self._find_starts(later)
-        if len(self.rows):
-            if options.missing == "hold":
-                self._hold()
-            self._drop_missing()
+        if options.missing == "hold":
+            self._hold()
+        self._drop_missing()
         if len(self.rows) and options.every is not None:
             self._resample()
         if not (len(self.rows) or self.waiting or self.reading.problems or table.fragment.is_episode):
