@@ -10,6 +10,7 @@ from typing import IO, Any
 from offline_rl.data.read_options import Limits
 
 LFS_POINTER = b"version https://git-lfs"
+COMPRESSED = (".gz", ".zst", ".xz", ".bz2", ".lz4")
 ZIP = rb"PK(\x03\x04|\x05\x06|\x07\x08)"
 _MAX_GROWTH = 200
 
@@ -27,7 +28,7 @@ class Source:
     local: Path | None = None
     """Where it is on disk, if it can be read from there as it is."""
     files: dict[str, "Source"] = field(default_factory=dict)
-    """If it describes a dataset of several files: those, as they are stored, by their paths within its folder."""
+    """If it describes a dataset of several files: those, by their paths within its folder."""
     format_name: str = ""
     """Of the format that found those."""
 
@@ -69,10 +70,10 @@ class Source:
 
 
 def folders(descriptions: Mapping[PurePosixPath, Source], found: list[Source]) -> list[Source]:
-    """The file that describes each of these folders, with all the `files` that were found in the folder."""
+    """The file that describes each of these folders, with the `files` that lie in it and in no inner one."""
     datasets = {folder: replace(source, files={}) for folder, source in descriptions.items()}
     for source in found if datasets else ():
-        for folder in filter(datasets.__contains__, source.path.parents):
+        if folder := next((parent for parent in source.path.parents if parent in datasets), None):
             datasets[folder].files[source.path.relative_to(folder).as_posix()] = source
     return list(datasets.values())
 

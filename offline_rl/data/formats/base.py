@@ -10,7 +10,7 @@ from offline_rl.core.batch import Batch, object_column
 from offline_rl.core.errors import DataError
 from offline_rl.data.decoding.fragments import Fragment
 from offline_rl.data.decoding.rows.records import episode_fragment
-from offline_rl.data.decoding.source import Source
+from offline_rl.data.decoding.source import COMPRESSED, Source
 from offline_rl.data.episode_set import EpisodeSet
 from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.schema.header import Header
@@ -78,7 +78,8 @@ class Format:
         return self.known_by(source, reading) if self.known_by else self.is_named_by(source)
 
     def is_named_by(self, source: Source) -> bool:
-        return re.sub(r"\.(gz|zst|xz|bz2|lz4)$", "", source.name.lower()).endswith(self.suffixes + self.read_suffixes)
+        name = source.path.stem if source.path.suffix.lower() in COMPRESSED else source.name
+        return name.lower().endswith(self.suffixes + self.read_suffixes)
 
     def fragments(self, source: Source, reading: Reading) -> Iterator[Fragment]:
         """What `read` yields, with its facts applied and its counts checked."""

@@ -75,7 +75,9 @@ def children(group: Any) -> dict[str, Any]:
     """Members in natural order. Those that reach into other files are refused."""
     h5py, members = optional("h5py", "hdf5"), {}
     for name in sorted(group, key=column_names.natural_order):
-        if isinstance(group.get(name, getlink=True), h5py.ExternalLink) or (
+        if isinstance(link := group.get(name, getlink=True), h5py.SoftLink) and group.get(name) is None:
+            raise DataError(f"{name} is a link to {link.path}, which does not exist. Remove the link")
+        if isinstance(link, h5py.ExternalLink) or (
             isinstance(member := group[name], h5py.Dataset) and (member.external or member.is_virtual)
         ):
             raise DataError(f"{name} points into another file, which is not followed. Copy its data in")
@@ -143,7 +145,9 @@ def _episodes(members: dict[str, Any], file: str, reading: Reading) -> dict[str,
         return groups if len(groups) == len(members) else {}
     if others := [name for name in members if name not in episodes and name != "metadata"]:
         reading.note(Place(file), "left out", f"these lie beside the episodes, and are left out: {', '.join(others)}")
-    return episodes
+    links = {name for name, group in episodes.items() if hasattr(group.parent.get(name, getlink=True), "path")}
+    stored = {group for name, group in episodes.items() if name not in links}  # a link such as `latest` repeats one
+    return {name: group for name, group in episodes.items() if name not in links or group not in stored}
 
 
 def _columns(members: dict[str, Any], prefix: str, limits: Limits) -> Iterator[tuple[str, Column]]:
@@ -226,4 +230,10 @@ def write(datasets: Iterable[EpisodeSet], path: Path) -> None:
                     root[name][-len(array) :] = array
 
 
-FORMAT = Format("hdf5", read, (".hdf5", ".h5"), known_by=rb"\x89HDF", write=write)
+def _is_hdf5(source: Source, reading: Reading) -> bool:
+    """The signature may follow a user block of 512 bytes times a power of two."""
+    head = source.head(2**20 + 4) if FORMAT.is_named_by(source) else source.first_bytes
+    return any(head.startswith(b"\x89HDF", start) for start in (0, *(2**power for power in range(9, 21))))
+
+
+FORMAT: Format = Format("hdf5", read, (".hdf5", ".h5"), known_by=_is_hdf5, write=write)

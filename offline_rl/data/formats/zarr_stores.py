@@ -85,6 +85,7 @@ def _observed_names(others: dict[str, Any], pictures: list[str], place: Place, r
 def _arrays(store: Source, reading: Reading) -> Iterator[tuple[str, Any]]:
     zarr = optional("zarr", "zarr")
     contents = _contents(store.files, reading.limits)
+    _check_described(store)
     for key in sorted(store.files, key=column_names.natural_order):
         path, name = posixpath.split(key)
         if name not in (".zarray", "zarr.json"):
@@ -105,6 +106,15 @@ def _arrays(store: Source, reading: Reading) -> Iterator[tuple[str, Any]]:
             version = 2 if name == ".zarray" else 3
             array = zarr.open_array(contents, path=path, mode="r", zarr_format=version)
         yield path, array
+
+
+def _check_described(store: Source) -> None:
+    """Without its description, which version 2 keeps in a hidden file, an array would silently be missing."""
+    described = {posixpath.dirname(key) for key in store.files if key.endswith((".zarray", "zarr.json"))} - {""}
+    chunks = (re.fullmatch(r"(?!c/)(.+?)/(c[./])?[\d./]+", key) for key in store.files)
+    for path in sorted({chunk[1] for chunk in chunks if chunk}):
+        if not any(name == path or name.startswith(f"{path}/") for name in described):
+            raise DataError(f"{path} has chunks, but no .zarray or zarr.json. Copy the store again, hidden files too")
 
 
 def _codecs(description: Any) -> Iterator[str]:

@@ -9,12 +9,12 @@ import re
 import tarfile
 import urllib.parse
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, NoReturn
-from zipfile import BadZipFile, ZipFile
+from zipfile import BadZipFile, ZipFile, ZipInfo
 
 import pyarrow as pa
 from pyarrow import fs
@@ -22,7 +22,7 @@ from pyarrow import fs
 from offline_rl.core import addresses
 from offline_rl.core.errors import DataError, suggestion
 from offline_rl.core.files import is_left_by_a_file_manager
-from offline_rl.data.decoding.source import ZIP, Source, guarded
+from offline_rl.data.decoding.source import COMPRESSED, ZIP, Source, guarded
 from offline_rl.data.formats import formats, journal, zarr_stores
 from offline_rl.data.read_options import Limits
 from offline_rl.data.read_state import Reading
@@ -194,14 +194,18 @@ def _remote(uri: str) -> list[Source]:
 
 def _unwrapped(source: Source, reading: Reading, depth: int = 0) -> Iterator[Source]:
     """The file itself, its decompressed content, or the members of the archive that it is."""
-    if isinstance(source, Unopened) or source.files:  # their raw numbers may begin like anything
+    if source.files:  # raw numbers may begin like anything, so here only a name shows compression
+        files = {
+            name: _plain(x, reading.limits) if name.endswith(COMPRESSED) else x for name, x in source.files.items()
+        }
+        source = replace(source, files=files)
+    if source.files or isinstance(source, Unopened):
         yield source
         return
     try:
         head, limits = source.first_bytes, reading.limits
-        if codec := next((name for magic, name in _CODECS.items() if re.match(magic, head, re.DOTALL)), None):
-            opener = partial(_unpacking, partial(_decompressed, source, codec), source.size, limits)
-            inner = [Source(source.name, opener, source.size, source.found_by_search)]
+        if (plain := _plain(source, limits)) is not source:
+            inner = [plain]
         elif re.match(ZIP, head):
             inner = _zip_members(source, limits)
         elif head[257:262] == b"ustar":
@@ -232,12 +236,15 @@ class _Xz(lzma.LZMAFile):
             super().close()
 
 
-def _decompressed(source: Source, codec: str) -> Any:
-    return _Xz(source.open()) if codec == "xz" else pa.CompressedInputStream(source.open(), codec)
+def _plain(source: Source, limits: Limits) -> Source:
+    """Decompressed, if it is compressed."""
+    codec = next((name for magic, name in _CODECS.items() if re.match(magic, source.first_bytes, re.DOTALL)), None)
 
+    def decompressed() -> IO[bytes]:
+        stream = _Xz(source.open()) if codec == "xz" else pa.CompressedInputStream(source.open(), codec)
+        return guarded(stream, source.size, limits)
 
-def _unpacking(unpack: Callable[[], IO[bytes]], stored_size: int, limits: Limits) -> IO[bytes]:
-    return guarded(unpack(), stored_size, limits)
+    return Source(source.name, decompressed, source.size, source.found_by_search) if codec else source
 
 
 def _zip_members(source: Source, limits: Limits) -> list[Source]:
@@ -246,8 +253,11 @@ def _zip_members(source: Source, limits: Limits) -> list[Source]:
     is_document = "[Content_Types].xml" in archive.NameToInfo or "META-INF/manifest.xml" in archive.NameToInfo
     if is_document or all(info.filename.endswith(".npy") for info in members):
         return [source]  # an NPZ or an office document: one file, not an archive of files
-    openers = {info: partial(_unpacking, partial(archive.open, info), info.compress_size, limits) for info in members}
-    return [Source(f"{source.name}/{info.filename}", openers[info], info.compress_size, True) for info in members]
+
+    def unpacked(info: ZipInfo) -> IO[bytes]:
+        return guarded(archive.open(info), info.compress_size, limits)
+
+    return [Source(f"{source.name}/{x.filename}", partial(unpacked, x), x.compress_size, True) for x in members]
 
 
 def _tar_members(source: Source, limits: Limits) -> list[Source]:

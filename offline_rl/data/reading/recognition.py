@@ -12,8 +12,8 @@ from offline_rl.data.checks.formats import MULTI_STEP, UNREAD_FILE
 from offline_rl.data.decoding.cells import text
 from offline_rl.data.decoding.fragments import Fragment
 from offline_rl.data.decoding.pictures import cameras, encoded_pictures
-from offline_rl.data.decoding.source import LFS_POINTER, Source
-from offline_rl.data.formats import Format, csv_export, csv_files, formats, json_files
+from offline_rl.data.decoding.source import COMPRESSED, LFS_POINTER, Source
+from offline_rl.data.formats import Format, csv_files, csv_format, formats, json_files
 from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.reading import paths
 
@@ -26,7 +26,6 @@ _REFUSED = {
     rb"7z\xbc\xaf|Rar!\x1a|\x1f\x9d|LZIP\x01": "it is packed with 7-Zip, RAR, compress or lzip. Unpack it first",
 }
 _UNKNOWN = "its format is not recognised. docs/datasets.md lists those that can be read"
-_COMPRESSED = (".gz", ".zst", ".xz", ".bz2", ".lz4")
 _MALFORMED = (TypeError, LookupError, ArithmeticError, MemoryError)
 # What a name alone shows to hold no steps. Only the first kind goes without a word.
 _CUSTOMARY = re.compile(
@@ -91,8 +90,9 @@ def _reporting(source: Source, reading: Reading) -> Iterator[None]:
 
 
 def _must_read(source: Source) -> bool:
-    is_named_as_data = source.name.lower().endswith(_COMPRESSED) or any(x.is_named_by(source) for x in formats())
-    return not source.found_by_search or is_named_as_data
+    if not source.found_by_search or source.name.lower().endswith(COMPRESSED):
+        return True
+    return any(each.is_named_by(source) for each in formats())
 
 
 def _recognize(source: Source, reading: Reading) -> Format | str | None:
@@ -107,7 +107,7 @@ def _recognize(source: Source, reading: Reading) -> Format | str | None:
     if not source.first_bytes:
         return None
     found = next((each for each in formats() if each.recognises(source, reading)), None)
-    if found not in (json_files.FORMAT, csv_export.FORMAT, None):
+    if found not in (json_files.FORMAT, csv_format.FORMAT, None):
         return found
     if refusal := next((why for magic, why in _REFUSED.items() if re.match(magic, source.first_bytes)), None):
         return refusal

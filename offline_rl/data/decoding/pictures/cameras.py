@@ -5,8 +5,11 @@ import dataclasses
 import re
 from collections.abc import Iterable, Iterator
 
+import numpy as np
+
 from offline_rl.core.batch import Batch, Tree, leaves
 from offline_rl.core.errors import DataError
+from offline_rl.data.decoding import parts
 from offline_rl.data.decoding.fragments import Fragment, nested
 from offline_rl.data.decoding.pictures import encoded_pictures
 from offline_rl.data.read_state import Reading
@@ -36,15 +39,15 @@ def with_pictures_decoded(fragment: Fragment, reading: Reading) -> Iterator[Frag
         yield fragment
         return
 
-    def decoded(rows: slice) -> Batch:
-        part = batch.rows(rows)
-        return Batch(part | {name: encoded_pictures.decoded(part[name], reading.limits, name) for name in names})
+    def decoded(part: Fragment) -> Fragment:
+        pictures = {name: encoded_pictures.decoded(part.batch[name], reading.limits, name) for name in names}
+        return dataclasses.replace(part, batch=Batch(part.batch | pictures))
 
-    is_whole = fragment.is_episode or fragment.numbers is None or not all(hasattr(x, "ndim") for x in leaves(batch))
-    size = batch.count if is_whole else max(reading.part_bytes // layout.size_in_bytes(decoded(slice(1))), 1)
-    for rows in (slice(start, start + size) for start in range(0, batch.count, size)):
-        numbers = None if fragment.numbers is None else fragment.numbers[rows]
-        yield dataclasses.replace(fragment, batch=decoded(rows), numbers=numbers)
+    if fragment.is_episode or fragment.numbers is None or not all(hasattr(x, "ndim") for x in leaves(batch)):
+        yield decoded(fragment)
+    else:
+        row_bytes = layout.size_in_bytes(decoded(parts.rows(fragment, np.arange(1))).batch)
+        yield from map(decoded, parts.of(fragment, reading.part_bytes // row_bytes))
 
 
 def observed_names(pictures: list[str], others: Iterable[str], reading: Reading) -> dict[str, str]:

@@ -94,7 +94,7 @@ def _along(axis: int, start: int | None, stop: int | None) -> tuple[slice, ...]:
 
 
 def _same(a: np.ndarray, b: np.ndarray) -> bool:
-    """Bit for bit. A sample settles most pairs at once."""
+    """Bit for bit. A sample tells most pairs apart at once."""
     return a.flat[::97].tobytes() == b.flat[::97].tobytes() and a.tobytes() == b.tobytes()
 
 
