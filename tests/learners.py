@@ -8,8 +8,8 @@ from offline_rl import Batch, Dataset
 from offline_rl.acting.collector import Collector
 from offline_rl.acting.model_policy import ModelPolicy
 from offline_rl.algorithms import ALGORITHMS
-from offline_rl.algorithms.config import Task
-from offline_rl.algorithms.families.policy_gradient import PolicyGradient
+from offline_rl.algorithms.on_policy import OnPolicy
+from offline_rl.algorithms.task import Task
 from offline_rl.core import spaces
 from offline_rl.models.model import build_model
 from offline_rl.readers.reader import Reader
@@ -76,11 +76,11 @@ def demos_for(model, steps=20):
 def batch_for(algorithm):
     """A train batch as the algorithm's loop would give it."""
     model = algorithm.model
-    if isinstance(algorithm, PolicyGradient):
+    if isinstance(algorithm, OnPolicy):
         return training_batch(algorithm, collect(model))
     shape = model.batch_shape(getattr(algorithm.config, "n_step", 1), 0.9)
     algorithm.fit(demos := demos_for(model))
-    batch = Reader(demos, 60, seed=0, shape=shape, prepare=algorithm.prepare if algorithm.prepares else None).next()
+    batch = Reader(demos, 60, seed=0, shape=shape, prepare=algorithm.prepare).next()
     return Batch(batch, weights=torch.ones(batch.count, *[1] * model.is_recurrent))
 
 

@@ -5,36 +5,33 @@ value loss = vf_loss_coeff * 0.5 * sum((V - target)^2)
 """
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from offline_rl.algorithms import recipes
 from offline_rl.algorithms.base import Objective
-from offline_rl.algorithms.config import Task
-from offline_rl.algorithms.families.policy_gradient import PolicyGradient, PolicyGradientConfig, explained_variance
+from offline_rl.algorithms.on_policy import OnPolicy, OnPolicyConfig, explained_variance
 from offline_rl.algorithms.sources import FragmentsConfig, Source
 from offline_rl.core.batch import Batch
 
 
-class A3CConfig(FragmentsConfig, PolicyGradientConfig):
-    pass
+class A3CConfig(FragmentsConfig, OnPolicyConfig):
+    defaults: ClassVar[dict[str, Any]] = {
+        "grad_clip": 40.0,
+        "vf_loss_coeff": 0.5,
+        "entropy_coeff": 0.001,
+        "lr": 2e-3,
+        "vf_lr": 2e-3,
+    }
+    recipes = recipes.A3C
 
 
-class A3C(PolicyGradient):
+class A3C(OnPolicy):
     Config = A3CConfig
     source = Source.FRAGMENTS
     config: A3CConfig
-
-    @classmethod
-    def defaults(cls, task: Task) -> dict[str, Any]:
-        defaults = {"grad_clip": 40.0, "vf_loss_coeff": 0.5, "entropy_coeff": 0.001, "lr": 2e-3, "vf_lr": 2e-3}
-        defaults |= super().defaults(task)
-        if task.starts_skilled:
-            # A skilled policy has small advantages, which show only over long fragments and once standardised.
-            defaults |= {"standardize_advantages": True, "num_envs": 2, "rollout_fragment_length": 32, "lambda": 1.0}
-            defaults |= {"entropy_coeff": 0.0, "lr": 3 * defaults["lr"]}
-        return defaults
 
     def losses(self, batch: Batch, wanted: Collection[str] = ()) -> Objective:
         distribution, value, _, _ = self.model(batch)

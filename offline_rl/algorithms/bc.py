@@ -2,15 +2,17 @@
 
 import logging
 from collections.abc import Collection, Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
 from offline_rl.algorithms.base import Algorithm, Objective, ParameterGroup
-from offline_rl.algorithms.config import AlgorithmConfig, Task
+from offline_rl.algorithms.config import OnlineConfig
+from offline_rl.algorithms.sources import LogsConfig
+from offline_rl.algorithms.task import Task
 from offline_rl.core.batch import Batch
 from offline_rl.core.errors import DataError, suggestion, warn
 from offline_rl.core.options import Fraction
@@ -21,13 +23,14 @@ from offline_rl.data.demos.gathering import Demos
 from offline_rl.data.episode_set import choose_episodes
 from offline_rl.data.tools.reshaping import best_episodes
 from offline_rl.models.config import has_vectors
+from offline_rl.models.model import Model
 
 log = logging.getLogger(__name__)
 
 
-class CloningConfig(AlgorithmConfig):
-    train_batch_size: PositiveInt = 256
-    """Steps per update."""
+class CloningConfig(LogsConfig):
+    defaults: ClassVar[dict[str, Any]] = {"model.fcnet_hiddens": [128, 128], "model.fcnet_activation": "relu"}
+
     lr: PositiveFloat = 1e-3
     """Learning rate."""
     final_lr_fraction: Fraction = 1.0
@@ -37,6 +40,8 @@ class CloningConfig(AlgorithmConfig):
 
 
 class BCConfig(CloningConfig):
+    defaults: ClassVar[dict[str, Any]] = {"model.vf_share_layers": True}
+
     validation_fraction: float = Field(default=0.1, ge=0, lt=1)
     """Share of the episodes held out for `validation_loss`."""
     best_fraction: float = Field(default=1.0, gt=0, le=1)
@@ -57,29 +62,14 @@ class BCConfig(CloningConfig):
         return idle
 
 
-class Cloning(Algorithm):
-    config: CloningConfig
-
-    @classmethod
-    def defaults(cls, task: Task) -> dict[str, Any]:
-        return super().defaults(task) | {"model.fcnet_hiddens": [128, 128], "model.fcnet_activation": "relu"}
-
-    def learning_rates(self, steps: int, total_steps: int) -> dict[str, float]:
-        rate = decayed(self.config.lr, self.config.final_lr_fraction, steps, total_steps)
-        return {"policy": rate, "value": rate}
-
-
-class BC(Cloning):
+class BC(Algorithm):
     Config = BCConfig
     config: BCConfig
     columns = ("obs", "actions", "step_weights")
 
     @classmethod
-    def defaults(cls, task: Task) -> dict[str, Any]:
-        return super().defaults(task) | {"model.vf_share_layers": True}
-
-    @classmethod
     def episodes_to_learn(cls, config: BCConfig, demos: Demos, seed: int) -> tuple[Demos, Demos | None]:
+        """Those to train on, and any to `validate` on."""
         if config.best_fraction < 1:
             demos = demos.select(best_episodes(demos.returns, config.best_fraction))
             log.info("Cloning the best %d episodes, whose mean return is %.4g.", demos.episodes, demos.return_mean)
@@ -99,12 +89,17 @@ class BC(Cloning):
     def parameter_groups(self) -> dict[str, ParameterGroup]:
         return {"policy": ParameterGroup(list(self.model.parameters()), self.config.grad_clip)}
 
+    def learning_rates(self, steps: int, total_steps: int) -> dict[str, float]:
+        rate = decayed(self.config.lr, self.config.final_lr_fraction, steps, total_steps)
+        return {"policy": rate, "value": rate}
+
     @property
     def prepares(self) -> bool:
-        return bool(self.config.weight_column)
+        return bool(self.config.weight_column) or type(self).prepare is not BC.prepare
 
     def prepare(self, episodes: Dataset) -> Dataset:
-        name = self.config.weight_column
+        if not (name := self.config.weight_column):
+            return episodes
         if name not in episodes:
             raise DataError(f"weight_column: the demonstrations have no '{name}'.{suggestion(name, episodes.columns)}")
         weights = episodes[name]
@@ -133,3 +128,17 @@ class BC(Cloning):
     def validate(self, batches: Iterable[Batch]) -> dict[str, float]:
         total, weight = (sum(map(float, sums)) for sums in zip(*map(self.weighted_losses, batches)))
         return {"validation_loss": total / weight} if weight else {}
+
+
+def cloning(config: OnlineConfig, model: Model) -> tuple[Algorithm, int] | None:
+    """The first phase of an online learner that has demonstrations, and its number of updates."""
+    imitation = config.imitation
+    options = BCConfig(
+        lr=imitation.clone_lr,
+        train_batch_size=imitation.batch_size,
+        final_lr_fraction=0.0,
+        observation_noise=imitation.observation_noise,
+        fixed_spread=imitation.exploration_std > 0,
+        bfloat16=config.bfloat16,
+    )
+    return (BC(options, model), imitation.clone_updates) if imitation.clone_updates else None

@@ -1,39 +1,25 @@
 """Options that several algorithms share."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Literal
 
-from gymnasium.spaces import Space
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from offline_rl.core.options import Fraction, Options, Points
-from offline_rl.data.demos.gathering import Demos
+from offline_rl.algorithms.recipes import FITTED, ONLINE_FITTED, Parts, Recipe, choose, worked_out
+from offline_rl.algorithms.task import Task
+from offline_rl.core.options import Fraction, Options, Points, dotted
 from offline_rl.models.config import ModelConfig, has_vectors
-
-
-@dataclass(frozen=True)
-class Task:
-    """All that defaults may depend on. The environment's name is not part of it."""
-
-    observation_space: Space
-    action_space: Space
-    steps: int
-    demos: Demos | None = None
-    initialized: bool = False
-    """Whether the policy comes from another run."""
-    workers: int = 0
-    given: Mapping[str, Any] = field(default_factory=dict)
-    """The options that the user, or the run to start from, has settled."""
-    has_gpu: bool = False
-    """Whether heavy arithmetic would run on one."""
-
-    @property
-    def starts_skilled(self) -> bool:
-        return self.demos is not None or self.initialized
+from offline_rl.models.imitation import ImitationTerm
 
 
 class RunConfig(Options):
+    fitted: ClassVar[Parts] = ()
+    """The options that follow the spaces and units of a task, whatever the recipe."""
+    recipes: ClassVar[Sequence[Recipe]] = ()
+    """The first whose test holds is taken."""
+    learns_chunks: ClassVar[bool] = False
+    """Whether the algorithm can train a policy that plans several actions at once."""
+
     report_interval: PositiveInt = 1000
     """Steps between rows of metrics, each with a checkpoint. By default a twentieth of the run."""
     evaluation_interval: NonNegativeInt = 0
@@ -51,6 +37,16 @@ class RunConfig(Options):
     num_threads: NonNegativeInt = 0
     """Torch's threads on the CPU; 0 chooses by the size of the model."""
 
+    @classmethod
+    def for_task(cls, task: Task) -> dict[str, tuple[Any, str]]:
+        """The value of each option that follows the task, with the reason."""
+        return worked_out(cls.fitted, task) | worked_out(choose(cls.recipes, task).options, task)
+
+    @classmethod
+    def inherited(cls, earlier: Mapping[str, Any]) -> dict[str, Any]:
+        """Those options of a run to start from that give this one the same networks."""
+        return {}
+
     def idle_options(self, task: Task) -> dict[str, str]:
         """Keys, or beginnings of keys, that have no effect here, each with the reason."""
         idle = (
@@ -62,9 +58,22 @@ class RunConfig(Options):
 
 
 class AlgorithmConfig(RunConfig):
+    fitted = FITTED
+
     bfloat16: bool = False
     """Run wide matrix products in bfloat16 during updates. It pays only on hardware that has that type."""
     model: ModelConfig = ModelConfig()
+
+    @classmethod
+    def inherited(cls, earlier: Mapping[str, Any]) -> dict[str, Any]:
+        options = dotted({"model": ModelConfig.build(earlier["model"]).as_dict()})
+        if not options["model.chunks.length"]:
+            options = {key: value for key, value in options.items() if not key.startswith("model.chunks.")}
+        del options["model.vf_share_layers"], options["model.weight_init"], options["model.remove_spikes"]
+        options["model.squash_actions"] |= options["model.action_distribution"] == "squashed"
+        if options["model.action_distribution"] in ("gaussian", "squashed", "deterministic"):  # they share weights
+            del options["model.action_distribution"]
+        return options
 
     def idle_options(self, task: Task) -> dict[str, str]:
         idle = super().idle_options(task) | self.model.idle_options(task.observation_space, task.action_space)
@@ -74,6 +83,11 @@ class AlgorithmConfig(RunConfig):
         if self.model.action_distribution == "beta" and not (self.model.lstm_use_prev_action or self.critic_widths):
             idle["model.normalize_actions"] = "a Beta distribution is stretched over the bounds"
         return idle
+
+    @property
+    def imitation_term(self) -> ImitationTerm | None:
+        """What demonstrations add to the policy's loss."""
+        return None
 
     @property
     def critic_widths(self) -> list[int]:
@@ -135,6 +149,8 @@ class ImitationConfig(RewardConfig):
 
 
 class OnlineConfig(AlgorithmConfig):
+    fitted = ONLINE_FITTED
+
     gamma: Fraction = 0.99
     """Discount."""
     num_envs: PositiveInt = 1
@@ -145,3 +161,7 @@ class OnlineConfig(AlgorithmConfig):
 
     def idle_options(self, task: Task) -> dict[str, str]:
         return super().idle_options(task) | self.imitation.idle_options(task, self.model)
+
+    @property
+    def imitation_term(self) -> ImitationTerm:
+        return ImitationTerm(self.imitation.weight, self.imitation.batch_size, self.imitation.exploration_std > 0)

@@ -6,33 +6,34 @@ For Discrete actions the sum runs over the legal ones, and the policy is fitted 
 is estimated from uniform draws and the policy's, and the policy maximises Q plus entropy, as in SAC.
 """
 
-import dataclasses
 import math
 from collections.abc import Collection
-from typing import Any
+from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from gymnasium.spaces import Box, Discrete, Space
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
+from offline_rl.algorithms import recipes
 from offline_rl.algorithms.base import Objective
-from offline_rl.algorithms.config import Task
-from offline_rl.algorithms.families.q_learning import QLearning, QLearningConfig, defaults_for_logs, successors
 from offline_rl.algorithms.losses import soft_maximum
-from offline_rl.algorithms.sources import RewardedLogsConfig
+from offline_rl.algorithms.off_policy import OfflineCriticConfig, OffPolicy, successors
+from offline_rl.algorithms.sources import Source
+from offline_rl.algorithms.task import Task
 from offline_rl.core.batch import Batch
 from offline_rl.core.errors import OfflineRLError
-from offline_rl.core.returns import discounted_sums
 from offline_rl.core.spaces import Simplex
 from offline_rl.models.distributions import Distribution
 from offline_rl.models.heads import ILLEGAL
 from offline_rl.models.model import Model
-from offline_rl.readers.demonstrations import sample
 
 
-class CQLConfig(QLearningConfig, RewardedLogsConfig):
+class CQLConfig(OfflineCriticConfig):
+    defaults: ClassVar[dict[str, Any]] = {"critic_layer_norm": True}
+    fitted = recipes.CQL_FITTED
+    recipes = recipes.CQL
+
     min_q_weight: NonNegativeFloat = 1.0
     """Weight of the penalty on the values of actions outside the data."""
     temperature: PositiveFloat = 1.0
@@ -53,8 +54,9 @@ class CQLConfig(QLearningConfig, RewardedLogsConfig):
         return idle
 
 
-class CQL(QLearning):
+class CQL(OffPolicy):
     Config = CQLConfig
+    source = Source.LOGS
     config: CQLConfig
     cloning: Tensor
 
@@ -72,14 +74,6 @@ class CQL(QLearning):
                 super().supports(action_space) and action_space.is_bounded() and not isinstance(action_space, Simplex)
             )
         return isinstance(action_space, Discrete)
-
-    @classmethod
-    def defaults(cls, task: Task) -> dict[str, Any]:
-        cloning_first = {} if isinstance(task.action_space, Discrete) else {"bc_iters": task.steps // 10}
-        usual = super().defaults(task)
-        scale = {"reward_scale": _scale_against_penalty(task, usual["reward_scale"])}
-        for_logs = defaults_for_logs(dataclasses.replace(task, given=scale | dict(task.given)))
-        return usual | scale | for_logs | {"critic_layer_norm": True} | cloning_first
 
     def advance(self, steps: int) -> dict[str, float]:
         self.cloning.fill_(steps < self.config.bc_iters)
@@ -131,19 +125,3 @@ class CQL(QLearning):
         highest = soft_maximum(values[:, 1:], config.temperature, 1, log_densities)
         chosen = self.critic(features.detach(), scale.clip(distribution.sample())).amin(0)
         return values[:, 0], highest, -chosen - config.entropy_coeff * distribution.entropy()
-
-
-def _scale_against_penalty(task: Task, usual: float) -> float:
-    """The penalty hides differences in value below about 1. Where rewards are rare, all differences are that small.
-
-    So rewards are scaled up until the logged returns lie 1 from their median, on average.
-    """
-    if task.demos is None or "rewards" not in task.demos:
-        return usual
-    logs = sample(task.demos)
-    gamma = CQLConfig.build({key: task.given[key] for key in task.given.keys() & {"gamma"}}).gamma
-    goes_on = ~np.isin(np.arange(1, logs.steps + 1), logs.offsets)
-    returns = usual * discounted_sums(logs["rewards"], gamma * goes_on).astype(np.float64)
-    spread = np.abs(returns - np.median(returns)).mean()
-    least = np.abs(returns).mean() / 100  # much larger values are slow to learn
-    return float(f"{usual / np.clip(spread, min(least, 1), 1):.2g}") if 0 < spread < 1 else usual

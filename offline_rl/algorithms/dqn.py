@@ -9,7 +9,7 @@ a smooth form of DQfD's margin.
 """
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from gymnasium.spaces import Discrete, Space
@@ -18,33 +18,44 @@ from torch import Tensor, nn
 
 from offline_rl.acting.exploration import EpsilonConfig, EpsilonGreedy
 from offline_rl.acting.model_policy import ModelPolicy
+from offline_rl.algorithms import recipes
 from offline_rl.algorithms.base import Algorithm, Objective, ParameterGroup, Weights, same_shapes
-from offline_rl.algorithms.config import Task
-from offline_rl.algorithms.families.q_learning import at_successors, successors, value_metrics
-from offline_rl.algorithms.families.replaying import Replaying
+from offline_rl.algorithms.bc import cloning
 from offline_rl.algorithms.losses import dueling_values, td_loss, td_target
-from offline_rl.algorithms.sources import ReplayConfig
+from offline_rl.algorithms.off_policy import at_successors, successors, value_metrics
+from offline_rl.algorithms.reward_scale import RewardNormalizer, take_scale
+from offline_rl.algorithms.sources import ReplayConfig, Source
+from offline_rl.algorithms.task import Task
 from offline_rl.core.batch import Batch
 from offline_rl.core.options import Fraction
 from offline_rl.core.schedules import decayed
+from offline_rl.data.demos.gathering import Demos
 from offline_rl.models.distributions import Categorical
 from offline_rl.models.heads import ILLEGAL
 from offline_rl.models.model import Model
 from offline_rl.models.targets import Targets
-from offline_rl.readers.steps import BatchShape
 
 _OF_VALUES = ("dueling", "temperature", "reward_scale")  # what has to agree for weights to mean the same values
 
 
 class DQNConfig(ReplayConfig):
+    defaults: ClassVar[dict[str, Any]] = {
+        "model.fcnet_hiddens": [128, 128],
+        "model.fcnet_activation": "relu",
+        "model.layer_norm": True,
+        "model.vf_share_layers": True,
+        "train_batch_size": 128,
+        "updates_per_step": 0.5,
+    }
+    fitted = recipes.DQN_FITTED
+    recipes = recipes.DQN
+
     lr: PositiveFloat = 1e-3
     """Learning rate."""
     final_lr_fraction: Fraction = 0.05
     """The rate falls linearly to this fraction of itself."""
     grad_clip: NonNegativeFloat = 0.0
     """Greatest gradient norm, per optimizer; 0 turns clipping off."""
-    train_batch_size: PositiveInt = 128
-    """Steps per update."""
     n_step: PositiveInt = 3
     """Rewards summed before bootstrapping."""
     tau: Fraction = 0.01
@@ -61,6 +72,11 @@ class DQNConfig(ReplayConfig):
     """The gap in Q that one unit of the logits stands for."""
     exploration_config: EpsilonConfig = EpsilonConfig()
 
+    @classmethod
+    def inherited(cls, earlier: Mapping[str, Any]) -> dict[str, Any]:
+        own = {key: earlier[key] for key in _OF_VALUES if "dueling" in earlier}
+        return super().inherited(earlier) | own
+
     def idle_options(self, task: Task) -> dict[str, str]:
         idle = super().idle_options(task) | self.exploration_config.idle_options()
         if not self.dueling:
@@ -68,14 +84,15 @@ class DQNConfig(ReplayConfig):
         return idle | {"critic_warmup_steps": "the policy is the critic"}
 
 
-class DQN(Replaying):
+class DQN(Algorithm):
     Config = DQNConfig
     config: DQNConfig
-    reward_size = 0.1
+    source = Source.REPLAY
 
     def __init__(self, config: DQNConfig, model: Model) -> None:
         super().__init__(config, model)
         self.targets = Targets(model=model)
+        self.reward_normalizer = RewardNormalizer(config.reward_scale, 0.1) if config.normalize_rewards else None
         model.lend_critic(self._critic)
 
     @classmethod
@@ -83,24 +100,10 @@ class DQN(Replaying):
         return isinstance(action_space, Discrete)
 
     @classmethod
-    def defaults(cls, task: Task) -> dict[str, Any]:
-        layers = {"model.fcnet_hiddens": [128, 128], "model.fcnet_activation": "relu", "model.layer_norm": True}
-        defaults = super().defaults(task) | layers | {"model.vf_share_layers": True, "updates_per_step": 0.5}
-        defaults["exploration_config.epsilon_timesteps"] = max(task.steps // 5, 1)
-        if task.starts_skilled:
-            defaults |= {"exploration_config.initial_epsilon": 0.03, "gamma": 0.995, "final_lr_fraction": 0.0}
-        if task.demos is not None:
-            defaults |= {"imitation.weight": [[0, 0.03], [max(task.steps // 2, 1), 0.0]], "imitation.batch_size": 32}
-            defaults["imitation.clone_updates"] = 0 if task.initialized else min(2000, max(task.steps // 2, 1))
-            if "rewards" in task.demos:
-                defaults["demo_fraction"] = 0.25
-        return defaults
-
-    @classmethod
     def pretraining(cls, config: Any, model: Model) -> tuple[Algorithm, int] | None:
         """With demonstrated rewards, values are learned along with the clone, so that they fit from the first step."""
         if not (config.demo_fraction and config.imitation.clone_updates):
-            return super().pretraining(config, model)
+            return cloning(config, model)
         return cls(config.model_copy(update={"lr": config.imitation.clone_lr}), model), config.imitation.clone_updates
 
     @classmethod
@@ -109,8 +112,9 @@ class DQN(Replaying):
         mask_key = config.model.action_mask_key
         return EpsilonGreedy(ModelPolicy(model), model.action_space, mask_key, config.exploration_config, seed)
 
-    def batch_shape(self) -> BatchShape:
-        return self.model.batch_shape(self.config.n_step, self.config.gamma)
+    def fit(self, demos: Demos) -> None:
+        if self.reward_normalizer and self.config.demo_fraction:
+            self.reward_normalizer.start_from(demos)
 
     def parameter_groups(self) -> dict[str, ParameterGroup]:
         return {"policy": ParameterGroup(list(self.model.parameters()), self.config.grad_clip)}
@@ -153,16 +157,13 @@ class DQN(Replaying):
         values, target_policy = self._values(self.targets["model"], following)
         best = (self.model.distribution(following) if self.config.double_q else target_policy).mode()
         next_values = at_successors(batch, values.gather(-1, target_policy.index(best)).squeeze(-1))
-        return td_target(self.scaled(batch["rewards"]), batch["discounts"], next_values)
+        scale = self.reward_normalizer.scale if self.reward_normalizer else self.config.reward_scale
+        return td_target(batch["rewards"] * scale, batch["discounts"], next_values)
 
     def take_critic(self, weights: Weights, earlier: Mapping[str, Any]) -> bool:
         alike = all(earlier.get(key) == getattr(self.config, key) for key in _OF_VALUES)
-        if fits := alike and same_shapes(weights["model"], self.model.state_dict()) and self.take_reward_scale(weights):
+        alike = alike and same_shapes(weights["model"], self.model.state_dict())
+        if fits := alike and take_scale(self.reward_normalizer, weights):
             self.model.load_state_dict(weights["model"])
             self.targets.follow(1.0)
         return fits
-
-    @classmethod
-    def inherited_options(cls, earlier: Mapping[str, Any]) -> dict[str, Any]:
-        own = {key: earlier[key] for key in _OF_VALUES if "dueling" in earlier}
-        return super().inherited_options(earlier) | own

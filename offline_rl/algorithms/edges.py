@@ -6,18 +6,11 @@ from typing import Self
 import numpy as np
 from gymnasium.spaces import Box, Space
 
-from offline_rl.algorithms.config import Task
-from offline_rl.algorithms.families.q_learning import has_sparse_rewards
 from offline_rl.core import spaces
 from offline_rl.core.batch import Tree, leaves
 from offline_rl.data.dataset import Dataset
 
 _TAIL = 0.05
-
-
-def has_distant_outcomes(task: Task) -> bool:
-    """A plant's logs have none: nothing ends, and the rewards tell at every step how things stand."""
-    return has_sparse_rewards(task) or (task.demos is not None and bool(task.demos["terminateds"].any()))
 
 
 @dataclasses.dataclass(frozen=True)

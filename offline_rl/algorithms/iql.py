@@ -9,18 +9,19 @@ Unlike the paper's, r is lowered at the edge of the logged states: good actions 
 """
 
 from collections.abc import Collection
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from gymnasium.spaces import Discrete, Space
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
+from offline_rl.algorithms import recipes
 from offline_rl.algorithms.base import Objective
-from offline_rl.algorithms.config import Task
-from offline_rl.algorithms.edges import Edges, has_distant_outcomes
-from offline_rl.algorithms.families.q_learning import QLearning, QLearningConfig, defaults_for_logs, successors
+from offline_rl.algorithms.edges import Edges
 from offline_rl.algorithms.losses import advantage_weights, expectile_loss
-from offline_rl.algorithms.sources import RewardedLogsConfig
+from offline_rl.algorithms.off_policy import OfflineCriticConfig, OffPolicy, successors
+from offline_rl.algorithms.sources import Source
+from offline_rl.algorithms.task import Task
 from offline_rl.core.batch import Batch
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.demos.gathering import Demos
@@ -28,7 +29,10 @@ from offline_rl.models.model import Model
 from offline_rl.readers.demonstrations import sample
 
 
-class IQLConfig(QLearningConfig, RewardedLogsConfig):
+class IQLConfig(OfflineCriticConfig):
+    defaults: ClassVar[dict[str, Any]] = {"model.vf_share_layers": False}
+    recipes = recipes.IQL
+
     expectile: float = Field(default=0.7, gt=0, lt=1)
     """Which expectile of the logged actions' values V learns; 0.5 is their mean."""
     beta: NonNegativeFloat = 3.0
@@ -36,7 +40,7 @@ class IQLConfig(QLearningConfig, RewardedLogsConfig):
     max_weight: PositiveFloat = 100.0
     """Cap on a step's weight."""
     edge_penalty: NonNegativeFloat = 0.0
-    """Weight of a cost on going far into a tail of the logged states that pays well. 2 for logs like a plant's."""
+    """Weight of a cost on going far into a tail of the logged states that pays well. 0 turns it off."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -53,8 +57,9 @@ class IQLConfig(QLearningConfig, RewardedLogsConfig):
         return idle
 
 
-class IQL(QLearning):
+class IQL(OffPolicy):
     Config = IQLConfig
+    source = Source.LOGS
     config: IQLConfig
     edges: Edges | None = None
 
@@ -67,15 +72,7 @@ class IQL(QLearning):
     def supports(cls, action_space: Space) -> bool:
         return isinstance(action_space, Discrete) or super().supports(action_space)
 
-    @classmethod
-    def defaults(cls, task: Task) -> dict[str, Any]:
-        own: dict[str, Any] = {"model.vf_share_layers": False}
-        if not has_distant_outcomes(task) and not task.given.get("model.lstm_use_prev_reward"):
-            own["edge_penalty"] = 2.0
-        return super().defaults(task) | defaults_for_logs(task) | own
-
     def fit(self, demos: Demos) -> None:
-        super().fit(demos)
         self.edges = Edges.of(sample(demos)) if self.config.edge_penalty else None
 
     @property

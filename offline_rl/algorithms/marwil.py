@@ -8,22 +8,23 @@ Unlike RLlib's, the weight is capped, and c starts at the first batch's value an
 """
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
-from offline_rl.algorithms.base import Objective, ParameterGroup, excluding
-from offline_rl.algorithms.bc import Cloning, CloningConfig
-from offline_rl.algorithms.config import Task
-from offline_rl.algorithms.families.policy_gradient import explained_variance
+from offline_rl.algorithms.base import Algorithm, Objective, ParameterGroup, excluding
+from offline_rl.algorithms.bc import CloningConfig
 from offline_rl.algorithms.losses import advantage_weights
+from offline_rl.algorithms.on_policy import explained_variance
 from offline_rl.algorithms.sources import RewardedLogsConfig
+from offline_rl.algorithms.task import Task
 from offline_rl.core.batch import Batch, take
 from offline_rl.core.options import Fraction
 from offline_rl.core.returns import discounted_sums
+from offline_rl.core.schedules import decayed
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.demos.gathering import Demos, unbroken
 from offline_rl.models.model import Model
@@ -31,6 +32,8 @@ from offline_rl.readers.demonstrations import sample
 
 
 class MARWILConfig(CloningConfig, RewardedLogsConfig):
+    defaults: ClassVar[dict[str, Any]] = {"final_lr_fraction": 0.1}
+
     gamma: Fraction = 0.99
     """Discount."""
     beta: NonNegativeFloat = 1.0
@@ -53,7 +56,7 @@ class MARWILConfig(CloningConfig, RewardedLogsConfig):
         return idle
 
 
-class MARWIL(Cloning):
+class MARWIL(Algorithm):
     Config = MARWILConfig
     config: MARWILConfig
     columns = ("obs", "actions", "rewards", "returns", "final_obs", "final_discounts")
@@ -66,14 +69,14 @@ class MARWIL(Cloning):
         self.register_buffer("sqd_adv_norm", torch.zeros(()))
         self.register_buffer("value_scale", torch.ones(()))
 
-    @classmethod
-    def defaults(cls, task: Task) -> dict[str, Any]:
-        return super().defaults(task) | {"final_lr_fraction": 0.1}
-
     def parameter_groups(self) -> dict[str, ParameterGroup]:
         value = self.model.value_parameters() if self.model.has_separate_value else []
         groups = {"policy": excluding(self.model.parameters(), value), "value": value}
         return {name: ParameterGroup(group, self.config.grad_clip) for name, group in groups.items() if group}
+
+    def learning_rates(self, steps: int, total_steps: int) -> dict[str, float]:
+        rate = decayed(self.config.lr, self.config.final_lr_fraction, steps, total_steps)
+        return {"policy": rate, "value": rate}
 
     def fit(self, demos: Demos) -> None:
         """V is learned in units of a typical return, as a network starts near 1."""

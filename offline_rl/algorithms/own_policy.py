@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import Field, PositiveInt
 
-from offline_rl.algorithms.base import Trainable
+from offline_rl.algorithms.base import Algorithm
 from offline_rl.algorithms.config import RunConfig
 from offline_rl.algorithms.sources import Source
 from offline_rl.core.options import dotted
@@ -19,11 +19,13 @@ class OwnPolicyConfig(RunConfig):
     policy_config: dict[str, Any] = Field(default={})
     """Keyword arguments for the policy's class."""
 
+    @classmethod
+    def inherited(cls, earlier: Mapping[str, Any]) -> dict[str, Any]:
+        return dotted({"policy_config": earlier["policy_config"]})
 
-class OwnPolicy(Trainable):
+
+class OwnPolicy(Algorithm):
+    """It stands for the class in a plan, and is never built."""
+
     Config = OwnPolicyConfig
     source = Source.OWN_POLICY
-
-    @classmethod
-    def inherited_options(cls, earlier: Mapping[str, Any]) -> dict[str, Any]:
-        return dotted({"policy_config": earlier["policy_config"]})

@@ -6,23 +6,28 @@ value loss = vf_loss_coeff * mean((V - target)^2)
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, model_validator
 from torch import Tensor
 
+from offline_rl.algorithms import recipes
 from offline_rl.algorithms.base import Objective
-from offline_rl.algorithms.config import Task
-from offline_rl.algorithms.families.policy_gradient import PolicyGradient, PolicyGradientConfig, explained_variance
-from offline_rl.algorithms.families.steering import decisions
 from offline_rl.algorithms.losses import clipped_surrogate, sampled_kl
-from offline_rl.algorithms.sources import RolloutsConfig, Source
+from offline_rl.algorithms.on_policy import OnPolicy, OnPolicyConfig, explained_variance
+from offline_rl.algorithms.sources import RolloutsConfig
+from offline_rl.algorithms.steering import decisions
+from offline_rl.algorithms.task import Task
 from offline_rl.core.batch import Batch
 from offline_rl.models.model import Model
 
 
-class PPOConfig(RolloutsConfig, PolicyGradientConfig):
+class PPOConfig(RolloutsConfig, OnPolicyConfig):
+    defaults: ClassVar[dict[str, Any]] = {"standardize_advantages": True}
+    recipes = recipes.PPO
+    learns_chunks = True
+
     clip_param: PositiveFloat = 0.2
     """How far the probability ratio may move from 1 and still earn a gradient."""
     vf_clip_param: NonNegativeFloat = 0.0
@@ -42,6 +47,13 @@ class PPOConfig(RolloutsConfig, PolicyGradientConfig):
             raise ValueError("a steered policy is frozen, so leave imitation.weight and imitation.clone_updates at 0")
         return self
 
+    @classmethod
+    def inherited(cls, earlier: Mapping[str, Any]) -> dict[str, Any]:
+        """A chunked policy has no likelihood to take a gradient of, so it is frozen and steered."""
+        options = super().inherited(earlier)
+        steered = {"model.chunks.steered": True, "model.random_shift": 0.0}
+        return options | steered if "model.chunks.length" in options else options
+
     def idle_options(self, task: Task) -> dict[str, str]:
         idle = super().idle_options(task)
         if not self.kl_coeff:
@@ -53,10 +65,8 @@ class PPOConfig(RolloutsConfig, PolicyGradientConfig):
         return idle
 
 
-class PPO(PolicyGradient):
+class PPO(OnPolicy):
     Config = PPOConfig
-    source = Source.ROLLOUTS
-    learns_chunks = True
     steering_metrics = ("kl",)
     config: PPOConfig
     kl_coeff: Tensor
@@ -64,21 +74,6 @@ class PPO(PolicyGradient):
     def __init__(self, config: PPOConfig, model: Model) -> None:
         super().__init__(config, model)
         self.register_buffer("kl_coeff", torch.tensor(config.kl_coeff))
-
-    @classmethod
-    def defaults(cls, task: Task) -> dict[str, Any]:
-        defaults = super().defaults(task) | {"standardize_advantages": True}
-        if executed := task.given.get("model.chunks.executed"):
-            defaults |= {"train_batch_size": 1024 * executed, "sgd_minibatch_size": 128 * executed, "lr": 1e-3}
-            defaults |= {"imitation.weight": 0.0, "imitation.exploration_std": 0.0}
-        return defaults
-
-    @classmethod
-    def inherited_options(cls, earlier: Mapping[str, Any]) -> dict[str, Any]:
-        """A chunked policy has no likelihood to take a gradient of, so it is frozen and steered."""
-        options = super().inherited_options(earlier)
-        steered = {"model.chunks.steered": True, "model.random_shift": 0.0}
-        return options | steered if "model.chunks.length" in options else options
 
     def postprocess(self, batch: Batch) -> Batch:
         if not self.config.model.chunks.steered:

@@ -11,28 +11,34 @@ Entropies are those of actions scaled to [-1, 1].
 
 import math
 from collections.abc import Collection
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
-import numpy as np
 import torch
-from gymnasium.spaces import Box, Space
+from gymnasium.spaces import Space
 from pydantic import PositiveFloat, model_validator
 from torch import Tensor, nn
 
+from offline_rl.algorithms import recipes
 from offline_rl.algorithms.base import Objective, ParameterGroup
-from offline_rl.algorithms.config import Task
-from offline_rl.algorithms.families.off_policy import OffPolicy, OffPolicyConfig, action_spread
-from offline_rl.algorithms.families.q_learning import at_successors, successors, value_metrics
 from offline_rl.algorithms.losses import summed_discounts, td_loss
+from offline_rl.algorithms.off_policy import OffPolicy, OffPolicyConfig, at_successors, successors, value_metrics
+from offline_rl.algorithms.task import Task
 from offline_rl.core import spaces
 from offline_rl.core.batch import Batch
 from offline_rl.models.distributions import Distribution
 from offline_rl.models.model import Model
 
-_EXPLORATION = 0.2  # of the demonstrated actions' spread
-
 
 class SACConfig(OffPolicyConfig):
+    defaults: ClassVar[dict[str, Any]] = {
+        "model.action_distribution": "squashed",
+        "model.free_log_std": False,
+        "n_step": 3,
+        "tau": 0.01,
+    }
+    fitted = recipes.SAC_FITTED
+    recipes = recipes.SAC
+
     initial_alpha: PositiveFloat = 0.2
     """The entropy's weight at the start."""
     entropy_lr: PositiveFloat = 3e-3
@@ -41,8 +47,8 @@ class SACConfig(OffPolicyConfig):
     """The entropy toward which that weight steers, for actions scaled to [-1, 1]. By default -1 for each."""
     backup_entropy: bool = True
     """Count future entropy as reward. Beside sparse rewards it would outweigh them."""
-    n_step_entropy: bool = False
-    """Count it for each of the `n_step` steps of a target, and not for the last alone. On in new runs."""
+    n_step_entropy: bool = True
+    """Count it for each of the `n_step` steps of a target, and not for the last alone."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -62,7 +68,6 @@ class SACConfig(OffPolicyConfig):
 class SAC(OffPolicy):
     Config = SACConfig
     config: SACConfig
-    reach = 2.0  # slopes at sampled actions are steeper than at the mode, so the same radius would move it less
 
     def __init__(self, config: SACConfig, model: Model) -> None:
         super().__init__(config, model)
@@ -71,24 +76,6 @@ class SAC(OffPolicy):
     @classmethod
     def supports(cls, action_space: Space) -> bool:
         return super().supports(action_space) and not isinstance(action_space, spaces.Simplex)
-
-    @classmethod
-    def defaults(cls, task: Task) -> dict[str, Any]:
-        space = task.action_space
-        assert isinstance(space, Box)
-        has_bounds = bool(((space.high > space.low) & (space.high.astype(float) - space.low < 1e9)).all())
-        squashes = has_bounds and task.given.get("model.squash_actions", True)  # a policy from another run may not
-        defaults = super().defaults(task) | {"model.action_distribution": "squashed" if squashes else "gaussian"}
-        defaults |= {"model.free_log_std": task.starts_skilled, "target_entropy": -float(space.shape[0])}
-        defaults |= {"n_step": 3, "tau": 0.01, "n_step_entropy": True}
-        if task.starts_skilled:
-            defaults |= cls.skilled_recipe(task) | {"policy_delay": 2}
-            if task.given.get("trust_radius", defaults.get("trust_radius")):
-                deviations = _EXPLORATION * np.array(action_spread(task))
-                defaults["target_entropy"] = round(float(np.log(deviations * (2 * np.pi * np.e) ** 0.5).sum()), 2)
-                defaults |= {"backup_entropy": False, "initial_alpha": 0.01, "imitation.exploration_std": _EXPLORATION}
-                defaults["gamma"] = 0.995  # a skilled policy fails late, and has to see that coming
-        return defaults | ({"backup_entropy": False} if task.given.get("trust_radius") else {})
 
     def parameter_groups(self) -> dict[str, ParameterGroup]:
         return super().parameter_groups() | {"temperature": ParameterGroup([self.log_alpha])}
@@ -112,7 +99,7 @@ class SAC(OffPolicy):
             if self.anchor is None:
                 improving = -batch.mean(values) + self.overshoot(batch, distribution.mode())
             else:
-                improving, metrics["anchor_distance"] = self.anchored_loss(batch, values, actions, distribution.mode())
+                improving, metrics["anchor_distance"] = self.anchor.loss(batch, values, actions, distribution.mode())
             entropy = -batch.mean(log_probs)
             losses["policy"] = improving - alpha * entropy
             losses["temperature"] = self.log_alpha * (entropy.detach() - self.config.target_entropy)

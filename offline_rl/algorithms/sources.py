@@ -1,10 +1,14 @@
 """Where an algorithm's batches can come from, and the options that each source brings."""
 
 import enum
+from collections.abc import Mapping
+from typing import Any
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from offline_rl.algorithms.config import AlgorithmConfig, OnlineConfig, RewardConfig, Task
+from offline_rl.algorithms import recipes
+from offline_rl.algorithms.config import AlgorithmConfig, OnlineConfig, RewardConfig, RunConfig
+from offline_rl.algorithms.task import Task
 from offline_rl.core.options import Fraction, Options
 
 
@@ -21,6 +25,12 @@ class Source(enum.Enum):
     """Rollouts for a user's policy, which makes its own updates."""
 
     @property
+    def config(self) -> type[RunConfig]:
+        """The options that its loop reads."""
+        configs = {"LOGS": LogsConfig, "ROLLOUTS": RolloutsConfig, "FRAGMENTS": FragmentsConfig, "REPLAY": ReplayConfig}
+        return configs.get(self.name, RunConfig)
+
+    @property
     def is_online(self) -> bool:
         return self is not Source.LOGS
 
@@ -34,6 +44,13 @@ class Source(enum.Enum):
         return self not in (Source.FRAGMENTS, Source.OWN_POLICY)
 
 
+class LogsConfig(AlgorithmConfig):
+    fitted = recipes.LOGS_FITTED
+
+    train_batch_size: PositiveInt = 256
+    """Steps per update."""
+
+
 class LabellingConfig(RewardConfig):
     """The options under `imitation.`: how an offline learner makes a reward for its logs."""
 
@@ -41,7 +58,7 @@ class LabellingConfig(RewardConfig):
     """The path of a few good episodes, whose states the reward is for being near."""
 
 
-class RewardedLogsConfig(AlgorithmConfig):
+class RewardedLogsConfig(LogsConfig):
     imitation: LabellingConfig = LabellingConfig()
 
     def idle_options(self, task: Task) -> dict[str, str]:
@@ -49,6 +66,8 @@ class RewardedLogsConfig(AlgorithmConfig):
 
 
 class RolloutsConfig(OnlineConfig):
+    fitted = recipes.ROLLOUTS_FITTED
+
     train_batch_size: PositiveInt = 2048
     """Steps collected between rounds of updates, over all environments and workers."""
     sgd_minibatch_size: PositiveInt = 256
@@ -83,17 +102,26 @@ class BufferConfig(Options):
 
 
 class ReplayConfig(OnlineConfig):
+    fitted = recipes.REPLAY_FITTED
+
+    train_batch_size: PositiveInt = 256
+    """Steps per update."""
     demo_fraction: float = Field(default=0.0, ge=0, lt=1)
     """Share of each batch drawn from the demonstrations, which are never evicted."""
-    normalize_rewards: bool = False
-    """Let the scale of rewards follow those collected, starting at `reward_scale`. On, unless you set that."""
+    normalize_rewards: bool = True
+    """Let the scale of rewards follow those collected, starting at `reward_scale`. Setting that turns this off."""
     updates_per_step: PositiveFloat = 1.0
     """Updates per step in the environment."""
-    rollout_fragment_length: PositiveInt = 1
+    rollout_fragment_length: PositiveInt = 8
     """Steps in each environment between rounds of updates."""
     num_steps_sampled_before_learning_starts: NonNegativeInt = 1000
     """Steps collected before the first update."""
     replay_buffer_config: BufferConfig = BufferConfig()
+
+    @classmethod
+    def inherited(cls, earlier: Mapping[str, Any]) -> dict[str, Any]:
+        follows_rewards = "reward_scale" in earlier and earlier.get("normalize_rewards")
+        return super().inherited(earlier) | ({"normalize_rewards": True} if follows_rewards else {})
 
     def idle_options(self, task: Task) -> dict[str, str]:
         idle = super().idle_options(task)

@@ -7,9 +7,8 @@ policy loss = -mean(Q_1(s, pi(s)))
 
 import functools
 from collections.abc import Collection
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
-import numpy as np
 import torch
 from gymnasium.spaces import Box
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
@@ -18,18 +17,20 @@ from torch.nn import functional
 
 from offline_rl.acting.exploration import ExplorationConfig, NoisyPolicy
 from offline_rl.acting.model_policy import ModelPolicy
+from offline_rl.algorithms import recipes
 from offline_rl.algorithms.base import Objective, excluding
-from offline_rl.algorithms.config import Task
-from offline_rl.algorithms.families.off_policy import OffPolicy, OffPolicyConfig, has_random_teacher
-from offline_rl.algorithms.families.q_learning import QLearning, QLearningConfig, successors, value_metrics
 from offline_rl.algorithms.losses import l2_penalty, smoothing_noise, td_loss
+from offline_rl.algorithms.off_policy import CriticConfig, OffPolicy, OffPolicyConfig, successors, value_metrics
+from offline_rl.algorithms.task import Task
 from offline_rl.core import spaces
 from offline_rl.core.batch import Batch, Tree, as_column
 from offline_rl.models.model import Model
 from offline_rl.readers.tensors import to_tensors
 
 
-class SmoothingConfig(QLearningConfig):
+class SmoothingConfig(CriticConfig):
+    defaults: ClassVar[dict[str, Any]] = {"model.action_distribution": "deterministic", "policy_delay": 2}
+
     smooth_target_policy: bool = True
     """Add noise to the target's action."""
     target_noise: NonNegativeFloat = 0.2
@@ -46,6 +47,10 @@ class SmoothingConfig(QLearningConfig):
 
 
 class TD3Config(OffPolicyConfig, SmoothingConfig):
+    defaults: ClassVar[dict[str, Any]] = {"n_step": 3}
+    fitted = recipes.TD3_FITTED
+    recipes = recipes.TD3
+
     actor_hiddens: list[PositiveInt] = Field(default=[])
     """The actor's layers. They replace the default encoder, or follow one that is asked for."""
     use_state_preprocessor: bool = False
@@ -81,24 +86,12 @@ class TD3Config(OffPolicyConfig, SmoothingConfig):
 class TD3(OffPolicy):
     Config = TD3Config
     config: TD3Config
+    noise_shares: Tensor
 
     def __init__(self, config: TD3Config, model: Model) -> None:
         super().__init__(config, model, config.use_state_preprocessor)
-
-    @classmethod
-    def defaults(cls, task: Task) -> dict[str, Any]:
-        defaults = super().defaults(task) | _actor_layers(task) | {"policy_delay": 2, "n_step": 3}
-        defaults["exploration_config.random_timesteps"] = 0 if task.starts_skilled else cls.warm_up(task)
-        if task.starts_skilled:
-            defaults |= cls.skilled_recipe(task) | {"normalize_q": True}
-        if "action_spread" in defaults:
-            noise = round(0.2 * float(np.mean(defaults["action_spread"])), 3)
-            defaults |= {"exploration_config.stddev": noise, "exploration_config.ou_base_scale": noise}
-            defaults |= {"target_noise": noise, "target_noise_clip": 2.5 * noise}
-        if task.demos is not None:  # a lasting weight would hold the actor at the mean of random actions
-            fades = [max(task.steps // 4, 1), 0.0] if has_random_teacher(task) else [task.steps, 0.05]
-            defaults["imitation.weight"] = [[0, 0.2], fades]
-        return defaults
+        spread = torch.tensor(config.action_spread or [1.0])
+        self.register_buffer("noise_shares", spread / spread.mean(), persistent=False)
 
     @classmethod
     def explorer(cls, config: TD3Config, model: Model, seed: int) -> NoisyPolicy:
@@ -120,7 +113,7 @@ class TD3(OffPolicy):
                 losses["policy"] = greedy_loss(self, batch, features, actions, config.normalize_q)
             else:
                 value = self.followed_value(features, actions)
-                losses["policy"], metrics["anchor_distance"] = self.anchored_loss(batch, value, actions, actions)
+                losses["policy"], metrics["anchor_distance"] = self.anchor.loss(batch, value, actions, actions)
         if config.l2_reg:
             losses = {name: loss + config.l2_reg * l2_penalty(self._weights[name]) for name, loss in losses.items()}
 
@@ -132,12 +125,8 @@ class TD3(OffPolicy):
     @torch.no_grad()
     def _target(self, batch: Batch) -> Tensor:
         following = successors(batch)
-        return self.bootstrapped(
-            batch,
-            self.target_values(
-                following, target_actions(self, following, self.config, self.spread / self.spread.mean())
-            ),
-        )
+        actions = target_actions(self, following, self.config, self.noise_shares)
+        return self.bootstrapped(batch, self.target_values(following, actions))
 
     @functools.cached_property
     def _weights(self) -> dict[str, list[Tensor]]:
@@ -146,10 +135,6 @@ class TD3(OffPolicy):
         return {name: [*excluding(group.parameters, biases)] for name, group in self.parameter_groups().items()}
 
     @torch.no_grad()
-    def td_errors(self, batch: Batch) -> Tensor:
-        q = self.critic(self.critic.features(batch), batch["actions"], first_only=True)[0]
-        return batch.masked(q - self._target(batch))
-
     def compute_td_error(
         self, obs: Tree, actions: Any, rewards: Any, new_obs: Tree, terminateds: Any, weights: Any = None
     ) -> Tensor:
@@ -157,11 +142,11 @@ class TD3(OffPolicy):
         columns = Batch(obs=obs, actions=actions, rewards=rewards, new_obs=new_obs, terminateds=terminateds)
         batch = to_tensors(Batch(as_column(columns)), self.model.device)
         batch["discounts"] = self.config.gamma**self.config.n_step * (1 - batch["terminateds"].float())
-        return self.td_errors(batch)
+        return self.critic.of_batch(batch)[0] - self._target(batch)
 
 
 def target_actions(
-    networks: QLearning, following: Batch, config: SmoothingConfig, shares: Tensor | float = 1.0
+    networks: OffPolicy, following: Batch, config: SmoothingConfig, shares: Tensor | float = 1.0
 ) -> Tensor:
     actions, scale = networks.target_model.distribution(following).mode(), networks.critic.scale
     if config.smooth_target_policy:
@@ -172,20 +157,8 @@ def target_actions(
     return functional.normalize(actions, p=1, dim=-1) if is_simplex else actions
 
 
-def greedy_loss(networks: QLearning, batch: Batch, features: Tensor, actions: Tensor, normalize: bool) -> Tensor:
+def greedy_loss(networks: OffPolicy, batch: Batch, features: Tensor, actions: Tensor, normalize: bool) -> Tensor:
     """`-mean(Q_1(s, a))` for the actor's actions; with `normalize`, divided by the mean of |Q|."""
     q = networks.followed_value(features, actions)
     loss = -batch.mean(q) / batch.mean(q.detach().abs()).clamp(min=1e-6) if normalize else -batch.mean(q)
     return loss + networks.overshoot(batch, actions)
-
-
-def _actor_layers(task: Task) -> dict[str, Any]:
-    given = task.given
-    head = given.get("actor_hiddens", given.get("model.post_fcnet_hiddens", []))
-    encoder = [] if head and not given.get("use_state_preprocessor") else [128, 128]
-    return {
-        "actor_hiddens": head,
-        "model.post_fcnet_hiddens": head,
-        "model.fcnet_hiddens": [64] if given.get("model.use_lstm") else encoder,
-        "model.action_distribution": "deterministic",
-    }

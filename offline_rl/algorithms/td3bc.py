@@ -5,45 +5,37 @@ policy loss = -alpha * mean(Q_1(s, pi(s))) / mean(|Q_1|) + mean((pi(s) - a)^2)
 """
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 
+from offline_rl.algorithms import recipes
 from offline_rl.algorithms.base import Objective
-from offline_rl.algorithms.config import Task
-from offline_rl.algorithms.edges import has_distant_outcomes
-from offline_rl.algorithms.families.q_learning import QLearning, at_successors, defaults_for_logs, successors
 from offline_rl.algorithms.losses import action_distance
-from offline_rl.algorithms.sources import RewardedLogsConfig
+from offline_rl.algorithms.off_policy import OfflineCriticConfig, OffPolicy, at_successors, successors
+from offline_rl.algorithms.sources import Source
 from offline_rl.algorithms.td3 import SmoothingConfig, greedy_loss, target_actions
 from offline_rl.core.batch import Batch
 from offline_rl.data.dataset import Dataset
 
 
-class TD3BCConfig(SmoothingConfig, RewardedLogsConfig):
+class TD3BCConfig(SmoothingConfig, OfflineCriticConfig):
+    defaults: ClassVar[dict[str, Any]] = {"critic_layer_norm": True}
+    recipes = recipes.TD3BC
+
     alpha: PositiveFloat = 10.0
     """Weight of the value against the cloning error."""
     critic_penalty: NonNegativeFloat = 0.0
     """Weight, in the target, of the squared distance from the logged next action."""
 
 
-class TD3BC(QLearning):
+class TD3BC(OffPolicy):
     Config = TD3BCConfig
+    source = Source.LOGS
     config: TD3BCConfig
-    columns = (*QLearning.columns, "next_actions", "has_next_action")
-
-    @classmethod
-    def defaults(cls, task: Task) -> dict[str, Any]:
-        own: dict[str, Any] = {
-            "model.action_distribution": "deterministic",
-            "policy_delay": 2,
-            "critic_layer_norm": True,
-        }
-        if not has_distant_outcomes(task):  # a window would only blur what one action does with those after it
-            own["n_step"] = 1
-        return super().defaults(task) | defaults_for_logs(task) | own
+    columns = (*OffPolicy.columns, "next_actions", "has_next_action")
 
     def prepare(self, episodes: Dataset) -> Dataset:
         """Add the action that was logged where each step's n-step window ends, if the episode goes on that far."""

@@ -1,15 +1,16 @@
 """Typed, frozen option sets, built from dotted keys."""
 
 import difflib
+import inspect
 import io
 import json
 import re
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from offline_rl.core.errors import OfflineRLError, plainly_spelt, suggestion
 
@@ -50,6 +51,18 @@ class Options(BaseModel):
     model_config = ConfigDict(
         frozen=True, strict=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
     )
+    defaults: ClassVar[dict[str, Any]] = {}
+    """Where this class has other defaults than its parents and its tables, by dotted key."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_defaults(cls, values: Any) -> Any:
+        defaults: dict[str, Any] = {}
+        for parent in reversed(cls.__mro__):  # a field that is declared anew brings its own default
+            declared = inspect.get_annotations(parent)
+            defaults = {key: x for key, x in defaults.items() if key.partition(".")[0] not in declared}
+            defaults |= dotted(vars(parent).get("defaults", {}))
+        return _nested(defaults | dotted(values)) if defaults and isinstance(values, dict) else values
 
     @classmethod
     def dotted_keys(cls, prefix: str = "") -> Iterator[str]:
@@ -75,17 +88,8 @@ class Options(BaseModel):
         """The options that result when each layer of dotted or nested keys overrides those before it."""
         values = {key: value for layer in layers for key, value in dotted(layer).items()}
         cls.check_keys(values)
-        nested: dict[str, Any] = {}
-        for key, value in values.items():
-            *tables, last = key.split(".")
-            table = nested
-            for name in tables:
-                if not isinstance(table.get(name), dict):
-                    table[name] = {}
-                table = table[name]
-            table[last] = value
         try:
-            return cls.model_validate(nested)
+            return cls.model_validate(_nested(values))
         except ValidationError as error:
             problem = error.errors()[0]
             reason = problem["msg"].removeprefix("Value error, ")
@@ -125,6 +129,19 @@ def dotted(options: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         else:
             flat[prefix + key] = _as_lists(value)
     return flat
+
+
+def _nested(values: Mapping[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in values.items():
+        *tables, last = key.split(".")
+        table = nested
+        for name in tables:
+            if not isinstance(table.get(name), dict):
+                table[name] = {}
+            table = table[name]
+        table[last] = value
+    return nested
 
 
 def _as_lists(value: Any) -> Any:

@@ -58,7 +58,7 @@ class Learner:
             raise OfflineRLError(f"custom_optimizers cannot use the name '{taken[0]}'. Choose another.")
         self.optimizers: dict[str, Optimizer] = {**self.adams, **custom}
 
-        self.imitation = None if demos is None else algorithm.imitation()
+        self.imitation = None if demos is None else algorithm.config.imitation_term
         if self.imitation and demos is not None:
             self.reader = model.make_reader(demos, self.imitation.batch_size, seed)
         self._imitates = False

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from offline_rl.algorithms.base import Algorithm, Objective
+from offline_rl.algorithms.on_policy import OnPolicy
 from offline_rl.core.batch import Batch, Tree
 from offline_rl.core.errors import warn
 from offline_rl.learning import hook_checks
@@ -55,7 +56,8 @@ class Step:
 
     def compute(self, inputs: Tree, frozen: Frozen, measured: bool) -> dict[str, Any]:
         algorithm = self.algorithm
-        batch, demos = algorithm.augmented(inputs[0]), algorithm.model.augmented(inputs[1])
+        batch = inputs[0] if isinstance(algorithm, OnPolicy) else algorithm.model.augmented(inputs[0])
+        demos = algorithm.model.augmented(inputs[1])
         with self._training():
             own, metrics, td_errors = self._own_losses((batch, demos), frozen, measured)
             losses, of_hook = self._hooked(own, batch) if self._has_hooks else (own, {})
@@ -80,12 +82,13 @@ class Step:
                 term = imitation_loss(algorithm.model, demos, self.imitation.fixed_spread)
                 losses, more = with_imitation(losses, term, self.imitation_weight)
                 metrics = metrics | {f"model/{name}": value for name, value in more.items()}
-        kept = {name: x for name, x in metrics.items() if measured or name in algorithm.steering_metrics}
+        kept = {name: x for name, x in metrics.items() if measured or name in getattr(algorithm, "steering_metrics", ())}
         return Objective(losses, _detached(kept), td_errors)
 
     def _scale(self, batch: Batch, demos: Batch) -> Tensor | float | None:
         """Terms are added to means over steps, so that their weights mean the same in every algorithm."""
-        return self.algorithm.loss_scale(batch) if demos or self._has_hooks else None
+        algorithm = self.algorithm
+        return algorithm.loss_scale(batch) if isinstance(algorithm, OnPolicy) and (demos or self._has_hooks) else None
 
     def _hooked(self, own: Losses, batch: Batch) -> tuple[Losses, dict[str, Any]]:
         model = self.algorithm.model

@@ -33,7 +33,7 @@ class ChunksConfig(Options):
 
 
 class ModelConfig(Options):
-    """The options under `model.`. A run that is older than an option gets the default that stands here."""
+    """The options under `model.`."""
 
     obs_keys: list[str] = Field(default=[])
     """The entries of a Dict observation to use, a nested one as `a.b`; empty uses all. An action mask is kept."""
@@ -72,10 +72,10 @@ class ModelConfig(Options):
     """Let networks read and write bounded actions in [-1, 1]. Batches hold environment units either way."""
     normalize_observations: bool = True
     """Standardise vectors: by the demonstrations if there are any, otherwise by running statistics."""
-    wrap_angles: bool = False
-    """Find the inputs and actions that wrap around in the demonstrations, and learn them as angles. On in new runs."""
-    remove_spikes: bool = False
-    """Leave out single demonstrated values that lie far from the steps before and after. On in new runs."""
+    wrap_angles: bool = True
+    """Find the inputs and actions that wrap around in the demonstrations, and learn them as angles."""
+    remove_spikes: bool = True
+    """Leave out single demonstrated values that lie far from the steps before and after."""
     action_mask_key: str = "action_mask"
     """The entry of a Dict observation that marks legal discrete actions with 1."""
 

@@ -9,6 +9,20 @@ from offline_rl.data.loading import Sources, Stream, listed, options_of
 FORMAT_VERSION = 3
 
 
+def upgraded_options(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A run that is older than an option acted as if it had these values, which are not the defaults."""
+    options = dict(stored)
+    if "model" in options:
+        options["model"] = {"wrap_angles": False, "remove_spikes": False} | options["model"]
+    if "critic_hiddens" in options:
+        options.setdefault("reward_scale", 1.0)
+    if "replay_buffer_config" in options:
+        options.setdefault("normalize_rewards", False)
+    if "backup_entropy" in options:
+        options.setdefault("n_step_entropy", False)
+    return options
+
+
 def ranks_by_success(settings: Mapping[str, Any]) -> bool:
     """Version 1 chose its best checkpoint by the return alone."""
     return settings["format_version"] > 1
@@ -36,8 +50,8 @@ def _as_is(source: Any) -> Dataset | Stream:
 
 
 def resumed_settings(saved: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
-    """A run keeps its version, and one that never said how it read its demonstrations keeps both ways open."""
-    kept = {name: x for name, x in settings.items() if name != "demos_reading" or name in saved}
+    """A run keeps its version, and gains no claim about the recipe or the reading that it started with."""
+    kept = {name: x for name, x in settings.items() if name not in ("demos_reading", "recipe") or name in saved}
     return kept | {"format_version": saved["format_version"]}
 
 

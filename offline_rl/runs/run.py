@@ -46,7 +46,7 @@ class Run:
                 raise OfflineRLError(f"{self.path} holds one run per seed. Give one of them, such as {member}.")
             problem = "has no config.toml of a run" if self.path.exists() else "does not exist"
             raise OfflineRLError(f"{self.path} {problem}. Give the folder that `train --out` made.")
-        self.options = private.with_paths(read_toml(self.path / "config.toml"))
+        self.options = migrations.upgraded_options(private.with_paths(read_toml(self.path / "config.toml")))
         self.settings: dict[str, Any] = self.options.pop("run")
         if (version := self.settings.get("format_version")) not in range(1, migrations.FORMAT_VERSION + 1):
             raise OfflineRLError(f"{self.path} has format version {version}. Upgrade offline-rl to open it.")
@@ -85,7 +85,7 @@ class Run:
 
     @property
     def has_custom_policy(self) -> bool:
-        return ":" in self.settings["algorithm"]
+        return "model" not in self.options
 
     def check_trust(self, names: Iterable[trust.Named] | None = None, named_by_user: Collection[Any] = ()) -> None:
         """To be called before importing these `names` from its config, by default all."""

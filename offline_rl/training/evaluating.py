@@ -76,7 +76,7 @@ class Evaluator:
             return played[-1]
 
         if loop.remaining <= 0:
-            loop.settle(evaluate)
+            loop.finish(evaluate)
         result = evaluate(add_imitation_reward).as_dict()
         names = ("return_mean", "return_std", "length_mean", "success_rate")
         row = {f"evaluation/{name}": result[name] for name in names if result[name] is not None}

@@ -1,18 +1,19 @@
-"""Settling everything that a run needs, so that a mistake is found before any training starts."""
+"""Working out everything that a run needs, so that a mistake is found before any training starts."""
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from gymnasium.spaces import Dict, Space
 
-from offline_rl.algorithms import ALGORITHMS, trainable_named
-from offline_rl.algorithms.base import Trainable
-from offline_rl.algorithms.config import AlgorithmConfig, OnlineConfig, RunConfig, Task
+from offline_rl.algorithms import ALGORITHMS, recipes, trainable_named
+from offline_rl.algorithms.base import Algorithm
+from offline_rl.algorithms.config import AlgorithmConfig, OnlineConfig, RunConfig
 from offline_rl.algorithms.sources import Source
+from offline_rl.algorithms.task import Task
 from offline_rl.core import spaces
 from offline_rl.core.batch import named_leaves
 from offline_rl.core.environments import Environment, env_spaces
@@ -34,15 +35,16 @@ from offline_rl.training.transfer import inherited_options
 from offline_rl.workers.pool import worker_count
 
 _OF_SEEING = ("obs_keys", "action_mask_key", "remove_spikes")
-_OF_NEW_RUNS = {"model.wrap_angles": True, "model.remove_spikes": True}
+Explained = dict[str, tuple[Any, str]]
+"""By dotted key: an option's value, and the reason for it."""
 
 
 @dataclass(frozen=True)
 class Plan:
     algorithm: str
-    """A built-in algorithm, or the `module:name` of a policy class."""
+    """A registered algorithm, or the `module:name` of an algorithm or a policy class."""
     kind: Any
-    """Its `Algorithm` or `Trainable` class."""
+    """Its `Algorithm` class."""
     env: Environment | None
     task: Task
     demos: Demonstrations | None
@@ -58,6 +60,14 @@ class Plan:
     resumed_at: int | None = None
     """The step from which a stopped run goes on."""
     names: Names = dataclasses.field(default_factory=Names)
+    recipe: str = "none"
+    reasons: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """For each option that the recipe sets, or that differs from its config's default."""
+
+    def explanation(self) -> dict[str, Any]:
+        values = dotted(self.config.as_dict())
+        options = {key: {"value": values[key], "reason": reason} for key, reason in self.reasons.items()}
+        return {"recipe": self.recipe, "options": options}
 
     @property
     def acting_seed(self) -> int:
@@ -87,76 +97,148 @@ class Plan:
 
 
 def make_plan(request: Request, replicas: Replicas = ALONE) -> Plan:
-    name, init, given = request.algorithm, request.init, request.options
+    name, init = request.algorithm, request.init
     kind = trainable_named(name)
-    _check_request(request, kind.source, replicas)
+    _check_request(request, kind, replicas)
     workers = worker_count(request.workers, request.ray, default=kind.source.usual_workers)
-    kind.Config.check_keys(given)
-    settled = (inherited_options(kind, init) if init else {}) | dict(given)
-    usual = _OF_NEW_RUNS if issubclass(kind.Config, AlgorithmConfig) else {}
-    chosen = usual | settled
-    seeing = ModelConfig.build({key: chosen[f"model.{key}"] for key in _OF_SEEING if f"model.{key}" in chosen})
-    env = None if request.env is None else Environment(request.env, request.env_args or {}, seeing.kept_keys)
 
+    given = _because(inherited_options(kind, init) if init else {}, "The run of --init has it.")
+    given |= _because(request.options, "You set it.")
+    inputs = _read_inputs(request, kind, _values(given))
+    inputs, reward, ending = _with_own_reward(inputs, kind.source, _values(given))
+    data, verdicts = _worth_learning(inputs, request, kind, _values(given))
+    given |= ending | verdicts
+
+    has_gpu = hardware.may_use_gpu(request.device)
+    task = Task(*inputs.spaces, request.steps, data, init is not None, workers, _values(given), has_gpu, request.recipe)
+    recipe = recipes.choose(kind.Config.recipes, task)
+    defaults = _intervals(request, kind.source) | _explained_defaults(kind, task)
+    config = kind.Config.build(_values(defaults), _values(given))
+
+    _check_config(request, kind, config, task, reward)
+    _warn_of_idle_options(config, task, request.options, dotted(kind.Config().as_dict()) | _values(defaults))
+    return Plan(
+        algorithm=name,
+        kind=kind,
+        env=inputs.env,
+        task=task,
+        demos=inputs.demos,
+        config=config,
+        seed=request.seed or 0,
+        device=hardware.choose_device(request.device, config, task, replicas),
+        init=init,
+        compile=request.compile,
+        ray=request.ray,
+        replicas=replicas,
+        reward=reward,
+        names=inputs.names if data is None else data.names,
+        recipe=recipe.name,
+        reasons=_reasons(config, defaults, given),
+    )
+
+
+class _Inputs(NamedTuple):
+    env: Environment | None
+    spaces: tuple[Space, Space]
+    names: Names
+    demos: Demonstrations | None
+    data: Demos | None
+    """What of the demonstrations can be learned from."""
+    read: Callable[..., Demonstrations]
+    """Reads further files in the same way."""
+
+
+def _read_inputs(request: Request, kind: type[Algorithm], given: Mapping[str, Any]) -> _Inputs:
+    """The spaces are the environment's, or else those of the run to start from, or else the data's."""
+    name, init, is_online = request.algorithm, request.init, kind.source.is_online
+    seeing = ModelConfig.build({key: given[f"model.{key}"] for key in _OF_SEEING if f"model.{key}" in given})
+    env = None if request.env is None else Environment(request.env, request.env_args or {}, seeing.kept_keys)
     both = env_spaces(env) if env is not None else (init.spaces if init else request.spaces)
     if both:
-        _check_obs_keys(seeing.obs_keys, both[0])
-        _check_support(name, kind, both[1])
+        _check_spaces(name, kind, seeing, both)
     if init and both:
         spaces.check_fit(f"The run {init.path}", init.spaces, both)
     names = request.names or (init.names if init else Names())
-    makes_reward = settled.get("imitation.reward") == "nearest"
-    read = functools.partial(Demonstrations.read, env=env if request.reads_for_env else None, obs_keys=seeing.kept_keys)
-    needs_actions = not (makes_reward and kind.source.is_online)
-    needs_rewards = not kind.source.is_online and "rewards" in kind.columns and not makes_reward
-    read = functools.partial(read, removes_spikes=seeing.remove_spikes, checks_units=request.spaces is None)
-    needs = {"needs_actions": needs_actions, "needs_rewards": needs_rewards}
-    demos = None if request.demos is None else read(request.demos, both=both, names=names, **needs)
-    data = demos.data if demos else None
-    if both is None:
-        assert data is not None
-        both = data.observation_space, data.action_space
-        _check_obs_keys(seeing.obs_keys, both[0])
-        _check_support(name, kind, both[1], spaces.is_categorical(both[1]))
-
-    reward = None
-    if makes_reward:
-        examples = rewards.examples_for(demos, settled, kind.source.is_online, functools.partial(read, both=both))
-        assert demos
-        if examples is not demos:
-            demos = dataclasses.replace(demos, digest=demos.digest + examples.digest)
-        others = env if env and kind.source.is_online else demos.data
-        reward, settled["imitation.ending"] = rewards.nearest(examples.data, settled.get("imitation.ending"), others)
-        data = None if NO_ACTIONS in demos.data else rewards.relabelled(demos.data, reward)
-
-    if env and data is not None and issubclass(kind.Config, OnlineConfig):
-        data, verdicts = teacher.judged(data, env, kind.source, request.steps, settled)
-        settled |= verdicts
-
-    task = Task(*both, request.steps, data, init is not None, workers, settled, hardware.may_use_gpu(request.device))
-    defaults = _intervals(request, kind.source) | usual | kind.defaults(task)
-    config = kind.Config.build(defaults, settled)
-    if config.evaluation_interval and env is None:
-        raise OfflineRLError("evaluation_interval needs an environment. Name one with --env, or set it to 0.")
-    if config.select_by == "fqe" and (kind.source.is_online or data is None or "rewards" not in data):
-        lack = f"{name} learns in an environment, which judges it" if kind.source.is_online else "these have no rewards"
-        raise OfflineRLError(f"select_by=fqe judges an offline learner by its logs, and {lack}. Leave it out.")
-    if isinstance(config, AlgorithmConfig):
-        _check_model(name, kind, config.model, task, request.spaces is None and init is None)
-        if reward and config.model.lstm_use_prev_reward:
-            raise OfflineRLError("model.lstm_use_prev_reward would show the environment's reward. Turn it off.")
-    if data is not None:
-        _check_demos(request, kind, config, data)
-    _warn_of_idle_options(config, task, given, dotted(kind.Config().as_dict()) | defaults)
-    device = hardware.choose_device(request.device, config, task, replicas)
-    plan = Plan(
-        name, kind, env, task, demos, config, request.seed or 0, device, init, request.compile, request.ray, replicas
+    read = functools.partial(
+        Demonstrations.read,
+        env=env if request.reads_for_env else None,
+        obs_keys=seeing.kept_keys,
+        removes_spikes=seeing.remove_spikes and kind.source is not Source.OWN_POLICY,
+        checks_units=request.spaces is None,
     )
-    return dataclasses.replace(plan, reward=reward, names=names if data is None else data.names)
+    makes_reward = given.get("imitation.reward") == "nearest"
+    needs = {
+        "needs_actions": not (makes_reward and is_online),
+        "needs_rewards": not is_online and "rewards" in kind.columns and not makes_reward,
+    }
+    demos = None if request.demos is None else read(request.demos, both=both, names=names, **needs)
+    if both is None:
+        assert demos
+        both = demos.data.observation_space, demos.data.action_space
+        _check_spaces(name, kind, seeing, both, is_read_as_choices=spaces.is_categorical(both[1]))
+    return _Inputs(env, both, names, demos, demos.data if demos else None, functools.partial(read, both=both))
 
 
-def _check_request(request: Request, source: Source, replicas: Replicas) -> None:
-    name, init = request.algorithm, request.init
+def _with_own_reward(
+    inputs: _Inputs, source: Source, given: Mapping[str, Any]
+) -> tuple[_Inputs, NearestReward | None, Explained]:
+    """With `imitation.reward=nearest`: relabelled data, that reward, and what it takes an ending for."""
+    if given.get("imitation.reward") != "nearest":
+        return inputs, None, {}
+    demos = inputs.demos
+    examples = rewards.examples_for(demos, given, source.is_online, inputs.read)
+    assert demos
+    if examples is not demos:
+        demos = dataclasses.replace(demos, digest=demos.digest + examples.digest)
+    others = inputs.env if inputs.env and source.is_online else demos.data
+    reward, judged = rewards.nearest(examples.data, given.get("imitation.ending"), others)
+    data = None if NO_ACTIONS in demos.data else rewards.relabelled(demos.data, reward)
+    return inputs._replace(demos=demos, data=data), reward, judged
+
+
+def _worth_learning(
+    inputs: _Inputs, request: Request, kind: type[Algorithm], given: Mapping[str, Any]
+) -> tuple[Demos | None, Explained]:
+    if inputs.env is None or inputs.data is None or not issubclass(kind.Config, OnlineConfig):
+        return inputs.data, {}
+    return teacher.judged(inputs.data, inputs.env, kind.source, request.steps, given, request.recipe is not None)
+
+
+def _because(options: Mapping[str, Any], reason: str) -> Explained:
+    return {key: (value, reason) for key, value in dotted(options).items()}
+
+
+def _values(options: Explained) -> dict[str, Any]:
+    return {key: value for key, (value, _) in options.items()}
+
+
+def _intervals(request: Request, source: Source) -> Explained:
+    rows = max(request.steps // 20, 1)
+    intervals: Explained = {"report_interval": (rows, "A run has twenty rows of metrics.")}
+    if source.is_online:
+        intervals["evaluation_interval"] = 2 * rows, "Every second row is evaluated."
+        if "evaluation_interval" not in request.options:
+            intervals["evaluation_share"] = 0.2, "Most steps in the environment go into learning."
+    elif request.env is not None:
+        intervals["evaluation_interval"] = rows, "Offline checkpoints differ widely, and only evaluation shows it."
+    return intervals
+
+
+def _explained_defaults(kind: type[Algorithm], task: Task) -> Explained:
+    """The recipe's options, and what a subclass's own `defaults` makes of them."""
+    of_recipe = kind.Config.for_task(task)
+    own = _because(kind.defaults(task), f"{kind.__name__}.defaults sets it.")
+    return own | {key: row for key, row in of_recipe.items() if key in own and own[key][0] == row[0]}
+
+
+def _reasons(config: RunConfig, defaults: Explained, given: Explained) -> dict[str, str]:
+    values, plain = dotted(config.as_dict()), dotted(type(config)().as_dict())
+    changed = {key: row for key, row in given.items() if key in defaults or values.get(key) != plain.get(key)}
+    return {key: reason for key, (_, reason) in sorted((defaults | changed).items()) if key in values}
+
+
+def _check_request(request: Request, kind: type[Algorithm], replicas: Replicas) -> None:
+    name, init, source = request.algorithm, request.init, kind.source
     if request.steps < 1 or (request.seed or 0) < 0 or (request.workers or 0) < 0:
         raise OfflineRLError("--steps must be at least 1, and --seed and --workers at least 0.")
     if source.is_online and request.env is None:
@@ -173,9 +255,34 @@ def _check_request(request: Request, source: Source, replicas: Replicas) -> None
         raise OfflineRLError("A user-written policy makes its own updates, so --compile has nothing to compile.")
     if init and (init.has_custom_policy or source is Source.OWN_POLICY) and init.settings["algorithm"] != name:
         raise OfflineRLError("--init passes a user-written policy only to a run of the same class.")
+    kind.Config.check_keys(request.options)
+    if request.recipe is not None:
+        recipes.named(kind.Config.recipes, request.recipe)
 
 
-def _check_support(name: str, kind: type[Trainable], action_space: Space, is_read_as_choices: bool = False) -> None:
+def _check_config(
+    request: Request, kind: type[Algorithm], config: RunConfig, task: Task, reward: NearestReward | None
+) -> None:
+    name, is_online = request.algorithm, kind.source.is_online
+    if config.evaluation_interval and request.env is None:
+        raise OfflineRLError("evaluation_interval needs an environment. Name one with --env, or set it to 0.")
+    if config.select_by == "fqe" and (is_online or task.demos is None or "rewards" not in task.demos):
+        lack = f"{name} learns in an environment, which judges it" if is_online else "these have no rewards"
+        raise OfflineRLError(f"select_by=fqe judges an offline learner by its logs, and {lack}. Leave it out.")
+    if isinstance(config, AlgorithmConfig):
+        _check_model(name, config, task, request.spaces is None and request.init is None)
+        if reward and config.model.lstm_use_prev_reward:
+            raise OfflineRLError("model.lstm_use_prev_reward would show the environment's reward. Turn it off.")
+    if task.demos is not None:
+        _check_demos(request, kind, config, task.demos)
+
+
+def _check_spaces(
+    name: str, kind: type[Algorithm], model: ModelConfig, both: tuple[Space, Space], is_read_as_choices: bool = False
+) -> None:
+    kept, action_space = both
+    if isinstance(kept, Dict) and (missing := [x for x in model.obs_keys if not spaces.narrowed(kept, [x]).spaces]):
+        raise OfflineRLError(f"model.obs_keys: the observations have no '{missing[0]}'. `inspect` lists their entries.")
     if not kind.supports(action_space):
         able = ", ".join(other for other, algorithm in ALGORITHMS.items() if algorithm.supports(action_space))
         refusal = f"{name} cannot choose actions from {action_space}. These algorithms can: {able}."
@@ -185,19 +292,15 @@ def _check_support(name: str, kind: type[Trainable], action_space: Space, is_rea
         raise OfflineRLError(refusal)
 
 
-def _check_obs_keys(keys: list[str], kept: Space) -> None:
-    if isinstance(kept, Dict) and (missing := [key for key in keys if not spaces.narrowed(kept, [key]).spaces]):
-        raise OfflineRLError(f"model.obs_keys: the observations have no '{missing[0]}'. `inspect` lists their entries.")
-
-
-def _check_model(name: str, kind: type[Trainable], model: ModelConfig, task: Task, is_new: bool) -> None:
+def _check_model(name: str, config: AlgorithmConfig, task: Task, is_new: bool) -> None:
+    model = config.model
     if is_new and model.obs_keys and not isinstance(task.observation_space, Dict):
         raise OfflineRLError(
             f"model.obs_keys chooses entries of a Dict, and the observation is {task.observation_space}. "
             "Choose a table's columns with --map obs=A,B instead."
         )
-    if model.chunks.length and not kind.learns_chunks:
-        able = ", ".join(other for other, algorithm in ALGORITHMS.items() if algorithm.learns_chunks)
+    if model.chunks.length and not config.learns_chunks:
+        able = ", ".join(other for other, algorithm in ALGORITHMS.items() if algorithm.Config.learns_chunks)
         raise OfflineRLError(f"{name} cannot train a chunked policy, from --init or model.chunks.length. Use {able}.")
     for path, leaf in named_leaves(spaces.space_tree(task.observation_space), "obs"):
         is_grid = len(leaf.shape) > 1 and sorted(leaf.shape)[-2] >= 16
@@ -205,7 +308,7 @@ def _check_model(name: str, kind: type[Trainable], model: ModelConfig, task: Tas
             warn(f"{path}, of shape {leaf.shape}, is read as a flat vector. For a picture, give it [H, W, C].")
 
 
-def _check_demos(request: Request, kind: type[Trainable], config: RunConfig, demos: Demos) -> None:
+def _check_demos(request: Request, kind: type[Algorithm], config: RunConfig, demos: Demos) -> None:
     name = request.algorithm
     if not kind.source.is_online and "rewards" in kind.columns and "rewards" not in demos:
         raise OfflineRLError(
@@ -220,14 +323,6 @@ def _check_demos(request: Request, kind: type[Trainable], config: RunConfig, dem
         check_legal(demos, config.model.action_mask_key)
         if config.model.lstm_use_prev_reward and "rewards" not in demos:
             raise OfflineRLError("The demonstrations have no rewards. Turn model.lstm_use_prev_reward off.")
-
-
-def _intervals(request: Request, source: Source) -> dict[str, Any]:
-    rows = max(request.steps // 20, 1)
-    # Offline checkpoints differ widely in return, and nothing but evaluation shows it.
-    evaluations = 0 if request.env is None else 2 * rows if source.is_online else rows
-    share = 0.2 if source.is_online and "evaluation_interval" not in request.options else 0.0
-    return {"report_interval": rows, "evaluation_interval": evaluations, "evaluation_share": share}
 
 
 def _warn_of_idle_options(config: RunConfig, task: Task, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:

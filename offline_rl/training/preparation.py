@@ -4,12 +4,15 @@ import logging
 import time
 from collections.abc import Sequence
 
-from offline_rl.algorithms.base import Algorithm
+from offline_rl.algorithms.base import Algorithm, batch_shape
+from offline_rl.algorithms.config import OnlineConfig
 from offline_rl.core.seeding import derive_seed
 from offline_rl.data.demos.gathering import Demos
 from offline_rl.learning.learner import Learner
 from offline_rl.models.model import Model, build_model
+from offline_rl.readers.demonstrations import sample
 from offline_rl.readers.reader import Reader
+from offline_rl.training import chunks
 from offline_rl.training.averages import Averages
 from offline_rl.training.plan import Plan
 from offline_rl.training.transfer import carry_critic, carry_policy
@@ -22,8 +25,18 @@ def prepare_model(plan: Plan, demos: Demos | None) -> Model:
     if plan.init:
         carry_policy(model, plan.init)
     if demos is not None:
-        plan.kind.fit_model(plan.config, model, demos, is_new=plan.init is None)
+        _fit_model(plan, model, demos)
     return model.to(plan.device)
+
+
+def _fit_model(plan: Plan, model: Model, demos: Demos) -> None:
+    """The scales stay fixed from here on: moving them would shift the inputs under a clone."""
+    if plan.init is None:
+        model.fit_scales(sample(demos))
+    if model.config.chunks.length and not model.head.chosen_length:
+        chunks.fit_head(model, demos)
+    if isinstance(plan.config, OnlineConfig) and (std := plan.config.imitation.exploration_std):
+        model.head.set_exploration(model.turned_actions(sample(demos)), std)
 
 
 def pretrain(algorithm: Algorithm, updates: int, demos: Demos, seed: int) -> dict[str, float]:
@@ -44,16 +57,18 @@ def pretrain(algorithm: Algorithm, updates: int, demos: Demos, seed: int) -> dic
 
 def reader_for(algorithm: Algorithm, demos: Demos, batch_size: int, seed: int, further: Sequence[str] = ()) -> Reader:
     """Of recorded steps as the algorithm's losses take them."""
-    model, prepare = algorithm.model, algorithm.prepare if algorithm.prepares else None
+    prepares = getattr(algorithm, "prepares", type(algorithm).prepare is not Algorithm.prepare)
+    model, prepare = algorithm.model, algorithm.prepare if prepares else None  # that needs whole episodes in memory
     columns = (*algorithm.columns, *further, *("rewards",) * model.is_recurrent)
     return Reader(
         demos,
         batch_size,
         seed=seed,
         device=model.device,
-        shape=algorithm.batch_shape(),
+        shape=batch_shape(algorithm),
         columns=columns,
         prepare=prepare,
+        transform=algorithm.batch_transform(),
     )
 
 

@@ -30,6 +30,7 @@ def settings_of(plan: Plan) -> dict[str, Any]:
     """The table `[run]` of config.toml."""
     settings: dict[str, Any] = {"format_version": FORMAT_VERSION, "algorithm": plan.algorithm, "steps": plan.task.steps}
     settings |= {"seed": plan.seed, "workers": plan.task.workers, "device": str(plan.device)}
+    settings |= {"recipe": plan.recipe, "compile": plan.compile or None, "on_ray": bool(plan.ray) or None}
     if plan.env:
         settings |= {"env": str(plan.env), "env_args": dict(plan.env.args) or None}
         settings["env_digest"] = imports.digest(str(plan.env))
@@ -95,12 +96,15 @@ def plan_the_rest(
                 or None,
             ),
             "--seed": (saved["seed"], request.seed),
+            "--recipe": (saved.get("recipe"), request.recipe),
         },
     )
-    # An option that is newer than the run gets its config's own default, which is what used to happen.
+    # An option that is newer than the run gets its config's default, and never a recipe's value.
     options = dotted(trainable_named(request.algorithm).Config().as_dict()) | dotted(run.options)
     if request.init and "init" not in saved:
         _refuse_changes(run, {"--init": (None, str(request.init.path))})
+    if saved.get("on_ray") and request.ray is None:
+        log.info("The workers ran on Ray, whose address is not stored. Without --ray they run on this machine.")
     starts_from_init = steps_done is None and "init" in saved
     workers_before = None if request.ray and not saved["workers"] else saved["workers"]
     complete = dataclasses.replace(
@@ -112,14 +116,16 @@ def plan_the_rest(
         init=(request.init or _saved_init(run, request)) if starts_from_init else None,
         workers=workers_before if request.workers is None else request.workers,
         options=options | dict(request.options),
+        recipe=None,  # every option is given
+        compile=request.compile or saved.get("compile", False),
         spaces=run.spaces if steps_done is not None else None,
         names=run.names if steps_done is not None else None,
     )
     plan, settings = _plan_with_same_demos(run, complete, replicas)
 
-    settled = complete.options.keys() - _FREE_TO_CHANGE
+    fixed = complete.options.keys() - _FREE_TO_CHANGE
     _refuse_changes(
-        run, {key: (options.get(key), x) for key, x in dotted(plan.config.as_dict()).items() if key in settled}
+        run, {key: (options.get(key), x) for key, x in dotted(plan.config.as_dict()).items() if key in fixed}
     )
     if steps_done is not None:
         spaces.check_fit(f"The run {run.path}", run.spaces, plan.spaces)
@@ -133,8 +139,11 @@ def plan_the_rest(
             "The run was planned for %s steps. Falling learning rates now follow the new total.", f"{saved['steps']:,}"
         )
     task = dataclasses.replace(plan.task, initialized="init" in saved)
-    settings = migrations.resumed_settings(saved, settings) | {name: saved[name] for name in saved.keys() & {"init"}}
-    return dataclasses.replace(plan, task=task, resumed_at=steps_done), settings
+    settings = migrations.resumed_settings(saved, settings)
+    settings |= {name: saved[name] for name in saved.keys() & {"init", "recipe"}}
+    reasons = dict.fromkeys(plan.reasons, "The run was started with it.")
+    recipe = settings.get("recipe", "not recorded")
+    return dataclasses.replace(plan, task=task, resumed_at=steps_done, recipe=recipe, reasons=reasons), settings
 
 
 def request_names(request: Request) -> list[Any]:
@@ -154,7 +163,7 @@ def _device_as_before(device: str, replicas: Replicas) -> str:
     if not hardware.exists(device):
         log.info("The run was on %s, which this machine lacks, so the device is chosen anew.", device)
         return "auto"
-    return device.partition(":")[0] if replicas.size > 1 else device  # each member of a team has a GPU of its own
+    return device.partition(":")[0] if replicas.size > 1 else device  # each replica has a GPU of its own
 
 
 def _plan_with_same_demos(run: Run, request: Request, replicas: Replicas) -> tuple[Plan, dict[str, Any]]:

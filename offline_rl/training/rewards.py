@@ -34,13 +34,16 @@ def examples_for(
     return demos if is_online else read(options["imitation.examples"], names=demos.data.names, needs_actions=False)
 
 
-def nearest(examples: Demos, ending: Ending | None, others: Environment | Demos) -> tuple[NearestReward, str]:
-    """The reward, and what it takes an ending for."""
+def nearest(
+    examples: Demos, ending: Ending | None, others: Environment | Demos
+) -> tuple[NearestReward, dict[str, tuple[Any, str]]]:
+    """The reward. Unless `ending` is given, also what it takes an ending for, and why."""
     good = sample(examples)
-    if ending is None:
-        ending, reason = judged_ending(good, others)
-        log.info("The reward has imitation.ending=%s, because %s.", ending, reason)
-    return NearestReward.of(good, ending), ending
+    if ending is not None:
+        return NearestReward.of(good, ending), {}
+    ending, reason = judged_ending(good, others)
+    log.info("The reward has imitation.ending=%s, because %s.", ending, reason)
+    return NearestReward.of(good, ending), {"imitation.ending": (ending, f"{reason.capitalize()}.")}
 
 
 def relabelled(demos: Demos, reward: NearestReward) -> Demos:

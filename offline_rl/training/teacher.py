@@ -32,22 +32,22 @@ _OF_IMITATING = ("imitation.weight", "imitation.clone_updates", "trust_radius", 
 
 
 def judged(
-    demos: Demos, env: Environment, source: Source, steps: int, given: Mapping[str, Any]
-) -> tuple[Demos | None, dict[str, bool]]:
-    """What of the demonstrations is worth learning from, and the options that record that."""
+    demos: Demos, env: Environment, source: Source, steps: int, given: Mapping[str, Any], names_recipe: bool
+) -> tuple[Demos | None, dict[str, tuple[Any, str]]]:
+    """What of the demonstrations is worth learning from, and the options that record that, each with the reason."""
     is_own_reward = given.get("imitation.reward") == "nearest"
     asks = {
-        "imitation.use_teacher": not any(given.get(key) for key in _OF_IMITATING),
+        "imitation.use_teacher": not (names_recipe or any(given.get(key) for key in _OF_IMITATING)),
         "imitation.use_rewards": source is Source.REPLAY and "rewards" in demos,
     }
     open_keys = [key for key, is_open in asks.items() if is_open and key not in given and not is_own_reward]
-    verdicts: dict[str, bool] = {}
+    verdicts: dict[str, tuple[Any, str]] = {}
     if open_keys and given.get("imitation.use_teacher", True) and steps >= 4 * _LEAST_STEPS:
         faults = _faults(sample(demos), env, min(steps // 4, _MOST_STEPS), given)
         for key in (key for key in open_keys if key in faults):
             log.info("The run sets %s=false, because %s.", key, faults[key])
-            verdicts[key] = False
-    options = {**given, **verdicts}
+            verdicts[key] = False, f"In a trial, {faults[key]}."
+    options = {**given, **dict.fromkeys(verdicts, False)}
     if not options.get("imitation.use_teacher", True):
         return None, verdicts
     if options.get("imitation.use_rewards", True):

@@ -172,7 +172,7 @@ class Trainer(Arguments):
         if evaluator:
             row |= evaluator.row()
         elif loop.remaining <= 0:
-            loop.settle(None)
+            loop.finish(None)
         return self._replicas.gather(row)[0]
 
     def _save(self, loop: Loop, row: Row | None) -> None:

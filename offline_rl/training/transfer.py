@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from offline_rl.algorithms.base import Algorithm, Trainable
+from offline_rl.algorithms.base import Algorithm
 from offline_rl.core.errors import warn
 from offline_rl.models.heads import GaussianHead
 from offline_rl.models.model import Model
@@ -17,9 +17,8 @@ log = logging.getLogger(__name__)
 _STARTING_STD = 0.15  # of half the action range, for a policy that had no deviation
 
 
-def inherited_options(kind: type[Trainable], source: Run) -> dict[str, Any]:
-    options = kind.inherited_options(source.options)
-    options.pop("model.remove_spikes", None)  # it is about the data, not the networks
+def inherited_options(kind: type[Algorithm], source: Run) -> dict[str, Any]:
+    options = kind.Config.inherited(source.options)
     if options.get("model.chunks.steered") and not options["model.chunks.executed"]:  # steering builds on the choice
         options["model.chunks.executed"] = int(source.weights()["model"]["head.chosen_length"])
     return options
@@ -42,10 +41,11 @@ def carry_policy(model: Model, source: Run) -> None:
 
 
 def carry_critic(algorithm: Algorithm, source: Run) -> None:
-    carried = algorithm.take_critic(source.weights(), source.options)
-    if carried:
+    if not (take_critic := getattr(algorithm, "take_critic", None)):
+        return
+    if take_critic(source.weights(), source.options):
         log.info("Carried over the policy and the critic of %s. Optimizers start anew.", source.path)
-    elif carried is not None:
+    else:
         log.info(
             "Carried over the policy of %s. It has no critic of this kind and size, so ours starts anew.", source.path
         )

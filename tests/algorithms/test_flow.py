@@ -12,8 +12,8 @@ from examples.autoencoder_loss import AutoencoderModel
 from examples.custom_loss import ImitatingModel
 from offline_rl import Dataset, OfflineRLError, Reader, Simplex
 from offline_rl.acting.chunk_actor import ChunkActor
-from offline_rl.algorithms.flow import periods_of, steady_steps
 from offline_rl.readers.steps import BatchShape
+from offline_rl.training.chunks import periods_of, steady_steps
 from tests.envs import Spaces
 from tests.helpers import ROOT, cli_json, small_dataset
 from tests.learners import CHOICE, VECTOR, tiny

@@ -5,7 +5,7 @@ import torch
 from offline_rl import Batch, OfflineRLError
 from offline_rl.acting.collector import Collector
 from offline_rl.acting.model_policy import ModelPolicy
-from offline_rl.algorithms.families.policy_gradient import explained_variance
+from offline_rl.algorithms.on_policy import explained_variance
 from offline_rl.learning.learner import Learner
 from tests.envs import Counter
 from tests.learners import batch_for, collect, make_algorithm

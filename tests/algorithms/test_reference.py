@@ -9,7 +9,7 @@ import torch
 from gymnasium.spaces import Box
 
 from offline_rl import Batch
-from offline_rl.algorithms.families.policy_gradient import explained_variance
+from offline_rl.algorithms.on_policy import explained_variance
 from offline_rl.core.returns import advantages_and_targets
 from offline_rl.learning.learner import Learner
 from offline_rl.models.imitation import imitation_loss

@@ -70,9 +70,11 @@ def test_learned_values_keep_their_worth_when_larger_rewards_appear(name):
     def worth():
         return algorithm.model.critic_values(batch) / algorithm.reward_normalizer.scale
 
-    algorithm.follow_rewards(np.float32([0, 2, 2]))
+    with torch.no_grad():
+        algorithm.rescale_values(algorithm.reward_normalizer.update(np.float32([0, 2, 2])))
     before = worth()
-    algorithm.follow_rewards(np.float32([0, 50, 50]))
+    with torch.no_grad():
+        algorithm.rescale_values(algorithm.reward_normalizer.update(np.float32([0, 50, 50])))
     assert float(algorithm.scaled(50)) == pytest.approx(algorithm.reward_size)
     torch.testing.assert_close(worth(), before, atol=1e-4, rtol=1e-3)
 

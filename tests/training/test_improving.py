@@ -6,7 +6,7 @@ from gymnasium.spaces import Box
 
 import offline_rl
 from offline_rl.algorithms import ALGORITHMS
-from offline_rl.algorithms.config import Task
+from offline_rl.algorithms.task import Task
 
 SHORT = {"train_batch_size": 400, "sgd_minibatch_size": 100, "evaluation_duration": 3}
 
@@ -51,7 +51,7 @@ def test_a_random_teacher_does_not_hold_the_actor_for_the_whole_run(name, policy
 @pytest.mark.parametrize(("dimensions", "normalized"), [(1, False), (2, True)])
 def test_a_skilled_start_normalizes_the_critics_only_with_several_action_dimensions(dimensions, normalized):
     task = Task(Box(-1, 1, (3,)), Box(-1, 1, (dimensions,)), steps=1000, initialized=True)
-    assert ALGORITHMS["td3"].defaults(task)["critic_layer_norm"] is normalized
+    assert ALGORITHMS["td3"].defaults(task).get("critic_layer_norm", False) is normalized
     assert ("trust_radius" in ALGORITHMS["sac"].defaults(task)) is normalized
 
 

@@ -1,5 +1,7 @@
 """Where batches come from, and how often to update: one loop for each source."""
 
+import logging
+
 from offline_rl.algorithms.sources import Source
 from offline_rl.training.loops.asynchronous import AsynchronousLoop
 from offline_rl.training.loops.base import Loop
@@ -8,6 +10,8 @@ from offline_rl.training.loops.offline import OfflineLoop
 from offline_rl.training.loops.on_policy import OnPolicyLoop
 from offline_rl.training.loops.own_policy import OwnPolicyLoop
 from offline_rl.training.plan import Plan
+
+log = logging.getLogger(__name__)
 
 _LOOPS: dict[Source, type[Loop]] = {
     Source.LOGS: OfflineLoop,
@@ -19,4 +23,5 @@ _LOOPS: dict[Source, type[Loop]] = {
 
 
 def make_loop(plan: Plan) -> Loop:
+    log.info("Recipe: %s. --explain lists the options that the run sets, with the reasons.", plan.recipe)
     return _LOOPS[plan.kind.source](plan)

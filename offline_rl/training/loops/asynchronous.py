@@ -93,7 +93,7 @@ class AsynchronousLoop(OnlineLoop):
         )
         for buffer, array in zip(_learned_buffers(self.learner), contribution.buffers):
             buffer.copy_(torch.from_numpy(array))
-        self.learner.algorithm.observe(contribution.steps)
+        self.track_rewards(contribution.steps)
         self.track_observations(contribution.steps)
         self.count_episodes(contribution.finished)
         self.steps += contribution.steps.count

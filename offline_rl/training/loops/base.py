@@ -10,14 +10,19 @@ import numpy as np
 from gymnasium.spaces import Space
 from torch import Tensor
 
+from offline_rl.algorithms.sources import Source
 from offline_rl.acting.evaluation import Evaluation
 from offline_rl.acting.model_policy import ModelPolicy
 from offline_rl.acting.policy import Agent, TrainablePolicy
 from offline_rl.algorithms.base import Algorithm
+from offline_rl.algorithms.on_policy import OnPolicy
 from offline_rl.core.batch import Batch
+from offline_rl.core.errors import OfflineRLError, warn
 from offline_rl.core.seeding import derive_seed
 from offline_rl.learning.learner import Learner
-from offline_rl.models.model import build_model
+from offline_rl.models.model import Model, build_model
+from offline_rl.models.targets import Targets
+from offline_rl.training import chunks
 from offline_rl.training.averages import Averages
 from offline_rl.training.collectors import make_collector
 from offline_rl.training.plan import Plan
@@ -57,8 +62,8 @@ class Loop:
     def agent(self) -> Agent:
         raise NotImplementedError
 
-    def settle(self, evaluate: Callable[[], Evaluation] | None) -> None:
-        """Called before the last row."""
+    def finish(self, evaluate: Callable[[], Evaluation] | None) -> None:
+        """Before the last row, make the choices that need no training, with an environment if there is one."""
 
     def weights(self) -> dict[str, Any]:
         """What a checkpoint holds."""
@@ -101,14 +106,21 @@ class LearnerLoop(Loop):
     def compile_seconds(self) -> float:
         return self.learner.compile_seconds
 
-    def agent(self) -> Agent:
-        return ModelPolicy(self.learner.algorithm.acting_model).agent()
+    @property
+    def acting_model(self) -> Model:
+        """The one that is evaluated and saved."""
+        return getattr(self.learner.algorithm, "acting_model", self.learner.algorithm.model)
 
-    def settle(self, evaluate: Callable[[], Evaluation] | None) -> None:
-        self.learner.algorithm.settle(evaluate)
+    def agent(self) -> Agent:
+        return ModelPolicy(self.acting_model).agent()
+
+    def finish(self, evaluate: Callable[[], Evaluation] | None) -> None:
+        if self.config.model.chunks.length and not self.config.model.chunks.executed:
+            chunks.choose_executed(self.learner.algorithm.model, self.acting_model, evaluate)
 
     def weights(self) -> dict[str, Any]:
-        return {name: part.state_dict() for name, part in self.learner.algorithm.checkpoint_parts().items()}
+        parts = dict(self.learner.algorithm.named_children()) | {"model": self.acting_model}
+        return {name: part.state_dict() for name, part in parts.items() if not isinstance(part, Targets)}
 
     def frozen(self) -> list[Tensor]:
         return [parameter for parameter in self.learner.algorithm.model.parameters() if not parameter.requires_grad]
@@ -136,7 +148,11 @@ class OnlineLoop(LearnerLoop):
             cloning = pretrain(algorithm, updates, demos, plan.seed)
             self.seconds, self.starts_trained = cloning.pop("seconds"), True
             self.averages.add(cloning)
+        elif demos is not None and plan.resumed_at is None and plan.task.given.get("imitation.clone_updates"):
+            warn(f"The option 'imitation.clone_updates' has no effect, because {plan.algorithm} has no pretraining.")
         self.learner = prepare_learner(plan, self.model, demos)
+        if plan.kind.source is not Source.REPLAY and self.learner.algorithm.batch_transform():
+            raise OfflineRLError(f"{plan.algorithm} draws no stored steps for a batch_transform. Use postprocess.")
         self.latest = self.learner.advance(0)
         self._phase = ""
 
@@ -163,8 +179,12 @@ class OnlineLoop(LearnerLoop):
             self.latest |= self.explorer.advance(self.steps)
         collected = self.collector.collect(min(steps, self.remaining))
         self.count_episodes(self.collector.take_finished())
-        self.learner.algorithm.observe(collected)
+        self.track_rewards(collected)
         return collected
+
+    def track_rewards(self, batch: Batch) -> None:
+        if isinstance(self.learner.algorithm, OnPolicy):
+            self.learner.algorithm.observe(batch)
 
     def track_observations(self, batch: Batch) -> None:
         if tracks_observations(self.plan):

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from offline_rl.algorithms.base import batch_shape
 from offline_rl.core.batch import Batch, tree_map, unstacked
 from offline_rl.core.errors import OfflineRLError
 from offline_rl.core.schedules import crosses
@@ -28,7 +29,7 @@ class OffPolicyLoop(OnlineLoop):
             config.rollout_fragment_length * config.num_envs * max(plan.task.workers, 1) * plan.replicas.size
         )
         self.stops_at_rows = self.fragment == config.rollout_fragment_length and not plan.task.workers
-        shape = algorithm.batch_shape()
+        shape = batch_shape(algorithm)
         self.replay = ReplayBuffer(
             min(replay.capacity, plan.task.steps + self.fragment),
             shape,
@@ -37,6 +38,7 @@ class OffPolicyLoop(OnlineLoop):
             alpha=replay.prioritized_replay_alpha,
             beta=replay.prioritized_replay_beta,
             eps=replay.prioritized_replay_eps,
+            transform=algorithm.batch_transform(),
         )
         self.replay_rows, self.demo_reader = shape.rows_for(config.train_batch_size), None
         if demos is not None and "rewards" in demos and config.demo_fraction:
@@ -56,14 +58,14 @@ class OffPolicyLoop(OnlineLoop):
         rows = self.replay.add(algorithm.postprocess(collected).select(*self.columns, "eps_id", "t"))
         self._follow_rewards(collected)
         if config.replay_buffer_config.worker_side_prioritization and len(rows):
-            errors = algorithm.td_errors(self.replay.batch(rows, np.ones(len(rows))))
+            errors = algorithm.losses(self.replay.batch(rows, np.ones(len(rows))), ("value",)).td_errors
             self._prioritize(rows, errors if errors is None else self.plan.replicas.average(errors))
         self.steps += collected.count
 
         learning_steps = min(collected.count, self.steps - config.num_steps_sampled_before_learning_starts)
         self.updates_due += max(learning_steps, 0) * config.updates_per_step
         if self.stops_at_rows and self.steps % self.fragment and self.remaining > 0:
-            return  # updates wait for the rest of the fragment, so that rows do not change them
+            return  # updates wait for the end of the fragment, so that rows do not change them
         due, self.updates_due = int(self.updates_due), self.updates_due % 1
         while due:
             count = min(due, self.batches_per_draw)
@@ -81,7 +83,9 @@ class OffPolicyLoop(OnlineLoop):
             return
         is_due = self.steps <= start or crosses(_STEPS_BETWEEN_SCALINGS, self.steps, steps)
         if is_due or normalizer.is_outgrown_by(collected["rewards"]):
-            algorithm.follow_rewards(self.replay.steps.rewards[: len(self.replay)])
+            if (factor := normalizer.update(self.replay.steps.rewards[: len(self.replay)])) != 1:
+                with torch.no_grad():
+                    algorithm.rescale_values(factor)
             self.latest["reward_scale"] = float(normalizer.scale)
 
     def _steps_to_collect(self) -> int:

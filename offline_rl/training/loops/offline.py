@@ -17,7 +17,10 @@ from offline_rl.training.preparation import prepare_learner, prepare_model, read
 class OfflineLoop(LearnerLoop):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
-        demos, held_out = plan.kind.episodes_to_learn(self.config, plan.task.demos, plan.seed)
+        demos, held_out = plan.task.demos, None
+        if hasattr(plan.kind, "episodes_to_learn"):
+            demos, held_out = plan.kind.episodes_to_learn(self.config, demos, plan.seed)
+        assert demos is not None
         self.learner = prepare_learner(plan, prepare_model(plan, demos), demos)
         self.reader = self._reader(demos, self.config.train_batch_size)
         self.validation_reader = None if held_out is None else self._reader(held_out, 2048)
@@ -45,7 +48,8 @@ class OfflineLoop(LearnerLoop):
 
     @torch.no_grad()
     def report(self) -> dict[str, float]:
-        algorithm, held_out = self.learner.algorithm, self.validation_reader
+        algorithm: Any = self.learner.algorithm
+        held_out = self.validation_reader
         metrics = super().report() | (algorithm.validate(held_out.sweep()) if held_out else {})
-        value = self.judge(algorithm.acting_model) if self.judge else None
+        value = self.judge(self.acting_model) if self.judge else None
         return metrics | ({} if value is None else {"fqe": value})

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from offline_rl.algorithms.on_policy import OnPolicy
 from offline_rl.core.batch import Batch, unstacked
 from offline_rl.core.seeding import derive_seed
 from offline_rl.readers.tensors import gather
@@ -28,9 +29,10 @@ class OnPolicyLoop(OnlineLoop):
         for minibatch in self._minibatches(training_batch(algorithm, collected), collected.count):
             updates.append(metrics := self.learner.update(minibatch).metrics)
             self.averages.add(metrics)
-            if algorithm.ends_round(metrics):
+            if isinstance(algorithm, OnPolicy) and algorithm.ends_round(metrics):
                 break
-        self.latest |= algorithm.after_round(self.steps, updates)
+        if isinstance(algorithm, OnPolicy):
+            self.latest |= algorithm.after_round(self.steps, updates)
         if not is_first:  # only now, so that the updates began with the policy that acted
             self.track_observations(collected)
         self.steps += collected.count

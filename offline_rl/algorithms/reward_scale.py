@@ -4,16 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from offline_rl.algorithms.config import Task
+from offline_rl.algorithms.base import Weights
 from offline_rl.core.returns import typical_size
+from offline_rl.data.demos.gathering import Demos
 
 _WIDEST_RATIO = 100  # between an environment's largest reward and the size that it is scaled by
-
-
-def reward_scale_for(task: Task, target: float = 1.0) -> float:
-    """The factor that brings the demonstrated rewards to the size `target`."""
-    size = typical_size(task.demos["rewards"]) if task.demos is not None and "rewards" in task.demos else 1.0
-    return float(f"{target / size:.3g}")
 
 
 class RewardNormalizer(nn.Module):
@@ -34,9 +29,10 @@ class RewardNormalizer(nn.Module):
     def is_outgrown_by(self, rewards: np.ndarray) -> bool:
         return float(np.abs(rewards).max()) > 2 * _WIDEST_RATIO * float(self.size)
 
-    def start_from(self, rewards: np.ndarray) -> None:
-        """Keep the scale, which was chosen for these."""
-        self.size.fill_(typical_size(rewards) if rewards.any() else 0.0)
+    def start_from(self, demos: Demos) -> None:
+        """Keep the scale, which was chosen for their rewards."""
+        if "rewards" in demos and demos["rewards"].any():
+            self.size.fill_(typical_size(demos["rewards"]))
 
     def update(self, rewards: np.ndarray) -> float:
         """Take in all rewards so far. Gives the factor by which learned values have to change."""
@@ -47,3 +43,10 @@ class RewardNormalizer(nn.Module):
         self.size.fill_(size)
         self.scale.fill_(self.target / size)
         return self.target / size / before if known else 1.0
+
+
+def take_scale(normalizer: RewardNormalizer | None, weights: Weights) -> bool:
+    """Load that of another run's critic. False if only one of the two runs follows the rewards."""
+    if normalizer and "reward_normalizer" in weights:
+        normalizer.load_state_dict(weights["reward_normalizer"])
+    return bool(normalizer) == ("reward_normalizer" in weights)

@@ -1,19 +1,19 @@
-"""What PPO and A3C share: advantages, a state-value critic, schedules, and the recipe for demonstrations."""
+"""The base of PPO and A3C: a policy with a state-value critic, schedules, and the advantages of collected steps."""
 
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 from torch import Tensor
 
 from offline_rl.acting.collector import fragment_ends
-from offline_rl.algorithms.base import ParameterGroup, Weights, excluding, same_shapes
-from offline_rl.algorithms.config import OnlineConfig, Task
-from offline_rl.algorithms.families.online import Online, smoothing_for_cloning
-from offline_rl.core import spaces
+from offline_rl.algorithms.base import Algorithm, ParameterGroup, Weights, excluding, same_shapes
+from offline_rl.algorithms.bc import cloning
+from offline_rl.algorithms.config import OnlineConfig
+from offline_rl.algorithms.sources import Source
+from offline_rl.algorithms.task import Task
 from offline_rl.core.batch import Batch
 from offline_rl.core.options import Fraction, Points
 from offline_rl.core.returns import advantages_and_targets
@@ -23,7 +23,9 @@ from offline_rl.models.preprocessing import CLIP, RunningMoments
 from offline_rl.readers.tensors import gather, to_numpy, to_tensors
 
 
-class PolicyGradientConfig(OnlineConfig):
+class OnPolicyConfig(OnlineConfig):
+    defaults: ClassVar[dict[str, Any]] = {"num_envs": 8}
+
     lr: PositiveFloat = 1e-3
     """The policy's learning rate."""
     vf_lr: PositiveFloat = 1e-3
@@ -84,12 +86,15 @@ class PolicyGradientConfig(OnlineConfig):
         return idle
 
 
-class PolicyGradient(Online):
+class OnPolicy(Algorithm):
+    """It shifts pictures once, in `postprocess`, so that the old policy and the new see the same ones."""
+
+    source = Source.ROLLOUTS
     columns = ("obs", "actions", "action_logp", "action_dist_inputs", "advantages", "value_targets", "past_obs")
-    config: PolicyGradientConfig
+    config: OnPolicyConfig
     entropy_coeff: Tensor
 
-    def __init__(self, config: PolicyGradientConfig, model: Model) -> None:
+    def __init__(self, config: OnPolicyConfig, model: Model) -> None:
         super().__init__(config, model)
         self.separate_critic = model.has_separate_value and config.use_critic
         self.return_moments = RunningMoments()
@@ -98,15 +103,8 @@ class PolicyGradient(Online):
         self.has_entropy_bonus = bool(config.entropy_coeff or config.entropy_coeff_schedule)
 
     @classmethod
-    def defaults(cls, task: Task) -> dict[str, Any]:
-        defaults = super().defaults(task) | {"num_envs": 8}
-        if task.starts_skilled:
-            defaults |= {"critic_warmup_steps": task.steps * 3 // 100, "gamma": 0.995}
-            # A step's KL grows with the number of dimensions and the square of the rate.
-            defaults["lr"] = round(3e-4 / ((_continuous_dimensions(task) or 3) / 3) ** 0.5, 6)
-        if task.demos is not None:
-            defaults |= _imitation_recipe(task)
-        return defaults
+    def pretraining(cls, config: Any, model: Model) -> tuple[Algorithm, int] | None:
+        return cloning(config, model)
 
     def parameter_groups(self) -> dict[str, ParameterGroup]:
         value = self.model.value_parameters() if self.separate_critic else []
@@ -147,9 +145,17 @@ class PolicyGradient(Online):
         steering = getattr(outputs.distribution, "steering", None)
         return outputs._replace(distribution=steering) if steering else outputs
 
-    def augmented(self, batch: Batch) -> Batch:
-        """`postprocess` has done it once, so that the old policy and the new see the same pictures."""
-        return batch
+    def loss_scale(self, batch: Batch) -> Tensor | float | None:
+        """The factor by which the losses exceed means over steps, if they do."""
+        return None
+
+    def ends_round(self, metrics: Mapping[str, Any]) -> bool:
+        """Whether the update that gave these metrics was the last on the present rollouts."""
+        return False
+
+    def after_round(self, steps: int, updates: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+        """Given the metrics of each update on the present rollouts. Gives values for the log."""
+        return {}
 
     def observe(self, batch: Batch) -> None:
         """Take collected rewards into the scale that `postprocess` divides by."""
@@ -212,23 +218,3 @@ def explained_variance(batch: Batch, values: Tensor) -> Tensor:
     targets = batch["value_targets"]
     residual, total = (batch.mean((x - batch.mean(x)).square()) for x in (targets - values.detach(), targets))
     return (1 - residual / total.clamp(min=1e-12)).clamp(min=-1) * (total > 1e-12)
-
-
-def _imitation_recipe(task: Task) -> dict[str, Any]:
-    """Clone, explore gently, and let go of the teacher. `docs/demonstrations.md` gives the reasons."""
-    assert task.demos is not None
-    continuous = _continuous_dimensions(task)
-    fade_steps = max(task.steps // 2, 8000)  # even in a short run, the first updates need the teacher
-    return {
-        "model.fcnet_hiddens": [128, 128],
-        "model.fcnet_activation": "relu",
-        "imitation.clone_updates": 0 if task.initialized else min(4000, max(task.steps // 4, 1)),
-        "imitation.observation_noise": smoothing_for_cloning(task) if continuous else 0.0,
-        "imitation.exploration_std": round(max(0.5 / continuous**0.5, 0.2), 2) if continuous else 0.0,
-        # A narrow Gaussian's likelihood is steep, so it needs far less weight than a categorical's.
-        "imitation.weight": [[0, 0.005], [task.steps, 0]] if continuous else [[0, 0.35], [fade_steps, 0]],
-    }
-
-
-def _continuous_dimensions(task: Task) -> int:
-    return sum(spaces.flat_size(leaf) for leaf in spaces.leaf_spaces(task.action_space) if isinstance(leaf, Box))

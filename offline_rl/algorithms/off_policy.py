@@ -1,29 +1,46 @@
-"""What the learners with action values share: critics, target networks, and looking ahead in a batch."""
+"""An actor with critics and their targets: the base of TD3 and SAC, and of the learners that do the same on logs."""
 
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
-import numpy as np
 import torch
-from gymnasium.spaces import Box, Discrete, Space
+from gymnasium.spaces import Box, Space
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
+from offline_rl.algorithms import recipes
 from offline_rl.algorithms.base import Algorithm, ParameterGroup, Weights, excluding, same_shapes
-from offline_rl.algorithms.config import AlgorithmConfig, Task
-from offline_rl.algorithms.families.reward_scale import reward_scale_for
+from offline_rl.algorithms.bc import cloning
+from offline_rl.algorithms.config import AlgorithmConfig
 from offline_rl.algorithms.losses import action_distance, td_target
+from offline_rl.algorithms.reward_scale import RewardNormalizer, take_scale
+from offline_rl.algorithms.sources import ReplayConfig, RewardedLogsConfig, Source
+from offline_rl.algorithms.task import Task
+from offline_rl.algorithms.trust_region import Anchor
+from offline_rl.core import spaces
 from offline_rl.core.batch import Batch, tree_map
-from offline_rl.core.options import Fraction
-from offline_rl.core.schedules import decayed
+from offline_rl.core.errors import OfflineRLError
+from offline_rl.core.options import Fraction, Points
+from offline_rl.core.schedules import decayed, value_at
+from offline_rl.data.demos.gathering import Demos
 from offline_rl.models.config import Activation
 from offline_rl.models.critics import QFunction
 from offline_rl.models.model import Model
 from offline_rl.models.targets import Targets
-from offline_rl.readers.steps import BatchShape
+
+_OF_CRITICS = ("critic_hiddens", "critic_hidden_activation", "critic_layer_norm", "reward_scale")
+"""The options that must agree for a critic's weights to mean the same."""
 
 
-class QLearningConfig(AlgorithmConfig):
+class CriticConfig(AlgorithmConfig):
+    defaults: ClassVar[dict[str, Any]] = {
+        "model.fcnet_hiddens": [128, 128],
+        "model.fcnet_activation": "relu",
+        "model.weight_init": "xavier",
+        "model.squash_actions": True,
+        "model.vf_share_layers": True,
+    }
+
     gamma: Fraction = 0.99
     """Discount."""
     reward_scale: PositiveFloat = 1.0
@@ -52,53 +69,77 @@ class QLearningConfig(AlgorithmConfig):
     """Both rates fall linearly to this fraction of themselves."""
     grad_clip: NonNegativeFloat = 0.0
     """Greatest gradient norm, per optimizer; 0 turns clipping off."""
-    train_batch_size: PositiveInt = 256
-    """Steps per update."""
+
+    @classmethod
+    def inherited(cls, earlier: Mapping[str, Any]) -> dict[str, Any]:
+        critic = {key: earlier[key] for key in _OF_CRITICS if "critic_hiddens" in earlier}
+        if earlier.get("normalize_rewards") and not issubclass(cls, ReplayConfig):  # it was only where that run began
+            critic.pop("reward_scale", None)
+        return super().inherited(earlier) | critic
 
     def idle_options(self, task: Task) -> dict[str, str]:
         of_layers = dict.fromkeys(("critic_hidden_activation", "critic_layer_norm"), "critic_hiddens is empty")
         return super().idle_options(task) | ({} if self.critic_hiddens else of_layers)
 
 
-CRITIC_OPTIONS = ("critic_hiddens", "critic_hidden_activation", "critic_layer_norm", "reward_scale")
-"""Those that must agree for a critic's weights to mean the same."""
+class OfflineCriticConfig(CriticConfig, RewardedLogsConfig):
+    defaults: ClassVar[dict[str, Any]] = {"tau": 0.02}
+    fitted = recipes.OFFLINE_FITTED
 
 
-class QLearning(Algorithm):
-    config: QLearningConfig
+class OffPolicyConfig(ReplayConfig, CriticConfig):
+    fitted = recipes.OFF_POLICY_FITTED
+    recipes = recipes.OFF_POLICY
 
-    def __init__(self, config: QLearningConfig, model: Model, shared_encoder: bool = False) -> None:
+    trust_radius: NonNegativeFloat | Points = 0.0
+    """How far the actor may move from where it started, in `action_spread`: a constant or a schedule. 0 frees it."""
+    action_spread: list[PositiveFloat] = Field(default=[])
+    """The usual deviation of each action, as a fraction of half its range. Noise is shared out in proportion to it."""
+    average_critics: bool = False
+    """Take the twin critics' mean, in targets and for the actor. The lower one would talk down rare rewards."""
+
+    def idle_options(self, task: Task) -> dict[str, str]:
+        idle = super().idle_options(task) | self.model.idle_without_value()
+        return idle | ({} if self.twin_q else {"average_critics": "twin_q is off"})
+
+
+class OffPolicy(Algorithm):
+    """It learns from its own earlier steps and from demonstrated ones, or with `Source.LOGS` from those alone."""
+
+    Config: Any = OffPolicyConfig
+    source = Source.REPLAY
+
+    def __init__(self, config: CriticConfig, model: Model, shared_encoder: bool = False) -> None:
         super().__init__(config, model)
         layers = config.critic_hiddens, config.critic_hidden_activation, config.critic_layer_norm
         self.critic = QFunction(model, 2 if config.twin_q else 1, *layers, shared_encoder)
         torch.nn.init.constant_(self.critic.critics.output.bias, config.initial_value)
         self.targets = Targets(model=model, critic=self.critic)
         model.lend_critic(self.critic.of_batch)
+        self.reward_normalizer: RewardNormalizer | None = None
+        self.anchor: Anchor | None = None
+        self.averages_critics = False
+        if isinstance(config, OffPolicyConfig):
+            self.averages_critics = config.average_critics
+            if config.normalize_rewards:
+                self.reward_normalizer = RewardNormalizer(config.reward_scale, 1.0)
+            if len(config.action_spread) not in (0, size := spaces.flat_size(model.action_space)):
+                raise OfflineRLError(f"action_spread needs {size} numbers, one for each action.")
+            if config.trust_radius:
+                half_range = self.critic.scale.half_range
+                self.anchor = Anchor(model, half_range.new_tensor(config.action_spread or [1.0]) * half_range)
 
     @classmethod
     def supports(cls, action_space: Space) -> bool:
         return isinstance(action_space, Box) and len(action_space.shape) == 1
 
     @classmethod
-    def defaults(cls, task: Task) -> dict[str, Any]:
-        layers = {"model.fcnet_hiddens": [128, 128], "model.fcnet_activation": "relu", "model.weight_init": "xavier"}
-        return (
-            super().defaults(task)
-            | layers
-            | {
-                "model.squash_actions": not isinstance(task.action_space, Discrete),
-                "model.vf_share_layers": True,
-                "reward_scale": reward_scale_for(task),
-            }
-        )
+    def pretraining(cls, config: Any, model: Model) -> tuple[Algorithm, int] | None:
+        return cloning(config, model)
 
-    @classmethod
-    def inherited_options(cls, earlier: Mapping[str, Any]) -> dict[str, Any]:
-        has_critic = "critic_hiddens" in earlier
-        critic = {key: earlier.get(key, cls.Config.model_fields[key].default) for key in CRITIC_OPTIONS if has_critic}
-        if earlier.get("normalize_rewards") and not cls.source.is_online:  # it was only where that run began
-            critic.pop("reward_scale", None)
-        return super().inherited_options(earlier) | critic
+    def fit(self, demos: Demos) -> None:
+        if self.reward_normalizer and self.config.demo_fraction:
+            self.reward_normalizer.start_from(demos)
 
     @property
     def target_model(self) -> Model:
@@ -107,9 +148,6 @@ class QLearning(Algorithm):
     @property
     def target_critic(self) -> QFunction:
         return cast(QFunction, self.targets["critic"])
-
-    def batch_shape(self) -> BatchShape:
-        return self.model.batch_shape(self.config.n_step, self.config.gamma)
 
     def parameter_groups(self) -> dict[str, ParameterGroup]:
         learns_value = self.model.has_separate_value or self.model.overrides("custom_loss")
@@ -121,8 +159,15 @@ class QLearning(Algorithm):
         rates = {"policy": self.config.actor_lr, "value": self.config.critic_lr}
         return {name: decayed(x, self.config.final_lr_fraction, steps, total_steps) for name, x in rates.items()}
 
+    def advance(self, steps: int) -> dict[str, float]:
+        if self.anchor is None:
+            return {}
+        self.anchor.radius.fill_(radius := max(value_at(self.config.trust_radius, steps), 1e-3))
+        return {"trust_radius": radius}
+
     def frozen_groups(self, steps: int, updates: int) -> set[str]:
-        return {"policy"} if updates % self.config.policy_delay else set()
+        is_warming_up = self.source.is_online and steps < self.config.critic_warmup_steps
+        return {"policy"} if is_warming_up or updates % self.config.policy_delay else set()
 
     def after_update(self, updates: int, metrics: Mapping[str, Any]) -> None:
         if updates % self.config.policy_delay == 0:
@@ -137,37 +182,36 @@ class QLearning(Algorithm):
         self.update_target(1.0)
 
     def take_critic(self, weights: Weights, earlier: Mapping[str, Any]) -> bool:
-        alike = all(
-            earlier.get(key, self.Config.model_fields[key].default) == getattr(self.config, key)
-            for key in CRITIC_OPTIONS
-        )
+        """Load the critic of a run with the options `earlier`, if it is of this kind and size."""
+        alike = all(earlier.get(key) == getattr(self.config, key) for key in _OF_CRITICS)
         alike = alike and "critic" in weights and same_shapes(weights["critic"], self.critic.state_dict())
-        if fits := alike and self.take_reward_scale(weights):
+        if fits := alike and take_scale(self.reward_normalizer, weights):
             self.critic.load_state_dict(weights["critic"])
             self.update_target(1.0)
         return fits
 
-    def take_reward_scale(self, weights: Weights) -> bool:
-        """Whether a run's critic has values at this one's scale, given the same options."""
-        return "reward_normalizer" not in weights
+    def rescale_values(self, factor: float) -> None:
+        """Keep what has been learned when the scale of rewards moves, as in PopArt (van Hasselt et al. 2016)."""
+        for critic in (self.critic, self.target_critic):
+            for parameter in critic.critics.output.parameters():
+                parameter.mul_(factor)
 
     def target_values(self, following: Batch, actions: Tensor) -> Tensor:
         return self.combined(self.target_critic(self.target_critic.features(following), actions))
 
     def combined(self, values: Tensor) -> Tensor:
         """One value from each critic's."""
-        return values.amin(0)
+        return values.mean(0) if self.averages_critics else values.amin(0)
 
     def followed_value(self, features: Tensor, actions: Tensor) -> Tensor:
         """What a deterministic actor maximises."""
-        return self.critic(features.detach(), self.within_bounds(actions), first_only=True)[0]
+        values = self.critic(features.detach(), self.within_bounds(actions), first_only=not self.averages_critics)
+        return values.mean(0) if self.averages_critics else values[0]
 
     def bootstrapped(self, batch: Batch, next_values: Tensor) -> Tensor:
         """The critics' targets, given the values of `successors(batch)`."""
-        return td_target(self.scaled(batch["rewards"]), batch["discounts"], at_successors(batch, next_values))
-
-    def scaled(self, rewards: Tensor) -> Tensor:
-        return rewards * self.config.reward_scale
+        scale = self.reward_normalizer.scale if self.reward_normalizer else self.config.reward_scale
+        return td_target(batch["rewards"] * scale, batch["discounts"], at_successors(batch, next_values))
 
     def within_bounds(self, actions: Tensor) -> Tensor:
         """An actor that does not squash, as one from another algorithm, is clipped. Its gradient passes the clip."""
@@ -192,44 +236,6 @@ def value_metrics(batch: Batch, q: Tensor, td_errors: Tensor) -> dict[str, Tenso
     return metrics | {"mean_td_error": batch.mean(td_errors), "td_error": batch.mean(td_errors.abs())}
 
 
-def has_sparse_rewards(task: Task) -> bool:
-    """Whether most of the demonstrated ones are the same."""
-    if task.demos is None or "rewards" not in task.demos:
-        return False
-    return bool(np.mean(task.demos["rewards"] == np.median(task.demos["rewards"])) > 0.5)
-
-
-def action_correlation(task: Task) -> float:
-    """Of consecutive demonstrated actions: 0 for random ones, and about 0.5 for a controller's."""
-    if task.demos is None or not isinstance(task.action_space, Box) or task.demos.steps < 2:
-        return 0.0
-    actions = task.demos["actions"].astype(np.float64)
-    actions = actions[:, actions.var(0) > 0]
-    return float(1 - np.mean(np.diff(actions, axis=0).var(0) / (2 * actions.var(0)))) if actions.size else 0.0
-
-
-def defaults_for_logs(task: Task) -> dict[str, Any]:
-    """Several logged rewards in a target carry a distant failure back fast, but they value the logged policy.
-
-    That misleads where it acted at random, so the window grows with the correlation of its actions.
-    """
-    defaults = {"n_step": int(np.clip(1 + round(8 * action_correlation(task)), 1, 5)), "tau": 0.02}
-    return defaults | ({"initial_value": _usual_value(task)} if isinstance(task.action_space, Discrete) else {})
-
-
-def _usual_value(task: Task) -> float:
-    """The `v` for which `v = mean(r) + gamma * mean(goes on) * v` in the logs.
-
-    Each Discrete action has an output of its own. On a long way down from 0 the rare ones would lag, and look best.
-    """
-    if task.demos is None or "rewards" not in task.demos:
-        return 0.0
-    given = {key: task.given[key] for key in ("gamma", "reward_scale") if key in task.given}
-    config = QLearningConfig.build({"reward_scale": reward_scale_for(task)}, given)
-    fading = max(1 - config.gamma * (1 - task.demos["terminateds"].mean()), 1 / task.demos.steps)
-    return float(f"{config.reward_scale * task.demos['rewards'].mean(dtype=float) / fading:.3g}")
-
-
 def at_successors(batch: Batch, values: Tensor) -> Tensor:
     """Of what was computed on `successors(batch)`, each step's share: that where its n-step window ends."""
     if "mask" not in batch:
@@ -251,5 +257,5 @@ def successors(batch: Batch) -> Batch:
         is_first=torch.zeros_like(batch["is_first"]),
         mask=batch["mask"],
     )
-    extended = tree_map(lambda rest, first: torch.cat([first[:, :1], rest], 1), following, batch)
+    extended = tree_map(lambda later, first: torch.cat([first[:, :1], later], 1), following, batch)
     return Batch(extended, **batch.select("burn_in"))

@@ -1,1 +1,0 @@
-"""What several algorithms share: their networks, their phases, and the hooks of their source of batches."""

@@ -1,0 +1,198 @@
+"""The task of a run, and what recipes ask of it. A test's docstring completes the sentence "It is chosen if"."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box, Discrete, Space
+from pydantic import PositiveFloat
+
+from offline_rl.core import spaces
+from offline_rl.core.options import Fraction, Options
+from offline_rl.core.returns import discounted_sums, typical_size
+from offline_rl.data.demos.gathering import Demos
+from offline_rl.models.config import replaced_part
+from offline_rl.readers.demonstrations import sample
+from offline_rl.readers.regression import PREDICTABLE, quick_clone
+
+_UNKNOWN_SPREAD = 0.5  # of a policy from another run
+
+
+@dataclass(frozen=True)
+class Task:
+    """All that defaults may depend on. The environment's name is not part of it."""
+
+    observation_space: Space
+    action_space: Space
+    steps: int
+    demos: Demos | None = None
+    initialized: bool = False
+    """Whether the policy comes from another run."""
+    workers: int = 0
+    given: Mapping[str, Any] = field(default_factory=dict)
+    """The options that come from the user, or from the run to start from."""
+    has_gpu: bool = False
+    """Whether heavy arithmetic would run on one."""
+    recipe: str | None = None
+    """The one that the user asked for by name."""
+
+    @property
+    def starts_skilled(self) -> bool:
+        return self.demos is not None or self.initialized
+
+    @property
+    def dimensions(self) -> int:
+        """How many continuous entries an action has."""
+        return sum(spaces.flat_size(leaf) for leaf in spaces.leaf_spaces(self.action_space) if isinstance(leaf, Box))
+
+    @property
+    def rewards(self) -> np.ndarray | None:
+        """The demonstrated ones."""
+        return self.demos["rewards"] if self.demos is not None and "rewards" in self.demos else None
+
+    @cached_property
+    def action_correlation(self) -> float:
+        """Of consecutive demonstrated actions: 0 for random ones, and about 0.5 for a controller's."""
+        if self.demos is None or not isinstance(self.action_space, Box) or self.demos.steps < 2:
+            return 0.0
+        actions = self.demos["actions"].astype(np.float64)
+        actions = actions[:, actions.var(0) > 0]
+        changes = np.diff(actions, axis=0).var(0) / (2 * actions.var(0))
+        return max(float(1 - changes.mean()), 0.0) if actions.size else 0.0
+
+    @cached_property
+    def action_spread(self) -> list[float]:
+        """The usual deviation of each demonstrated action, as a fraction of half its range."""
+        space = self.action_space
+        assert isinstance(space, Box)
+        if self.demos is None:
+            return [_UNKNOWN_SPREAD] * space.shape[0]
+        width, actions = space.high.astype(float) - space.low, self.demos["actions"]
+        usual = np.clip(actions, *np.quantile(actions, [0.001, 0.999], axis=0, method="nearest"))  # without glitches
+        spread = usual.std(0, dtype=float) / np.where((width > 0) & (width < 1e9), width / 2, 1)
+        return [float(f"{x:.3g}") for x in np.maximum(spread, 0.1 * spread.mean() or _UNKNOWN_SPREAD)]
+
+    @cached_property
+    def is_teacher_random(self) -> bool:
+        """Where the teacher may have gone by pictures or by the past, its consecutive actions must be unrelated too."""
+        if self.demos is None:
+            return False
+        clone = quick_clone(sample(self.demos))
+        if clone and clone.is_predictive:
+            return False
+        return bool(clone and not self.given.get("model.use_lstm")) or self.action_correlation < 2 * PREDICTABLE
+
+
+# Tests
+
+
+def always(task: Task) -> bool:
+    """no other is"""
+    return True
+
+
+def has_demos(task: Task) -> bool:
+    """there are demonstrations"""
+    return task.demos is not None
+
+
+def has_rewards(task: Task) -> bool:
+    """the demonstrations have rewards"""
+    return task.rewards is not None
+
+
+def starts_skilled(task: Task) -> bool:
+    """the policy starts from --demos or --init"""
+    return task.starts_skilled
+
+
+def has_random_teacher(task: Task) -> bool:
+    """states say next to nothing of the demonstrated actions"""
+    return task.is_teacher_random
+
+
+def is_skilled_in_several_actions(task: Task) -> bool:
+    """the policy starts from --demos or --init, and has several action dimensions"""
+    return task.starts_skilled and task.dimensions > 1
+
+
+def has_sparse_rewards(task: Task) -> bool:
+    """most demonstrated rewards are the same"""
+    return (rewards := task.rewards) is not None and bool(np.mean(rewards == np.median(rewards)) > 0.5)
+
+
+def has_distant_outcomes(task: Task) -> bool:
+    """logged episodes terminate, or most logged rewards are the same"""
+    return has_sparse_rewards(task) or (task.demos is not None and bool(task.demos["terminateds"].any()))
+
+
+def has_chunks(task: Task) -> bool:
+    """the policy of --init plans in chunks"""
+    return bool(task.given.get("model.chunks.executed"))
+
+
+def has_pictures(task: Task) -> bool:
+    """the observations hold pictures, and the user has not shaped their encoder"""
+    is_shaped = task.given.get("model.conv_filters") or replaced_part(task.given.get("model.custom_model")) == "encoder"
+    return spaces.has_pictures(task.observation_space) and not is_shaped
+
+
+def is_discrete(task: Task) -> bool:
+    """the actions are Discrete"""
+    return isinstance(task.action_space, Discrete)
+
+
+def cannot_squash(task: Task) -> bool:
+    """the actions lack bounds, or the policy of --init does not squash them"""
+    space = task.action_space
+    assert isinstance(space, Box)
+    has_bounds = ((space.high > space.low) & (space.high.astype(float) - space.low < 1e9)).all()
+    return not (has_bounds and task.given.get("model.squash_actions", True))
+
+
+# Values
+
+
+def cloning_noise(task: Task) -> float:
+    """It follows the spacing of the demonstrated observations."""
+    assert task.demos is not None
+    return round(0.19 * task.demos.steps ** (-1 / spaces.flat_size(task.observation_space)), 2)
+
+
+def reward_scale(task: Task, target: float = 1.0) -> float:
+    """The factor that brings the demonstrated rewards to the size `target`."""
+    return float(f"{target / (1.0 if task.rewards is None else typical_size(task.rewards)):.3g}")
+
+
+class _Discounting(Options):
+    gamma: Fraction = 0.99
+    reward_scale: PositiveFloat = 1.0
+
+
+def _discounting(task: Task, scale: float) -> _Discounting:
+    given = {key: task.given[key] for key in task.given.keys() & _Discounting.model_fields}
+    return _Discounting.build({"reward_scale": scale}, given)
+
+
+def usual_value(task: Task, scale: float) -> float:
+    """The `v` for which `v = scale * mean(r) + gamma * mean(goes on) * v` in the logs."""
+    if task.demos is None or task.rewards is None:
+        return 0.0
+    config = _discounting(task, scale)
+    fading = max(1 - config.gamma * (1 - task.demos["terminateds"].mean()), 1 / task.demos.steps)
+    return float(f"{config.reward_scale * task.rewards.mean(dtype=float) / fading:.3g}")
+
+
+def scale_of_returns(task: Task) -> float:
+    """`reward_scale`, raised until the logged returns lie 1 from their median, on average."""
+    usual = reward_scale(task)
+    if task.demos is None or task.rewards is None:
+        return usual
+    logs = sample(task.demos)
+    goes_on = ~np.isin(np.arange(1, logs.steps + 1), logs.offsets)
+    returns = usual * discounted_sums(logs["rewards"], _discounting(task, usual).gamma * goes_on).astype(np.float64)
+    spread = np.abs(returns - np.median(returns)).mean()
+    least = np.abs(returns).mean() / 100  # much larger values are slow to learn
+    return float(f"{usual / np.clip(spread, min(least, 1), 1):.2g}") if 0 < spread < 1 else usual
