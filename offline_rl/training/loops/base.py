@@ -10,12 +10,12 @@ import numpy as np
 from gymnasium.spaces import Space
 from torch import Tensor
 
-from offline_rl.algorithms.sources import Source
 from offline_rl.acting.evaluation import Evaluation
 from offline_rl.acting.model_policy import ModelPolicy
 from offline_rl.acting.policy import Agent, TrainablePolicy
 from offline_rl.algorithms.base import Algorithm
 from offline_rl.algorithms.on_policy import OnPolicy
+from offline_rl.algorithms.sources import Source
 from offline_rl.core.batch import Batch
 from offline_rl.core.errors import OfflineRLError, warn
 from offline_rl.core.seeding import derive_seed
