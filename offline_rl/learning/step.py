@@ -82,7 +82,8 @@ class Step:
                 term = imitation_loss(algorithm.model, demos, self.imitation.fixed_spread)
                 losses, more = with_imitation(losses, term, self.imitation_weight)
                 metrics = metrics | {f"model/{name}": value for name, value in more.items()}
-        kept = {name: x for name, x in metrics.items() if measured or name in getattr(algorithm, "steering_metrics", ())}
+        needed = getattr(algorithm, "steering_metrics", ())
+        kept = {name: x for name, x in metrics.items() if measured or name in needed}
         return Objective(losses, _detached(kept), td_errors)
 
     def _scale(self, batch: Batch, demos: Batch) -> Tensor | float | None:
