@@ -51,6 +51,7 @@ def work_on(cluster):
     assert run.metrics()[-1]["steps"] == 32
 
     options = tiny("a3c", report_interval=80, evaluation_interval=0)
+    options |= {"imitation.use_teacher": True, "imitation.use_rewards": True}  # their trial would step on no node
     trainer = offline_rl.Trainer(
         "a3c", env=NamesItsNode, demos="here.parquet", steps=800, out="a3c", options=options, **on_ray
     )
