@@ -154,8 +154,7 @@ class _Player:
             seed_globals(derive_seed(seed, "policy"))
         episode = Episodes(self.envs, self.actor, [seed])
         while not episode.are_over:
-            obs = take(one_row(self.header.observation_space, self.envs.single_obs(0), "the observation"), 0)
-            intended, state = episode.choose()
+            obs, (intended, state) = take(episode.obs, 0), episode.choose()
             is_noise = self.noise and self.random.rng.random() < self.noise
             action = one_row(self.header.action_space, self.random(obs), "the action") if is_noise else intended
             logp = self._log_prob(obs, action, intended)

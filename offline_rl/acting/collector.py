@@ -42,6 +42,7 @@ class Collector(Rollout):
         self.policy, self.keep_infos, self.reward = policy, keep_infos, reward
         self.finished: list[tuple[float, int]] = []  # return and length of each episode
         self._ids, self._next_id = first_id + np.arange(envs.num_envs), first_id + envs.num_envs
+        self._starts = np.zeros(envs.num_envs, np.int64)  # the step at which each episode began
         self._resetting: np.ndarray | None = None  # the copies whose next step only resets them
         self._extra_names: set[str] | None = None
 
@@ -50,7 +51,7 @@ class Collector(Rollout):
         rounds, real, count = [], [], 0
         while count < steps:
             real.append(self.active)
-            count += np.count_nonzero(self.active)
+            count += len(self.active) if self._resetting is None else np.count_nonzero(self.active)
             rounds.append(self._step())
 
         def by_environment(*columns: Any) -> np.ndarray:
@@ -76,12 +77,12 @@ class Collector(Rollout):
     def _step(self) -> Batch:
         row, state_in = Batch(self.memory.previous, obs=self.obs), self.memory.state
         actions, state, extras = self.policy.compute_actions(row, state_in, True)
-        actions, t = self._checked_actions(actions), self.lengths
+        actions, t = self._checked_actions(actions), self.steps - self._starts
         step = self.advance(spaces.clip(self.envs.action_space, actions), state)
-        row.update(new_obs=step.new_obs, actions=actions, rewards=step.rewards, eps_id=self._ids, t=t)
-        row.update(terminateds=step.terminateds, truncateds=step.truncateds)
+        row["new_obs"], row["rewards"], row["terminateds"], row["truncateds"], infos = step
+        row["actions"], row["eps_id"], row["t"] = actions, self._ids, t
         if self.keep_infos:
-            row["infos"] = object_column([copy.deepcopy(info) if info else {} for info in step.infos])
+            row["infos"] = object_column([copy.deepcopy(info) if info else {} for info in infos])
         if extras or self._extra_names is None or self._extra_names:
             row.update(self._checked_extras(extras))
         if state_in:
@@ -89,14 +90,11 @@ class Collector(Rollout):
         if self._resetting is not None:
             self.memory.restart(self._resetting)
             self.active, self._resetting = self.active | self._resetting, None
-        if count := np.count_nonzero(ended := step.terminateds | step.truncateds):
-            self._restart(ended, count)
+        if np.count_nonzero(ended := step.terminateds | step.truncateds):
+            self._restart(ended)
         return row
 
-    def _restart(self, ended: np.ndarray, count: int) -> None:
-        self.finished += zip(self.returns[ended].tolist(), self.lengths[ended].tolist())
-        self.returns[ended], self.lengths[ended], self._ids = 0, 0, self._ids.copy()
-        self._ids[ended], self._next_id = np.arange(self._next_id, self._next_id + count), self._next_id + count
+    def _restart(self, ended: np.ndarray) -> None:
         with environment_failure():
             first = self.envs.restart(ended)
         if first is None:
@@ -104,6 +102,11 @@ class Collector(Rollout):
         else:
             self.obs = first
             self.memory.restart(ended)
+        self._ids = self._ids.copy()  # earlier rows hold the old one
+        for i in ended.nonzero()[0].tolist():
+            self.finished.append((float(self.returns[i]), self.steps - int(self._starts[i])))
+            self.returns[i], self._starts[i], self._ids[i] = 0, self.steps + (first is None), self._next_id
+            self._next_id += 1
 
     def _checked_actions(self, actions: Any) -> Tree:
         space, count = self.envs.action_space, self.envs.num_envs

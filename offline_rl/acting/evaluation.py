@@ -145,7 +145,7 @@ def score(
             if on_step:
                 on_step(step, episodes.active | step.terminateds | step.truncateds)
         returns += episodes.returns[: len(own)].tolist()
-        lengths += episodes.lengths[: len(own)].tolist()
+        lengths += episodes.lengths
         outcomes += [info.get("is_success", info.get("success")) for info in episodes.last_infos]
         if progress:
             progress(len(own))

@@ -74,8 +74,9 @@ class Memory:
             )
 
     def restart(self, rows: np.ndarray) -> None:
-        for leaf, at_start in zip(leaves((self.state, self.previous)), self._at_start):
-            leaf[rows] = at_start[rows]
+        if self.state:
+            for leaf, at_start in zip(leaves((self.state, self.previous)), self._at_start):
+                leaf[rows] = at_start[rows]
 
 
 class Agent:

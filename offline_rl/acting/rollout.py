@@ -24,13 +24,14 @@ class Rollout:
             self.envs, self.obs = envs, envs.reset(seeds)
         count = len(leaves(self.obs)[0])
         self.active, self.memory = np.arange(count) < len(seeds), Memory(policy, envs.action_space, count)
-        self.returns, self.lengths = np.zeros(count), np.zeros(count, np.int64)
+        self.returns, self.steps = np.zeros(count), 0
 
     def advance(self, actions: Tree, state: Sequence[np.ndarray]) -> Step:
         """Take the `actions`. `state` is the policy's after it chose."""
         with environment_failure():
             step = self.envs.step(actions, self.active)
-        self.obs, self.returns, self.lengths = step.new_obs, self.returns + step.rewards, self.lengths + self.active
+        self.obs, self.steps = step.new_obs, self.steps + 1
+        self.returns += step.rewards
         self.memory.advance(state, actions, step.rewards)
         return step
 
@@ -43,14 +44,11 @@ class Episodes(Rollout):
 
     def __init__(self, envs: VectorEnv, actor: Actor, seeds: Sequence[int]) -> None:
         super().__init__(envs, actor.policy if isinstance(actor, Agent) else None, seeds)
-        self.actor, self.last_infos, self._steps = actor, [dict[str, Any]()] * len(seeds), 0
+        self.actor, self.are_over = actor, False
+        self.lengths, self.last_infos = [0] * len(seeds), [dict[str, Any]()] * len(seeds)
         self._seen = spaces.space_tree(actor.observation_space) if isinstance(actor, Agent) else None
         if hasattr(actor, "reset"):
             actor.reset()
-
-    @property
-    def are_over(self) -> bool:
-        return not np.count_nonzero(self.active)
 
     def __iter__(self) -> Iterator[Step]:
         while not self.are_over:
@@ -61,7 +59,7 @@ class Episodes(Rollout):
         actor, memory = self.actor, self.memory
         try:
             if isinstance(actor, Agent):  # which may see only some entries of the observation
-                obs = tree_map(lambda leaf, column: column.astype(leaf.dtype, copy=False), self._seen, self.obs)
+                obs = tree_map(lambda leaf, column: column.astype(leaf.dtype), self._seen, self.obs)
                 actions, state, _ = actor.policy.compute_actions(Batch(memory.previous, obs=obs), memory.state, False)
                 return spaces.clip(actor.action_space, actions), state
             action = actor(self.envs.single_obs(0))
@@ -77,12 +75,12 @@ class Episodes(Rollout):
     def advance(self, actions: Tree, state: Sequence[np.ndarray]) -> Step:
         step = super().advance(actions, state)
         ended = step.terminateds | step.truncateds
-        self._steps += 1
-        if self._steps >= STEP_LIMIT and not self.envs.has_time_limit and (endless := self.active & ~ended).any():
+        if self.steps >= STEP_LIMIT and not self.envs.has_time_limit and (endless := self.active & ~ended).any():
             warn(f"An episode was cut off after {STEP_LIMIT:,} steps. Give the environment a TimeLimit.")
             step, ended = step._replace(truncateds=step.truncateds | endless), self.active
         if np.count_nonzero(ended):
             for i in np.flatnonzero(ended):
-                self.last_infos[i] = step.infos[i]
+                self.lengths[i], self.last_infos[i] = self.steps, step.infos[i]
             self.active = self.active & ~ended
+            self.are_over = not self.active.any()
         return step

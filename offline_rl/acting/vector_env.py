@@ -13,6 +13,8 @@ from offline_rl.core.batch import Tree, take
 from offline_rl.core.environments import EnvLike, make_env
 from offline_rl.core.errors import OfflineRLError
 
+_NO_INFO: dict[str, Any] = {}
+
 
 class Step(NamedTuple):
     """One row for each copy. Where an episode has ended, `new_obs` and `infos` are its last ones."""
@@ -63,16 +65,21 @@ class Copies:
         return self._stacked([env.reset(seed=seed)[0] for env, seed in zip(self.envs, seeds)])
 
     def step(self, actions: Tree, active: np.ndarray) -> Step:
-        results = [
-            self.envs[i].step(take(actions, i)) if is_active else (self._obs[i], 0.0, False, False, {})
-            for i, is_active in enumerate(active.tolist())
-        ]
-        obs, rewards, terminateds, truncateds, infos = zip(*results)
-        flags = np.fromiter(map(bool, terminateds), bool), np.fromiter(map(bool, truncateds), bool)
-        return Step(self._stacked(obs), np.fromiter(map(float, rewards), float), *flags, infos)
+        count, is_flat = len(active), isinstance(actions, np.ndarray)
+        obs, infos = list(self._obs), [_NO_INFO] * count
+        rewards, terminateds, truncateds = np.zeros(count), np.zeros(count, bool), np.zeros(count, bool)
+        for i, is_active in enumerate(active.tolist()):
+            if is_active:
+                action = actions[i] if is_flat else take(actions, i)
+                obs[i], reward, terminated, truncated, infos[i] = self.envs[i].step(action)
+                rewards[i] = float(reward)
+                if terminated or truncated:
+                    terminateds[i], truncateds[i] = bool(terminated), bool(truncated)
+        return Step(self._stacked(obs), rewards, terminateds, truncateds, infos)
 
     def restart(self, ended: np.ndarray) -> Tree:
-        return self._stacked([env.reset()[0] if ends else obs for env, obs, ends in zip(self.envs, self._obs, ended)])
+        copies = zip(self.envs, self._obs, ended.tolist())
+        return self._stacked([env.reset()[0] if has_ended else obs for env, obs, has_ended in copies])
 
     def single_obs(self, copy: int) -> Any:
         return self._obs[copy]
