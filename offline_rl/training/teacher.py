@@ -72,7 +72,7 @@ def _faults(demos: Dataset, env: Environment, steps: int, given: Mapping[str, An
         faults["imitation.use_rewards"] = (
             f"the demonstrations have rewards of {pair[0]:.3g} on steps for which the environment pays {pair[1]:.3g}"
         )
-    own = demos.returns if "rewards" in demos and not faults else None
+    own = _returns(demos, random) if "rewards" in demos and not faults else None
     if (returns := _returns_if_useless(demos, own, cloned, random, bool(clone and clone.is_predictive))) is not None:
         faults["imitation.use_teacher"] = (
             f"acting as the teacher does returns {returns.mean():.4g}, and at random {_returns(random).mean():.4g}"
@@ -85,14 +85,14 @@ def _returns_if_useless(
 ) -> np.ndarray | None:
     """The teacher's `own` returns count if its rewards are sound, and its clone's if that does what it did.
 
-    A teacher that only equals chance is dropped if it has habits, which would bind the learner. A random one binds
-    nobody, and its steps are worth having. Returns that never vary say nothing: nobody came as far as a reward.
+    Only whole episodes count against it. One that merely equals chance is dropped if it has habits, which would bind
+    the learner. A random one binds nobody. Returns that never vary say nothing: nobody came as far as a reward.
     """
     chance, of_clone = _returns(random), None if cloned is None else _returns(cloned)
-    if any(returns is not None and _is_better(returns, chance) for returns in (own, of_clone)):
+    if len(chance) < 3 or any(x is not None and len(x) and _is_better(x, chance) for x in (own, of_clone)):
         return None
     returns = own if own is not None or cloned is None or not _goes_where(cloned, demos) else of_clone
-    if returns is None:
+    if returns is None or not len(returns) or (own is not None and own.mean() > chance.mean()):
         return None
     is_tie = is_predictable and min(len(returns), len(chance)) >= _LEAST_EPISODES and chance.std() > 0
     return returns if is_tie or _is_better(chance, returns) else None
@@ -148,11 +148,14 @@ def _acting(clone: Regression, demos: Dataset) -> Callable[[Any], Any]:
     return act
 
 
-def _returns(data: Dataset) -> np.ndarray:
-    """Of a trial's whole episodes, or else of the one that it cut short."""
+def _returns(data: Dataset, beside: Dataset | None = None) -> np.ndarray:
+    """Of whole episodes. Where a time limit ended those `beside` them, only of episodes that it could have allowed."""
     last = data.offsets[1:] - 1
-    whole = data["terminateds"][last] | data["truncateds"][last]
-    return data.returns[whole] if whole.any() else data.returns
+    terminated, truncated = data["terminateds"][last], data["truncateds"][last]
+    limits = [] if beside is None else beside.lengths[beside["truncateds"][beside.offsets[1:] - 1]]
+    if len(limits):
+        terminated, truncated = terminated & (data.lengths <= max(limits)), truncated & (data.lengths == max(limits))
+    return data.returns[terminated | truncated]
 
 
 def _is_better(first: np.ndarray, second: np.ndarray) -> bool:

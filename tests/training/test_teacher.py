@@ -108,3 +108,10 @@ def test_a_resumed_run_keeps_the_verdict(key):
     offline_rl.train("td3", env=Aim, demos="demos.parquet", steps=8, out="run", options=options)
     run = offline_rl.train("td3", env=Aim, steps=16, out="run", resume=True)
     assert not run.options["imitation"][key] and run.metrics()[-1]["steps"] == 16
+
+
+@pytest.mark.parametrize("steps", [400, 4000])
+def test_a_teacher_is_kept_where_random_play_is_cut_short_or_never_arrives(steps):
+    offline_rl.record("MountainCar-v0", lambda obs: 2 * int(obs[1] > 0), episodes=6, out="demos.jsonl")
+    found = offline_rl.train("ppo", env="MountainCar-v0", demos="demos.jsonl", steps=steps, explain=True)
+    assert found["recipe"] == "imitate"
