@@ -9,7 +9,8 @@ from offline_rl.algorithms.dqn import DQN
 from offline_rl.algorithms.flow import Flow
 from offline_rl.algorithms.iql import IQL
 from offline_rl.algorithms.marwil import MARWIL
-from offline_rl.algorithms.off_policy import OffPolicy
+from offline_rl.algorithms.off_policy import OfflineCriticConfig, OffPolicy
+from offline_rl.algorithms.on_policy import OnPolicy
 from offline_rl.algorithms.own_policy import OwnPolicy
 from offline_rl.algorithms.ppo import PPO
 from offline_rl.algorithms.recipes import Recipe
@@ -21,7 +22,9 @@ from offline_rl.algorithms.td3bc import TD3BC
 from offline_rl.core import imports
 from offline_rl.core.errors import OfflineRLError, suggestion
 
-__all__ = ["ALGORITHMS", "BC", "Algorithm", "Objective", "OffPolicy", "ParameterGroup", "Recipe", "Source", "Task"]
+__all__ = ["A3C", "ALGORITHMS", "BC", "CQL", "DDPG", "DQN", "IQL", "MARWIL", "PPO", "SAC", "TD3", "TD3BC", "Flow"]
+__all__ += ["Algorithm", "OffPolicy", "OnPolicy"]
+__all__ += ["Objective", "OfflineCriticConfig", "ParameterGroup", "Recipe", "Source", "Task"]
 
 ALGORITHMS: dict[str, type[Algorithm]] = {
     "ppo": PPO,

@@ -60,7 +60,9 @@ class Algorithm(nn.Module):
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
         if hasattr(cls, "resting_groups"):
-            raise OfflineRLError(f"Nothing calls {cls.__name__}.resting_groups. Rename it to frozen_groups.")
+            raise OfflineRLError(
+                f"{cls.__name__} defines resting_groups, which is never called. Name it frozen_groups."
+            )
         if not issubclass(cls.Config, needed := cls.source.config):
             bases = (needed,) if issubclass(needed, cls.Config) else (cls.Config, needed)
             cls.Config = type(

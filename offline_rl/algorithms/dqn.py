@@ -23,7 +23,7 @@ from offline_rl.algorithms.base import Algorithm, Objective, ParameterGroup, Wei
 from offline_rl.algorithms.bc import cloning
 from offline_rl.algorithms.losses import dueling_values, td_loss, td_target
 from offline_rl.algorithms.off_policy import at_successors, successors, value_metrics
-from offline_rl.algorithms.reward_scale import RewardNormalizer, take_scale
+from offline_rl.algorithms.reward_scale import RewardNormalizer
 from offline_rl.algorithms.sources import ReplayConfig, Source
 from offline_rl.algorithms.task import Task
 from offline_rl.core.batch import Batch
@@ -162,8 +162,10 @@ class DQN(Algorithm):
 
     def take_critic(self, weights: Weights, earlier: Mapping[str, Any]) -> bool:
         alike = all(earlier.get(key) == getattr(self.config, key) for key in _OF_VALUES)
-        alike = alike and same_shapes(weights["model"], self.model.state_dict())
-        if fits := alike and take_scale(self.reward_normalizer, weights):
+        fits = alike and same_shapes(weights["model"], self.model.state_dict())
+        if fits and self.reward_normalizer:
+            self.reward_normalizer.take_over(weights)
+        if fits:
             self.model.load_state_dict(weights["model"])
             self.targets.follow(1.0)
         return fits

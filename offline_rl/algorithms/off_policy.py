@@ -13,7 +13,7 @@ from offline_rl.algorithms.base import Algorithm, ParameterGroup, Weights, exclu
 from offline_rl.algorithms.bc import cloning
 from offline_rl.algorithms.config import AlgorithmConfig
 from offline_rl.algorithms.losses import action_distance, td_target
-from offline_rl.algorithms.reward_scale import RewardNormalizer, take_scale
+from offline_rl.algorithms.reward_scale import RewardNormalizer
 from offline_rl.algorithms.sources import ReplayConfig, RewardedLogsConfig, Source
 from offline_rl.algorithms.task import Task
 from offline_rl.algorithms.trust_region import Anchor
@@ -73,8 +73,6 @@ class CriticConfig(AlgorithmConfig):
     @classmethod
     def inherited(cls, earlier: Mapping[str, Any]) -> dict[str, Any]:
         critic = {key: earlier[key] for key in _OF_CRITICS if "critic_hiddens" in earlier}
-        if earlier.get("normalize_rewards") and not issubclass(cls, ReplayConfig):  # it was only where that run began
-            critic.pop("reward_scale", None)
         return super().inherited(earlier) | critic
 
     def idle_options(self, task: Task) -> dict[str, str]:
@@ -184,8 +182,10 @@ class OffPolicy(Algorithm):
     def take_critic(self, weights: Weights, earlier: Mapping[str, Any]) -> bool:
         """Load the critic of a run with the options `earlier`, if it is of this kind and size."""
         alike = all(earlier.get(key) == getattr(self.config, key) for key in _OF_CRITICS)
-        alike = alike and "critic" in weights and same_shapes(weights["critic"], self.critic.state_dict())
-        if fits := alike and take_scale(self.reward_normalizer, weights):
+        fits = alike and "critic" in weights and same_shapes(weights["critic"], self.critic.state_dict())
+        if fits and self.reward_normalizer:
+            self.reward_normalizer.take_over(weights)
+        if fits:
             self.critic.load_state_dict(weights["critic"])
             self.update_target(1.0)
         return fits

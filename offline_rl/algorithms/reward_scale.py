@@ -44,9 +44,9 @@ class RewardNormalizer(nn.Module):
         self.scale.fill_(self.target / size)
         return self.target / size / before if known else 1.0
 
-
-def take_scale(normalizer: RewardNormalizer | None, weights: Weights) -> bool:
-    """Load that of another run's critic. False if only one of the two runs follows the rewards."""
-    if normalizer and "reward_normalizer" in weights:
-        normalizer.load_state_dict(weights["reward_normalizer"])
-    return bool(normalizer) == ("reward_normalizer" in weights)
+    def take_over(self, weights: Weights) -> None:
+        """Go on from the scale at which another run's critic has learned."""
+        if "reward_normalizer" in weights:
+            self.load_state_dict(weights["reward_normalizer"])
+        else:
+            self.size.fill_(self.target / float(self.scale))

@@ -89,7 +89,7 @@ class Task:
 
 
 def always(task: Task) -> bool:
-    """no other is"""
+    """no earlier one is"""
     return True
 
 

@@ -17,8 +17,14 @@ log = logging.getLogger(__name__)
 _STARTING_STD = 0.15  # of half the action range, for a policy that had no deviation
 
 
+def _final_options(source: Run) -> dict[str, Any]:
+    """With the scale of rewards that its critic has learned, which may have moved since the start."""
+    normalizer = source.weights().get("reward_normalizer")
+    return source.options | ({"reward_scale": float(normalizer["scale"])} if normalizer else {})
+
+
 def inherited_options(kind: type[Algorithm], source: Run) -> dict[str, Any]:
-    options = kind.Config.inherited(source.options)
+    options = kind.Config.inherited(_final_options(source))
     if options.get("model.chunks.steered") and not options["model.chunks.executed"]:  # steering builds on the choice
         options["model.chunks.executed"] = int(source.weights()["model"]["head.chosen_length"])
     return options
@@ -43,7 +49,7 @@ def carry_policy(model: Model, source: Run) -> None:
 def carry_critic(algorithm: Algorithm, source: Run) -> None:
     if not (take_critic := getattr(algorithm, "take_critic", None)):
         return
-    if take_critic(source.weights(), source.options):
+    if take_critic(source.weights(), _final_options(source)):
         log.info("Carried over the policy and the critic of %s. Optimizers start anew.", source.path)
     else:
         log.info(

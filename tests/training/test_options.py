@@ -51,6 +51,7 @@ OTHER_VALUES = {
     "critic_warmup_steps": 20,
     **dict.fromkeys(("clip_param", "kl_stop", "vf_clip_param", "huber_threshold", "target_noise_clip"), 1e-9),
     "kl_target": 1e-9,
+    "target_entropy": 10.0,
     "num_steps_sampled_before_learning_starts": 20,
     "replay_buffer_config.prioritized_replay_eps": 10.0,
     "exploration_config.scale_timesteps": 5,
@@ -132,7 +133,10 @@ def test_every_option_acts_or_says_why_not(name, setting, request):
     if "replay_buffer_config.capacity" in keys:
         base |= {"updates_per_step": 0.25, "num_steps_sampled_before_learning_starts": 4}
     steps = 32 if "imitation.weight" in keys else 5
-    arguments = {"env": env, "demos": offline_rl.load("demos.jsonl"), "steps": steps, "out": "run", "workers": 0}
+    demos = offline_rl.load("demos.jsonl")
+    if "normalize_rewards" in keys:  # the scale moves only once collected rewards outgrow the demonstrated ones
+        demos = demos.with_columns(rewards=demos["rewards"] / 4)
+    arguments = {"env": env, "demos": demos, "steps": steps, "out": "run", "workers": 0}
     config, weights, said = outcome(name, arguments, base)
     if config is None:
         pytest.skip(said)

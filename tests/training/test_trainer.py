@@ -234,6 +234,6 @@ def test_a_damaged_or_newer_run_is_refused_with_a_message():
     with pytest.raises(OfflineRLError, match="missing or damaged"):
         offline_rl.load_policy("run")
     config = Path("run/config.toml")
-    config.write_text(config.read_text().replace("format_version = 2", "format_version = 99"))
+    config.write_text(config.read_text().replace("format_version = ", "format_version = 9"))
     with pytest.raises(OfflineRLError, match="Upgrade"):
         offline_rl.load_policy("run")
