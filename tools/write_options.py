@@ -3,10 +3,7 @@
 import json
 from pathlib import Path
 
-from gymnasium.spaces import Box
-
 from offline_rl.algorithms import ALGORITHMS
-from offline_rl.algorithms.config import Task
 from offline_rl.algorithms.own_policy import OwnPolicyConfig
 from offline_rl.core.options import Options, dotted
 
@@ -17,9 +14,13 @@ INTRODUCTION = """\
 Set an option with `--set KEY=VALUE`, in a TOML file given to `--config`, or in `options=` from Python. An unknown key
 is an error, and one that can have no effect in your run gets a warning.
 
-The defaults here are those of a 100,000-step run with Box actions and no demonstrations. Some follow the step budget,
-the spaces and [the demonstrations](demonstrations.md); a run's `config.toml` holds the values that it used.
+These are the defaults of the plain algorithms. A few follow the spaces, the units and the step budget, and a
+[recipe](training.md#recipes) sets others. `train --explain` lists those for your run, each with its reason.
 """
+BY_THE_TASK = {
+    **dict.fromkeys(("report_interval", "evaluation_interval"), "by the steps"),
+    **dict.fromkeys(("reward_scale", "target_entropy", "evaluation_share"), "by the task"),
+}
 SECTIONS = {
     "model": "Model",
     "imitation": "Imitation",
@@ -36,15 +37,24 @@ def described(config, prefix=""):
             yield prefix + (field.alias or name), field.description
 
 
+def recipes():
+    rows = (
+        f"| `{name}` | `{recipe.name}` | {recipe.when.__doc__} |\n"
+        for name, kind in ALGORITHMS.items()
+        for recipe in kind.Config.recipes
+    )
+    heading = "## Recipes\n\nA run takes its algorithm's first recipe whose test holds, and otherwise `none`."
+    return f"\n{heading}\n\n| Algorithm | Recipe | It is chosen if |\n|---|---|---|\n{''.join(rows)}"
+
+
 def page():
-    task = Task(Box(-1, 1, (3,)), Box(-1, 1, (1,)), 100_000)
-    configs = {name: kind.Config.build(kind.defaults(task)) for name, kind in ALGORITHMS.items()}
+    configs = {name: kind.Config() for name, kind in ALGORITHMS.items()}
     configs["own policy"] = OwnPolicyConfig()
     rows = {}
     for name, config in configs.items():
         values = dotted(config.as_dict())
         for key, text in described(type(config)):
-            default = "by the steps" if key.endswith("_interval") else f"`{json.dumps(values.get(key, {}))}`"
+            default = BY_THE_TASK.get(key, f"`{json.dumps(values.get(key, {}))}`")
             rows.setdefault((key, text), {}).setdefault(default, []).append(name)
     sections = {}
     for (key, text), defaults in rows.items():
@@ -57,7 +67,7 @@ def page():
         f"\n## {title}\n\n| Key | Meaning | Default |\n|---|---|---|\n{''.join(lines)}"
         for title, lines in sections.items()
     )
-    return INTRODUCTION + "".join(tables)
+    return INTRODUCTION + "".join(tables) + recipes()
 
 
 if __name__ == "__main__":
