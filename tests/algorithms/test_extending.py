@@ -117,7 +117,7 @@ def test_a_subclass_of_bc_prepares_its_episodes():
         def prepare(self, episodes):
             return episodes.with_columns(actions=0 * episodes["actions"] + 1.5)
 
-    run = offline_rl.train(Still, demos=DEMOS, steps=150, out="run", options=tiny("bc", lr=0.03))
+    run = offline_rl.train(Still, demos=DEMOS, steps=150, out="run", options={"lr": 0.01})
     assert run.load_policy()([1, 0, 0])[0] == pytest.approx(1.5, abs=0.3)
 
 
