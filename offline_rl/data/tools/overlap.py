@@ -83,16 +83,11 @@ def overlaps(source: str, out: PathLike, file_format: str | None = None) -> bool
     written, output, is_folder = saving.destination(out, file_format)
     # Writing replaces a link, but what it points to is spared too.
     places = {written.resolve(), written.parent.resolve() / written.name}
-    pattern = local_path(source)
-    if any(found.is_relative_to(place) for found in _entries(pattern) for place in places):
+    found = list(_entries(pattern := local_path(source)))
+    if journal.path_for(written).resolve() in found or any(x.is_relative_to(place) for x in found for place in places):
         return True
-    searched = [pattern, *(found for found in _entries(pattern) if found.is_dir())]
-    return pattern.resolve() == journal.path_for(written).resolve() or any(
-        _would_find(folder, new)
-        for place in places
-        for new in _new_files(place, output, is_folder)
-        for folder in searched
-    )
+    new = [file for place in places for file in _new_files(place, output, is_folder)]
+    return any(_would_find(searched, file) for searched in (pattern, *filter(Path.is_dir, found)) for file in new)
 
 
 def _remote_place(uri: str) -> Path:
