@@ -71,7 +71,12 @@ def test_a_killed_merge_leaves_the_destination_whole_or_untouched(out):
 
 def room_for(size):
     """Past this size writes fail, as they do on a full disk."""
-    return lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+
+    def limit():
+        os.environ["PYTHONDONTWRITEBYTECODE"] = "1"  # Python would keep a cut-off .pyc file, and fail on it later
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+
+    return limit
 
 
 @BOTH_FORMATS
