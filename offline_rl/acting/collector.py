@@ -51,7 +51,7 @@ class Collector(Rollout):
         rounds, real, count = [], [], 0
         while count < steps:
             real.append(self.active)
-            count += len(self.active) if self._resetting is None else np.count_nonzero(self.active)
+            count += len(self.active) if self._resetting is None else int(self.active.sum())
             rounds.append(self._step())
 
         def by_environment(*columns: Any) -> np.ndarray:

@@ -56,7 +56,9 @@ class NumpyActor:
 
     def __init__(self, model: Model) -> None:
         self.head, standardize = model.head.parts[0], model.preprocess.parts[0]
-        self.model, self.input_angles, self.action_angles = model, standardize.angles, model.action_angles[0]
+        self.input_angles: Any = standardize.angles
+        self.action_angles: Any = model.action_angles[0]
+        self.model = model
         self.shift, self.scale, self.limit = (_view(standardize.get_buffer(x)) for x in ("shift", "scale", "limit"))
         output = self.head.logits if isinstance(self.head, CategoricalHead) else self.head.mean
         self.encoder = None if model.traceability is Traceability.BUILT_IN else model.actor.encoder

@@ -49,7 +49,7 @@ class TrainablePolicy(Policy, Protocol):
 
 
 def initial_state(policy: Policy | None, count: int) -> tuple[np.ndarray, ...]:
-    parts = getattr(policy, "initial_state", tuple)()
+    parts: Sequence[Any] = getattr(policy, "initial_state", tuple)()
     return tuple(np.repeat(np.asarray(part)[None], count, axis=0) for part in parts)
 
 

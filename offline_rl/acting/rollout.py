@@ -79,7 +79,7 @@ class Episodes(Rollout):
             warn(f"An episode was cut off after {STEP_LIMIT:,} steps. Give the environment a TimeLimit.")
             step, ended = step._replace(truncateds=step.truncateds | endless), self.active
         if np.count_nonzero(ended):
-            for i in np.flatnonzero(ended):
+            for i in np.flatnonzero(ended).tolist():
                 self.lengths[i], self.last_infos[i] = self.steps, step.infos[i]
             self.active = self.active & ~ended
             self.are_over = not self.active.any()
