@@ -104,7 +104,7 @@ class OffPolicyConfig(ReplayConfig, CriticConfig):
 class OffPolicy(Algorithm):
     """It learns from its own earlier steps and from demonstrated ones, or with `Source.LOGS` from those alone."""
 
-    Config: Any = OffPolicyConfig
+    Config: ClassVar[Any] = OffPolicyConfig
     source = Source.REPLAY
 
     def __init__(self, config: CriticConfig, model: Model, shared_encoder: bool = False) -> None:

@@ -179,7 +179,7 @@ _CRITIC_FIRST: Parts = [
     If(has_rewards, {"demo_fraction": (0.5, "The critics learn from demonstrated steps at once.")}),
 ]
 OFF_POLICY_FITTED: Parts = [*REPLAY_FITTED, *_scaled_rewards(1.0)]
-OFF_POLICY = (
+OFF_POLICY: tuple[Recipe, ...] = (
     Recipe("fine-tune", starts_skilled, _CRITIC_FIRST, needs=starts_skilled),
     Recipe("from-scratch", always, _FROM_SCRATCH),
 )

@@ -25,7 +25,7 @@ class Source(enum.Enum):
     """Rollouts for a user's policy, which makes its own updates."""
 
     @property
-    def config(self) -> type[RunConfig]:
+    def config(self) -> type:
         """The options that its loop reads."""
         configs = {"LOGS": LogsConfig, "ROLLOUTS": RolloutsConfig, "FRAGMENTS": FragmentsConfig, "REPLAY": ReplayConfig}
         return configs.get(self.name, RunConfig)

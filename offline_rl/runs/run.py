@@ -171,9 +171,10 @@ class Run:
             if own is None:
                 raise OfflineRLError(f"{self.path} was trained without an environment. Name one with --env.")
             self.check_trust([(own, args)])
+            env = own
         elif not is_same_env(env, own):
             args = {}
-        return Environment(env or own, args | dict(env_args or {}))
+        return Environment(env, args | dict(env_args or {}))
 
     def _obstacle_to_recorded_env(self) -> str | None:
         name, wrappers = self.settings["demos_env_id"], self.settings.get("demos_env_wrappers")

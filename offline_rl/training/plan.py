@@ -167,7 +167,7 @@ def _read_inputs(request: Request, kind: type[Algorithm], given: Mapping[str, An
         checks_units=request.spaces is None,
     )
     makes_reward = given.get("imitation.reward") == "nearest"
-    needs = {
+    needs: dict[str, Any] = {
         "needs_actions": not (makes_reward and is_online),
         "needs_rewards": not is_online and "rewards" in kind.columns and not makes_reward,
     }
