@@ -1,11 +1,13 @@
 """What a format's reader gives: rows as the file has them, not yet named our way or grouped into episodes."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from offline_rl.core.batch import Batch, Tree, named_leaves
+from offline_rl.core.batch import Batch, Tree, named_leaves, tree_map
 from offline_rl.core.errors import DataError
+from offline_rl.data.decoding import arrow
 from offline_rl.data.read_state import Place
 from offline_rl.data.schema.header import Header
 
@@ -33,6 +35,19 @@ class Fragment:
 
     def place_of(self, row: int) -> Place:
         return self.place if self.numbers is None else self.place._replace(number=int(self.numbers[row]))
+
+    def rows(self, index: np.ndarray) -> "Fragment":
+        """Its column of times may still be in Arrow."""
+        batch = tree_map(lambda x: x[index] if isinstance(x, np.ndarray) else x.take(arrow.wrap(index)), self.batch)
+        numbers = None if self.numbers is None else self.numbers[index]
+        return replace(self, batch=batch, numbers=numbers, starts_anew=self.starts_anew and not index[0])
+
+    def parts(self, size: int) -> Iterator["Fragment"]:
+        """With at most `size` rows each. An episode stays whole."""
+        count, size = self.batch.count, max(size, 1)
+        if count <= size or self.is_episode:
+            return iter([self])
+        return (self.rows(np.arange(start, min(start + size, count))) for start in range(0, count, size))
 
 
 class BadRows(DataError):

@@ -12,7 +12,7 @@ from offline_rl.core import files
 from offline_rl.core.errors import DataError, summary, warn
 from offline_rl.data.episode_set import EpisodeSet
 from offline_rl.data.formats import (
-    csv_format,
+    csv_files,
     hdf5,
     journal,
     json_files,
@@ -38,7 +38,7 @@ _BUILT_IN = (  # in the order in which they are tried: any text passes for CSV, 
     tensordicts.FORMAT,
     zarr_stores.FORMAT,
     json_files.FORMAT,
-    csv_format.FORMAT,
+    csv_files.FORMAT,
 )
 _CODECS = {"": None, ".gz": "gzip", ".zst": "zstd"}
 _added: dict[str, Format] = {}

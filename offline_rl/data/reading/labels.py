@@ -10,7 +10,6 @@ from offline_rl.core.batch import Batch, Tree
 from offline_rl.core.errors import DataError
 from offline_rl.core.names import Names
 from offline_rl.data.checks.tables import MISSING_CODE, NOT_LABELS
-from offline_rl.data.decoding import parts
 from offline_rl.data.decoding.cells import missing_codes, values
 from offline_rl.data.decoding.fragments import BadRows, Fragment
 from offline_rl.data.read_state import Place, Reading
@@ -122,7 +121,7 @@ def in_parts(fragment: Fragment, reading: Reading) -> Iterator[Fragment]:
         roles = column_names.roles(fragment.batch, reading.options.columns) if texts else {}
         if own := sum(len(set(x)) for name, x in texts.items() if roles.get(name) == "obs"):
             width = max(min(own, MAX_LABELS), len(reading.names.obs))
-            return parts.of(fragment, reading.part_bytes // (16 * width))
+            return fragment.parts(reading.part_bytes // (16 * width))
     return iter([fragment])
 
 

@@ -8,7 +8,6 @@ import numpy as np
 
 from offline_rl.core.batch import Batch, Tree
 from offline_rl.core.errors import DataError
-from offline_rl.data.decoding import parts
 from offline_rl.data.decoding.cells import values
 from offline_rl.data.decoding.fragments import Fragment
 from offline_rl.data.decoding.pictures import encoded_pictures
@@ -30,8 +29,8 @@ def loaded(fragment: Fragment, reading: Reading) -> Iterator[Fragment]:
         decoded = {name: encoded_pictures.stacked(files[name], reading.limits, name) for name in names}
         return dataclasses.replace(part, batch=Batch(part.batch | decoded))
 
-    first = pictures(parts.rows(fragment, np.arange(1))).batch
-    yield from map(pictures, parts.of(fragment, reading.part_bytes // sum(first[name].nbytes for name in names)))
+    first = pictures(fragment.rows(np.arange(1))).batch
+    yield from map(pictures, fragment.parts(reading.part_bytes // sum(first[name].nbytes for name in names)))
 
 
 def _names_pictures(column: Tree) -> bool:

@@ -13,7 +13,7 @@ from offline_rl.data.decoding.cells import text
 from offline_rl.data.decoding.fragments import Fragment
 from offline_rl.data.decoding.pictures import cameras, encoded_pictures
 from offline_rl.data.decoding.source import COMPRESSED, LFS_POINTER, Source
-from offline_rl.data.formats import Format, csv_files, csv_format, formats, json_files
+from offline_rl.data.formats import Format, csv_files, formats, json_files
 from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.reading import paths
 
@@ -107,7 +107,7 @@ def _recognize(source: Source, reading: Reading) -> Format | str | None:
     if not source.first_bytes:
         return None
     found = next((each for each in formats() if each.recognises(source, reading)), None)
-    if found not in (json_files.FORMAT, csv_format.FORMAT, None):
+    if found not in (json_files.FORMAT, csv_files.FORMAT, None):
         return found
     if refusal := next((why for magic, why in _REFUSED.items() if re.match(magic, source.first_bytes)), None):
         return refusal

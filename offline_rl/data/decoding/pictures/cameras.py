@@ -9,7 +9,6 @@ import numpy as np
 
 from offline_rl.core.batch import Batch, Tree, leaves
 from offline_rl.core.errors import DataError
-from offline_rl.data.decoding import parts
 from offline_rl.data.decoding.fragments import Fragment, nested
 from offline_rl.data.decoding.pictures import encoded_pictures
 from offline_rl.data.read_state import Reading
@@ -46,8 +45,8 @@ def with_pictures_decoded(fragment: Fragment, reading: Reading) -> Iterator[Frag
     if fragment.is_episode or fragment.numbers is None or not all(hasattr(x, "ndim") for x in leaves(batch)):
         yield decoded(fragment)
     else:
-        row_bytes = layout.size_in_bytes(decoded(parts.rows(fragment, np.arange(1))).batch)
-        yield from map(decoded, parts.of(fragment, reading.part_bytes // row_bytes))
+        row_bytes = layout.size_in_bytes(decoded(fragment.rows(np.arange(1))).batch)
+        yield from map(decoded, fragment.parts(reading.part_bytes // row_bytes))
 
 
 def observed_names(pictures: list[str], others: Iterable[str], reading: Reading) -> dict[str, str]:

@@ -14,7 +14,6 @@ import pyarrow.compute as pc
 from offline_rl.core.batch import Batch, Tree, leaves, object_column
 from offline_rl.core.errors import DataError
 from offline_rl.data.checks.tables import MISSING_CODE
-from offline_rl.data.decoding import parts as fragment_parts
 from offline_rl.data.decoding.cells import missing_codes, numerals, times, values
 from offline_rl.data.decoding.fragments import BadRows, Fragment
 from offline_rl.data.read_state import Place, Reading
@@ -99,7 +98,7 @@ class LogTable:
         """Those rows as they were read."""
         starts = np.cumsum([0, *(part.batch.count for part in self._parts)])
         chosen = np.split(rows := np.sort(rows), np.searchsorted(rows, starts[1:-1]))
-        return [fragment_parts.rows(p, own - start) for p, own, start in zip(self._parts, chosen, starts) if len(own)]
+        return [p.rows(own - start) for p, own, start in zip(self._parts, chosen, starts) if len(own)]
 
     def complaint(self, name: str, row: int) -> str:
         for piece in _pieces(self._parts, name):
