@@ -1,5 +1,6 @@
 """Batches to and from Arrow tables."""
 
+import contextlib
 import json
 import math
 from collections.abc import Sequence
@@ -57,8 +58,7 @@ def from_array(array: pa.Array | pa.ChunkedArray, expected: Tree = None, field: 
         array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
     kind = array.type
     if isinstance(kind, pa.BaseExtensionType):
-        shape = getattr(kind, "shape", None)
-        return _reshaped(from_array(array.storage, expected), shape)
+        return _reshaped(from_array(array.storage, expected), getattr(kind, "shape", None))
     if pa.types.is_dictionary(kind):
         return from_array(array.dictionary_decode(), expected)
     if pa.types.is_null(kind) and expected is not None:
@@ -110,10 +110,8 @@ def _ray_tensor_shape(field: pa.Field | None) -> list[int] | None:
     """Ray Data stores tensors flat. Some releases pickle the shape; those stay flat until a space shapes them."""
     metadata = (field.metadata if field is not None else None) or {}
     if metadata.get(b"ARROW:extension:name", b"").startswith(b"ray.data.arrow_tensor"):
-        try:
+        with contextlib.suppress(ValueError, KeyError, TypeError):
             return [int(size) for size in json.loads(metadata[b"ARROW:extension:metadata"])]
-        except (ValueError, KeyError, TypeError):
-            pass
     return None
 
 

@@ -131,9 +131,8 @@ class Decoder:
             del record["infos"]
         names = [name for name in self.layout | record if name in record]
         for name in record.keys() - self.layout.keys():  # added by someone else, perhaps of the whole episode
-            record[name] = (
-                record[name] if isinstance(record[name], list | dict | np.ndarray) else [record[name]] * len(infos)
-            )
+            if not isinstance(record[name], list | dict | np.ndarray):
+                record[name] = [record[name]] * len(infos)
         batch = Batch({name: _restored(record[name], self.layout.get(name), name) for name in names})
         check_lengths(batch)
         return Fragment(batch, place, is_episode=True, header=self.header, is_ours=True)
@@ -146,16 +145,14 @@ def _restored(values: Any, expected: Tree, name: str) -> Tree:
         if isinstance(expected, dict):
             return {key: _restored(values[key], member, f"{name}.{key}") for key, member in expected.items()}
         if isinstance(expected, tuple):
-            return tuple(
-                _restored(x, member, f"{name}.{i}") for i, (x, member) in enumerate(zip(values, expected, strict=True))
-            )
+            members = enumerate(zip(values, expected, strict=True))
+            return tuple(_restored(x, member, f"{name}.{i}") for i, (x, member) in members)
         if expected.dtype in (TEXT, OBJECT):
             return object_column([objects.decode(value) for value in values])
         return _array(values, expected)
     except (ValueError, TypeError, KeyError, IndexError, OverflowError, AttributeError):
-        raise DataError(
-            f"{name} does not have the shape and type that the line states: {layout.describe(expected)}"
-        ) from None
+        stated = layout.describe(expected)
+        raise DataError(f"{name} does not have the shape and type that the line states: {stated}") from None
 
 
 def _array(values: list[Any] | np.ndarray, expected: Leaf) -> np.ndarray:

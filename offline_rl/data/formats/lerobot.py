@@ -15,15 +15,17 @@ from offline_rl.core.errors import DataError
 from offline_rl.core.names import Names
 from offline_rl.data.checks.formats import MISSING_CAMERAS, STATED_COUNTS
 from offline_rl.data.decoding.pictures import cameras, encoded_pictures
-from offline_rl.data.decoding.pictures.video import Video
+from offline_rl.data.decoding.pictures.video import REMEDY, Video
 from offline_rl.data.decoding.source import Source, folders
 from offline_rl.data.formats import parquet
 from offline_rl.data.formats.base import Contents, Facts, Format
+from offline_rl.data.read_options import Limits
 from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.schema import column_names
 
 Listed = dict[int, dict[str, Any]]
 """By its index, what `meta` says of each episode or task."""
+Lengths = collections.Counter[int]
 _MILLIMETRES = 1000
 
 
@@ -48,7 +50,7 @@ def read(source: Source, reading: Reading) -> Contents:
     pictures = [name for name, feature in features.items() if feature["dtype"] in ("video", "image")]
     unmapped = copy.copy(reading)  # --map may name cameras, which the tables lack
     unmapped.options = reading.options.replace(columns={})
-    with contextlib.closing(_Videos(info, files, episodes, lengths, reading)) as videos:
+    with contextlib.closing(_Videos(info, files, episodes, lengths, reading.limits)) as videos:
         for fragment in (fragment for file in sound for fragment in parquet.read(file, unmapped)):
             table = facts.with_tasks(fragment.batch.without(*pictures), reading)  # at once, since --map may name them
             table = Batch({name: _shaped(x, features.get(name, {}).get("shape")) for name, x in table.items()})
@@ -88,9 +90,9 @@ def _listed(kind: str, files: dict[str, Source], reading: Reading) -> Listed:
     return {row[f"{kind}_index"]: row for row in rows}
 
 
-def _counted(tables: list[Source], reading: Reading) -> tuple[list[Source], collections.Counter[int]]:
+def _counted(tables: list[Source], reading: Reading) -> tuple[list[Source], Lengths]:
     """The tables that can be opened, and the rows of each episode, counted before any video is decoded."""
-    sound, lengths = [], collections.Counter[int]()
+    sound, lengths = [], Lengths()
     for file in tables:
         try:
             with parquet.open_tables(file, reading, ["episode_index"]) as (schema, parts):
@@ -102,9 +104,7 @@ def _counted(tables: list[Source], reading: Reading) -> tuple[list[Source], coll
     return sound, lengths
 
 
-def _check_counts(
-    info: dict[str, Any], episodes: Listed, lengths: collections.Counter[int], place: Place, reading: Reading
-) -> None:
+def _check_counts(info: dict[str, Any], episodes: Listed, lengths: Lengths, place: Place, reading: Reading) -> None:
     stated = {number: row["length"] for number, row in episodes.items() if "length" in row}
     count, frames = info.get("total_episodes") or len(stated), info.get("total_frames")
     if len(lengths) < count or (stated and len(lengths) != len(stated)):
@@ -170,20 +170,14 @@ def _depths(codes: np.ndarray, bits: int, settings: dict[str, Any]) -> np.ndarra
     return (_MILLIMETRES * metres).astype(np.float32)[codes]
 
 
-@dataclasses.dataclass
 class _Videos:
     """Finds the frame of each row. One video of each camera is open at a time."""
 
-    info: dict[str, Any]
-    files: dict[str, Source]
-    episodes: Listed
-    lengths: collections.Counter[int]
-    reading: Reading
-
-    def __post_init__(self) -> None:
-        self.came_along = bool(self.info.get("video_path")) and any(
-            name.startswith("videos/") or name.endswith(".mp4") for name in self.files
-        )
+    def __init__(
+        self, info: dict[str, Any], files: dict[str, Source], episodes: Listed, lengths: Lengths, limits: Limits
+    ) -> None:
+        self.info, self.files, self.episodes, self.lengths, self.limits = info, files, episodes, lengths, limits
+        self.came_along = info.get("video_path") and any(x.startswith("videos/") or x.endswith(".mp4") for x in files)
         self.opened: dict[str, Video] = {}
 
     def frames(self, camera: str, rows: Batch) -> np.ndarray:
@@ -198,7 +192,7 @@ class _Videos:
             elif time > stop - tolerance:  # the frame there is the next episode's
                 raise DataError(
                     f"episode {episode} lasts {stop - start:.3f} s in the video {path}, but has a row at "
-                    f"{timestamp:.3f} s. Copy or download it again, or leave this camera out with --map obs=..."
+                    f"{timestamp:.3f} s. {REMEDY}"
                 )
             frames.append(video.frame_at(time, tolerance))
         return _depths(np.stack(frames), video.bits, settings) if video.has_depth_codes else np.stack(frames)
@@ -211,21 +205,17 @@ class _Videos:
             return template.format(video_key=camera, episode_chunk=chunk, episode_index=episode), 0.0, math.inf
         if episode not in self.episodes:
             raise DataError(f"meta/episodes does not say where the video of episode {episode} is. Copy it again")
-        chunk, file, start, stop = (
-            self.episodes[episode][f"videos/{camera}/{key}"]
-            for key in ("chunk_index", "file_index", "from_timestamp", "to_timestamp")
-        )
+        keys = ("chunk_index", "file_index", "from_timestamp", "to_timestamp")
+        chunk, file, start, stop = (self.episodes[episode][f"videos/{camera}/{key}"] for key in keys)
         return template.format(video_key=camera, chunk_index=chunk, file_index=file), start, stop
 
     def _video(self, camera: str, path: str, is_depth: bool) -> Video:
         if path not in self.files:
-            raise DataError(
-                f"the video {path} is missing. Copy or download it, or leave this camera out with --map obs=..."
-            )
+            raise DataError(f"the video {path} is missing. {REMEDY}")
         if camera in self.opened and self.opened[camera].name != self.files[path].name:
             self.opened.pop(camera).close()
         if camera not in self.opened:
-            self.opened[camera] = Video(self.files[path], self.reading.limits, is_depth)
+            self.opened[camera] = Video(self.files[path], self.limits, is_depth)
         return self.opened[camera]
 
     def close(self) -> None:

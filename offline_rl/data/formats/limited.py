@@ -110,14 +110,10 @@ def flat_arrays(datasets: Iterable[EpisodeSet], target: str) -> Iterator[dict[st
                     arrays[name] = leaf
         first = first or {name: (leaf.dtype, leaf.shape[1:]) for name, leaf in arrays.items()}
         for name, (dtype, shape) in first.items():
-            if (
-                name not in arrays
-                or arrays[name].shape[1:] != shape
-                or (arrays[name].dtype != dtype and (arrays[name].astype(dtype) != arrays[name]).any())
-            ):
-                raise DataError(
-                    f"{target} cannot hold '{name}', which changes from episode to episode. Write Parquet instead."
-                )
+            fits = name in arrays and arrays[name].shape[1:] == shape
+            if not fits or (arrays[name].dtype != dtype and (arrays[name].astype(dtype) != arrays[name]).any()):
+                cause = f"{target} cannot hold '{name}', which changes from episode to episode"
+                raise DataError(f"{cause}. Write Parquet instead.")
         for name in arrays.keys() - first.keys():
             omit(name, "which only later episodes have")
         yield {name: arrays[name].astype(dtype, copy=False) for name, (dtype, _) in first.items()}

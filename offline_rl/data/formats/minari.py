@@ -11,7 +11,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 import pyarrow as pa
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Space, Tuple
 
 from offline_rl.core import files, spaces
 from offline_rl.core.batch import Batch, Tree, as_column, leaves, take, tree_map
@@ -45,14 +45,12 @@ def _find_folders(found: list[Source], reading: Reading) -> list[Source]:
 
 def read(source: Source, reading: Reading) -> Contents:
     metadata = json.loads(source.read(reading.limits))
-    observation_space, action_space = (
-        _space(json.loads(metadata[name])) for name in ("observation_space", "action_space")
-    )
+    obs_space, action_space = (_space(json.loads(metadata[name])) for name in ("observation_space", "action_space"))
     spec = json.loads(metadata.get("env_spec") or "{}")
     made = {"env_args": _env_args(spec), "env_wrappers": _wrappers(spec, metadata)}
     yield limited.facts(
         metadata.get(limited.NAMES_KEY, {}),
-        observation_space=observation_space,
+        observation_space=obs_space,
         action_space=action_space,
         env_id=spec.get("id"),
         metadata={key: x for key, x in made.items() if x},
@@ -60,7 +58,7 @@ def read(source: Source, reading: Reading) -> Contents:
     )
     for count, (file, episode) in enumerate(_episodes(source.files.values(), reading)):
         steps = len(episode["rewards"])
-        obs = _shaped(observation_space, episode["observations"], "observations", reading.limits)
+        obs = _shaped(obs_space, episode["observations"], "observations", reading.limits)
         batch = Batch(
             obs=take(obs, slice(-1)),
             actions=_shaped(action_space, episode["actions"], "actions", reading.limits),
@@ -113,21 +111,17 @@ def _shaped(space: Space, column: Tree, name: str, limits: Limits) -> Tree:
 
 
 def _space(description: dict[str, Any]) -> Space:
-    match description["type"]:
-        case "Box":
-            shape, dtype = tuple(description["shape"]), np.dtype(description["dtype"])
-            return Box(np.array(description["low"], dtype), np.array(description["high"], dtype), shape, dtype.type)
-        case "Discrete":
-            return Discrete(description["n"], start=description.get("start", 0))
-        case "MultiDiscrete":
-            return MultiDiscrete(description["nvec"], description.get("dtype", "int64"), start=description.get("start"))
-        case "MultiBinary":
-            return MultiBinary(description["n"])
-        case "Dict":
-            return Dict({key: _space(member) for key, member in description["subspaces"].items()})
-        case "Tuple":
-            return Tuple(_space(member) for member in description["subspaces"])
-    raise DataError(f"its space of type {description['type']} is not supported")
+    """Minari describes spaces much as we do."""
+    kind = description["type"]
+    if kind == "Dict":
+        return Dict({key: _space(member) for key, member in description["subspaces"].items()})
+    if kind == "Tuple":
+        return Tuple(_space(member) for member in description["subspaces"])
+    if kind == "Discrete":
+        return Discrete(description["n"], start=description.get("start", 0))
+    if kind not in ("Box", "MultiDiscrete", "MultiBinary"):
+        raise DataError(f"its space of type {kind} is not supported")
+    return spaces.from_json({"n": description.get("nvec"), "start": None, "dtype": "int64"} | description)
 
 
 def _describe(space: Any) -> dict[str, Any]:
@@ -136,13 +130,8 @@ def _describe(space: Any) -> dict[str, Any]:
     if isinstance(space, Tuple):
         return {"type": "Tuple", "subspaces": [_describe(member) for member in space.spaces]}
     if isinstance(space, Box):
-        return {
-            "type": "Box",
-            "dtype": str(space.dtype),
-            "shape": space.shape,
-            "low": space.low.tolist(),
-            "high": space.high.tolist(),
-        }
+        bounds = {"low": space.low.tolist(), "high": space.high.tolist()}
+        return {"type": "Box", "dtype": str(space.dtype), "shape": space.shape, **bounds}
     described = spaces.to_json(space)
     return described | {"nvec": described["n"]} if isinstance(space, MultiDiscrete) else described
 

@@ -9,7 +9,6 @@ import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 
@@ -17,9 +16,8 @@ from offline_rl.core.batch import Batch, as_column
 from offline_rl.core.errors import DataError
 from offline_rl.data.checks import layouts
 from offline_rl.data.decoding.arrays import flat
-from offline_rl.data.decoding.arrays.array_columns import Column
+from offline_rl.data.decoding.arrays.array_columns import PLAIN_KINDS, Column
 from offline_rl.data.decoding.fragments import Fragment
-from offline_rl.data.decoding.npy import NpyReader
 from offline_rl.data.decoding.source import ZIP, Source, guarded
 from offline_rl.data.episode_set import EpisodeSet
 from offline_rl.data.formats import limited
@@ -37,7 +35,12 @@ def read(source: Source, reading: Reading) -> Contents:
                 raise DataError("it is a workbook or another office document. Save the sheet as CSV")
             members = [info for info in archive.infolist() if not info.is_dir()]
             files = {x.filename: guarded(archive.open(x), x.compress_size, reading.limits) for x in members}
-        yield from _read_arrays(files, source.name, reading)
+        columns = {name.removesuffix(".npy"): Column.of_npy(file, reading.limits) for name, file in files.items()}
+        arrays = _plain(columns, Place(source.name), reading)
+        if stated := arrays.pop(limited.NAMES_KEY, None):
+            yield limited.facts(json.loads(stated.whole()[0]))
+        is_imitation = {"obs", "acts", "indices"} <= arrays.keys()
+        yield from _imitation(arrays, source.name) if is_imitation else flat.read(arrays, source.name, reading)
 
 
 def _find_folders(found: list[Source], reading: Reading) -> Iterator[Source]:
@@ -50,29 +53,22 @@ def _find_folders(found: list[Source], reading: Reading) -> Iterator[Source]:
             yield dataclasses.replace(next(iter(files.values())), name=folder, files=files)
 
 
-def _read_arrays(files: dict[str, IO[bytes]], name: str, reading: Reading) -> Contents:
-    readers = {key.removesuffix(".npy"): NpyReader(file, reading.limits) for key, file in files.items()}
-    arrays = {key: reader for key, reader in readers.items() if reader.is_plain}
-    if arrays.pop(limited.NAMES_KEY, None):
-        yield limited.facts(json.loads(readers.pop(limited.NAMES_KEY).read_all()[0]))
-    if skipped := [key for key in readers if key not in arrays]:
-        role = column_names.roles(readers, {})
+def _plain(columns: dict[str, Column], place: Place, reading: Reading) -> dict[str, Column]:
+    if skipped := [key for key, column in columns.items() if column.dtype.kind not in PLAIN_KINDS]:
+        role = column_names.roles(columns, {})
         for key in (key for key in skipped if role[key] in column_names.ALIASES and role[key] != "infos"):
-            reading.refuse(layouts.PICKLED, Place(name), column=key)
+            reading.refuse(layouts.PICKLED, place, column=key)
         message = f"{', '.join(skipped)} holds pickled objects, which could run code, and is left out"
-        reading.note(Place(name), "left out", message)
-    if {"obs", "acts", "indices"} <= arrays.keys():
-        yield from _imitation(arrays, name)
-    else:
-        yield from flat.read({key: Column(x.shape, x.dtype, x.read) for key, x in arrays.items()}, name, reading)
+        reading.note(place, "left out", message)
+    return {key: column for key, column in columns.items() if key not in skipped}
 
 
-def _imitation(arrays: dict[str, NpyReader], name: str) -> Iterator[Fragment]:
+def _imitation(arrays: dict[str, Column], name: str) -> Iterator[Fragment]:
     """`indices` are the starts of all episodes but the first, and each has one more observation than steps."""
-    lengths = np.diff(arrays["indices"].read_all(), prepend=0, append=arrays["acts"].shape[0]).tolist()
+    lengths = np.diff(arrays["indices"].whole(), prepend=0, append=arrays["acts"].shape[0]).tolist()
     if min(lengths) < 0 or arrays["obs"].shape[0] != sum(lengths) + len(lengths):
         raise DataError("its indices do not match the numbers of observations and actions")
-    terminal = arrays["terminal"].read_all() if "terminal" in arrays else np.zeros(len(lengths), bool)
+    terminal = arrays["terminal"].whole() if "terminal" in arrays else np.zeros(len(lengths), bool)
     others = [key for key in arrays if key not in ("obs", "indices", "terminal")]
     per_step = [key for key in others if arrays[key].shape[:1] == (sum(lengths),)]
     for episode, length in enumerate(lengths):

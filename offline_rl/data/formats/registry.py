@@ -27,19 +27,9 @@ from offline_rl.data.formats import (
 from offline_rl.data.formats.base import Format
 
 ENTRY_POINTS = "offline_rl.formats"
-_BUILT_IN = (  # in the order in which they are tried: any text passes for CSV, and any zip file for NPZ
-    parquet.FORMAT,
-    hdf5.FORMAT,
-    workbooks.FORMAT,
-    npz.FORMAT,
-    journal.FORMAT,
-    minari.FORMAT,
-    lerobot.FORMAT,
-    tensordicts.FORMAT,
-    zarr_stores.FORMAT,
-    json_files.FORMAT,
-    csv_files.FORMAT,
-)
+# In the order in which they are tried: any text passes for CSV, and any zip file for NPZ.
+_MODULES = (parquet, hdf5, workbooks, npz, journal, minari, lerobot, tensordicts, zarr_stores, json_files, csv_files)
+_BUILT_IN = [module.FORMAT for module in _MODULES]
 _CODECS = {"": None, ".gz": "gzip", ".zst": "zstd"}
 _added: dict[str, Format] = {}
 

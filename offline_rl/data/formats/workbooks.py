@@ -93,35 +93,28 @@ def _sheets(content: bytes, limits: Limits) -> dict[str, _Sheet]:
     try:
         book = python_calamine.load_workbook(io.BytesIO(content))
         marked = content_marked and python_calamine.load_workbook(io.BytesIO(content_marked))
-        sheets = {
-            name: _sheet(
-                book.get_sheet_by_name(name), marked.get_sheet_by_name(name).to_python(False) if marked else []
-            )
-            for name in book.sheet_names
-        }
+        sheets = {name: _sheet(name, book, marked) for name in book.sheet_names}
     except python_calamine.CalamineError as error:
         raise DataError(f"it is a damaged or locked workbook ({error}). Save it again, without a password") from None
     return {name: sheet for name, sheet in sheets.items() if sheet.text.strip()}
 
 
-def _sheet(sheet: Any, marked: list[list[Any]]) -> _Sheet:
+def _sheet(name: str, book: Any, marked: Any) -> _Sheet:
+    sheet = book.get_sheet_by_name(name)
     rows, merged = sheet.to_python(False), []
     for (top, column), (bottom, _) in sheet.merged_cell_ranges or ():
         if top < bottom and top < len(rows) and column < len(rows[top]):
             merged.append((top, column))
             for row in rows[top + 1 : bottom + 1]:
                 row[column] = rows[top][column]
-    typed = [
-        cell
-        for row in rows
-        for cell in row
-        if isinstance(cell, str) and re.fullmatch(r"\W*[0-9.,]*[.,][0-9]+\s*", cell)
-    ]
+    texts = (cell for row in rows for cell in row if isinstance(cell, str))
+    typed = [cell for cell in texts if re.fullmatch(r"\W*[0-9.,]*[.,][0-9]+\s*", cell)]
     mark = numerals.decimal_mark([pa.array(typed, pa.string())]) if typed else ""
     text = io.StringIO()
     csv.writer(text, delimiter="\t", lineterminator="\n").writerows([_as_text(x, mark) for x in row] for row in rows)
     first = next((cells for row in rows if (cells := [_as_text(cell, mark) for cell in row if cell != ""])), [])
-    uncomputed = {i for row in marked for i, cell in enumerate(row) if cell == workbook_xml.UNCOMPUTED}
+    marked_rows = marked.get_sheet_by_name(name).to_python(False) if marked else []
+    uncomputed = {i for row in marked_rows for i, cell in enumerate(row) if cell == workbook_xml.UNCOMPUTED}
     return _Sheet(text.getvalue(), mark, first, merged, uncomputed)
 
 

@@ -56,10 +56,7 @@ def read(store: Source, reading: Reading) -> Contents:
     names = _observed_names({name: arrays[name] for name in others}, pictures, Place(store.name), reading)
     columns = {names.get(name, name): arrays[name] for name in others + pictures}
     roles = column_names.roles(columns, reading.options.columns)
-    readers = {
-        name: Column(x.shape, x.dtype, _Cursor(x, reading.limits)) if x.shape else Column.of(np.reshape(x[()], 1))
-        for name, x in columns.items()
-    }
+    readers = {name: _column(array, reading.limits) for name, array in columns.items()}
     for name, array in columns.items():
         _check_chunks(array, roles[name] in column_names.VECTORS, store, reading)
     yield Facts(has_end_flags=bool({"terminateds", "truncateds", "dones"} & set(roles.values())))
@@ -71,11 +68,8 @@ def _observed_names(others: dict[str, Any], pictures: list[str], place: Place, r
     roles = column_names.roles([*others, *pictures], reading.options.columns)
     if "obs" in roles.values():
         return cameras.observed_names(pictures, others, reading)
-    states = [
-        name
-        for name, array in others.items()
-        if roles[name] not in column_names.ALIASES and array.dtype.kind == "f" and name not in _NOT_OBSERVED
-    ]
+    unused = [name for name in others if roles[name] not in column_names.ALIASES and name not in _NOT_OBSERVED]
+    states = [name for name in unused if others[name].dtype.kind == "f"]
     if len(states) > 1:
         message = f"its observation is made of {', '.join(states + pictures)}. --map obs=A,B chooses among them"
         reading.note(place, "observed", message)
@@ -103,8 +97,7 @@ def _arrays(store: Source, reading: Reading) -> Iterator[tuple[str, Any]]:
         if codecs & _IMAGE_CODECS:
             optional("imagecodecs.numcodecs", "zarr").register_codecs(verbose=False)
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # advice for those who write stores
-            version = 2 if name == ".zarray" else 3
-            array = zarr.open_array(contents, path=path, mode="r", zarr_format=version)
+            array = zarr.open_array(contents, path=path, mode="r", zarr_format=2 if name == ".zarray" else 3)
         yield path, array
 
 
@@ -178,9 +171,8 @@ def _check_chunks(array: Any, is_vector: bool, store: Source, reading: Reading) 
     for before, after, across in itertools.islice(_gaps(stored, grid[0]), _MOST_GAPS):
         sides = [are_fill(i, across)[::step] for i, step in ((before, -1), (after, 1)) if 0 <= i < grid[0]]
         share = np.concatenate(sides).mean()
-        if (
-            is_vector
-        ):  # a robot that stands still does so next to the gap too, and a usual choice may fill a chunk by chance
+        if is_vector:
+            # a robot that stands still does so next to the gap too, and a usual choice may fill a chunk by chance
             is_plausible = any(side[: 1 if array.dtype.kind == "f" else 8].all() for side in sides)
             is_plausible |= share ** chunk[0] > 0.01 or (array.dtype.kind != "f" and array.ndim == 1 and chunk[0] < 8)
         else:  # rewards and flags are often sparse, which a chunk of a few rows cannot show
@@ -196,35 +188,25 @@ def _gaps(stored: list[tuple[int, ...]], count: int) -> Iterator[tuple[int, int,
         yield from ((before, after, across) for before, after in itertools.pairwise(there) if after > before + 1)
 
 
-class _Cursor:
-    """Gives an array's rows in order, and unpacks each chunk once."""
+def _column(array: Any, limits: Limits) -> Column:
+    """Read in whole chunks, so that each is unpacked once."""
+    if not array.shape:
+        return Column.of(np.reshape(array[()], 1))
+    stored, chunk = Column.of(array), array.chunks[0]
+    size = max(math.prod(array.chunks) * array.dtype.itemsize, chunk * stored.row_bytes)
+    limits.check("unpacked_bytes", size, f"the size of a chunk of {array.path}")
+    may_be_bytes, is_bytes = array.dtype.kind == "f" and Leaf(array.dtype.name, array.shape[1:]).is_picture, False
 
-    def __init__(self, array: Any, limits: Limits) -> None:
-        self.array, self.position, self.ready = array, 0, np.empty((0, *array.shape[1:]), array.dtype)
-        self.may_be_bytes = array.dtype.kind == "f" and Leaf(array.dtype.name, array.shape[1:]).is_picture
-        self.is_bytes = False
-        rows = math.prod(array.chunks[:1])
-        size = max(math.prod(array.chunks), rows * math.prod(array.shape[1:])) * array.dtype.itemsize
-        limits.check("unpacked_bytes", size, f"the size of a chunk of {array.path}")
-
-    def __call__(self, rows: int) -> np.ndarray:
-        if (lacking := rows - len(self.ready)) > 0:
-            start, chunk = self.position, self.array.chunks[0]
-            self.position += -(-lacking // chunk) * chunk
-            more = self._narrowed(self.array[start : self.position])
-            self.ready = np.concatenate([self.ready, more]) if len(self.ready) else more
-        part, self.ready = self.ready[:rows], self.ready[rows:]
-        return part
-
-    def _narrowed(self, values: np.ndarray) -> np.ndarray:
-        """Pictures of whole numbers up to 255 are bytes, though PushT's are stored as floats."""
-        if self.may_be_bytes:
+    def read(rows: int) -> np.ndarray:
+        nonlocal may_be_bytes, is_bytes
+        values = stored.read(-(-rows // chunk) * chunk)
+        if may_be_bytes:  # pictures of whole numbers up to 255 are bytes, though PushT's are stored as floats
             with np.errstate(invalid="ignore"):
                 narrow = values.astype(np.uint8)
-            self.is_bytes = self.may_be_bytes = (self.is_bytes or narrow.max() > 1) and np.array_equal(narrow, values)
-            if self.is_bytes:
-                return narrow
-        return values.astype(values.dtype.newbyteorder("="), copy=False)
+            is_bytes = may_be_bytes = (is_bytes or narrow.max() > 1) and np.array_equal(narrow, values)
+        return narrow if is_bytes else values.astype(values.dtype.newbyteorder("="), copy=False)
+
+    return stored._replace(read=read).buffered()
 
 
 FORMAT = Format("zarr", read, find_folders=_find_folders)

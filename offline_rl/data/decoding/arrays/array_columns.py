@@ -3,12 +3,15 @@
 import math
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from offline_rl.core.errors import DataError
+from offline_rl.data.read_options import Limits
 from offline_rl.data.read_state import Reading
 
+PLAIN_KINDS = "biufUS"  # numbers and text, rather than pickled objects or records
 _MOST_ROWS = 50_000
 
 
@@ -30,6 +33,24 @@ class Column(NamedTuple):
 
         return cls(array.shape, array.dtype, read)
 
+    @classmethod
+    def of_npy(cls, file: IO[bytes], limits: Limits) -> "Column":
+        """From NumPy's `.npy` format. Nothing is ever unpickled."""
+        version = np.lib.format.read_magic(file)
+        read_header = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
+        shape, is_fortran, dtype = read_header(file)
+
+        def read(rows: int) -> np.ndarray:
+            part = shape if is_fortran else (rows, *shape[1:])  # in Fortran's order, a row is spread over the file
+            size = math.prod(part) * dtype.itemsize
+            if dtype.kind not in PLAIN_KINDS or size < 0:
+                raise DataError(f"arrays of {dtype} are not allowed")
+            limits.check("unpacked_bytes", size, f"the size of an array, {size:,} bytes,")
+            array = np.frombuffer(file.read(size), dtype).reshape(part, order="F" if is_fortran else "C")
+            return array.astype(dtype.newbyteorder("="), copy=False)
+
+        return cls(shape, dtype, read).buffered() if is_fortran else cls(shape, dtype, read)
+
     @property
     def row_bytes(self) -> int:
         return math.prod(self.shape[1:]) * self.dtype.itemsize
@@ -37,16 +58,18 @@ class Column(NamedTuple):
     def whole(self) -> np.ndarray:
         return self.read(self.shape[0])
 
-    def peeked(self, rows: int) -> tuple[np.ndarray, "Column"]:
-        """The first rows, and a column that still begins with them."""
-        first = ahead = self.read(rows)
+    def buffered(self, first: np.ndarray | None = None) -> "Column":
+        """Keeps the rows that `read` gives beyond those asked for. It begins with any that were read `first`."""
+        ahead = np.empty((0, *self.shape[1:]), self.dtype) if first is None else first
 
         def read(rows: int) -> np.ndarray:
             nonlocal ahead
+            if (lacking := rows - len(ahead)) > 0:
+                ahead = np.concatenate([ahead, self.read(lacking)]) if len(ahead) else self.read(lacking)
             part, ahead = ahead[:rows], ahead[rows:]
-            return part if len(part) == rows else np.concatenate([part, self.read(rows - len(part))])
+            return part
 
-        return first, self._replace(read=read)
+        return self._replace(read=read)
 
     def spooled(self, reading: Reading) -> np.ndarray:
         """All rows, to be taken in any order. Many are kept in a temporary file."""

@@ -36,12 +36,12 @@ def filled(
         return columns
     arrays = {name: column.spooled(reading) for name, column in columns.items()}
     if is_full and pointer:
-        return {name: Column.of(_Rows(x, np.roll(np.arange(rows), -pointer))) for name, x in arrays.items()}
+        return {name: _rotated(array, pointer) for name, array in arrays.items()}
     # A lone `size` could count anything, so the rows have to bear it out.
     size = rows_per_part(columns, reading)
-    rest = (arrays[name][start : start + size] for name in core for start in range(stated, rows, size))
+    unused = (arrays[name][start : start + size] for name in core for start in range(stated, rows, size))
     is_lone = "full" not in counters and pointer != count and not reading.assumes("padded")
-    if is_lone and any(np.nan_to_num(part).any() for part in rest):
+    if is_lone and any(np.nan_to_num(part).any() for part in unused):
         is_another_size = any(stated in columns[name].shape[1:] for name in core) or (stated and rows % stated == 0)
         if not is_another_size or counters.keys() & {"size", *_POINTERS}:
             reading.refuse(layouts.UNFILLED, place, counters=", ".join(counters), filled=stated, rows=rows)
@@ -49,11 +49,7 @@ def filled(
     return {name: Column.of(array[:stated]) for name, array in arrays.items()}
 
 
-class _Rows:
-    """An array's rows in another order, without a copy."""
-
-    def __init__(self, array: np.ndarray, order: np.ndarray) -> None:
-        self.array, self.order, self.shape, self.dtype = array, order, array.shape, array.dtype
-
-    def __getitem__(self, rows: slice) -> np.ndarray:
-        return self.array[self.order[rows]]
+def _rotated(array: np.ndarray, oldest: int) -> Column:
+    """Without a copy of the whole."""
+    order = Column.of(np.roll(np.arange(len(array)), -oldest))
+    return Column(array.shape, array.dtype, lambda rows: np.asarray(array[order.read(rows)]))

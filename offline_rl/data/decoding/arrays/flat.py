@@ -24,9 +24,8 @@ def read(columns: dict[str, Column], file: str, reading: Reading) -> Iterator[Fr
         if column.shape and name not in counters and not name.startswith("metadata/")
     }
     role = _roles(columns, reading)
-    steps, observations = (
-        next(columns[name].shape[0] for name in columns if role[name] == ours) for ours in ("actions", "obs")
-    )
+    steps = next(column.shape[0] for name, column in columns.items() if role[name] == "actions")
+    observations = next(column.shape[0] for name, column in columns.items() if role[name] == "obs")
     bounds = next((name for name in columns if name in offsets.NAMES and columns[name].shape[0] != steps), None)
     if bounds and "eps_id" not in role.values():
         lengths = offsets.lengths(bounds, columns.pop(bounds).whole(), steps)
@@ -53,9 +52,7 @@ def read(columns: dict[str, Column], file: str, reading: Reading) -> Iterator[Fr
 
 def _opened(name: str, reading: Reading) -> str:
     """The members of some groups are columns in their own right, as are those of a group that `--map` reaches into."""
-    mapped = (
-        x for theirs in reading.options.columns.values() for x in ([theirs] if isinstance(theirs, str) else theirs)
-    )
+    mapped = (theirs if isinstance(theirs, str) else ",".join(theirs) for theirs in reading.options.columns.values())
     paths = [column_names.simplified(path) for listed in mapped for path in listed.split(",")]
     paths += [sequel for path in paths for sequel in column_names.sequels(path) if sequel[:5] != "next."]
     if any(path.startswith(column_names.simplified(name.partition("/")[0]) + ".") for path in paths):

@@ -24,7 +24,7 @@ class Grid:
     def __init__(self, columns: dict[str, Column], role: dict[str, str], file: str, reading: Reading) -> None:
         self.columns, self.role, self.file, self.reading = dict(columns), role, file, reading
         self.obs, self.actions = (self._named(ours)[0] for ours in ("obs", "actions"))
-        self.lengths = next((name for name in columns if offsets.are_lengths(name) and self._rank(name) == 1), None)
+        self.lengths = next((name for name in columns if name in offsets.LENGTHS and self._rank(name) == 1), None)
         self.masks = [name for name in columns if column_names.is_mask(role[name]) and self._rank(name) > 1]
 
     def _named(self, *ours: str) -> list[str]:
@@ -81,7 +81,8 @@ class Grid:
         roles = {name: self.role[name] for name in self._named("obs", "new_obs", *_MARKERS)}
         for name, ours in ({f"next.{self.obs}": "new_obs"} | roles).items():
             if name in self.columns and self._rank(name) > 1 and ours not in first:
-                first[ours], self.columns[name] = self.columns[name].peeked(rows)
+                first[ours] = self.columns[name].read(rows)
+                self.columns[name] = self.columns[name].buffered(first[ours])
         sequels = [(first["new_obs"], first["obs"])] if {"obs", "new_obs"} <= first.keys() else []
         for before, after in sequels + ([(first["t"] + 1, first["t"])] if "t" in first else []):
             if before.shape == after.shape:

@@ -1,1 +1,1 @@
-"""Single values: text, numbers, flags, dates and times, and printed or packed arrays."""
+"""Single values: text, numbers, flags, dates and times, and packed arrays."""

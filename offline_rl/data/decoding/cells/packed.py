@@ -15,7 +15,7 @@ import lz4.frame
 import numpy as np
 
 from offline_rl.core.batch import object_column
-from offline_rl.core.errors import DataError
+from offline_rl.core.errors import DataError, summary
 from offline_rl.data.read_options import Limits
 
 PREFIX = "BCJNG"  # an LZ4 frame's magic number, in base64
@@ -28,9 +28,7 @@ def unpack(text: str, name: str, limits: Limits) -> Any:
     except DataError:
         raise
     except Exception as error:
-        raise DataError(
-            f"{name} is neither a list nor a valid packed column ({type(error).__name__}: {error})"
-        ) from None
+        raise DataError(f"{name} is neither a list nor a valid packed column ({summary(error)})") from None
 
 
 def _decompress(frame: bytes, name: str, limits: Limits) -> bytes:
@@ -83,16 +81,12 @@ class _Array:
         self.order = "F" if fortran else "C"
 
 
-def _scalar(dtype: _Dtype, data: Any) -> _Array:
-    return _Array(data, dtype, (), "C")
-
-
 _STAND_INS: dict[tuple[str, str], Callable[..., Any]] = {
     ("numpy", "dtype"): _Dtype,
     ("numpy", "ndarray"): _Array,
     ("numpy.core.numeric", "_frombuffer"): _Array,
     ("numpy.core.multiarray", "_reconstruct"): _Array,
-    ("numpy.core.multiarray", "scalar"): _scalar,
+    ("numpy.core.multiarray", "scalar"): lambda dtype, data: _Array(data, dtype, (), "C"),
     ("collections", "OrderedDict"): dict,
     ("_codecs", "encode"): lambda text, _: str(text).encode("latin1"),  # bytes, under protocol 2
 }

@@ -51,10 +51,10 @@ def blocks(source: Source, reading: Reading) -> Iterator[bytes]:
     stream: Any = source.open() if as_stored else _opened(source, stated)
     with io.BufferedReader(stream, 2**16) if as_stored else stream as file:
         while start := file.read(min(2**20, limits.line_bytes // 2 + 1)):
-            rest = file.readline(limits.line_bytes + 1)
+            ending = file.readline(limits.line_bytes + 1)
             line_start = 1 + max(start.rfind(end) for end in line_ends)
-            limits.check("line_bytes", len(start) - line_start + len(rest), "the size of a line")
-            block = start + rest
+            limits.check("line_bytes", len(start) - line_start + len(ending), "the size of a line")
+            block = start + ending
             if as_stored and not block.isascii():
                 block = block.decode(errors="surrogateescape")
             yield (_encoded(block, source, reading) if isinstance(block, str) else block).rstrip(b"\x1a")

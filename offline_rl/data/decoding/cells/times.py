@@ -99,9 +99,7 @@ class Clock:
 
     def _offsets(self, zones: list[str | float], place: Place) -> np.ndarray:
         """NaN for local times. One unknown zone throughout is as good as those."""
-        known = _ZONES | {
-            name: hours for other in self._zones & {*_BESIDE} for name, hours in _BESIDE[str(other)].items()
-        }
+        known = _ZONES | {name: hours for zone in self._zones for name, hours in _BESIDE.get(str(zone), {}).items()}
         unknown = sorted(zone for zone in zones if isinstance(zone, str) and zone and zone not in known)
         if unknown and len(set(zones) - {""}) > 1:
             self.reading.refuse(UNKNOWN_ZONE, place, zone=unknown[0])

@@ -3,7 +3,7 @@
 import collections
 import re
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,10 +45,10 @@ def categories(column: Tree) -> Categories | None:
     return tuple(code_of), np.fromiter(map(codes.__getitem__, column), np.int64, len(column))
 
 
-def each(convert: Callable[[Any], Any], column: Any, name: str, expected: str) -> list[Any]:
-    """Convert row by row, to find all that fail."""
+def each(convert: Callable[[Any], Any], column: Any, name: str, expected: str, rows: Sequence[int] = ()) -> list[Any]:
+    """Convert row by row, to find all that fail. `rows` numbers the values, if they are only some of a column's."""
     converted, failures = [], {}
-    for row, value in enumerate(column):
+    for row, value in zip(rows or range(len(column)), column):
         try:
             converted.append(convert(value))
         except (ValueError, TypeError, KeyError, OverflowError):
@@ -74,12 +74,8 @@ def numbers(column: Tree, name: str) -> Tree:
     usual = collections.Counter(forms).most_common(1)[0][0]
     if usual[0] == "shape":
         rows = each(_numbers_of, rows, name, "a number" if not usual[1] else "an array of numbers")
-    if odd := {
-        i: f"{name} has {_text(form)}, where other steps have {_text(usual)}"
-        for i, form in enumerate(forms)
-        if form != usual
-    }:
-        raise BadRows(odd)
+    if odd := {row: _text(form) for row, form in enumerate(forms) if form != usual}:
+        raise BadRows({row: f"{name} has {form}, where other steps have {_text(usual)}" for row, form in odd.items()})
     if usual[0] == "keys":
         return numbers({key: object_column([row[key] for row in rows]) for key in rows[0]}, name)
     if usual[0] == "members":

@@ -55,8 +55,7 @@ def observed_names(pictures: list[str], others: Iterable[str], reading: Reading)
     unclaimed = [name for name in pictures if roles[name] == name and name not in column_names.ALIASES]
     if not unclaimed or "obs" in reading.options.columns or "new_obs" in roles.values():
         return {}
-    members = [name for name, ours in roles.items() if ours == "obs"] + unclaimed
-    return under_obs(members)
+    return under_obs([name for name, ours in roles.items() if ours == "obs"] + unclaimed)
 
 
 def under_obs(names: list[str]) -> dict[str, str]:

@@ -6,7 +6,7 @@ picture adds to the one before it.
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -52,13 +52,20 @@ def to_table(batch: Batch, description: dict[str, Any]) -> pa.Table:
     columns = layout.from_json({"dict": description["columns"]})
     if not (chains := _chains(columns)):
         return arrow.to_table(batch, description)
-    batch, follows = Batch(batch), np.append(False, _follows(batch["eps_id"], batch["t"]))
-    for names in chains:
-        by_leaf = zip(leaves(columns[names[0]]), *(leaves(batch[name]) for name in names))
-        stored = [_cells(arrays, follows) if leaf.is_picture else arrays for leaf, *arrays in by_leaf]
-        for name, members in zip(names, zip(*stored)):
-            batch[name] = with_leaves(batch[name], iter(members))
+    follows = np.append(False, _follows(batch["eps_id"], batch["t"]))
+    batch = _converted(batch, columns, chains, lambda path, leaf, arrays: _cells(arrays, follows))
     return arrow.to_table(batch, description | {"format_version": header.PICTURES_VERSION})
+
+
+def _converted(batch: Batch, columns: Layout, chains: list[tuple[str, ...]], convert: Callable[..., list]) -> Batch:
+    """`convert` is given each camera's path and `Leaf`, and its array in each column of its chain."""
+    batch = Batch(batch)
+    for names in chains:
+        by_leaf = zip(named_leaves(columns[names[0]], names[0]), *(leaves(batch[name]) for name in names), strict=True)
+        found = [convert(path, leaf, arrays) if leaf.is_picture else arrays for (path, leaf), *arrays in by_leaf]
+        for name, members in zip(names, zip(*found)):
+            batch[name] = with_leaves(batch[name], iter(members))
+    return batch
 
 
 def _cells(arrays: list[np.ndarray], follows: np.ndarray) -> list[pa.Array]:
@@ -120,19 +127,10 @@ class Restorer:
             return batch
         if not {"eps_id", "t"}.union(*chains) <= batch.keys():
             raise DataError(_REARRANGED)
-        batch, steps = Batch(batch), batch.select("eps_id", "t")
+        steps = batch.select("eps_id", "t")
         steps = layout.join([self.last_step or steps.rows(slice(1)), steps])
         follows, self.last_step = _follows(steps["eps_id"], steps["t"]), steps.rows(slice(-1, None))
-        for names in chains:
-            expected = named_leaves(self.columns[names[0]], names[0])
-            by_leaf = zip(expected, *(leaves(batch[name]) for name in names), strict=True)
-            found = [
-                self._pictures(path, leaf, cells, follows) if leaf.is_picture else cells
-                for (path, leaf), *cells in by_leaf
-            ]
-            for name, members in zip(names, zip(*found)):
-                batch[name] = with_leaves(batch[name], iter(members))
-        return batch
+        return _converted(batch, self.columns, chains, functools.partial(self._pictures, follows=follows))
 
     def _pictures(self, path: str, leaf: Leaf, columns: list[np.ndarray], follows: np.ndarray) -> list[np.ndarray]:
         arrays = [np.empty((len(follows), *leaf.shape), leaf.dtype) for _ in columns]

@@ -11,6 +11,7 @@ from offline_rl.core.imports import optional
 from offline_rl.data.decoding.source import Source
 from offline_rl.data.read_options import Limits
 
+REMEDY = "Copy or download it again, or leave this camera out with --map obs=..."
 # FFmpeg also takes playlists, which would make it open other files and addresses.
 _CONTAINERS = {"format_whitelist": "mov,mp4,matroska,webm,avi"}
 _WORTH_SEEKING = 10.0  # seconds ahead
@@ -27,8 +28,8 @@ class Video:
             file = stack.enter_context(source.open_seekable(limits))
             self.container = stack.enter_context(self.av.open(file, "r", options=_CONTAINERS))
             self.stream = self.container.streams.video[0]
-            self.frame_bytes = 3 * self.stream.width * self.stream.height
-            limits.check("unpacked_bytes", self.frame_bytes, f"the size of a frame of {self.name}")
+            frame_bytes = 3 * self.stream.width * self.stream.height
+            limits.check("unpacked_bytes", frame_bytes, f"the size of a frame of {self.name}")
             packets = (packet for packet in self.container.demux(self.stream) if packet.pts is not None)
             self.times = np.sort([float(x.pts * self.stream.time_base) for x in packets if not x.is_discard])
             self.container.seek(0)
@@ -49,7 +50,7 @@ class Video:
                 fault = "ends" if self.following is None and self.frame.time < time else "has its nearest frame"
                 raise DataError(
                     f"the video {self.name} {fault} at {self.frame.time:.3f} s, but a row needs the frame at "
-                    f"{time:.3f} s. Copy or download it again, or leave this camera out with --map obs=..."
+                    f"{time:.3f} s. {REMEDY}"
                 )
             if not self.has_depth_codes:
                 return self.frame.to_ndarray(format="rgb24")
@@ -65,7 +66,4 @@ class Video:
         try:
             yield
         except (self.av.FFmpegError, IndexError, StopIteration):
-            raise DataError(
-                f"the video {self.name} is damaged, cut off or a Git LFS pointer. "
-                "Copy or download it again, or leave this camera out with --map obs=..."
-            ) from None
+            raise DataError(f"the video {self.name} is damaged, cut off or a Git LFS pointer. {REMEDY}") from None

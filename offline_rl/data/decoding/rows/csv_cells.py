@@ -1,5 +1,6 @@
 """From columns of text to numbers, flags and structures. No cell is ever evaluated as code."""
 
+import ast
 import collections
 import contextlib
 import math
@@ -13,9 +14,9 @@ import pyarrow.compute as pc
 
 from offline_rl.core.batch import Batch, Tree
 from offline_rl.core.errors import DataError
+from offline_rl.data.decoding import arrow
 from offline_rl.data.decoding.cells import numerals, values
 from offline_rl.data.decoding.cells.numerals import is_filled, matches
-from offline_rl.data.decoding.cells.printed import parse_printed
 from offline_rl.data.decoding.fragments import BadRows, Fragment
 from offline_rl.data.decoding.rows.records import column_of
 from offline_rl.data.decoding.rows.tables import clock_columns
@@ -26,7 +27,10 @@ from offline_rl.data.schema.formula import Formula
 _NUMERIC = ("obs", "new_obs", "actions", "rewards", "t", "action_logp")
 _CODE = r"^(0[0-9]+|[0-9]{19,})$"  # as a number, 007 or a very long code would lose digits
 _DATA = re.compile(r"[^a-df-z%°]*[0-9][^a-df-z%°]*|.*[0-9][:.][0-9].*", re.IGNORECASE)  # m3/h is no such cell
+_NUMBER_OF_UNKNOWN_MARK = "a number, or is one whose comma could mark either decimals or thousands"
 _ROWS_OF_UNITS = 3
+_WRAPPERS = r"array|tensor|u?int\d+|float\d+"
+_WORDS = {"true": True, "false": False, "null": None, "nan": math.nan, "inf": math.inf, "infinity": math.inf}
 _NEEDS_APOSTROPHE = re.compile(r"[-=+@'\s\[({0-9.]|[A-Za-z_][\w.]*\(|(true|false|nan|inf|infinity)\s*$", re.IGNORECASE)
 
 
@@ -92,7 +96,9 @@ class CellParser:
         if role in column_names.FLAGS:
             return numerals.converted(cells, lambda cell: re.sub(r"[.,]0+$|[\[\]]", "", cell.strip()))
         if self.reading.options.missing != "refuse" and role in _NUMERIC:
-            self._refuse_misplaced_marks(cells, ~is_plain, name)
+            # A number with a point or a comma in the wrong place is not missing, and must not be dropped as if it were.
+            has_marks = matches(numerals.chosen(cells, ~is_plain), r"^\s*[-+]?[0-9]+([.,][0-9]+)+\s*$")
+            self._values(cells, np.flatnonzero(~is_plain)[has_marks], name)
         tolerant = self.reading.options.missing != "refuse" and not is_code
         if tolerant and is_plain.mean() > (0 if role in _NUMERIC else 0.5):
             return numerals.numbers_or_nan(cells, self.decimal_mark, (is_plain, plain))
@@ -113,22 +119,12 @@ class CellParser:
             return column_of([self._value_or_none(cell) for cell in cells.to_pylist()])
         for row in np.flatnonzero(matches(cells, r"(?s)\[.*\.\.\."))[:1]:
             raise BadRows({row: f"{name} was shortened with '...' and has lost numbers. Save arrays as lists"})
-        return column_of(values.each(self._value, cells.to_pylist(), name, self._expected()))
+        return column_of(self._values(cells, np.arange(len(cells)), name))
 
-    def _refuse_misplaced_marks(self, cells: pa.ChunkedArray, is_odd: np.ndarray, name: str) -> None:
-        """A number with a point or a comma in the wrong place is not missing, and must not be dropped as if it were."""
-        odd = numerals.chosen(cells, is_odd)
-        has_marks = matches(odd, r"^\s*[-+]?[0-9]+([.,][0-9]+)+\s*$")
-        try:
-            values.each(self._value, numerals.chosen(odd, has_marks).to_pylist(), name, self._expected())
-        except BadRows as bad:
-            rows = np.flatnonzero(is_odd)[has_marks]
-            raise BadRows({int(rows[row]): message for row, message in bad.messages.items()}) from None
-
-    def _expected(self) -> str:
-        if self.decimal_mark:
-            return f"a number (this file's decimal mark is '{self.decimal_mark}')"
-        return "a number, or is one whose comma could mark either decimals or thousands"
+    def _values(self, cells: pa.ChunkedArray, rows: np.ndarray, name: str) -> list[Any]:
+        known = f"a number (this file's decimal mark is '{self.decimal_mark}')"
+        expected = known if self.decimal_mark else _NUMBER_OF_UNKNOWN_MARK
+        return values.each(self._value, cells.take(arrow.wrap(rows)).to_pylist(), name, expected, rows.tolist())
 
     def _value(self, cell: str) -> Any:
         try:
@@ -136,11 +132,41 @@ class CellParser:
         except ValueError:
             if not re.match(r"\s*([\[({]|[A-Za-z_][\w.]*\()", cell):
                 raise
-        return parse_printed(cell.strip(), self.reading.limits.depth)
+        return _printed(cell.strip(), self.reading.limits.depth)
 
     def _value_or_none(self, cell: str) -> Any:
         with contextlib.suppress(ValueError, TypeError):
             return self._value(cell)
+
+
+def _printed(cell: str, max_depth: int) -> Any:
+    """JSON, or what Python, NumPy or torch print for lists, tuples, dicts and arrays."""
+    if "[" * (max_depth + 1) in cell:
+        raise ValueError
+    with contextlib.suppress(ValueError, RecursionError):
+        return objects.parse_json(cell)
+    gaps = r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|;|(?<=[\w.\])])\s+(?=[-+\w.\[(])"""  # NumPy prints no commas
+    try:
+        return _literal(ast.parse(re.sub(gaps, lambda found: found[1] or ",", cell), mode="eval").body)
+    except (SyntaxError, RecursionError, MemoryError, LookupError):
+        raise ValueError from None
+
+
+def _literal(node: ast.AST | None) -> Any:
+    match node:
+        case ast.Constant(value=int() | float() | str() | None as value):
+            return value
+        case ast.List(items) | ast.Tuple(items):
+            return [_literal(item) for item in items]
+        case ast.Dict(keys, members):
+            return dict(zip(map(_literal, keys), map(_literal, members)))
+        case ast.UnaryOp(ast.USub() | ast.UAdd() as sign, operand):
+            return -_literal(operand) if isinstance(sign, ast.USub) else +_literal(operand)
+        case ast.Call(ast.Name(name) | ast.Attribute(attr=name), [content]) if re.fullmatch(_WRAPPERS, name):
+            return _literal(content)
+        case ast.Name(word) | ast.Attribute(attr=word):
+            return _WORDS[word.lower().rstrip("_")]
+    raise ValueError
 
 
 def holds_data(cell: str) -> bool:

@@ -9,21 +9,17 @@ _STARTS = (
     *("episode_starts", "episode_start_indices", "episode_start_idxs", "ep_starts", "traj_starts"),
     *("trajectory_starts", "episode_offsets", "ep_offsets", "traj_offsets", "offsets"),
 )
-_LENGTHS = (
+LENGTHS = (
     *("episode_lengths", "episode_length", "episode_lens", "ep_lengths", "ep_lens", "ep_len"),
     *("traj_lengths", "traj_lens", "trajectory_lengths", "path_lengths", "seq_lens", "lengths"),
 )
-NAMES = (*_ENDS, *_STARTS, *_LENGTHS)
-
-
-def are_lengths(name: str) -> bool:
-    return name in _LENGTHS
+NAMES = (*_ENDS, *_STARTS, *LENGTHS)
 
 
 def lengths(name: str, entries: np.ndarray, steps: int) -> np.ndarray:
     """Of the episodes. Since they must cover all rows, the entries show whether an end is its last row or the next."""
     entries = entries.reshape(-1).astype(np.int64)
-    if name in _LENGTHS:
+    if name in LENGTHS:
         stops = entries.cumsum()
     elif name in _ENDS:
         stops = entries + (entries[-1] == steps - 1)

@@ -17,14 +17,11 @@ _SEQUENCES = (list, np.ndarray)
 
 def column_of(cells: Any) -> Tree:
     """A list of per-step values, or a dict of such lists, as a column. Values are never changed to fit an array."""
-    if isinstance(cells, dict):
-        return {key: column_of(member) for key, member in cells.items()}
-    if isinstance(cells, tuple):
-        return tuple(column_of(member) for member in cells)
-    if not isinstance(cells, list):
-        return as_column(cells)
+    if isinstance(cells, dict | tuple):
+        return tree_map(column_of, cells)
     column = as_column(cells)
-    if column.dtype.kind == "f" and column.ndim == 1 and (np.abs(column[np.isfinite(column)]) >= 2**53).any():
+    are_floats = isinstance(cells, list) and column.dtype.kind == "f" and column.ndim == 1
+    if are_floats and (np.abs(column[np.isfinite(column)]) >= 2**53).any():
         return object_column(cells)  # large whole numbers would be rounded
     return column
 

@@ -13,9 +13,9 @@ from gymnasium import spaces as gym_spaces
 
 from offline_rl.core.batch import Batch, Tree, object_column, tree_map
 from offline_rl.core.errors import DataError, summary
+from offline_rl.data.decoding.arrays.array_columns import PLAIN_KINDS, Column
 from offline_rl.data.decoding.cells import values
 from offline_rl.data.decoding.fragments import Fragment, check_lengths
-from offline_rl.data.decoding.npy import read_npy
 from offline_rl.data.decoding.rows.records import column_of
 from offline_rl.data.read_options import Limits
 from offline_rl.data.read_state import Place, Reading
@@ -65,7 +65,7 @@ def _array(fields: dict[Any, Any]) -> Any:
     if b"nd" not in fields:
         return fields
     dtype = None if fields.get(b"kind") else np.dtype(fields[b"type"])
-    if dtype is None or dtype.kind not in "biufUS":
+    if dtype is None or dtype.kind not in PLAIN_KINDS:
         raise DataError("it holds a pickled or structured array, which is not allowed")
     array = np.frombuffer(fields[b"data"], dtype)
     return array.reshape(fields[b"shape"]) if fields[b"nd"] else array[0]
@@ -86,7 +86,8 @@ def _column(buffer: dict[str, Any], name: str) -> Tree:
 def _space(description: Any, limits: Limits) -> gym_spaces.Space | None:
     def array(text: str) -> np.ndarray:
         data = zlib.decompressobj().decompress(base64.b64decode(text), limits.unpacked_bytes)
-        return read_npy(io.BytesIO(data), limits)
+        column = Column.of_npy(io.BytesIO(data), limits)
+        return column.whole() if column.shape else column.read(1).reshape(())
 
     match description and description.get("space"):
         case "box":

@@ -40,30 +40,25 @@ def _marked(xml: bytes, asks_to_be_computed: bool) -> bytes:
     def replaced(cell: re.Match[bytes]) -> bytes:
         if not are_placeholders and (cell[2] or b't="str"' in cell[1]):
             return cell[0]
-        return b'<c %s t="inlineStr"><is><t>%s</t></is></c>' % (
-            re.sub(rb'\bt="\w*"', b"", cell[1]),
-            UNCOMPUTED.encode(),
-        )
+        attributes = re.sub(rb'\bt="\w*"', b"", cell[1])
+        return b'<c %s t="inlineStr"><is><t>%s</t></is></c>' % (attributes, UNCOMPUTED.encode())
 
     return _FORMULA.sub(replaced, xml)
 
 
 def _excel_size(xml: bytes) -> tuple[int, int]:
     rows = max(map(int, re.findall(rb"""row [^>]*?\br=["']([0-9]+)""", xml)), default=0)
-    letters = max(
-        set(re.findall(rb""" r=["']([A-Z]+)[0-9]+["'][^>/]*>""", xml)), key=lambda x: (len(x), x), default=b""
-    )
+    names = set(re.findall(rb""" r=["']([A-Z]+)[0-9]+["'][^>/]*>""", xml))
+    letters = max(names, key=lambda name: (len(name), name), default=b"")
     return rows, sum((letter - 64) * 26**place for place, letter in enumerate(reversed(letters)))
 
 
 def _opendocument_size(xml: bytes) -> tuple[int, int]:
     """Up to the last filled cell. A row or a cell may stand for many, and each sheet ends in a million empty rows."""
     rows = columns = 0
-    for table in xml.split(b"</table:table>"):
-        filled = [
-            row.partition(b"</table:table-row>")[0] for row in _up_to_last_value(table).split(b"<table:table-row")
-        ]
-        rows += _repeats(_up_to_last_value(table), b"rows") + len(filled)
+    for table in map(_up_to_last_value, xml.split(b"</table:table>")):
+        filled = [row.partition(b"</table:table-row>")[0] for row in table.split(b"<table:table-row")]
+        rows += _repeats(table, b"rows") + len(filled)
         widths = (_repeats(part, b"columns") + part.count(b"<table:") for part in map(_up_to_last_value, filled[1:]))
         columns = max(columns, max(widths, default=0))
     return rows, columns
