@@ -46,12 +46,13 @@ class RelabellingTD3(TD3):
 
 
 def main(steps, out):
-    run = offline_rl.train(RelabellingTD3, env=Reach, steps=steps, out=out, options={"n_step": 2}, overwrite=True)
+    options = {"n_step": 2, "gamma": 0.95, "actor_hiddens": [64, 64], "critic_hiddens": [64, 64]}
+    run = offline_rl.train(RelabellingTD3, env=Reach, steps=steps, out=out, options=options, overwrite=True)
     print(f"It reaches {offline_rl.evaluate(run).success_rate:.0%} of its goals.")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=10_000)
+    parser.add_argument("--steps", type=int, default=6000)
     parser.add_argument("--out", default="runs/goal_relabelling")
     main(**vars(parser.parse_args()))

@@ -61,10 +61,11 @@ class FlatAdam(Optimizer):
         ]
         for parameter, view in departed:
             view.copy_(parameter)
+        vectors = self.flat, gradient, self.mean, self.variance
         for span, decay in self._decays:
-            vectors = [[x[span] if span else x] for x in (self.flat, gradient, self.mean, self.variance)]
+            flat, grad, mean, variance = (x[span] if span else x for x in vectors)
             torch._fused_adamw_(
-                *vectors, [], [self.count],
+                [flat], [grad], [mean], [variance], [], [self.count],
                 lr=self.lr, beta1=0.9, beta2=0.999, weight_decay=decay, eps=self.eps, amsgrad=False, maximize=False,
             )  # fmt: skip
         for parameter, view in departed:

@@ -40,7 +40,8 @@ def train(
     With `explain` it trains nothing, needs no `out`, and gives the `recipe` and the `options` that this sets.
     """
     if explain:
-        return planned(Request.of(Arguments(algorithm, **{"out": ""} | keywords)), Replicas())[0].explanation()
+        keywords.setdefault("out", "")
+        return planned(Request.of(Arguments(algorithm, **keywords)), Replicas())[0].explanation()
     arguments = Arguments(algorithm, **keywords)
     if seeds is None and arguments.resume:
         seeds = RunGroup(arguments.out).seeds or None
@@ -53,7 +54,8 @@ def _with_progress(arguments: dict[str, Any]) -> Run:
     progress, steps = arguments["progress"], arguments["steps"]
     shows = progress is None and is_watched() and Replicas.from_environment().leads
     with progress_bar("steps", steps) if shows else contextlib.nullcontext(progress) as advance:
-        trainer = Trainer(**arguments | {"progress": advance})
+        arguments["progress"] = advance
+        trainer = Trainer(**arguments)
         for row in trainer:
             if shows:
                 show_row(row)

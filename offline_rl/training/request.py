@@ -76,7 +76,7 @@ class Request(Arguments):
     @classmethod
     def of(cls, arguments: Arguments) -> Self:
         init = None if arguments.init is None else Run(arguments.init, arguments.trust)
-        request = cls(**arguments.by_name() | {"init": init})
+        request = dataclasses.replace(cls(**arguments.by_name()), init=init)
         if init:
             init.check_trust(model_names(init.options), [request.algorithm, request.env, *request.options.values()])
         return request

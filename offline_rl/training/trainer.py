@@ -202,7 +202,7 @@ class Trainer(Arguments):
             files.refuse_existing(self._out, "It is not a run, so --resume and --overwrite leave it alone. Remove it")
 
 
-Trainer.__init__ = suggests_keywords(Trainer.__init__)  # type: ignore[method-assign, assignment]
+Trainer.__init__ = suggests_keywords(Trainer.__init__)  # type: ignore[method-assign]
 
 
 def planned(request: Request, replicas: Replicas) -> tuple[Plan, dict[str, Any], dict[str, Any] | None]:

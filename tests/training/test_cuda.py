@@ -11,6 +11,7 @@ import torch
 
 import offline_rl
 from examples.autoencoder_loss import AutoencoderModel
+from examples.goal_relabelling import Reach, RelabellingTD3
 from examples.gru import GRU
 from offline_rl import OfflineRLError
 from offline_rl.algorithms import ALGORITHMS
@@ -35,6 +36,14 @@ pytestmark = pytest.mark.filterwarnings("error:.*contiguous chunk")
 def _gpu():
     with contextlib.nullcontext() if IS_REAL else pretend_gpus():
         yield
+
+
+def test_a_batch_transform_runs_on_the_gpu_and_resumes():
+    options = {"n_step": 2, "train_batch_size": 8, "num_steps_sampled_before_learning_starts": 5}
+    for steps in (8, 12):
+        arguments = {"env": Reach, "device": "cuda", "options": options | {"evaluation_interval": 0}, "resume": True}
+        run = offline_rl.train(RelabellingTD3, steps=steps, out="run", **arguments)
+    assert run.metrics()[-1]["updates"] == 7
 
 
 def plain_env():
