@@ -3,9 +3,11 @@
 import re
 from pathlib import Path
 
-from offline_rl.data.checks import CHECKS
+from offline_rl.data.checks import formats, layouts, tables
+from offline_rl.data.checks.check import Check
 from offline_rl.data.read_options import OPTIONS
 
+CHECKS = [each for topic in (layouts, tables, formats) for each in vars(topic).values() if isinstance(each, Check)]
 DOCS = Path(__file__).parents[1] / "docs"
 
 

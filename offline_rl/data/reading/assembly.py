@@ -18,7 +18,7 @@ from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.reading import dialects, endings, fillers, ordering, pairing
 from offline_rl.data.reading.actions import STABLE_BASELINES, WholeActions
 from offline_rl.data.reading.boundaries import BY_ID, FILE, NUMBER, SERIAL, Segmenter, group
-from offline_rl.data.reading.columns import LONE_DONE, MAYBE_DISCRETE, standardize
+from offline_rl.data.reading.columns import LONE_DONE, MAYBE_DISCRETE, aligned, named
 from offline_rl.data.schema import layout
 from offline_rl.data.schema.header import Header
 
@@ -41,10 +41,6 @@ class Chunk:
 
     def place_of(self, row: int) -> Place:
         return self.files[self.origins[FILE][row]]._replace(number=int(self.origins[NUMBER][row]))
-
-    def select(self, episodes: np.ndarray) -> "Chunk":
-        origins = self.origins.rows(self.dataset.rows_of(episodes))
-        return dataclasses.replace(self, dataset=self.dataset.select(episodes), origins=origins)
 
 
 class Assembler:
@@ -70,8 +66,12 @@ class Assembler:
     def __call__(self, fragments: Iterable[Fragment]) -> Iterator[Chunk]:
         size, threshold = 0, self.budget
         for raw in fragments:
-            fragment = standardize(dialects.translate(raw, self.reading), self.reading)
-            if fragment and (fragment := self.masks(fragment)) and (batch := self._admit(fragment)):
+            fragment = named(raw, self.reading)
+            if (
+                fragment
+                and (fragment := self.masks(aligned(fragment, self.reading)))
+                and (batch := self._admit(fragment))
+            ):
                 self.held.append(batch)
                 size += layout.size_in_bytes(batch)
             if size > threshold:
@@ -141,9 +141,8 @@ class Assembler:
             return
         batch, self.held = layout.join(self.held), []
         is_checked = self.has_foreign_rows and not self.reading.assumes("as-is")
-        order, offsets = group(
-            batch, bool(batch[_HAS_T].all()), is_checked and "eps_id" in self.reading.options.columns
-        )
+        ids_may_name_units = is_checked and "eps_id" in self.reading.options.columns
+        order, offsets = group(batch, bool(batch[_HAS_T].all()), ids_may_name_units)
         found = EpisodeSet(batch if order is None else batch.rows(order), offsets, self.header)
         del batch
         if is_checked and not self.resets_in_last_steps and not self.reading.lists_failed_checks:  # those report it
@@ -216,12 +215,10 @@ class Assembler:
         batch, first, last = found.batch, found.first_rows, found.last_rows
         t, has_t = batch["t"], batch[_HAS_T][first]
         lacks_start, lacks_end = ~has_t | (t[first] > t.min()), ~ends(batch)[last]
-        gapped = has_t & (t[last] - t[first] + 1 != found.lengths)
-        damaged = gapped.copy()
+        damaged = has_t & (t[last] - t[first] + 1 != found.lengths)
+        places = [problem.place for problem in self.reading.problems if problem.kind == "damaged"]
         for index, file in enumerate(self.files):
-            bad = sorted(
-                p.place.number for p in self.reading.problems if p.place[:2] == file[:2] and p.kind == "damaged"
-            )
+            bad = sorted(place.number for place in places if place[:2] == file[:2])
             read = np.unique(batch[NUMBER][batch[FILE] == index]).tolist() if bad else []
             for i in np.flatnonzero(batch[FILE][first] == index) if bad else ():
                 a, b = int(batch[NUMBER][first[i]]), int(batch[NUMBER][last[i]])

@@ -20,7 +20,6 @@ from offline_rl.data.reading import recognition
 from offline_rl.data.reading.actions import STABLE_BASELINES, Units
 from offline_rl.data.reading.assembly import Assembler, Chunk, Reread
 from offline_rl.data.reading.columns import check_actions, named
-from offline_rl.data.reading.dialects import translate
 from offline_rl.data.reading.faults import non_finite
 from offline_rl.data.reading.fitting import fit, in_env_units, with_keys_sorted, with_obs_keys
 from offline_rl.data.reading.logs import segments
@@ -51,7 +50,7 @@ def _all_names(paths: Sequence[str], options: ReadOptions) -> Names:
     names, reading = Names(), Reading(options, tolerates=True, quiet=True)
     for fragment in (fragment for path in paths for fragment in _fragments(path, reading)):
         with contextlib.suppress(DataError):
-            names = alignment.united(names, (named(translate(fragment, reading), reading) or fragment).header.names)
+            names = alignment.united(names, (named(fragment, reading) or fragment).header.names)
     return names
 
 
@@ -90,8 +89,7 @@ def assemble(
             dataset = with_obs_keys(chunk.dataset, environment.obs_keys)
             chunk.dataset = fit(with_keys_sorted(dataset, both, place, reading), *both)
         except DataError as error:
-            message = f"it does not fit {environment}: {error}. Check --env"
-            reading.damage(place, message, "spaces")
+            reading.damage(place, f"it does not fit {environment}: {error}. Check --env", "spaces")
             continue
         if units.are_normalized(chunk.dataset.batch, chunk.normalizer, place):
             chunk.dataset = in_env_units(chunk.dataset)

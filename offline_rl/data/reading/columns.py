@@ -18,7 +18,7 @@ from offline_rl.data.decoding.fragments import BadRows, Fragment
 from offline_rl.data.decoding.pictures import cameras
 from offline_rl.data.read_options import NO_ACTIONS
 from offline_rl.data.read_state import Place, Reading
-from offline_rl.data.reading import joining, labels
+from offline_rl.data.reading import dialects, labels
 from offline_rl.data.schema import alignment, column_names, layout
 from offline_rl.data.schema.column_names import Recipe
 from offline_rl.data.schema.header import Header
@@ -29,14 +29,29 @@ MAYBE_DISCRETE = "$maybe_discrete"
 """Marks the steps whose action is a single number, in a file that does not say of what kind."""
 
 
-def standardize(fragment: Fragment, reading: Reading) -> Fragment | None:
-    """The fragment in our terms, and in the order of the names that were read before it."""
-    found = named(fragment, reading)
-    return found and joining.aligned(found, reading)
+def aligned(fragment: Fragment, reading: Reading) -> Fragment:
+    """In the order of the names that were read before it. One that contradicts earlier data is refused."""
+    own, file = fragment.header, fragment.place.file
+    if "as-is" in reading.options.assume:
+        own = dataclasses.replace(own, joins_as_is=True)
+    if own.rate and reading.options.every is not None:
+        interval, is_in_seconds = reading.options.interval
+        own = dataclasses.replace(own, rate=1 / interval if interval and is_in_seconds else None)
+    if own.names.labels and reading.survey:
+        reading.names, reading.survey = reading.survey(), None
+    try:
+        reading.names = alignment.including(reading.names, own)
+        batch, header = alignment.align(fragment.batch, own, reading.names)
+    except DataError as error:  # no damage, and so nothing to salvage
+        raise DataError(f"{file}: {error}.") from None
+    for check, facts in reading.agreement.conflicts(batch, own.rate, own.names, reading.names, file):
+        reading.refuse(check, Place(file), **facts)
+    return fragment if header is fragment.header else dataclasses.replace(fragment, batch=batch, header=header)
 
 
 def named(fragment: Fragment, reading: Reading) -> Fragment | None:
     """Under our names. Rows that cannot be read are reported, and then left out."""
+    fragment = dialects.translate(fragment, reading)
     while fragment.batch and fragment.batch.count:
         try:
             if fragment.is_ours and not reading.options.columns and not reading.options.actions:
@@ -65,7 +80,9 @@ def _require_core(batch: Batch, found: list[str]) -> None:
 def _standard(fragment: Fragment, reading: Reading) -> Fragment:
     raw, batch = fragment.batch, Batch()
     recipes = column_names.recipes(list(raw), reading.options.columns)
-    _check_unobserved(recipes, Place(fragment.place.file), reading)
+    observed = set(column_names.sources(recipes.get("obs", [])))
+    for name in filter(observed.__contains__, column_names.sources(recipes.get("actions", []))):
+        reading.refuse(layouts.ACTION_OBSERVED, Place(fragment.place.file), column=name)
     recipes = _with_steady_columns(recipes, raw)
     with_text, names = labels.encoded(fragment, recipes, reading)
     for name, recipe in recipes.items():
@@ -83,8 +100,10 @@ def _standard(fragment: Fragment, reading: Reading) -> Fragment:
     _require_core(batch, list(raw))
     if not fragment.is_ours:
         _usual_ranks(batch)
-    if kind := reading.options.actions:
-        _actions_as(kind, batch, fragment.header.action_space, names)
+    if fragment.header.action_space is not None:
+        check_actions(reading.options.actions, fragment.header.action_space)
+    elif reading.options.actions:
+        _actions_as(reading.options.actions, batch, names)
     if "rewards" in batch:
         rewards = values.scalars(values.numbers(batch["rewards"], "rewards"), "rewards")
         batch["rewards"] = rewards if rewards.dtype.kind == "f" else rewards.astype(np.float64)
@@ -94,8 +113,9 @@ def _standard(fragment: Fragment, reading: Reading) -> Fragment:
         batch["eps_id"] = values.ids(batch["eps_id"], "eps_id")
     if "t" in batch:
         _step_numbers(batch)
-    if "infos" in batch:
-        _info_dicts(batch)
+    if "infos" in batch:  # one dict per step, from columns by key or from values of any kind
+        rows = layout.as_objects(batch["infos"])
+        batch["infos"] = object_column([x if isinstance(x, dict) else {} if x is None else {"value": x} for x in rows])
     _interpret_dones(batch)
     if "action_prob" in batch:
         _log_probabilities(batch, Place(fragment.place.file), reading)
@@ -117,12 +137,6 @@ def _unset_where_no_action(flags: Tree, actions: Tree) -> Tree:
     return np.where(np.isin(np.arange(len(flags)), blank), 0, flags)
 
 
-def _check_unobserved(recipes: dict[str, Recipe], place: Place, reading: Reading) -> None:
-    observed = set(column_names.sources(recipes.get("obs", [])))
-    for name in (name for name in column_names.sources(recipes.get("actions", [])) if name in observed):
-        reading.refuse(layouts.ACTION_OBSERVED, place, column=name)
-
-
 def _with_steady_columns(recipes: dict[str, Recipe], raw: Batch) -> dict[str, Recipe]:
     """A column that `--map` adds to the observation joins the stored next one, if it is constant in each episode."""
     if "new_obs" in recipes or not isinstance(recipes.get("obs"), list) or not isinstance(recipes.get("eps_id"), str):
@@ -140,6 +154,9 @@ def _with_steady_columns(recipes: dict[str, Recipe], raw: Batch) -> dict[str, Re
 
 def _remapped(header: Header, recipes: dict[str, Recipe], mapping: column_names.ColumnMap) -> Header:
     """Without the spaces and the environment that other observations or actions than the file's own do not have."""
+    if mapping.get("rewards", "rewards") != "rewards":  # nor do other rewards have its formula
+        metadata = {key: value for key, value in header.metadata.items() if key != "reward_formula"}
+        header = dataclasses.replace(header, metadata=metadata)
     for ours, field in (("obs", "observation_space"), ("actions", "action_space")):
         space, recipe = getattr(header, field), recipes.get(ours, ours)
         if space is not None and recipe != ours and any(key.partition(".")[0] == ours for key in mapping):
@@ -179,9 +196,7 @@ def _usual_ranks(batch: Batch) -> None:
                 batch[name] = column.reshape(-1, 1)
 
 
-def _actions_as(kind: str, batch: Batch, declared: Space | None, names: Names) -> None:
-    if declared is not None:
-        return check_actions(kind, declared)
+def _actions_as(kind: str, batch: Batch, names: Names) -> None:
     if kind == "continuous" and alignment.labelled_space(names):
         raise DataError("its actions are text, so they cannot be continuous. Leave out --actions")
 
@@ -195,7 +210,6 @@ def _actions_as(kind: str, batch: Batch, declared: Space | None, names: Names) -
 
     batch["actions"] = tree_map(converted, batch["actions"])
     batch[MAYBE_DISCRETE] = np.full(batch.count, kind == "discrete" and alignment.width(batch["actions"]) == 1)
-    return None
 
 
 def check_actions(kind: str | None, space: Space) -> None:
@@ -212,14 +226,6 @@ def _step_numbers(batch: Batch) -> None:
             batch["source_t"] = batch.pop("t")
             return
     batch["t"] = t if t.dtype.kind in "iu" else t.astype(np.int64)
-
-
-def _info_dicts(batch: Batch) -> None:
-    """One dict per step, from columns by key or from values of any kind."""
-    rows = layout.as_objects(batch["infos"])
-    if not all(type(row) is dict for row in rows):
-        rows = object_column([row if isinstance(row, dict) else {} if row is None else {"value": row} for row in rows])
-    batch["infos"] = rows
 
 
 def _interpret_dones(batch: Batch) -> None:

@@ -99,9 +99,8 @@ class TimeLimits:
                 self.some_is_no_termination |= not terminated[at_limit].all()
                 self.at_limit.add(found, np.flatnonzero(at_limit & (not self.some_is_no_termination)))
         flags = {"terminateds": terminated, "truncateds": truncated}
-        return EpisodeSet(
-            Batch(found.batch | assigned(dict(found.batch.select(*flags)), last, flags)), found.offsets, found.header
-        )
+        changed = assigned(found.batch.select(*flags), last, flags)
+        return EpisodeSet(Batch(found.batch | changed), found.offsets, found.header)
 
     def check(self, place: Place, has_rate: bool) -> None:
         """A file that states a rate is a recording in real time, whose episodes are stopped by the clock."""

@@ -59,7 +59,7 @@ def outside_spaces(chunk: Chunk) -> Findings:
                 yield episode, Problem(chunk.place_of(row), "outside the space", message)
 
 
-def broken_continuity(chunk: Chunk) -> Findings:
+def broken_episodes(chunk: Chunk) -> Findings:
     dataset = chunk.dataset
     rows, last = np.arange(dataset.steps - 1), marked(dataset, dataset.last_rows)[:-1]
     known = dataset["has_new_obs"][:-1] if "has_new_obs" in dataset else True
@@ -68,21 +68,15 @@ def broken_continuity(chunk: Chunk) -> Findings:
     starts = dataset.offsets[1:-1]
     as_new = Batch(obs=dataset["obs"], new_obs=dataset["obs"])
     always = len(starts) > 1 and continued[last].all() and not continues(as_new, starts[:-1], starts[1:]).any()
+    unflagged = marked(dataset, dataset.last_rows) & ~ends(dataset.batch)
+    has_end_flags = chunk.has_end_flags and dataset.header.has_end_flags
     checks = (
-        (~continued & ~last & known, "discontinuous", "new_obs does not continue into the next step's obs"),
-        (last & known & always, "discontinuous", "the final new_obs is the next episode's first obs"),
-        (~last & (np.diff(dataset["t"].astype(np.int64)) != 1), "missing steps", "t jumps"),
-        (~last & ends(dataset.batch)[:-1], "doubtful end", "an end flag is set before the episode's last step"),
+        (~continued & ~last & known, "discontinuous", "new_obs does not continue into the next step's obs,"),
+        (last & known & always, "discontinuous", "the final new_obs is the next episode's first obs,"),
+        (~last & (np.diff(dataset["t"].astype(np.int64)) != 1), "missing steps", "t jumps,"),
+        (~last & ends(dataset.batch)[:-1], "doubtful end", "an end flag is set before the episode's last step,"),
+        (unflagged & has_end_flags, "missing end", "the episode is unfinished: no end flag is set"),
     )
     for faulty, kind, text in checks:
         for episode, row, step in _first_in_each_episode(chunk, faulty):
-            yield episode, Problem(chunk.place_of(row), kind, f"{text}, at {step}")
-
-
-def missing_ends(chunk: Chunk) -> Findings:
-    dataset = chunk.dataset
-    unflagged = marked(dataset, dataset.last_rows) & ~ends(dataset.batch)
-    unflagged &= chunk.has_end_flags and dataset.header.has_end_flags
-    for episode, row, step in _first_in_each_episode(chunk, unflagged):
-        message = f"the episode is unfinished: no end flag is set at {step}"
-        yield episode, Problem(chunk.place_of(row), "missing end", message)
+            yield episode, Problem(chunk.place_of(row), kind, f"{text} at {step}")

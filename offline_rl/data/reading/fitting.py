@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Space, Tuple
 
 from offline_rl.core import spaces
-from offline_rl.core.batch import Tree, leaves, tree_map, with_leaves
+from offline_rl.core.batch import Tree, leaves, take, tree_map
 from offline_rl.core.errors import DataError
 from offline_rl.data.checks import layouts
 from offline_rl.data.episode_set import AnySet
@@ -20,10 +20,8 @@ def fit(dataset: AnySet, observation_space: Space, action_space: Space) -> AnySe
     columns = {name: _unflattened(observation_space, dataset[name]) for name in ("obs", "new_obs")}
     columns["actions"] = _unflattened(action_space, dataset["actions"])
     if NO_ACTIONS in dataset:  # what stands in for them has to fit too
-        lowest = (np.clip(0, *spaces.bounds(leaf)) for leaf in spaces.leaf_spaces(action_space))
-        columns["actions"] = with_leaves(
-            spaces.space_tree(action_space), (np.repeat(x[None], dataset.steps, 0) for x in lowest)
-        )
+        zeros = tree_map(lambda leaf: np.clip(0, *spaces.bounds(leaf))[None], spaces.space_tree(action_space))
+        columns["actions"] = take(zeros, np.zeros(dataset.steps, np.int64))
     return dataset.with_columns(**columns).with_spaces(observation_space, action_space)
 
 
@@ -71,24 +69,16 @@ def _positions(space: Space, start: int) -> Tree:
 
 def _unflattened(space: Space, column: Tree) -> Tree:
     """Vectors that can only be flattened values of the space, as those values. Any other column, unchanged."""
-    leaves = spaces.leaf_spaces(space)
     if not isinstance(column, np.ndarray) or column.ndim != 2 or column.shape[1:] == space.shape:
         return column
-    if column.shape[1] == spaces.flat_size(space):
-        values = spaces.unflatten(space, column, one_hot=True)
-        return values if _is_one_hot(leaves, column) else column
-    if column.shape[1] == sum(math.prod(leaf.shape) for leaf in leaves):
-        return spaces.unflatten(space, column, one_hot=False)
-    return column
-
-
-def _is_one_hot(leaves: list[Space], column: np.ndarray) -> bool:
-    categorical = np.repeat(
-        [spaces.is_categorical(leaf) for leaf in leaves], [spaces.flat_size(leaf) for leaf in leaves]
-    )
-    choices = sum(math.prod(leaf.shape or ()) for leaf in leaves if spaces.is_categorical(leaf))
-    bits = column[:, categorical]
-    return bool(((bits == 0) | (bits == 1)).all() and (bits.sum(axis=1) == choices).all())
+    parts = spaces.leaf_spaces(space)
+    sizes = np.array([math.prod(part.shape or ()) for part in parts])
+    if column.shape[1] != spaces.flat_size(space):
+        return spaces.unflatten(space, column, one_hot=False) if column.shape[1] == sizes.sum() else column
+    categorical = np.array([spaces.is_categorical(part) for part in parts])
+    bits = column[:, categorical.repeat([spaces.flat_size(part) for part in parts])]
+    is_one_hot = ((bits == 0) | (bits == 1)).all() and (bits.sum(axis=1) == sizes[categorical].sum()).all()
+    return spaces.unflatten(space, column, one_hot=True) if is_one_hot else column
 
 
 def _to_env_units(space: Space, actions: np.ndarray) -> np.ndarray:

@@ -60,20 +60,18 @@ def from_pandas(frame: "pd.DataFrame", options: Mapping[str, Any]) -> EpisodeSet
         repeated = frame.columns[frame.columns.duplicated()][0]
         raise DataError(f"The frame has two columns named '{repeated}'. Rename one.")
     clock = [name for name in clock_columns(list(frame), reading) if frame[name].dtype.kind in "mM"]
-    batch = Batch(
-        {name: _column(frame[name].to_numpy(), layouts.get(name), name) for name in frame if name not in clock}
-    )
-    fragment = _fragment(batch, "the frame", known, is_ours)
+    columns = {name: _column(frame[name].to_numpy(), layouts.get(name)) for name in frame if name not in clock}
+    fragment = _fragment(Batch(columns), "the frame", known, is_ours)
     fragment.batch.update({name: pa.array(frame[name]) for name in clock})
     return _dataset([fragment], reading, "the frame")
 
 
-def _column(cells: np.ndarray, expected: Tree, name: str) -> Tree:
+def _column(cells: np.ndarray, expected: Tree) -> Tree:
     if cells.dtype != object:
         return as_column(cells)
     if isinstance(expected, dict | tuple):
         keys = expected if isinstance(expected, dict) else range(len(expected))
-        members = {key: _column(object_column([cell[key] for cell in cells]), expected[key], name) for key in keys}
+        members = {key: _column(object_column([cell[key] for cell in cells]), expected[key]) for key in keys}
         return members if isinstance(expected, dict) else tuple(members.values())
     if expected == layout.Leaf(layout.OBJECT):
         return cells

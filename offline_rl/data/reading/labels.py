@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from offline_rl.core.batch import Batch, Tree
+from offline_rl.core.batch import Batch, Tree, object_column
 from offline_rl.core.errors import DataError
 from offline_rl.core.names import Names
 from offline_rl.data.checks.tables import MISSING_CODE, NOT_LABELS
@@ -89,9 +89,8 @@ def _counted(name: str, found: values.Categories, place: Place, reading: Reading
     seen = reading.labels[name]
     key = str if "as-is" in reading.options.assume else label_key
     spellings = {key(label): label for label in (*written[::-1], *seen)}
-    labels = tuple(sorted({spellings[key(label)] for label in written}))
-    position = {label: i for i, label in enumerate(labels)}
-    codes = np.array([*(position[spellings[key(label)]] for label in written), -1])[codes]
+    labels, positions = np.unique(object_column([spellings[key(label)] for label in written]), return_inverse=True)
+    codes = np.append(positions, -1)[codes]
     runs = np.bincount(codes[np.append(True, np.diff(codes) != 0)] + 1, minlength=len(labels) + 1)[1:]
     rows = np.bincount(codes + 1, minlength=len(labels) + 1)[1:]
     seen.update({x: int(runs[i] if re.search("[0-9]", x) else rows[i]) for i, x in enumerate(labels)})
@@ -102,7 +101,7 @@ def _counted(name: str, found: values.Categories, place: Place, reading: Reading
             reading.refuse(NOT_LABELS, place, column=name, what=what, example=alike[0], advice=advice)
     if len(seen) > MAX_LABELS:
         raise DataError(f"'{name}' holds over {MAX_LABELS:,} different texts, too many for categories. Leave it out")
-    return labels, codes
+    return tuple(labels), codes
 
 
 def check_recurrence(place: Place, reading: Reading) -> None:
@@ -130,10 +129,9 @@ def _share_labels(obs: list[str], new_obs: list[str], text: dict[str, values.Cat
         raise DataError("obs and new_obs must have their text columns in the same places")
     for pair in (pair for pair in zip(obs, new_obs) if pair[0] in text):
         shared = tuple(sorted({label for name in pair for label in text[name][0]}))
-        position = {label: i for i, label in enumerate(shared)}
         for name in pair:
             labels, codes = text[name]
-            text[name] = shared, np.append([position[label] for label in labels], -1)[codes]
+            text[name] = shared, np.append([shared.index(label) for label in labels], -1)[codes]
 
 
 def _numbers(column: Tree, name: str, text: values.Categories | None, one_hot: bool) -> np.ndarray:

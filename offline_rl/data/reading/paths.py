@@ -61,12 +61,8 @@ def _unopened(name: object, reason: str) -> Source:
 def find(path: str, reading: Reading) -> list[Source]:
     """The files that a path names, in natural order, without hidden ones. A dataset of several files is one source."""
     found = _remote(path) if re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+://", path) else _local(path)
-    return _each_once([inner for source in _gathered(found, reading) for inner in _unwrapped(source, reading)])
-
-
-def _each_once(sources: list[Source]) -> list[Source]:
-    """Without further names for a file, such as a link `latest.csv` to its neighbour."""
-    names: dict[str, str] = {}
+    sources = list(_unpacked(found, reading))
+    names: dict[str, str] = {}  # one for each file, though a link such as `latest.csv` gives it another
     for name in sorted((source.name for source in sources), key=os.path.islink):
         names.setdefault(os.path.realpath(name), name)
     kept = set(names.values())
@@ -108,10 +104,9 @@ def is_hidden(relative: str) -> bool:
 def _local(text: str) -> list[Source]:
     path = Path(text).expanduser()
     names = [str(path), f"{path}{journal.SUFFIX}"]
-    matches, searched = [Path(name) for name in names if Path(name).exists()], False
-    if not matches and glob.has_magic(text):
+    matches = [Path(name) for name in names if Path(name).exists()]
+    if searched := not matches and glob.has_magic(text):
         matches = [Path(match) for name in names for match in glob.glob(name, recursive=True)]  # noqa: PTH207
-        searched = True
     if not matches and (shown := addresses.without_credentials(text)) != text:
         raise DataError(f"{shown} was taken for a local path. Give an address as text that starts with SCHEME://.")
     if not matches:
@@ -192,48 +187,30 @@ def _remote(uri: str) -> list[Source]:
     ]
 
 
-def _unwrapped(source: Source, reading: Reading, depth: int = 0) -> Iterator[Source]:
-    """The file itself, its decompressed content, or the members of the archive that it is."""
-    if source.files:  # raw numbers may begin like anything, so here only a name shows compression
-        files = {
-            name: _plain(x, reading.limits) if name.endswith(COMPRESSED) else x for name, x in source.files.items()
-        }
-        source = replace(source, files=files)
-    if source.files or isinstance(source, Unopened):
-        yield source
-        return
-    try:
-        head, limits = source.first_bytes, reading.limits
-        if (plain := _plain(source, limits)) is not source:
-            inner = [plain]
-        elif re.match(ZIP, head):
-            inner = _zip_members(source, limits)
-        elif head[257:262] == b"ustar":
-            inner = _tar_members(source, limits)
+def _unpacked(found: list[Source], reading: Reading, depth: int = 0) -> Iterator[Source]:
+    """Each file itself, its decompressed content, or the members of the archive that it is."""
+    for source in _gathered(found, reading):
+        if source.files:  # raw numbers may begin like anything, so here only a name shows compression
+            plain = {name: _plain(x, reading.limits) for name, x in source.files.items() if name.endswith(COMPRESSED)}
+            yield replace(source, files=source.files | plain)
+        elif isinstance(source, Unopened) or (inner := _contents(source, reading.limits)) == [source]:
+            yield source
+        elif depth == _MAX_ARCHIVE_DEPTH:
+            raise DataError(f"{source.name} is packed more than {_MAX_ARCHIVE_DEPTH} times over. Unpack it first.")
         else:
-            inner = [source]
+            yield from _unpacked(inner, reading, depth + 1)
+
+
+def _contents(source: Source, limits: Limits) -> list[Source]:
+    try:
+        if (plain := _plain(source, limits)) is not source:
+            return [plain]
+        if re.match(ZIP, source.first_bytes):
+            return _zip_members(source, limits)
+        return _tar_members(source, limits) if source.first_bytes[257:262] == b"ustar" else [source]
     except (DataError, *ERRORS) as error:
         reason = getattr(error, "strerror", None) or f"it is damaged or incomplete ({error})"
         raise DataError(f"Cannot read {source.name}: {error if isinstance(error, DataError) else reason}.") from None
-    if inner and inner[0] is source:
-        yield source
-    elif depth == _MAX_ARCHIVE_DEPTH:
-        raise DataError(f"{source.name} is packed more than {_MAX_ARCHIVE_DEPTH} times over. Unpack it first.")
-    else:
-        for member in _gathered(inner, reading):
-            yield from _unwrapped(member, reading, depth + 1)
-
-
-class _Xz(lzma.LZMAFile):
-    """Closes the file that it is given, as Arrow's streams do."""
-
-    def __init__(self, packed: IO[bytes]) -> None:
-        self.packed = packed
-        super().__init__(packed)
-
-    def close(self) -> None:
-        with self.packed:
-            super().close()
 
 
 def _plain(source: Source, limits: Limits) -> Source:
@@ -241,8 +218,9 @@ def _plain(source: Source, limits: Limits) -> Source:
     codec = next((name for magic, name in _CODECS.items() if re.match(magic, source.first_bytes, re.DOTALL)), None)
 
     def decompressed() -> IO[bytes]:
-        stream = _Xz(source.open()) if codec == "xz" else pa.CompressedInputStream(source.open(), codec)
-        return guarded(stream, source.size, limits)
+        if codec == "xz":  # it closes only a file that it has opened itself
+            return guarded(lzma.LZMAFile(source.local or source.open()), source.size, limits)
+        return guarded(pa.CompressedInputStream(source.open(), codec), source.size, limits)
 
     return Source(source.name, decompressed, source.size, source.found_by_search) if codec else source
 

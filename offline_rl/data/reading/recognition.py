@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from offline_rl.core.addresses import without_credentials
-from offline_rl.core.errors import DataError, OfflineRLError, summary
+from offline_rl.core.errors import DataError, summary
 from offline_rl.data.checks.formats import MULTI_STEP, UNREAD_FILE
 from offline_rl.data.decoding.cells import text
 from offline_rl.data.decoding.fragments import Fragment
@@ -83,8 +83,6 @@ def _reporting(source: Source, reading: Reading) -> Iterator[None]:
         if str(error).startswith(source.name):
             raise
         reading.damage(Place(source.name), str(error))
-    except OfflineRLError:
-        raise
     except (*_MALFORMED, *paths.ERRORS) as error:
         reading.damage(Place(source.name), f"it is damaged, cut off or malformed ({summary(error)})")
 

@@ -9,7 +9,7 @@ from offline_rl.data.read_options import ReadKeywords
 from offline_rl.data.read_state import Place, Problem, Reading
 from offline_rl.data.reading.assembly import Chunk
 from offline_rl.data.reading.chunks import read_chunks
-from offline_rl.data.reading.faults import Findings, broken_continuity, missing_ends, non_finite, outside_spaces
+from offline_rl.data.reading.faults import Findings, broken_episodes, non_finite, outside_spaces
 from offline_rl.data.statistics.duplicates import fingerprints, has_few_states
 
 LISTED_PER_KIND = 100
@@ -31,7 +31,7 @@ def validate(path: PathLike | Sequence[PathLike], **options: Unpack[ReadKeywords
             listed.append(problem)
 
     steps = episodes = 0
-    all_checks = (non_finite, outside_spaces, broken_continuity, missing_ends, _Duplicates())
+    all_checks = (non_finite, outside_spaces, broken_episodes, _Duplicates())
     for chunk in read_chunks(source.paths, reading, source.options.limits.memory_bytes):
         steps, episodes = steps + chunk.dataset.steps, episodes + chunk.dataset.episodes
         for _, problem in (finding for check in all_checks for finding in check(chunk)):

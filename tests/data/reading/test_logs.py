@@ -143,6 +143,16 @@ def test_episodes_run_on_and_repeated_rows_count_once(limit):
     assert load(*exports, episode_per_file=True, dates="day-first").steps == 86
 
 
+@pytest.mark.parametrize("suffix", ["parquet", "jsonl"])
+def test_the_reward_formula_survives_converting(suffix):
+    save(log(hours(4)), log(hours(4, "2026-02-14")))
+    offline_rl.convert("logs", f"steps.{suffix}", time="Time", reward="obs - action")
+    assert offline_rl.load(f"steps.{suffix}").metadata["reward_formula"] == "obs - action"
+    assert offline_rl.load(f"steps.{suffix}", reward="2").metadata["reward_formula"] == "2"
+    assert "reward_formula" not in offline_rl.load(f"steps.{suffix}", columns={"rewards": "t"}).metadata
+    assert "reward_formula" not in offline_rl.load("logs", time="Time").metadata
+
+
 def test_exports_that_contradict_each_other():
     frame = log(hours(72))
     with pytest.raises(DataError, match=r"1\.csv, line 8: it has the same time as logs/0\.csv, line 32"):

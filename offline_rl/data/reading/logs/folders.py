@@ -6,7 +6,7 @@ import itertools
 import pickle
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from offline_rl.data.checks.tables import CONFLICTING_FILES
 from offline_rl.data.decoding.cells.times import Clock
 from offline_rl.data.decoding.fragments import Fragment
 from offline_rl.data.read_state import Place, Reading
-from offline_rl.data.reading.logs import seams, timeline
+from offline_rl.data.reading.logs import timeline
 from offline_rl.data.reading.logs.log_table import LogTable, clock_cells, reporting
 from offline_rl.data.schema import column_names
 
@@ -24,20 +24,15 @@ _ROWS_COMPARED = 500
 _WORD = r"[0-9]+|[^\W\d_]+"
 
 
-class Later(NamedTuple):
-    """The files of a log that are still to come."""
-
-    start: float
-    ids: collections.Counter[str]
-    """How many of them hold each id."""
-
-
 class Portion(NamedTuple):
     """The rows of one file, and their size in bytes."""
 
     parts: list[Fragment]
     size: int = 0
-    later: Later | None = None
+    next_start: float | None = None
+    """The first time of the log's next file."""
+    later_ids: Mapping[str, int] = {}
+    """How many of the log's later files hold each id."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -67,7 +62,7 @@ def in_order(files: Iterator[list[Fragment]], clock: Clock, reading: Reading) ->
             ids = collections.Counter(name for file in log for name in file.spans)
             for file, following in itertools.zip_longest(log, log[1:]):
                 ids.subtract(list(file.spans))
-                yield Portion(folder.parts(file), file.size, Later(following.start, ids) if following else None)
+                yield Portion(folder.parts(file), file.size, following.start if following else None, ids)
 
 
 class _Folder:
@@ -93,7 +88,6 @@ class _Folder:
         for file in self.files:
             with reporting(parts := self.parts(file), self.reading):
                 table = LogTable(parts, self.reading, self.clock)
-                assert table.times
                 file.spans = table.spans()
                 file.start = min(start for start, _ in file.spans.values())
                 recipes = {role: table.recipes.get(role) for role in column_names.ALIASES}
@@ -117,15 +111,13 @@ class _Folder:
         units = collections.defaultdict(list)
         for file in files:
             units[tuple(words[file].get(i) if i >= 0 else file.name for i in telling)].append(file)
-        order = {file: i for i, file in enumerate(self.files)}
-        yield from sorted(units.values(), key=lambda log: min(map(order.__getitem__, log)))
+        yield from sorted(units.values(), key=lambda log: min(file.offset for file in log))
 
     def _are_different_units(self, first: _File, second: _File, name: str) -> bool:
         (a, b), (c, d) = first.spans[name], second.spans[name]
         if a == c and max(b, d) < _ELAPSED:
             return True
         table = LogTable(self.parts(first) + self.parts(second), self.reading, self.clock)
-        assert table.times
         times = table.times.values
         shared = (table.ids == table.id_names.index(name)) & (max(a, c) <= times) & (times <= min(b, d))
         rows = np.flatnonzero(shared)[np.argsort(times[shared], kind="stable")[: 2 * _ROWS_COMPARED]]
@@ -142,7 +134,7 @@ class _Folder:
 
 def _may_be_corrected(table: LogTable, rows: np.ndarray, twins: np.ndarray, names: tuple[str, str]) -> bool:
     """Whether the `twins`, which have the times of the `rows` in another file, may be a second export of those."""
-    if any((column[rows] != column[twins]).all() for column in seams.unit_columns(table)):
+    if any((column[rows] != column[twins]).all() for column in table.unit_columns()):
         return False
     shorter, longer = sorted((re.findall(_WORD, name.rpartition(".")[0]) for name in names), key=len)
     if len(shorter) < len(longer) and not collections.Counter(shorter) - collections.Counter(longer):

@@ -18,10 +18,12 @@ from offline_rl.data.decoding.cells import missing_codes, numerals, times, value
 from offline_rl.data.decoding.fragments import BadRows, Fragment
 from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.reading.dialects import FINAL
+from offline_rl.data.reading.ordering import UNIT_TITLE
 from offline_rl.data.schema import column_names, layout
 from offline_rl.data.schema.formula import Formula
 
 _NUMBER = "$number"
+_FEWEST_STEPS = 20
 
 
 class LogTable:
@@ -62,7 +64,8 @@ class LogTable:
         self.unplaced: dict[str, np.ndarray] = {}
         """Like `missing`, for the time and the id, without which a row belongs nowhere."""
         self.flags = [self.named[role] for role in column_names.FLAGS if role in self.named]
-        self.times = self._times(clock) if self._clock else None
+        if self._clock:
+            self.times = self._times(clock)
         for name in self.flags:
             self.batch[name], self.missing[name] = _tolerating(values.flags, self.batch[name], name)
         self.ids, self.steps = np.zeros(len(self.numbers), np.int64), None
@@ -88,11 +91,31 @@ class LogTable:
 
     def spans(self) -> dict[str, tuple[float, float]]:
         """By id, its first time and its last."""
-        assert self.times
         bounds = np.full((2, len(self.id_names)), np.nan)
         np.fmin.at(bounds[0], self.ids, self.times.values)
         np.fmax.at(bounds[1], self.ids, self.times.values)
         return {name: (a, b) for name, a, b in zip(self.id_names, *bounds.tolist()) if a <= b}
+
+    def unit_columns(self) -> list[np.ndarray]:
+        titled = (x for name, x in self.batch.items() if UNIT_TITLE.fullmatch(column_names.simplified(name)))
+        return [column for column in titled if np.ndim(column) == 1]
+
+    def unit_changes(self, rows: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        """The files' first rows where a unit's name changes, the step count restarts, or half the readings jump."""
+        is_seam = np.diff(self.file[rows]) != 0
+        found, seams = np.zeros(len(rows), bool), np.flatnonzero(is_seam & ~starts[1:])
+        before, after = rows[seams], rows[seams + 1]
+        for column in self.unit_columns():
+            found[seams + 1] |= (column[before] != column[after]) & (column[before] == column[rows[seams - 1]])
+        if self.steps is not None:
+            found[seams + 1] |= self.steps[after] <= self.steps[before]
+        if seams.size and (inner := ~is_seam & ~starts[1:]).sum() >= _FEWEST_STEPS:
+            observed = leaves(self.batch.select(*column_names.sources(self.recipes["obs"])))
+            vectors = (x[rows].reshape(len(rows), -1) for x in observed if x.dtype.kind in "iuf" and x.ndim <= 2)
+            steps = (np.nan_to_num(np.abs(np.diff(entry.astype(float)))) for vector in vectors for entry in vector.T)
+            jumps = [step[seams] > 2 * largest for step in steps if (largest := step[inner].max())]
+            found[seams + 1] |= np.mean(jumps or [0], axis=0) >= 0.5
+        return found
 
     def parts_with(self, rows: np.ndarray) -> list[Fragment]:
         """Those rows as they were read."""

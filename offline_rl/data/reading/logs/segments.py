@@ -13,7 +13,7 @@ from offline_rl.data.decoding.cells.times import HOUR, Clock
 from offline_rl.data.decoding.fragments import CUT, Fragment
 from offline_rl.data.read_state import Changes, Place, Reading
 from offline_rl.data.reading import dialects, labels, picture_files
-from offline_rl.data.reading.logs import folders, seams, timeline
+from offline_rl.data.reading.logs import folders, timeline
 from offline_rl.data.reading.logs.log_table import LogTable, reporting
 from offline_rl.data.schema import column_names
 from offline_rl.data.schema.column_names import ENDS
@@ -40,12 +40,12 @@ def _logs(fragments: Iterable[Fragment], reading: Reading, kept: collections.Cou
     held, size, threshold = list[Fragment](), 0.0, float(reading.part_bytes)
     for portion in folders.in_order(files, clock, reading) if reading.options.time else map(folders.Portion, files):
         held, size = held + portion.parts, size + portion.size
-        if portion.later and size < threshold:
+        if portion.next_start is not None and size < threshold:
             continue
         parts, held, found = held, [], None
         with reporting(parts, reading):
             log = _Log(LogTable(parts, reading, clock), reading)
-            fragment, held = log.finished(kept["segments"], portion.later), log.waiting
+            fragment, held = log.finished(kept["segments"], portion), log.waiting
             kept.update(rows=len(log.rows), segments=int(log.starts.sum()))
             found = fragment if len(log.rows) else None
         size *= sum(part.batch.count for part in held) / sum(part.batch.count for part in parts)
@@ -74,14 +74,14 @@ class _Log:
         self.starts = np.zeros(len(self.rows), bool)
         self.truncated = np.zeros(len(self.rows), bool)
         """By row of the table."""
-        self.steady = np.zeros(0) if table.times is None else table.times.values
+        self.steady = table.times.values if self.options.time else np.zeros(0)
         """By row of the table: its time on a clock that is never put back."""
         self.usual, self.is_cut = np.inf, False
         self.intervals = np.full(len(self.rows), np.inf)
         """By row of the table: the usual one of its file."""
         self.waiting: list[Fragment] = []
 
-    def finished(self, first_id: int, later: folders.Later | None) -> Fragment:
+    def finished(self, first_id: int, portion: folders.Portion) -> Fragment:
         table, options = self.table, self.options
         self._drop(self._tolerated(table.unplaced, "rows dropped for lack of a time or an id"))
         if options.time and len(self.rows):
@@ -89,7 +89,7 @@ class _Log:
         elif options.takes_whole_files:
             self._order_by_id()
         if len(self.rows):
-            self._find_starts(later)
+            self._find_starts(portion)
         if options.missing == "hold":
             self._hold()
         self._drop_missing()
@@ -104,8 +104,12 @@ class _Log:
             batch, is_episode = self._as_episodes(batch, first_id), False
         first, last = table.files[0][0].place, table.files[-1][0].place
         place = first if first.file == last.file else first._replace(file=f"{first.file} to {last.file}")
-        changed = {"batch": batch, "place": place, "numbers": table.numbers[self.rows], "is_episode": is_episode}
-        return dataclasses.replace(table.fragment, **changed)
+        header, numbers = table.fragment.header, table.numbers[self.rows]
+        if options.reward:
+            header = dataclasses.replace(header, metadata=header.metadata | {"reward_formula": options.reward})
+        return dataclasses.replace(
+            table.fragment, batch=batch, place=place, numbers=numbers, is_episode=is_episode, header=header
+        )
 
     def _drop(self, dropped: np.ndarray) -> None:
         self.rows, self.starts = self.rows[~dropped], self.starts[~dropped]
@@ -132,7 +136,6 @@ class _Log:
 
     def _order_by_time(self) -> None:
         table, changes = self.table, self.reading.changes
-        assert table.times
         twins = self._sort()
         if twins.any():
             repeated = timeline.repeats(twins, lambda positions: table.content(self.rows[positions]))
@@ -182,7 +185,7 @@ class _Log:
         self.rows = self.rows[timeline.order_of(*self._ids_and_times())]
         return timeline.same_time(*self._ids_and_times())
 
-    def _find_starts(self, later: folders.Later | None) -> None:
+    def _find_starts(self, portion: folders.Portion) -> None:
         table, rows, options = self.table, self.rows, self.options
         starts = np.append(True, (np.diff(table.ids[rows]) != 0) | table.flagged(*ENDS)[rows[:-1]])
         starts |= table.flagged("episode_starts")[rows]
@@ -190,7 +193,7 @@ class _Log:
             starts[1:] |= np.diff(table.steps[rows]) <= 0
         cuts = self._cuts(starts) if options.time and self.usual < np.inf else {}
         starts = np.any([starts, *cuts.values()], axis=0)
-        waits = self._may_go_on(starts, later) if later else np.zeros(len(rows), bool)
+        waits = self._may_go_on(starts, portion)
         for change, cut in cuts.items():
             self.reading.changes.add(change, (cut & ~waits).sum())
         self._keep_reset_rows(starts)
@@ -206,24 +209,25 @@ class _Log:
             self._drop(waits)
 
     def _cuts(self, starts: np.ndarray) -> dict[str, np.ndarray]:
-        clock = self.table.times
-        assert clock
-        times, every = self.steady[self.rows], self._every()
+        clock, times, every = self.table.times, self.steady[self.rows], self._every()
         gaps = timeline.misses(times, self.intervals[self.rows], every) & ~starts
         gaps &= ~timeline.rounded_up(times, self.usual, starts, clock.shows_seconds) if gaps.any() else False
         advice = " (--every makes it regular)" if gaps.mean() > 0.25 and not every else ""
         return {
             f"cuts at a gap in the usual {self.usual:.5g}{'' if clock.is_count else ' s'}{advice}": gaps,
-            "cuts where another unit's rows begin": seams.broken(self.table, self.rows, starts | gaps),
+            "cuts where another unit's rows begin": self.table.unit_changes(self.rows, starts | gaps),
         }
 
-    def _may_go_on(self, starts: np.ndarray, later: folders.Later) -> np.ndarray:
+    def _may_go_on(self, starts: np.ndarray, portion: folders.Portion) -> np.ndarray:
         """The rows of the segments that a later file may continue or repeat."""
+        if portion.next_start is None:
+            return np.zeros(len(starts), bool)
         table, lasts = self.table, self.rows[np.append(starts[1:], True)]
-        assert table.times
         reach = 2 * self.intervals[lasts] + (self._every() or 0) + HOUR * table.times.is_local
-        recurs = np.array([later.ids[name] > 0 for name in table.id_names])
-        return (recurs[table.ids[lasts]] & (table.times.values[lasts] + reach >= later.start))[starts.cumsum() - 1]
+        recurs = np.array([portion.later_ids[name] > 0 for name in table.id_names])
+        return (recurs[table.ids[lasts]] & (table.times.values[lasts] + reach >= portion.next_start))[
+            starts.cumsum() - 1
+        ]
 
     def _keep_reset_rows(self, starts: np.ndarray) -> None:
         """A reward that is blank on just each episode's first row is no missing value, but shows the layout."""
@@ -233,7 +237,6 @@ class _Log:
                 self.table.missing.get(name, missing)[self.rows[starts]] = False
 
     def _every(self) -> float | None:
-        assert self.table.times
         every, has_unit = self.options.interval
         if every and not has_unit and not self.table.times.is_count:
             raise DataError(f"--every {self.options.every} needs a unit, as in 30s or 5min")

@@ -46,10 +46,8 @@ def repeats(twins: np.ndarray, content: Callable[[np.ndarray], np.ndarray]) -> n
     """Which rows equal an earlier one of their time. `twins` is `same_time`, and `content` gives rows as numbers."""
     rows = np.flatnonzero(twins | np.append(twins[1:], False))
     keys = np.column_stack([(~twins).cumsum()[rows], content(rows)])
-    repeated = np.zeros(len(twins), bool)
-    repeated[rows] = True
-    repeated[rows[np.unique(np.nan_to_num(keys, nan=np.inf), axis=0, return_index=True)[1]]] = False
-    return repeated
+    firsts = np.unique(np.nan_to_num(keys, nan=np.inf), axis=0, return_index=True)[1]
+    return np.isin(np.arange(len(twins)), np.delete(rows, firsts))
 
 
 def as_written(ids: np.ndarray, times: np.ndarray, files: np.ndarray, rows: np.ndarray) -> np.ndarray:
