@@ -23,8 +23,8 @@ _AFTER_HOUR = re.compile(
 )
 _DIGITS = r"^(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(([01]\d|2[0-3])([0-5]\d([0-5]\d(\d{3}|\.\d+)?)?)?)?$"
 _WITHOUT_COLONS = r"^\s*(\d{8}|\d{4}-\d\d-\d\d[ T_])[ T_-]?(\d\d)[-.h]?(\d\d)?[-.]?(\d\d)?\.?(\d*)"
-_ZONES = {"Z": 0, "UTC": 0, "GMT": 0, "WET": 0, "WEST": 1, "BST": 1, "CET": 1, "CEST": 2, "MEZ": 1, "MESZ": 2}
-_ZONES |= {"EET": 2, "EEST": 3, "EST": -5, "EDT": -4, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7}
+_ZONES: dict[str, float] = {"Z": 0, "UTC": 0, "GMT": 0, "WET": 0, "WEST": 1, "BST": 1, "CET": 1, "CEST": 2, "MEZ": 1}
+_ZONES |= {"MESZ": 2, "EET": 2, "EEST": 3, "EST": -5, "EDT": -4, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7}
 _ZONES |= {"CDT": -5, "AKST": -9, "AKDT": -8, "ADT": -3, "NST": -3.5, "NDT": -2.5, "IDT": 3, "NZST": 12, "NZDT": 13}
 _ZONES |= {"AEST": 10, "AEDT": 11, "ACST": 9.5, "ACDT": 10.5}
 _BESIDE = {"CDT": {"CST": -6}, "ADT": {"AST": -4}, "IDT": {"IST": 2}, "GMT": {"IST": 1}}
