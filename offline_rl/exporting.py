@@ -1,13 +1,11 @@
 """A run's policy as one file for another runtime. `docs/deployment.md` describes its inputs and outputs."""
 
-import contextlib
 import functools
 import io
 import json
 import logging
 import math
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -57,8 +55,9 @@ def export(
     policy = kind(model)
     inputs = policy.example_inputs()
     outputs = dict(zip(policy.output_names(), leaves(policy(*inputs.values()))))
+    logging.disable(logging.WARNING)  # the exporter warns at length of its own internals
     try:
-        with _quiet():
+        with warnings.catch_warnings(action="ignore"):
             content = _WRITERS[path.suffix](policy.eval(), inputs)
     except OfflineRLError:
         raise
@@ -67,6 +66,8 @@ def export(
             f"Torch cannot export this model: {summary(error).splitlines()[0]} "
             "Your own model must not branch on values or leave torch in its forward pass."
         ) from error
+    finally:
+        logging.disable(logging.NOTSET)
     files.write_whole(path, content)
     result = {"path": str(out), "inputs": _described(inputs), "outputs": _described(outputs)}
     return result | ({"names": run.names.to_json()} if run.names else {})
@@ -173,12 +174,12 @@ def _where(rows: Tensor, x: Tensor, otherwise: Any) -> Tensor:
     return torch.where(rows.reshape(-1, *[1] * (x.dim() - 1)), x, otherwise)
 
 
+def _floats(values: Any) -> Tensor:
+    return nn.Buffer(torch.tensor(np.asarray(values).tolist(), dtype=torch.float32))
+
+
 class _IsValid(nn.Module):
     """Which rows of a leaf are finite, are among its choices, and as pictures have its range of brightness."""
-
-    low: Tensor
-    high: Tensor
-    stand_in: Tensor
 
     def __init__(self, space: Any) -> None:
         super().__init__()
@@ -188,8 +189,7 @@ class _IsValid(nn.Module):
         low, high = (-largest, largest) if space.dtype.kind == "f" else whole_bounds(space)
         if self.top is not None:  # resizing overshoots a little
             low, high = low - 0.5, 2 if self.top == 1 else high + 0.5
-        for name, value in {"low": low, "high": high, "stand_in": np.clip(0, low, high)}.items():
-            self.register_buffer(name, torch.tensor(np.asarray(value).tolist(), dtype=torch.float32))
+        self.low, self.high, self.stand_in = map(_floats, (low, high, np.clip(0, low, high)))
 
     def forward(self, x: Tensor) -> Tensor:
         inside = (x >= self.low) & (x <= self.high)
@@ -201,14 +201,10 @@ class _IsValid(nn.Module):
 class _Accepted(nn.Module):
     """Actions as the environment takes them: inside the bounds, and whole where it asks for that."""
 
-    low: Tensor
-    high: Tensor
-
     def __init__(self, space: Space) -> None:
         super().__init__()
         self.is_box, self.is_whole = isinstance(space, Box), space.dtype is not None and space.dtype.kind != "f"
-        for name, bound in zip(("low", "high"), spaces.bounds(space)):
-            self.register_buffer(name, torch.tensor(bound.tolist(), dtype=torch.float32))
+        self.low, self.high = map(_floats, spaces.bounds(space))
 
     def forward(self, actions: Tensor) -> Tensor:
         if not self.is_box:
@@ -242,13 +238,8 @@ def _as_pt2(policy: _Policy, inputs: dict[str, Tensor]) -> bytes:
 
 def _as_onnx(policy: _Policy, inputs: dict[str, Tensor]) -> bytes:
     imports.optional("onnxscript", "onnx")
-    program = torch.onnx.export(
-        _traced(policy, inputs),
-        input_names=list(inputs),
-        output_names=policy.output_names(),
-        dynamo=True,
-        verbose=False,
-    )
+    traced, outputs = _traced(policy, inputs), policy.output_names()
+    program = torch.onnx.export(traced, input_names=list(inputs), output_names=outputs, dynamo=True, verbose=False)
     assert program
     proto = program.model_proto
     for node in proto.graph.node:
@@ -261,17 +252,6 @@ def _as_onnx(policy: _Policy, inputs: dict[str, Tensor]) -> bytes:
 
 
 _WRITERS = {".onnx": _as_onnx, ".pt2": _as_pt2}
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporter warns at length of its own internals."""
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(logging.NOTSET)
 
 
 def _described(tensors: dict[str, Tensor]) -> list[dict[str, Any]]:

@@ -1,13 +1,13 @@
 """Exploring with deterministic policies."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete, Space
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from offline_rl.acting.policy import TrainablePolicy, initial_state
+from offline_rl.acting.policy import Decision, TrainablePolicy, initial_state
 from offline_rl.core.batch import Batch
 from offline_rl.core.options import Fraction, Options
 from offline_rl.core.schedules import value_at
@@ -50,12 +50,12 @@ class ExplorationConfig(Options):
 class _Explorer:
     """Strays from a deterministic policy, by an amount that follows the step count."""
 
-    def __init__(self, policy: TrainablePolicy, seed: int) -> None:
-        self.policy, self.rng, self.steps = policy, np.random.default_rng(seed), 0
+    def __init__(self, policy: TrainablePolicy, seed: int, schedule: list[list[float]]) -> None:
+        self.policy, self.rng, self.schedule, self.steps = policy, np.random.default_rng(seed), schedule, 0
 
     @property
     def scale(self) -> float:
-        raise NotImplementedError
+        return value_at(self.schedule, self.steps)
 
     def initial_state(self) -> Sequence[np.ndarray]:
         return [part[0] for part in initial_state(self.policy, 1)]
@@ -82,7 +82,8 @@ class NoisyPolicy(_Explorer):
         self, policy: TrainablePolicy, space: Box, config: ExplorationConfig, seed: int, spread: Sequence[float] = ()
     ) -> None:
         """The noise is shared out among the actions in proportion to `spread`."""
-        super().__init__(policy, seed)
+        start, end = config.random_timesteps, config.random_timesteps + config.scale_timesteps
+        super().__init__(policy, seed, [[start, config.initial_scale], [end, config.final_scale]])
         self.space, self.config = space, config
         width = space.high.astype(np.float64) - space.low
         self.bounded = width < 1e9
@@ -94,15 +95,7 @@ class NoisyPolicy(_Explorer):
         inner = super().initial_state()
         return [*inner, np.zeros(self.space.shape)] if self.correlated else inner
 
-    @property
-    def scale(self) -> float:
-        config, start = self.config, self.config.random_timesteps
-        points = [[start, config.initial_scale], [start + config.scale_timesteps, config.final_scale]]
-        return value_at(points, self.steps)
-
-    def compute_actions(
-        self, batch: Batch, state: Sequence[np.ndarray], explore: bool
-    ) -> tuple[np.ndarray, Sequence[np.ndarray], Mapping[str, Any]]:
+    def compute_actions(self, batch: Batch, state: Sequence[np.ndarray], explore: bool) -> Decision:
         config = self.config
         inner_state, drift = (state[:-1], list(state[-1:])) if self.correlated else (state, [])
         actions, inner_state, extras = self.policy.compute_actions(batch, inner_state, False)
@@ -148,17 +141,10 @@ class EpsilonGreedy(_Explorer):
     def __init__(
         self, policy: TrainablePolicy, space: Discrete, mask_key: str, config: EpsilonConfig, seed: int
     ) -> None:
-        super().__init__(policy, seed)
-        self.space, self.mask_key, self.config = space, mask_key, config
+        super().__init__(policy, seed, [[0, config.initial_epsilon], [config.epsilon_timesteps, config.final_epsilon]])
+        self.space, self.mask_key = space, mask_key
 
-    @property
-    def scale(self) -> float:
-        config = self.config
-        return value_at([[0, config.initial_epsilon], [config.epsilon_timesteps, config.final_epsilon]], self.steps)
-
-    def compute_actions(
-        self, batch: Batch, state: Sequence[np.ndarray], explore: bool
-    ) -> tuple[np.ndarray, Sequence[np.ndarray], Mapping[str, Any]]:
+    def compute_actions(self, batch: Batch, state: Sequence[np.ndarray], explore: bool) -> Decision:
         actions, state, extras = self.policy.compute_actions(batch, state, False)
         if explore and (strays := self.rng.random(len(actions)) < self.scale).any():
             mask = action_mask(batch["obs"], self.mask_key)

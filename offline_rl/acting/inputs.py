@@ -39,8 +39,7 @@ class Inputs:
         """A column of one row."""
         if self._columns and _has_names(obs):
             return self._checked([self._from_columns(obs, is_single=True)])
-        parts = self._parts(self.space, obs, "obs")
-        return self._checked([self._shaped(parts[path], path, leaf, 0) for path, leaf in self._leaves])
+        return self._checked(self._parts(self.space, obs, "obs", 0))
 
     def many(self, table: Any) -> Tree:
         if isinstance(table, list) and table and _has_names(table[0]):
@@ -49,28 +48,25 @@ class Inputs:
         if self._columns and (is_frame or isinstance(table, Mapping)):
             columns = [self._from_columns(table, is_single=False)]
         else:
-            parts = self._parts(self.space, table, "obs")
-            columns = [self._shaped(parts[path], path, leaf, 1) for path, leaf in self._leaves]
+            columns = self._parts(self.space, table, "obs", 1)
         if len(set(map(len, columns))) > 1:
             raise OfflineRLError("The entries of the observations differ in their number of rows.")
         return self._checked(columns, table.index if is_frame else range(len(columns[0])))
 
-    def _parts(self, space: Space, value: Any, path: str) -> dict[str, Any]:
-        if isinstance(space, Dict):
-            members: Iterable[tuple[Any, Space]] = space.spaces.items()
-        elif isinstance(space, Tuple):
-            if not isinstance(value, Sequence | np.ndarray) or len(value) != len(space):
-                raise OfflineRLError(f"The policy takes {len(space)} values as {path}, for {space}.")
-            members = enumerate(space.spaces)
-        else:
-            return {path: value}
-        parts: dict[str, Any] = {}
-        for key, member in members:
+    def _parts(self, space: Space, value: Any, path: str, batch_axes: int) -> list[np.ndarray]:
+        """A column for each leaf."""
+        if not isinstance(space, Dict | Tuple):
+            return [self._shaped(value, path, space, batch_axes)]
+        if isinstance(space, Tuple) and (not isinstance(value, Sequence | np.ndarray) or len(value) != len(space)):
+            raise OfflineRLError(f"The policy takes {len(space)} values as {path}, for {space}.")
+        parts: list[np.ndarray] = []
+        keys: Iterable[Any] = sorted(space.spaces) if isinstance(space, Dict) else range(len(space))
+        for key in keys:
             try:
                 part = value[key]
             except (LookupError, TypeError, ValueError):
                 raise OfflineRLError(f"The input {path}.{key} is missing. The policy takes {space}.") from None
-            parts |= self._parts(member, part, f"{path}.{key}")
+            parts += self._parts(space[key], part, f"{path}.{key}", batch_axes)
         return parts
 
     def _shaped(self, value: Any, path: str, leaf: Any, batch_axes: int) -> np.ndarray:
@@ -98,7 +94,8 @@ class Inputs:
         for column in self._columns:
             labels = self.names.labels.get(column)
             if labels and column in table:
-                parts.append(_one_hot(column, [table[column]] if is_single else table[column], labels))
+                codes = [code_of(column, cell, labels) for cell in ([table[column]] if is_single else table[column])]
+                parts.append(np.array(codes)[:, None] == np.arange(len(labels)))
                 continue
             for name in [f"{column}={label}" for label in labels] if labels else [column]:
                 parts.append(_numbers(name, self._cells(table, name, column), is_single))
@@ -126,11 +123,8 @@ class Inputs:
                 is_usual = column.dtype.kind != "f" or self.allows_nan or (np.abs(column) <= _LARGEST).all()
             if not is_usual:
                 self._object_to(column.reshape(len(column), -1), path, leaf, index)
-            if (
-                (is_picture := path in self._pictures)
-                and column.size
-                and (column.dtype.kind == "f" or leaf.dtype.kind == "f")
-            ):
+            is_picture = path in self._pictures
+            if is_picture and column.size and "f" in (column.dtype.kind, leaf.dtype.kind):
                 _check_brightness(column, path, leaf)
             if column.size and leaf.dtype.kind != "f" and (column.dtype != leaf.dtype or not isinstance(leaf, Box)):
                 columns[i] = _whole(column.round() if is_picture else column, path, leaf)
@@ -202,11 +196,6 @@ def _numbers(name: str, cells: Any, is_single: bool) -> np.ndarray:
         return numbers.reshape(1 if is_single else len(numbers), 1)
     except (ValueError, TypeError) as error:
         raise OfflineRLError(f"The input '{name}' must be one number per observation ({error}).") from None
-
-
-def _one_hot(name: str, cells: Any, labels: Sequence[str]) -> np.ndarray:
-    codes = [code_of(name, cell, labels) for cell in cells]
-    return np.array(codes)[:, None] == np.arange(len(labels))
 
 
 def code_of(name: str, label: Any, labels: Sequence[str]) -> int:

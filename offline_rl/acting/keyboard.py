@@ -53,7 +53,12 @@ class Keyboard:
         os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
         self._pygame = pygame = imports.optional("pygame", "keyboard")
         self._env, self._fps = env, frames_per_second(env) if fps is None else fps
-        self._open_display()
+        with contextlib.suppress(pygame.error):
+            pygame.display.init()
+        # Without a screen, SDL falls back on one that nobody sees.
+        unseen = () if "SDL_VIDEODRIVER" in os.environ else ("dummy", "offscreen")
+        if not pygame.display.get_init() or pygame.display.get_driver() in unseen:
+            raise OfflineRLError("--policy keyboard needs a screen, and none was found. Run it on a desktop.")
         keys = keys or default_keys(env.action_space)
         actions = {name: self._checked(name, action) for name, action in keys.items()}
         self._idle = actions.pop(IDLE, None)
@@ -62,16 +67,6 @@ class Keyboard:
         self._clock, self._window = pygame.time.Clock(), None
         self._last = next(iter(self._actions.values()), self._idle)
         log.info("Keys: %s. Escape ends the recording.", ", ".join(f"{name} = {x}" for name, x in keys.items()))
-
-    def _open_display(self) -> None:
-        try:
-            self._pygame.display.init()
-            # Without a screen, SDL falls back on one that nobody sees.
-            seen = self._pygame.display.get_driver() not in ("dummy", "offscreen") or "SDL_VIDEODRIVER" in os.environ
-        except self._pygame.error:
-            seen = False
-        if not seen:
-            raise OfflineRLError("--policy keyboard needs a screen, and none was found. Run it on a desktop.")
 
     def _code(self, name: str) -> int:
         try:

@@ -10,7 +10,7 @@ import torch
 from offline_rl.acting.chunk_actor import ChunkActor
 from offline_rl.acting.inputs import Inputs, Ranges
 from offline_rl.acting.numpy_actor import NumpyActor
-from offline_rl.acting.policy import Agent
+from offline_rl.acting.policy import Agent, Decision
 from offline_rl.core.batch import Batch, Tree
 from offline_rl.models.model import Model
 from offline_rl.models.recurrent import State
@@ -37,9 +37,7 @@ class ModelPolicy:
     def initial_state(self) -> Sequence[np.ndarray]:
         return to_numpy((self._chunk_actor or self.model).initial_state())
 
-    def compute_actions(
-        self, batch: Batch, state: Sequence[np.ndarray], explore: bool
-    ) -> tuple[Tree, Sequence[np.ndarray], Mapping[str, Any]]:
+    def compute_actions(self, batch: Batch, state: Sequence[np.ndarray], explore: bool) -> Decision:
         if self._numpy_actor:
             return self._numpy_actor(batch["obs"], self.rng if explore else None), (), {}
         plans = bool(self._chunk_actor and self._chunk_actor.is_due(state[0]).any())

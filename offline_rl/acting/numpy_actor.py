@@ -61,9 +61,9 @@ class NumpyActor:
         self.model = model
         self.shift, self.scale, self.limit = (_view(standardize.get_buffer(x)) for x in ("shift", "scale", "limit"))
         output = self.head.logits if isinstance(self.head, CategoricalHead) else self.head.mean
-        self.encoder = None if model.traceability is Traceability.BUILT_IN else model.actor.encoder
+        self.encode = None if model.traceability is Traceability.BUILT_IN else self._encoded
         self.accelerator = Accelerator(model.actor.encoder, declared=True)
-        ours = model.actor if self.encoder is None else model.actor.post
+        ours = model.actor if self.encode is None else model.actor.post
         layers: list[Any] = [*(layer for layer in ours.modules() if isinstance(layer, nn.Linear)), output]
         *self.hidden, self.output = [(_view(layer.weight).T, _view(layer.bias)) for layer in layers]
         self.layer_norm = model.config.layer_norm
@@ -88,11 +88,7 @@ class NumpyActor:
     def _actions(self, obs: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
         x = (obs - self.shift) * self.scale
         x = np.minimum(np.maximum(x, -self.limit), self.limit)
-        x = (
-            x.reshape(len(obs), -1)
-            if self.encoder is None
-            else _view(self.accelerator(self._encoded, torch.from_numpy(x), ()))
-        )
+        x = _view(self.accelerator(self.encode, torch.from_numpy(x), ())) if self.encode else x.reshape(len(obs), -1)
         for weight, bias in self.hidden:
             x = x.dot(weight) + bias
             if self.layer_norm:
@@ -104,9 +100,8 @@ class NumpyActor:
             return (outputs + rng.gumbel(size=outputs.shape) if rng else outputs).argmax(axis=1) + self.start
         noise: Any = 0
         if rng and self.log_std is not None:
-            log_std = self.log_std + (
-                x.dot(self.log_std_by_state[0]) + self.log_std_by_state[1] if self.log_std_by_state else 0
-            )
+            by_state = self.log_std_by_state
+            log_std = self.log_std + (x.dot(by_state[0]) + by_state[1] if by_state else 0)
             noise = np.exp(log_std.clip(*GaussianHead.LOG_STD_RANGE)) * rng.standard_normal(outputs.shape, np.float32)
         if isinstance(self.head, SquashedHead):
             return self.center + self.radius * np.tanh(outputs + noise)
@@ -116,5 +111,4 @@ class NumpyActor:
 
     @torch.no_grad()
     def _encoded(self, obs: torch.Tensor) -> torch.Tensor:
-        assert self.encoder is not None
-        return self.encoder(obs)
+        return self.model.actor.encoder(obs)

@@ -20,6 +20,7 @@ _UNKNOWN_REWARD = np.zeros(1)  # until the next call gives it
 
 Actor = Callable[[Any], Any]
 """From one raw observation to one action. If it has a `reset()`, that is called before each episode."""
+Decision = tuple[Tree, Sequence[np.ndarray], Mapping[str, Any]]
 
 
 class Policy(Protocol):
@@ -30,9 +31,7 @@ class Policy(Protocol):
     memory also has `initial_state()`, a list of arrays without a batch axis.
     """
 
-    def compute_actions(
-        self, batch: Batch, state: Sequence[np.ndarray], explore: bool
-    ) -> tuple[Tree, Sequence[np.ndarray], Mapping[str, Any]]:
+    def compute_actions(self, batch: Batch, state: Sequence[np.ndarray], explore: bool) -> Decision:
         """Actions in the environment's units, the next state, and extras, each with one row per environment.
 
         `batch["obs"]` holds raw observations. A policy with state also gets `prev_actions`, `prev_rewards`

@@ -15,7 +15,8 @@ class RandomActions:
     def __init__(self, space: Space) -> None:
         self.structure = spaces.space_tree(copy.deepcopy(space))
         self.leaves = leaves(self.structure)
-        self.is_discrete = not any(isinstance(leaf, Box) for leaf in self.leaves)
+        self.ranges = [None if isinstance(leaf, Box) else _ranges(leaf) for leaf in self.leaves]
+        self.is_discrete = None not in self.ranges
         self.seed(0)
 
     def seed(self, seed: int) -> None:
@@ -49,14 +50,12 @@ class RandomActions:
 
     def _legal(self, obs: Any) -> list[list[Any] | None]:
         """For each discrete leaf, the values that each of its components may take."""
-        ranges = [
-            None
-            if isinstance(leaf, Box)
-            else [range(int(a), int(b) + 1) for a, b in zip(*map(np.ravel, spaces.bounds(leaf)))]
-            for leaf in self.leaves
-        ]
-        mask = spaces.action_mask(obs)
+        ranges, mask = self.ranges, spaces.action_mask(obs)
         if mask is None or np.shape(mask) != (sum(len(values) for leaf in ranges for values in leaf or ()),):
             return list(ranges)
         flags = iter(mask)
         return [leaf and [[x for x in values if next(flags)] or values for values in leaf] for leaf in ranges]
+
+
+def _ranges(leaf: Space) -> list[range]:
+    return [range(int(low), int(high) + 1) for low, high in zip(*map(np.ravel, spaces.bounds(leaf)))]

@@ -1,8 +1,9 @@
 """Filming the first episodes that an environment plays."""
 
 import contextlib
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from offline_rl.core.environments import frame_of, frames_per_second
 from offline_rl.core.errors import OfflineRLError
 
 EPISODES = 3
+_AddFrame = Callable[[np.ndarray], None]
 _CODECS = {".mp4": "libx264", ".webm": "libvpx-vp9"}
 
 
@@ -32,15 +34,14 @@ def filming(env: gymnasium.Env, path: Path) -> Iterator[gymnasium.Env]:
     path.parent.mkdir(parents=True, exist_ok=True)
     with files.replacing(path) as partial:
         fps = frames_per_second(env)
-        film = _Gif(partial, fps) if path.suffix == ".gif" else _Movie(partial, fps, path.suffix)
-        with contextlib.closing(film):
-            yield _Camera(env, film)
+        with _gif(partial, fps) if path.suffix == ".gif" else _movie(partial, fps, path.suffix) as add:
+            yield _Camera(env, add)
 
 
 class _Camera(gymnasium.Wrapper):
-    def __init__(self, env: gymnasium.Env, film: "_Gif | _Movie") -> None:
+    def __init__(self, env: gymnasium.Env, add: _AddFrame) -> None:
         super().__init__(env)
-        self._film, self._episodes = film, 0
+        self._add, self._episodes = add, 0
 
     def reset(self, **kwargs: Any) -> Any:
         self._episodes += 1
@@ -51,46 +52,36 @@ class _Camera(gymnasium.Wrapper):
 
     def _filmed(self, outcome: Any) -> Any:
         if self._episodes <= EPISODES:
-            self._film.add(frame_of(self.env))
+            self._add(frame_of(self.env))
         return outcome
 
 
-class _Gif:
+@contextlib.contextmanager
+def _gif(path: Path, fps: float) -> Iterator[_AddFrame]:
     """Skips frames beyond 25 a second: viewers slow down faster ones, and all are held in memory."""
+    from PIL import Image
 
-    def __init__(self, path: Path, fps: float) -> None:
-        self._path, self._every, self._seen = path, math.ceil(fps / 25), 0
-        self._milliseconds = 1000 * self._every / fps
-        self._frames: list[Any] = []
+    every, seen, frames = math.ceil(fps / 25), itertools.count(), []
 
-    def add(self, frame: np.ndarray) -> None:
-        from PIL import Image
+    def add(frame: np.ndarray) -> None:
+        if next(seen) % every == 0:
+            frames.append(Image.fromarray(frame).quantize(method=Image.Quantize.FASTOCTREE))
 
-        if self._seen % self._every == 0:
-            self._frames.append(Image.fromarray(frame).quantize(method=Image.Quantize.FASTOCTREE))
-        self._seen += 1
-
-    def close(self) -> None:
-        if self._frames:
-            first, *rest = self._frames
-            first.save(self._path, "GIF", save_all=True, append_images=rest, duration=self._milliseconds, loop=0)
+    yield add
+    frames[0].save(path, "GIF", save_all=True, append_images=frames[1:], duration=1000 * every / fps, loop=0)
 
 
-class _Movie:
-    def __init__(self, path: Path, fps: float, suffix: str) -> None:
-        self._av = imports.optional("av", "video")
-        self._container = self._av.open(str(path), "w", format=suffix[1:])
-        self._stream = self._container.add_stream(_CODECS[suffix], rate=Fraction(fps).limit_denominator(1000))
-        self._started = False
+@contextlib.contextmanager
+def _movie(path: Path, fps: float, suffix: str) -> Iterator[_AddFrame]:
+    av = imports.optional("av", "video")
 
-    def add(self, frame: np.ndarray) -> None:
-        height, width = frame.shape[:2]
-        frame = np.pad(frame, ((0, height % 2), (0, width % 2), (0, 0)), "edge")  # the codecs need even sides
-        if not self._started:
-            self._stream.height, self._stream.width, self._started = *frame.shape[:2], True
-        self._container.mux(self._stream.encode(self._av.VideoFrame.from_ndarray(frame, "rgb24")))
+    def add(frame: np.ndarray) -> None:
+        frame = np.pad(frame, ((0, len(frame) % 2), (0, frame.shape[1] % 2), (0, 0)), "edge")  # codecs need even sides
+        if not stream.codec_context.is_open:
+            stream.height, stream.width = frame.shape[:2]
+        container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
 
-    def close(self) -> None:
-        if self._started:
-            self._container.mux(self._stream.encode())
-        self._container.close()
+    with av.open(str(path), "w", format=suffix[1:]) as container:
+        stream = container.add_stream(_CODECS[suffix], rate=Fraction(fps).limit_denominator(1000))
+        yield add
+        container.mux(stream.encode())

@@ -14,7 +14,7 @@ from typing import Any
 
 from offline_rl.core.errors import summary
 from offline_rl.core.scratch import shared_descriptors
-from offline_rl.workers.service import Answer, Service, Worker, WorkerLost
+from offline_rl.workers.service import Answer, Service, WorkerLost
 
 _BROKEN = (EOFError, OSError, pickle.UnpicklingError)  # the other end is gone, perhaps in the middle of a message
 
@@ -24,10 +24,10 @@ def _send(pipe: io.BufferedRWPair, message: Any) -> None:
     pipe.flush()
 
 
-class _Process:
+class Process:
     """A fresh interpreter: forking is unsafe beside threads and CUDA, and spawning would rerun the user's script."""
 
-    def __init__(self, recipe: bytes, number: int) -> None:
+    def __init__(self, recipe: bytes, numbers: Iterator[int]) -> None:
         ours, theirs = socket.socketpair()
         single_threaded = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
         # -P keeps the working directory off the path. PYTHONPATH would not do: it has a sitecustomize.py there run.
@@ -43,7 +43,7 @@ class _Process:
                 start_new_session=True,  # Ctrl-C is for the parent to handle
             )
             self.descriptor, self.pipe = ours.fileno(), ours.makefile("rwb")
-        self.send((recipe, number))
+        self.send((recipe, next(numbers)))
 
     def send(self, message: Any) -> None:
         with contextlib.suppress(OSError):  # a dead process is noticed when its answer is due
@@ -63,17 +63,9 @@ class _Process:
         self.process.kill()
         self.process.communicate()
 
-
-class LocalHost:
-    def start(self, recipe: bytes, numbers: Iterator[int]) -> Worker:
-        return _Process(recipe, next(numbers))
-
-    def first_ready(self, workers: Sequence[_Process]) -> Worker:
+    def first_ready(self, workers: Sequence["Process"]) -> "Process":
         ready = wait([worker.descriptor for worker in workers])
         return next(worker for worker in workers if worker.descriptor in ready)
-
-    def close(self) -> None:
-        pass
 
 
 def _serve(descriptor: int) -> None:

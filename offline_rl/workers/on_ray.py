@@ -16,7 +16,7 @@ from typing import Any
 from offline_rl.core import imports
 from offline_rl.core.addresses import without_credentials
 from offline_rl.core.errors import OfflineRLError, summary, warn
-from offline_rl.workers.service import Answer, Request, Worker, WorkerLost
+from offline_rl.workers.service import Answer, Request, WorkerLost
 
 _PLACEMENT_SECONDS = 10.0
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
@@ -66,10 +66,10 @@ def _actor_class() -> type:
     return Remote
 
 
-class _Actor:
+class Actor:
     """Where no CPU is free, as after the loss of a node, it shares one and keeps asking for its own.
 
-    That request is what an autoscaler sees. Once it is met, the work moves there.
+    That request is what an autoscaler sees. Once it is met, the work moves there, under the next of `numbers`.
     """
 
     def __init__(self, ray: Any, recipe: bytes, numbers: Iterator[int]) -> None:
@@ -117,33 +117,24 @@ class _Actor:
         if self._successor is not None:
             self._ray.kill(self._successor)
 
-
-class RayHost:
-    """Uses the program's own connection, if it has made one. Actors end with the program that owns them."""
-
-    def __init__(self, address: str) -> None:
-        if address.rpartition(":")[0] in ("127.0.0.1", "localhost"):
-            # Ray otherwise swaps loopback for the machine's outward address, where such a cluster does not listen.
-            os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
-        self._ray = ray = imports.optional("ray", "ray")
-        self._connected_here = not ray.is_initialized()
-        if self._connected_here:
-            try:
-                with contextlib.chdir(_STANDARD_LIBRARY):  # Ray puts this folder first on every worker's path
-                    ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-            except (OSError, RuntimeError, ValueError, ImportError, ray.exceptions.RayError) as error:
-                message = f"Cannot join the Ray cluster at {address}. {summary(error)}"
-                raise OfflineRLError(message.replace(address, without_credentials(address))) from None
-
-    def start(self, recipe: bytes, numbers: Iterator[int]) -> Worker:
-        return _Actor(self._ray, recipe, numbers)
-
-    def first_ready(self, workers: Sequence[_Actor]) -> Worker:
+    def first_ready(self, workers: Sequence["Actor"]) -> "Actor":
         while not (ready := self._ray.wait([worker.pending for worker in workers], timeout=1)[0]):
             for worker in workers:
                 worker.squeeze_in()
         return next(worker for worker in workers if worker.pending == ready[0])
 
-    def close(self) -> None:
-        if self._connected_here:
-            self._ray.shutdown()
+
+def connect(address: str, cleanup: contextlib.ExitStack) -> Any:
+    """Gives Ray, on the program's own connection if it has made one. Actors end with the program that owns them."""
+    if address.rpartition(":")[0] in ("127.0.0.1", "localhost"):
+        # Ray otherwise swaps loopback for the machine's outward address, where such a cluster does not listen.
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    if not (ray := imports.optional("ray", "ray")).is_initialized():
+        try:
+            with contextlib.chdir(_STANDARD_LIBRARY):  # Ray puts this folder first on every worker's path
+                ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+        except (OSError, RuntimeError, ValueError, ImportError, ray.exceptions.RayError) as error:
+            message = f"Cannot join the Ray cluster at {address}. {summary(error)}"
+            raise OfflineRLError(message.replace(address, without_credentials(address))) from None
+        cleanup.callback(ray.shutdown)
+    return ray

@@ -1,31 +1,32 @@
 """A pool of workers, the same wherever they run."""
 
 import collections
+import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Collection
-from typing import Any, Self
+from typing import Any
 
 import cloudpickle
 import gymnasium
 
 from offline_rl.core import imports
 from offline_rl.core.errors import OfflineRLError, warn
-from offline_rl.workers.local import LocalHost
-from offline_rl.workers.on_ray import RayHost, check_address
-from offline_rl.workers.service import Host, Request, Worker, WorkerLost
+from offline_rl.workers import local, on_ray
+from offline_rl.workers.service import Request, Worker, WorkerLost
 
 MAX_FAILURES = 3
 
 
 def worker_count(given: int | None, ray: str | None, default: int = 0) -> int:
     if ray is not None:
-        check_address(ray)
+        on_ray.check_address(ray)
         if given == 0:
             raise OfflineRLError("--ray runs workers on a cluster, so --workers must be at least 1.")
     return given if given is not None else default if ray is None else 2
 
 
-class WorkerPool:
+class WorkerPool(contextlib.ExitStack):
     """`count` objects made by `factory(number)`, each in its own process. A replacement gets a new number."""
 
     def __init__(
@@ -35,13 +36,16 @@ class WorkerPool:
         named = {name: thing for name, thing in imports.named_here.items() if name in names}
         specs = {name: gymnasium.registry[name] for name in names if name in gymnasium.registry}
         script = imports.parent_script or imports.script_name()
-        self._factory, self._numbers = cloudpickle.dumps((named, specs, script, factory)), itertools.count(1)
-        self._host: Host = LocalHost() if ray is None else RayHost(ray)
+        recipe = cloudpickle.dumps((named, specs, script, factory))
+        super().__init__()
+        kind: Any = local.Process if ray is None else functools.partial(on_ray.Actor, on_ray.connect(ray, self))
+        self._start: Callable[[], Worker] = functools.partial(kind, recipe, itertools.count(1))
         self._workers: list[Worker] = []
         self._requests: dict[int, Request] = {}  # unanswered, oldest first
         self._deaths = [0] * count  # in a row
         self._errors: collections.Counter[str] = collections.Counter()
         self.restarts = 0
+        self.callback(self._stop_all)
         try:
             self._workers.extend(self._start() for _ in range(count))
             self.call_all("__repr__")  # wait until all are up, so that start-up is not mistaken for work
@@ -52,9 +56,6 @@ class WorkerPool:
     def __len__(self) -> int:
         return len(self._workers)
 
-    def _start(self) -> Worker:
-        return self._host.start(self._factory, self._numbers)
-
     def submit(self, worker: int, method: str, *arguments: Any) -> None:
         """Ask a worker that is not busy to call a method."""
         self._requests[worker] = method, arguments
@@ -64,7 +65,7 @@ class WorkerPool:
         """Wait for any worker's answer, or `only` for that one's. One that fails is replaced and asked again."""
         while True:
             awaited = [self._workers[busy] for busy in self._requests if only in (None, busy)]
-            worker = self._workers.index(self._host.first_ready(awaited))
+            worker = self._workers.index(awaited[0].first_ready(awaited))
             try:
                 succeeded, result = self._workers[worker].receive()
             except WorkerLost as loss:
@@ -93,14 +94,6 @@ class WorkerPool:
         self._workers[worker].send(self._requests[worker])
         self.restarts += 1
 
-    def close(self) -> None:
+    def _stop_all(self) -> None:
         for index, worker in enumerate(self._workers):
             worker.stop(patience=0 if index in self._requests else 2)
-        self._workers = []
-        self._host.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()

@@ -1,7 +1,7 @@
-"""What runs inside a worker, and what a pool asks of the place where workers run."""
+"""What runs inside a worker, and what a pool asks of one."""
 
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import gymnasium
@@ -53,12 +53,5 @@ class Worker(Protocol):
     def stop(self, patience: float = 0.0) -> None:
         """Give it `patience` seconds to close its object, then end it."""
 
-
-class Host(Protocol):
-    def start(self, recipe: bytes, numbers: Iterator[int]) -> Worker:
-        """Each object that the worker builds takes the next of `numbers`."""
-
-    def first_ready(self, workers: Sequence[Any]) -> Worker:
-        """Wait until one of them has answered, or is lost."""
-
-    def close(self) -> None: ...
+    def first_ready(self, workers: Sequence[Any]) -> "Worker":
+        """Wait until one of these, which are of its kind, has answered or is lost."""
