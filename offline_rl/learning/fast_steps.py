@@ -10,8 +10,7 @@ import torch
 from offline_rl.algorithms.base import Algorithm, Objective, excluding
 from offline_rl.core.batch import Tree
 from offline_rl.learning.deferred import deferred, rewinding_randomness
-from offline_rl.learning.step import Frozen, Step
-from offline_rl.models.modes import training_mode_of_additions
+from offline_rl.learning.step import Frozen, Step, training_mode_of_additions
 from offline_rl.readers.reader import Reader
 from offline_rl.tracing.acceleration import CALLS_BEFORE_TRACING, Accelerator
 from offline_rl.tracing.traceability import Traceability, is_declared_traceable, is_ours, is_watched

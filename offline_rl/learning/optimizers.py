@@ -8,7 +8,9 @@ from torch import Tensor, nn
 from offline_rl.algorithms.base import ParameterGroup
 
 
-class Optimizer:
+class _Optimizer:
+    """`step` applies a gradient, and gives its norm before any clipping."""
+
     parameters: list[nn.Parameter]
 
     def gradient(self, loss: Tensor) -> Tensor:
@@ -16,18 +18,8 @@ class Optimizer:
         parts = torch.autograd.grad(loss, self.parameters, retain_graph=True, materialize_grads=True)
         return torch.cat([part.reshape(-1) for part in parts])
 
-    def step(self, gradient: Tensor) -> Tensor:
-        """Apply a gradient, and give its norm before any clipping."""
-        raise NotImplementedError
 
-    def state_dict(self) -> dict[str, Any]:
-        raise NotImplementedError
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        raise NotImplementedError
-
-
-class FlatAdam(Optimizer):
+class FlatAdam(_Optimizer):
     """Adam in one kernel call, on one buffer of which the parameters become views.
 
     For small networks `torch.optim.Adam` spends several times longer in Python than the kernel takes. A parameter
@@ -81,11 +73,12 @@ class FlatAdam(Optimizer):
             moments[: len(state[name])] = state[name]  # an older run may have left the last parameters untrained
 
 
-class CustomOptimizer(Optimizer):
+class CustomOptimizer(_Optimizer):
     """Any `torch.optim` optimizer that a model supplies for a loss of its own."""
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self.optimizer = optimizer
+        self.state_dict, self.load_state_dict = optimizer.state_dict, optimizer.load_state_dict
         self.parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
 
     def step(self, gradient: Tensor) -> Tensor:
@@ -95,8 +88,5 @@ class CustomOptimizer(Optimizer):
         self.optimizer.zero_grad()
         return torch.linalg.vector_norm(gradient)
 
-    def state_dict(self) -> dict[str, Any]:
-        return self.optimizer.state_dict()
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.optimizer.load_state_dict(state)
+Optimizer = FlatAdam | CustomOptimizer

@@ -4,11 +4,12 @@ It runs as written. `fast_steps` replays it from a trace, where users' code allo
 """
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional
 
 from offline_rl.algorithms.base import Algorithm, Objective
 from offline_rl.algorithms.on_policy import OnPolicy
@@ -16,10 +17,8 @@ from offline_rl.core.batch import Batch, Tree
 from offline_rl.core.errors import warn
 from offline_rl.learning import hook_checks
 from offline_rl.learning.optimizers import Optimizer
-from offline_rl.learning.precision import BFloat16Products
 from offline_rl.models.imitation import ImitationTerm, imitation_loss, with_imitation
 from offline_rl.models.model import Losses, Model
-from offline_rl.models.modes import training_mode
 
 Frozen = tuple[str, ...]
 """The parameter groups that get no gradient in an update."""
@@ -108,3 +107,52 @@ class Step:
 
 def _detached(metrics: Mapping[str, Any]) -> dict[str, Any]:
     return {name: x.detach() if isinstance(x, Tensor) else x for name, x in metrics.items()}
+
+
+class BFloat16Products(torch.overrides.TorchFunctionMode):
+    """Runs the wide matrix products and convolutions in bfloat16. Weights, output layers and losses stay float32."""
+
+    has_acted = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.baddbmm:
+            is_wide = args[2].shape[-1] >= 32
+        else:
+            is_wide = func is functional.conv2d or (func is functional.linear and args[1].shape[0] >= 32)
+        if is_wide:
+            self.has_acted = True
+            return func(*[x.bfloat16() if isinstance(x, Tensor) else x for x in args], **kwargs or {}).float()
+        return func(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def training_mode(network: nn.Module) -> Iterator[None]:
+    """A frozen part stays in evaluation mode, so that its batch norm keeps its statistics and its dropout is off."""
+    was_training = network.training
+    _keep_frozen_parts_in_eval(network.train())
+    try:
+        yield
+    finally:
+        if not was_training:
+            network.eval()
+
+
+@contextlib.contextmanager
+def training_mode_of_additions(model: Model) -> Iterator[None]:
+    """Only of the model itself, and of the parts that a subclass added."""
+    with contextlib.ExitStack() as modes:
+        for part in set(model.children()).difference(model.networks):
+            modes.enter_context(training_mode(part))
+        modes.callback(setattr, model, "training", model.training)
+        model.training = True
+        yield
+
+
+def _keep_frozen_parts_in_eval(network: nn.Module) -> None:
+    if any(parameter.requires_grad for parameter in network.parameters()):
+        for child in network.children():
+            _keep_frozen_parts_in_eval(child)
+    elif next(network.parameters(), None) is not None:
+        for part in network.eval().modules():
+            if isinstance(part, nn.RNNBase) and not part.dropout:
+                part.train()  # cuDNN lets no gradient pass through one in evaluation mode

@@ -112,8 +112,7 @@ class PretrainedNet(nn.Module):
         super().__init__()
         self.layout, self.network = Layout(shape), network.requires_grad_(False).eval()
         colours = shape[-1] if self.layout.channels_last else shape[-3] if len(shape) > 2 else 1
-        self.is_grey = colours != 3
-        self.frames = self.layout.channels // (1 if self.is_grey else 3)
+        self.colours = 3 if colours == 3 else 1  # or else each channel is a grey frame
         try:
             features = self._encoded(torch.zeros(2, *shape))
         except Exception as error:
@@ -129,14 +128,12 @@ class PretrainedNet(nn.Module):
                 f"model.pretrained_encoder must give one tensor [B, features, ...], and gave {got}. "
                 "Wrap the network in a module whose forward returns the features that you want."
             )
-        size, *grid = features.shape[1:]
+        (size, *grid), frames = features.shape[1:], self.layout.channels // self.colours
         self.points = SpatialSoftmax(size, grid[0], grid[1], points) if len(grid) == 2 and min(grid) > 1 else None
-        self.output_size = self.frames * (self.points.output_size if self.points else size * math.prod(grid))
+        self.output_size = frames * (self.points.output_size if self.points else size * math.prod(grid))
 
     def _encoded(self, pictures: Tensor) -> Tensor:
-        frames = self.layout.planes(pictures).reshape(
-            -1, 1 if self.is_grey else 3, self.layout.height, self.layout.width
-        )
+        frames = self.layout.planes(pictures).reshape(-1, self.colours, self.layout.height, self.layout.width)
         return self.network(frames.expand(-1, 3, -1, -1))
 
     def forward(self, pictures: Tensor) -> Tensor:

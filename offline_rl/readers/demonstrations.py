@@ -1,17 +1,18 @@
-"""A run's demonstrations, read once."""
+"""A run's demonstrations, read once, and in one way from the command, from Python and when it resumes."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 from gymnasium.spaces import Space
 
+from offline_rl.core import imports
 from offline_rl.core.environments import Environment
 from offline_rl.core.names import Names
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.demos.gathering import Demos, digest, gather
-from offline_rl.data.loading import Sources
-from offline_rl.readers.demo_sources import describe, read_for
+from offline_rl.data.loading import Sources, Stream, listed, options_of, source_names, with_defaults
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,24 @@ class Demonstrations:
         needs_actions: bool = True,
         **treatment: bool,
     ) -> Self:
-        """`treatment` has the keywords of `gather`."""
-        data = gather(read_for(sources, env, needs_actions), both, obs_keys, names, **treatment)
-        return cls(data, tuple(describe(sources)), digest(data))
+        """A source that names no environment of its own is read for `env`. `treatment` has the keywords of `gather`."""
+        for_env = [with_defaults(source, {"env": env, "needs_actions": needs_actions}) for source in listed(sources)]
+        data = gather(for_env, both, obs_keys, names, **treatment)
+        reading = [{"paths": source_names(source), **options_of(source)} for source in listed(sources)]
+        named = (each | ({"env": imports.name_of(each["env"])} if "env" in each else {}) for each in reading)
+        return cls(data, tuple(named), digest(data))
+
+
+def readings(demos: Sources | None, settings: Mapping[str, Any]) -> Iterator[Sources | None]:
+    """The ways in which a resuming run may come by the demonstrations that it had, the likeliest first."""
+    saved = [dict(each) for each in settings.get("demos_reading", [{"paths": [x]} for x in settings.get("demos", [])])]
+    paths = [each.pop("paths") for each in saved]
+    if demos is None:
+        demos = [Stream(own, **options) for own, options in zip(paths, saved)] or None
+    elif any(saved):  # the same files may have moved, or have been converted and need no options now
+        usual = saved if len(saved) == len(listed(demos)) else [saved[0]] * len(listed(demos))
+        yield [with_defaults(source, options) for source, options in zip(listed(demos), usual)]
+    yield demos
 
 
 def sample(demos: Demos) -> Dataset:

@@ -1,7 +1,6 @@
 """A reward for being near demonstrated states."""
 
-from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Literal
 
 import numpy as np
 from gymnasium.spaces import Space
@@ -33,7 +32,6 @@ class Neighbours:
         return nearest, np.sqrt(np.square(points - self.points[nearest, :-1]).mean(1))
 
 
-@dataclass(frozen=True)
 class NearestReward:
     """`exp(-2 D)`, for the root mean square distance D from a standardised observation to the nearest demonstrated one.
 
@@ -41,30 +39,17 @@ class NearestReward:
     Where only the demonstrated endings are, any other costs as much as a whole demonstration could.
     """
 
-    space: Space
-    states: Neighbours
-    mean: np.ndarray
-    scale: np.ndarray
-    shift: float
-    goals: Neighbours | None
-    """The states in which demonstrations terminated."""
-    goal_radius: float
-    """How far those lie from each other."""
-    failure_cost: float
-
-    @classmethod
-    def of(cls, examples: Dataset, ending: Ending) -> Self:
-        space = examples.observation_space
-        vectors = as_vectors(space, take(examples["new_obs"], slice(None, None, -(-examples.steps // _MOST_STATES))))
-        mean, scale = standardizing(vectors)
-        goals, radius = None, 0.0
+    def __init__(self, examples: Dataset, ending: Ending) -> None:
+        self.space, reached = examples.observation_space, examples["new_obs"]
+        vectors = as_vectors(self.space, take(reached, slice(None, None, -(-examples.steps // _MOST_STATES))))
+        self.mean, self.scale = standardizing(vectors)
+        self.states, self.shift = Neighbours((vectors - self.mean) * self.scale), -_STEP_COST * (ending != "bad")
+        self.failure_cost = _STEP_COST * min(int(examples.lengths.max()), _HORIZON) * (ending == "demonstrated")
+        self.goals, self.goal_radius = None, 0.0  # the states in which demonstrations terminated, and how far apart
         if (ends := np.flatnonzero(examples["terminateds"])[:_MOST_STATES]).size:
-            finals = (as_vectors(space, take(examples["new_obs"], ends)) - mean) * scale
-            goals = Neighbours(finals)
-            radius = float(np.quantile(Neighbours(finals[::2])(finals[1::2])[1], 0.9)) if len(finals) > 1 else 0.0
-        cost = _STEP_COST * min(int(examples.lengths.max()), _HORIZON) * (ending == "demonstrated")
-        shift = -_STEP_COST * (ending != "bad")
-        return cls(space, Neighbours((vectors - mean) * scale), mean, scale, shift, goals, radius, cost)
+            self.goals = Neighbours(finals := self._points(take(reached, ends)))
+            if len(finals) > 1:
+                self.goal_radius = float(np.quantile(Neighbours(finals[::2])(finals[1::2])[1], 0.9))
 
     def __call__(self, obs: Tree, terminateds: np.ndarray | None = None) -> np.ndarray:
         rewards = np.exp(-2 * self.states(self._points(obs))[1]) + self.shift

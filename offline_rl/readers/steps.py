@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from offline_rl.core.batch import Batch, named_leaves, tree_map
+from offline_rl.core.batch import Batch, Tree, named_leaves, tree_map
 from offline_rl.core.errors import OfflineRLError
 from offline_rl.core.returns import n_step
 from offline_rl.readers.tensors import gather, home_for, to_numpy, to_tensors
@@ -144,13 +144,15 @@ class Steps:
             return self._sequences(rows, shape)
         batch = self._transitions(rows, shape) if shape.n_step else self.take(self.columns, rows)
         if shape.chunk:
-            past, future = (
-                _follow_to_edge(self.previous_row, rows, shape.history),
-                _follow_to_edge(self.next_row, rows, shape.chunk),
-            )
-            batch["past_obs"] = self.take(self.columns.select("obs"), past[:, 1:])["obs"]
-            batch["future_actions"] = self.take(self.columns.select("actions"), future[:, 1:])["actions"]
+            batch["past_obs"] = self._up_to_edge("obs", self.previous_row, rows, shape.history)
+            batch["future_actions"] = self._up_to_edge("actions", self.next_row, rows, shape.chunk)
         return batch
+
+    def _up_to_edge(self, name: str, links: np.ndarray, rows: np.ndarray, length: int) -> Tree:
+        """`[B, length - 1]`: a column at the rows that the links lead to. An episode's outermost row is repeated."""
+        window = _follow(links, rows, length)
+        reached = np.minimum(np.arange(1, length)[:, None], (window != NO_ROW).sum(0) - 1)
+        return self.take(self.columns.select(name), np.take_along_axis(window, reached, 0).T)[name]
 
     def _transitions(self, rows: np.ndarray, shape: BatchShape) -> Batch:
         window = _follow(self.next_row, rows, shape.n_step)
@@ -220,9 +222,7 @@ def _checked(steps: Batch, shape: tuple[int, ...], stored: Batch, device: torch.
 def episodic_steps(columns: Batch, starts: np.ndarray, device: torch.device) -> Steps:
     """Steps whose episodes, or fragments of episodes, lie end to end and begin at the rows `starts`."""
     steps = Steps(columns, device)
-    continuing = np.ones(columns.count, bool)
-    continuing[starts] = False
-    rows = np.flatnonzero(continuing)
+    rows = np.delete(np.arange(columns.count), starts)
     steps.link(rows - 1, rows)
     return steps
 
@@ -239,10 +239,3 @@ def _follow(links: np.ndarray, rows: np.ndarray, length: int) -> np.ndarray:
     for _ in range(length - 1):
         window.append(np.where(window[-1] == NO_ROW, NO_ROW, links[window[-1]]))
     return np.stack(window)
-
-
-def _follow_to_edge(links: np.ndarray, rows: np.ndarray, length: int) -> np.ndarray:
-    """`[B, length]`: the same, but where the episode ends its last row is repeated."""
-    window = _follow(links, rows, length)
-    reached = np.minimum(np.arange(length)[:, None], (window != NO_ROW).sum(0) - 1)
-    return np.take_along_axis(window, reached, 0).T

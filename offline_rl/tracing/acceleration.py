@@ -10,7 +10,7 @@ import contextlib
 import functools
 import time
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -110,17 +110,8 @@ class Accelerator:
                 raise OfflineRLError("Its result differs from that of the plain step.")
         return lambda inputs: with_leaves(expected, iter(run(_tensors(inputs))))
 
-    @contextlib.contextmanager
-    def _trial(self, inputs: Tree) -> Iterator[None]:
-        """Leaves the random numbers and the buffers, such as batch norm's statistics, as they were."""
-        first = _tensors(inputs)[0]
-        kept = [(buffer, buffer.clone()) for buffer in self.network.buffers()] if self.declared else []
-        try:
-            with torch.random.fork_rng([first.device] if first.is_cuda else []):
-                yield
-        finally:
-            for buffer, values in kept:
-                buffer.detach().copy_(values)
+    def _trial(self, inputs: Tree) -> contextlib.AbstractContextManager[None]:
+        return _leaving_no_mark(self.network.buffers() if self.declared else (), _tensors(inputs)[0].device)
 
     def _give_up(self, reason: str) -> None:
         self._can_trace = False
@@ -128,6 +119,15 @@ class Accelerator:
             warn(f"`traceable = True` does not hold, so your code runs as written, more slowly. {reason}")
         else:
             warn(f"The update cannot be traced by this torch, and carries on more slowly. {reason}")
+
+
+@contextlib.contextmanager
+def _leaving_no_mark(buffers: Iterable[Tensor], device: torch.device) -> Iterator[None]:
+    """Leaves the random numbers and the buffers, such as batch norm's statistics, as they were."""
+    with contextlib.ExitStack() as restoring, torch.random.fork_rng([device] if device.type == "cuda" else []):
+        for buffer in buffers:
+            restoring.callback(buffer.detach().copy_, buffer.clone())
+        yield
 
 
 def _reason(error: Exception) -> str:
@@ -157,7 +157,7 @@ def _interpreted(traced: Trace, example: list[Tensor], scratch: Scratch) -> Runn
     forward = (module := traced.module()).forward
     # TorchScript is deprecated. Where it fails, stepping through the graph in Python serves, at about half the speed.
     with contextlib.suppress(RuntimeError, AttributeError), warnings.catch_warnings(action="ignore"):
-        forward = torch.jit.trace(module, (*example, *_detached(traced)), check_trace=False).forward
+        forward = torch.jit.trace(module, (*example, *map(Tensor.detach, traced.state)), check_trace=False).forward
 
     def run(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         with torch.inference_mode(), torch.jit.optimized_execution(False):
@@ -172,7 +172,7 @@ def _compiled(traced: Trace, example: list[Tensor]) -> Runner:
 
     options = {"fallback_random": True, "size_asserts": False, "cpp_wrapper": example[0].device.type == "cpu"}
     with torch.no_grad():
-        compiled: Any = _inductor.compile(traced.module(), [*example, *_detached(traced)], options)
+        compiled: Any = _inductor.compile(traced.module(), [*example, *map(Tensor.detach, traced.state)], options)
 
     def run(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         with torch.no_grad():
@@ -182,10 +182,6 @@ def _compiled(traced: Trace, example: list[Tensor]) -> Runner:
     return _following(traced.state, functools.partial(_cuda_graph, run)) if example[0].is_cuda else run
 
 
-def _detached(traced: Trace) -> list[Tensor]:
-    return [tensor.detach() for tensor in traced.state]
-
-
 def _following(state: list[Tensor], capture: Callable[[Sequence[Tensor]], Runner]) -> Runner:
     """A graph holds the weights' addresses, so it is captured anew when an optimizer or users' code has moved them."""
     captured: dict[tuple[int, ...], Runner] = {}
@@ -193,12 +189,8 @@ def _following(state: list[Tensor], capture: Callable[[Sequence[Tensor]], Runner
     def run(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if (addresses := tuple(tensor.data_ptr() for tensor in state)) not in captured:
             captured.clear()
-            # Capturing runs the step, which must leave no mark on the random numbers or on running statistics.
-            kept = [(tensor, tensor.clone()) for tensor in state if not tensor.requires_grad]
-            with torch.random.fork_rng([inputs[0].device] if inputs[0].is_cuda else []):
+            with _leaving_no_mark([x for x in state if not x.requires_grad], inputs[0].device):  # it runs the step
                 captured[addresses] = capture(inputs)
-            for tensor, values in kept:
-                tensor.detach().copy_(values)
         return captured[addresses](inputs)
 
     return run

@@ -143,11 +143,8 @@ def _needed(nodes: Sequence[fx.Node]) -> set[fx.Node]:
     """A loss that is not reported is not among them: its gradient starts from its shape alone."""
     needed = set[fx.Node]()
     for node in reversed(nodes):
-        if (
-            node.op == "output"
-            or _has_effects(node)
-            or any(x in needed and not _reads_only_shapes(x) for x in node.users)
-        ):
+        is_read = any(user in needed and not _reads_only_shapes(user) for user in node.users)
+        if is_read or node.op == "output" or _has_effects(node):
             needed.add(node)
     return needed
 

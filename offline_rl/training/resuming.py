@@ -13,7 +13,7 @@ from offline_rl.core.environments import NONE, are_plain, is_same_env
 from offline_rl.core.errors import DataError, OfflineRLError, warn
 from offline_rl.core.options import dotted
 from offline_rl.learning.replicas import Replicas
-from offline_rl.readers import demo_sources
+from offline_rl.readers.demonstrations import readings
 from offline_rl.runs import migrations, trust
 from offline_rl.runs.migrations import FORMAT_VERSION
 from offline_rl.runs.run import Run
@@ -169,7 +169,7 @@ def _device_as_before(device: str, replicas: Replicas) -> str:
 def _plan_with_same_demos(run: Run, request: Request, replicas: Replicas) -> tuple[Plan, dict[str, Any]]:
     saved = run.settings
     problem: OfflineRLError | None = None
-    ways = migrations.ways_to_read(saved, demo_sources.readings(request.demos, saved), request.env is not None)
+    ways = migrations.ways_to_read(saved, readings(request.demos, saved), request.env is not None)
     for demos, reads_for_env in ways:
         try:
             with warnings.catch_warnings():

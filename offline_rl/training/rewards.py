@@ -40,10 +40,10 @@ def nearest(
     """The reward. Unless `ending` is given, also what it takes an ending for, and why."""
     good = sample(examples)
     if ending is not None:
-        return NearestReward.of(good, ending), {}
+        return NearestReward(good, ending), {}
     ending, reason = judged_ending(good, others)
     log.info("The reward has imitation.ending=%s, because %s.", ending, reason)
-    return NearestReward.of(good, ending), {"imitation.ending": (ending, f"{reason.capitalize()}.")}
+    return NearestReward(good, ending), {"imitation.ending": (ending, f"{reason.capitalize()}.")}
 
 
 def relabelled(demos: Demos, reward: NearestReward) -> Demos:
@@ -68,7 +68,7 @@ def judged_ending(examples: Dataset, others: Environment | Demos) -> tuple[Endin
     last = aimless.offsets[1:] - 1
     early = last[aimless["terminateds"][last] & (aimless.lengths < usual)]
     finals = take(aimless["new_obs"], early)
-    is_elsewhere = NearestReward.of(examples, "good").beyond_goals(finals) > 0 if early.size else np.zeros(0, bool)
+    is_elsewhere = NearestReward(examples, "good").beyond_goals(finals) > 0 if early.size else np.zeros(0, bool)
     if 2 * len(early) <= len(last):
         return "demonstrated" if is_elsewhere.any() else "good", f"the demonstrations terminate sooner than {name}"
     if ended.all() and is_elsewhere.mean() > 0.5 and not _fall_too(examples, aimless, finals):

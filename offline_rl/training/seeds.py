@@ -12,7 +12,7 @@ from offline_rl.core.errors import OfflineRLError, OfflineRLWarning, located, wa
 from offline_rl.core.options import dotted
 from offline_rl.core.progress import is_watched, show_row
 from offline_rl.learning.replicas import Replicas
-from offline_rl.readers.demo_sources import readings
+from offline_rl.readers.demonstrations import readings
 from offline_rl.runs.group import RunGroup
 from offline_rl.runs.run import Run, is_run
 from offline_rl.training.hardware import usable_cores

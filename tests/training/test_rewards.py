@@ -23,8 +23,8 @@ def test_the_reward_falls_with_the_standardised_distance_to_the_nearest_state():
     states = np.float32([[0, 0], [2, 200]])
     examples = Dataset.from_arrays({"obs": states, "new_obs": states, "actions": [0, 1], "eps_id": [0, 0]})
     points, expected = np.float32([[2, 200], [-1, -100], [2, 240]]), np.exp(-2 * np.array([0, 1, 0.4 / 2**0.5]))
-    assert NearestReward.of(examples, "bad")(points) == pytest.approx(expected, abs=1e-5)
-    assert NearestReward.of(examples, "good")(points) == pytest.approx(expected - 2, abs=1e-5)
+    assert NearestReward(examples, "bad")(points) == pytest.approx(expected, abs=1e-5)
+    assert NearestReward(examples, "good")(points) == pytest.approx(expected - 2, abs=1e-5)
 
 
 def paying(name, factor):

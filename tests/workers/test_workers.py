@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import offline_rl
 from offline_rl import Dataset, Model, OfflineRLError, OfflineRLWarning
@@ -64,7 +65,7 @@ class OneIsSlow(Counter):
 def test_a3c_gives_the_same_run_whichever_worker_is_slow():
     options = tiny("a3c", evaluation_interval=0)
     slow, even = (offline_rl.train("a3c", env=OneIsSlow, steps=96, out=out, options=options) for out in "ab")
-    assert_same(slow.weights("last"), even.weights("last"))
+    torch.testing.assert_close(slow.weights("last"), even.weights("last"), rtol=0, atol=0)
 
 
 def test_a3c_can_apply_gradients_as_they_arrive():
