@@ -29,7 +29,7 @@ MEMBERS = {
     "RunGroup": "runs seeds",
     "Trainer": "run",
 }
-NOT_CONSTRUCTED = ("Batch", "Dataset", "ModelConfig", "Policy", "RecurrentNetwork")
+NOT_CONSTRUCTED = ("Batch", "Dataset", "ModelConfig", "Policy", "RecurrentNetwork", "Window")
 
 
 def parameters(name, thing):
