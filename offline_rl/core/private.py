@@ -26,12 +26,14 @@ _CREDENTIALS = re.compile(
     r"://[^/\s]*@|(^|:/)[^\s/:]*:(?!//)\S*@|://[^\s/:]*:\S*@|^(?i:bearer \S{8,}|basic (?=\S*(?-i:[\dA-Z]))\S{8,})$"
     r"|PRIVATE KEY-----"
 )
+# One or two short words that can be pronounced, which random letters seldom can.
+_PLAIN_WORDS = re.compile(r"(?!.*[^aeiouy_ ]{4})(?=.{1,14}$)[A-Za-z][a-z]{0,10}([_ ][a-z]+)?")
 _NAME_IN_TEXT = re.compile(r"(?<![\w-])(?:[\w-]+(?=[\"']?\s*[=:])|--[\w-]+(?=\s+[^\s-]))")
 
 
 def without_secrets(value: Any, name: str = "") -> Any:
     """A copy with `WITHHELD` for each secret, which its key gives away, or its form. `name` is the value's own key."""
-    if _is_secret_name(name) and not _is_harmless(value):
+    if _is_secret_name(name) and not _is_harmless(value, name):
         return WITHHELD
     if isinstance(value, Mapping):
         return {key: without_secrets(member, str(key)) for key, member in value.items()}
@@ -50,10 +52,12 @@ def _is_secret_name(name: str) -> bool:
     return bool(_SECRET_NAME.search(words) and not _TERM_OF_ART.search(words))
 
 
-def _is_harmless(value: Any) -> bool:
-    """Nothing at all, or a switch, a count, a measure or a pin of a board, or a few of those."""
+def _is_harmless(value: Any, name: str) -> bool:
+    """Nothing, or a switch, a count, a measure, a pin of a board or a word as a bare `key`, or a few of those."""
     if isinstance(value, list | tuple):
-        return len(value) < 4 and all(map(_is_harmless, value))
+        return len(value) < 4 and all(_is_harmless(member, name) for member in value)
+    if name == "key" and isinstance(value, str) and _PLAIN_WORDS.fullmatch(value):
+        return not _is_secret_name(value)
     return abs(value) < 1000 if isinstance(value, int | float) else isinstance(value, str | None) and not value
 
 

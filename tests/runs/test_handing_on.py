@@ -184,6 +184,18 @@ def test_secrets_are_withheld(args):
     assert not re.search("fish|4711", str(hidden := private.without_secrets(args))) and WITHHELD in str(hidden)
 
 
+@pytest.mark.parametrize("word", ["cube", "door", "Goal", "observation", "achieved_goal"])
+def test_a_plain_word_is_no_secret_under_the_bare_name_key(word):
+    args = {"key": word, "pair": ["key", word], "inner": {"key": [word, "lid"]}}
+    assert private.without_secrets(args) == args
+    assert private.without_secrets({"api_key": word}) == {"api_key": WITHHELD}
+
+
+@pytest.mark.parametrize("text", ["hunter2", "aKoRiWeZ", "xkqzvbta", "sk-abe", "topsecret", "correcthorsebattery"])
+def test_a_long_or_random_key_is_withheld(text):
+    assert private.without_secrets({"key": text, "pair": ["key", text]}) == {"key": WITHHELD, "pair": ["key", WITHHELD]}
+
+
 def test_other_keywords_are_kept():
     args = {"goal_key": "cube", "max_tokens": 4096, "pin": 17, "use_auth": True, "url": "http://host:80/a?mode=fast"}
     args |= {"topic": "/joint_states/position", "port": "/dev/ttyUSB0", "bypass": "open", "desc": ["SF", "FG"]}
