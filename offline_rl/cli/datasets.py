@@ -48,8 +48,7 @@ def _show_summary(result: Result) -> None:
 
 @command(_show_summary)
 @click.argument("path")
-@flags.env_for_spaces
-@flags.reading
+@flags.reading_with_env
 @flags.salvage
 def inspect(path: str, **options: Any) -> Result:
     """Show a dataset's spaces, columns and returns.
@@ -79,8 +78,7 @@ def _show_faults(result: Result) -> None:
 
 @command(_show_faults)
 @click.argument("path")
-@flags.env_for_spaces
-@flags.reading
+@flags.reading_with_env
 def validate(path: str, **options: Any) -> Result:
     """Check a dataset, and exit with 1 if it has a fault.
 
@@ -97,8 +95,7 @@ def validate(path: str, **options: Any) -> Result:
 @command(show_totals)
 @click.argument("src")
 @click.argument("dst")
-@flags.env_for_spaces
-@flags.reading
+@flags.reading_with_env
 @flags.salvage
 @flags.writing
 def convert(src: str, dst: str, **options: Any) -> Result:
@@ -120,8 +117,7 @@ def convert(src: str, dst: str, **options: Any) -> Result:
 @command(show_totals)
 @click.argument("src", nargs=-1, required=True)
 @click.option("--out", metavar="PATH", required=True, help="Where to write.")
-@flags.env_for_spaces
-@flags.reading
+@flags.reading_with_env
 @flags.salvage
 @flags.writing
 def merge(src: tuple[str, ...], out: str, **options: Any) -> Result:
@@ -146,8 +142,7 @@ def _show_parts(result: Result) -> None:
 @click.option("--held-out", metavar="PATH", required=True, help="Where to write the chosen ones.")
 @click.option("--fraction", type=float, default=0.1, show_default=True, help="Share of the episodes to hold out.")
 @flags.seed
-@flags.env_for_spaces
-@flags.reading
+@flags.reading_with_env
 @flags.overwrite
 def split(src: str, out: str, held_out: str, **options: Any) -> Result:
     """Divide a dataset in two, by whole episodes.
@@ -157,9 +152,8 @@ def split(src: str, out: str, held_out: str, **options: Any) -> Result:
       offline-rl split all.parquet --out train.parquet --held-out test.parquet --fraction 0.2
     """
     with progress_bar("steps") as progress:
-        return dict(
-            zip(("out", "held_out"), offline_rl.split(src, out, held_out, progress=progress, **flags.given(options)))
-        )
+        parts = offline_rl.split(src, out, held_out, progress=progress, **flags.given(options))
+    return dict(zip(("out", "held_out"), parts))
 
 
 @command(show_totals, "filter")
@@ -170,8 +164,7 @@ def split(src: str, out: str, held_out: str, **options: Any) -> Result:
 @click.option("--min-length", type=int, help="Fewest steps to keep.")
 @click.option("--max-length", type=int, help="Most steps to keep.")
 @click.option("--best-fraction", type=float, help="Of those that pass, keep this share with the highest returns.")
-@flags.env_for_spaces
-@flags.reading
+@flags.reading_with_env
 @flags.overwrite
 def filter_episodes(src: str, out: str, **options: Any) -> Result:
     """Keep episodes by their return or length.

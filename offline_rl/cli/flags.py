@@ -82,7 +82,7 @@ def _reading_flag(name: str, cls: type[click.Option] = ReadingFlag) -> Decorator
 READING = [name for name in OPTIONS if name not in ("env", "env_args", "salvage")]
 """The options that every command which reads data has. For `train`, the environment is more than a way to read."""
 reading = stacked(*map(_reading_flag, READING))
-env_for_spaces = stacked(_reading_flag("env"), _reading_flag("env_args"))
+reading_with_env = stacked(_reading_flag("env"), _reading_flag("env_args"), reading)
 salvage = _reading_flag("salvage")
 env_args = _reading_flag("env_args", click.Option)
 

@@ -19,8 +19,7 @@ def _show_report(result: Result) -> None:
 @click.argument("paths", metavar="RUN|PATH...", nargs=-1, required=True)
 @click.option("--out", metavar="FILE.html", required=True, help="The page to write.")
 @flags.overwrite
-@flags.env_for_spaces
-@flags.reading
+@flags.reading_with_env
 def report(paths: tuple[str, ...], out: str, **options: Any) -> Result:
     """Draw runs and datasets on one HTML page.
 

@@ -53,10 +53,8 @@ class _Command(click.Command):
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for heading, reads in (("Options", False), ("Reading data", True)):
-            flags = [
-                x for x in self.get_params(ctx) if isinstance(x, click.Option) and isinstance(x, ReadingFlag) == reads
-            ]
-            if rows := [row for flag in flags if (row := flag.get_help_record(ctx))]:
+            flags = [flag for flag in self.get_params(ctx) if isinstance(flag, ReadingFlag) == reads]
+            if rows := [row for flag in flags if isinstance(flag, click.Option) and (row := flag.get_help_record(ctx))]:
                 with formatter.section(heading):
                     formatter.write_dl(rows)
 
@@ -79,11 +77,8 @@ def command(show: Callable[[Result], None], name: str | None = None) -> Decorato
             if result.get("valid") is False:
                 sys.exit(1)
 
-        made = click.command(name, cls=_Command)(run)
-        made.params.append(
-            click.Option(["--json", "as_json"], is_flag=True, help="Print the result as one JSON object.")
-        )
-        return made
+        as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
+        return as_json(click.command(name, cls=_Command)(run))
 
     return decorate
 
@@ -119,24 +114,14 @@ def _friendly_errors() -> Iterator[None]:
 def _messages_on_stderr() -> Iterator[None]:
     import logging
 
-    class Handler(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            note(record.getMessage())
-
-    told = set()
-
-    def show_warning(message: Any, category: type[Warning], *place: Any) -> None:
-        if (text := str(message)) not in told:
-            told.add(text)
-            note(f"Warning: {click.unstyle(text)}")
-
-    logger, handler = logging.getLogger("offline_rl"), Handler()
+    logger, handler, note_once = logging.getLogger("offline_rl"), logging.Handler(), functools.cache(note)
+    handler.emit = lambda record: note(record.getMessage())  # type: ignore[method-assign]
     level_before = logger.level
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     with warnings.catch_warnings():
         warnings.simplefilter("always", OfflineRLWarning)
-        warnings.showwarning = show_warning  # type: ignore[assignment]
+        warnings.showwarning = lambda message, *_, **__: note_once(f"Warning: {click.unstyle(str(message))}")
         try:
             yield
         finally:

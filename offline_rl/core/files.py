@@ -55,7 +55,7 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _lock_for(path: Path) -> Path:
+def lock_for(path: Path) -> Path:
     """One lock for all the names of a file, unless a link leads to where we may not write."""
     real = path.resolve()
     return beside(real if os.access(real.parent, os.W_OK) or not path.is_symlink() else path, "lock")
@@ -72,17 +72,12 @@ def is_locked(lock_path: Path) -> bool:
     return False
 
 
-def is_being_written(path: Path) -> bool:
-    """Whether a `sole_writer` holds it."""
-    return is_locked(_lock_for(path))
-
-
 @contextlib.contextmanager
 def sole_writer(path: Path) -> Iterator[None]:
     """Refuse a second writer. The lock ends with its process, however that ends."""
     refuse_uri(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    lock_path = _lock_for(path)
+    lock_path = lock_for(path)
     lock = filelock.FileLock(lock_path, blocking=False, thread_local=False)
     try:
         lock.acquire()

@@ -43,11 +43,9 @@ def global_state(device: Any) -> dict[str, Any]:
     """The state of those generators, and of that of the GPU if torch's `device` is one."""
     torch = sys.modules["torch"]
     version, words, gauss = random.getstate()
-    state = {"python": (version, np.array(words), gauss), "numpy": np.random.get_state(legacy=False)}
-    return state | {
-        "torch": torch.get_rng_state(),
-        "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
-    }
+    python, numpy = (version, np.array(words), gauss), np.random.get_state(legacy=False)
+    cuda = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
+    return {"python": python, "numpy": numpy, "torch": torch.get_rng_state(), "cuda": cuda}
 
 
 def set_global_state(state: dict[str, Any], device: Any) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple, flatdim
 
 from offline_rl.core.batch import Tree, leaves, named_leaves, tree_map, with_leaves
 from offline_rl.core.errors import DataError, OfflineRLError
@@ -73,10 +73,7 @@ def entry_paths(space: Any) -> list[str]:
 
 def flat_size(space: Space) -> int:
     """The length of a value as one vector, with discrete leaves one-hot."""
-    return sum(
-        int(np.sum(category_counts(leaf))) if is_categorical(leaf) else math.prod(leaf.shape)
-        for leaf in leaf_spaces(space)
-    )
+    return int(flatdim(space))
 
 
 def is_categorical(space: Space) -> bool:

@@ -56,11 +56,13 @@ def listed(sources: Sources) -> list[Source]:
     return [sources] if isinstance(sources, Dataset | Stream | str | os.PathLike) else list(sources)
 
 
+def paths_of(sources: Sources) -> list[str]:
+    groups = (s.paths if isinstance(s, Stream) else [] if isinstance(s, Dataset) else [s] for s in listed(sources))
+    return [os.fspath(path) for group in groups for path in group]
+
+
 def source_names(sources: Sources) -> list[str]:
-    names = (
-        s.paths if isinstance(s, Stream) else ["(in memory)" if isinstance(s, Dataset) else s] for s in listed(sources)
-    )
-    return [without_credentials(os.fspath(name)) for group in names for name in group]
+    return [without_credentials(name) for source in listed(sources) for name in paths_of(source) or ["(in memory)"]]
 
 
 def datasets_of(sources: Sources, options: Mapping[str, Any]) -> Iterator[Dataset]:

@@ -3,13 +3,15 @@
 `--help` imports this module, so it must not import NumPy.
 """
 
+import contextlib
 import datetime
+import math
+import re
 import types
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple, TypedDict, get_args, get_origin
 
-from offline_rl.core import durations
 from offline_rl.core.errors import DataError, suggestion
 
 MIB = 2**20
@@ -168,8 +170,22 @@ class ReadOptions(types.SimpleNamespace):
 
     @property
     def interval(self) -> tuple[float | None, bool]:
-        """`every` as a number, and whether it had a unit and so is in seconds."""
-        return (None, False) if self.every is None else durations.parse(str(self.every))
+        """`every` as a number if it is above 0, and whether it had a unit and so is in seconds."""
+        try:
+            size, has_unit = float("nan" if self.every is None else str(self.every)), False
+        except ValueError:
+            size, has_unit = _seconds(str(self.every).strip().lower()), True
+        return size if 0 < size < math.inf else None, has_unit
+
+
+def _seconds(text: str) -> float:
+    import pandas as pd
+
+    text = re.sub(r"(?<=hr|in|ec)s\b", "", re.sub(r"(?<![a-z])d(?![a-z])", "days", text))  # as pandas spells them
+    with contextlib.suppress(ValueError, OverflowError):
+        if "," not in text:  # pandas would read 1,5h as 15 hours
+            return pd.Timedelta("1" * text[:1].isalpha() + text.replace("w", "W")) / pd.Timedelta(seconds=1)
+    return math.nan
 
 
 def _check_names(given: Iterable[str], known: Collection[str], noun: str) -> None:

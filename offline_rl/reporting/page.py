@@ -11,9 +11,9 @@ import jinja2
 from offline_rl.core import addresses, files
 from offline_rl.core.errors import OfflineRLError, suggests_keywords
 from offline_rl.data.dataset import Dataset
-from offline_rl.data.loading import Source, Stream, listed, with_defaults
+from offline_rl.data.loading import Source, Stream, listed, paths_of, with_defaults
 from offline_rl.data.read_options import ReadKeywords
-from offline_rl.data.tools.overlap import is_same_file, paths_of
+from offline_rl.data.tools.overlap import is_same_file
 from offline_rl.reporting.dataset_sections import dataset_section
 from offline_rl.reporting.sections import shown
 

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Unpack
 
 import numpy as np
@@ -100,7 +100,9 @@ def filter_episodes(
         raise DataError(f"--best-fraction must be above 0 and at most 1, not {best_fraction}.")
     check_output(source, out, None, options)
     check_writable(out, overwrite)
-    tally = _tally(source, options)
+    tally = Tally()
+    for dataset in datasets_of(source, options):
+        tally.add(dataset)
     lengths, returns = tally.lengths, tally.returns
     keep = _within(lengths, min_length, max_length)
     if by_return:
@@ -127,13 +129,6 @@ def _within(values: np.ndarray, low: float | None, high: float | None) -> np.nda
     return (values >= (-np.inf if low is None else low)) & (values <= (np.inf if high is None else high))
 
 
-def _tally(source: Sources, options: ReadKeywords) -> Tally:
-    tally = Tally()
-    for _ in tally.counting(datasets_of(source, options)):
-        pass
-    return tally
-
-
 def _copy(
     source: Sources,
     options: ReadKeywords,
@@ -142,9 +137,9 @@ def _copy(
     progress: Progress | None,
     **writing: Any,
 ) -> Totals:
-    def chosen(datasets: Iterable[Dataset]) -> Iterator[Dataset]:
+    def chosen() -> Iterator[Dataset]:
         position = 0
-        for dataset in datasets:
+        for dataset in datasets_of(source, options):
             part = dataset if keep is None else dataset.select(keep[position : position + dataset.episodes])
             position += dataset.episodes
             if progress:
@@ -153,5 +148,5 @@ def _copy(
                 yield part
 
     tally = Tally()
-    write(tally.counting(chosen(datasets_of(source, options))), out, **writing)
+    write(tally.counting(chosen()), out, **writing)
     return {"path": source_names(out)[0], **tally.totals()}

@@ -1,6 +1,7 @@
 """Checking a dataset from end to end."""
 
 import collections
+import functools
 from collections.abc import Sequence
 from typing import Any, Unpack
 
@@ -31,7 +32,7 @@ def validate(path: PathLike | Sequence[PathLike], **options: Unpack[ReadKeywords
             listed.append(problem)
 
     steps = episodes = 0
-    all_checks = (non_finite, outside_spaces, broken_episodes, _Duplicates())
+    all_checks = (non_finite, outside_spaces, broken_episodes, functools.partial(_duplicates, seen={}))
     for chunk in read_chunks(source.paths, reading, source.options.limits.memory_bytes):
         steps, episodes = steps + chunk.dataset.steps, episodes + chunk.dataset.episodes
         for _, problem in (finding for check in all_checks for finding in check(chunk)):
@@ -51,28 +52,18 @@ def validate(path: PathLike | Sequence[PathLike], **options: Unpack[ReadKeywords
 
 def _as_dict(problem: Problem) -> dict[str, Any]:
     file, unit, number = problem.place
-    return {
-        "kind": problem.kind,
-        "file": file,
-        "position": f"{unit} {number}" if unit else None,
-        "message": str(problem),
-    }
+    position = f"{unit} {number}" if unit else None
+    return {"kind": problem.kind, "file": file, "position": position, "message": str(problem)}
 
 
-class _Duplicates:
+def _duplicates(chunk: Chunk, seen: dict[bytes, Place]) -> Findings:
     """Episodes whose observations, actions and rewards all equal those of an earlier one."""
-
-    def __init__(self) -> None:
-        self.seen: dict[bytes, Place] = {}
-
-    def __call__(self, chunk: Chunk) -> Findings:
-        dataset = chunk.dataset
-        if has_few_states(dataset):
-            return
-        for episode, (start, digest) in enumerate(zip(dataset.offsets, fingerprints(dataset))):
-            place = chunk.place_of(start)
-            if digest in self.seen:
-                message = f"episode {dataset['eps_id'][start]} is a duplicate of the one at {self.seen[digest]}"
-                yield episode, Problem(place, "duplicate", message)
-            else:
-                self.seen[digest] = place
+    dataset = chunk.dataset
+    if has_few_states(dataset):
+        return
+    for episode, (start, digest) in enumerate(zip(dataset.offsets, fingerprints(dataset))):
+        place = chunk.place_of(start)
+        if digest in seen:
+            message = f"episode {dataset['eps_id'][start]} is a duplicate of the one at {seen[digest]}"
+            yield episode, Problem(place, "duplicate", message)
+        seen.setdefault(digest, place)

@@ -1,6 +1,7 @@
 """Adding episodes to a dataset one at a time, so that a crash loses none that is finished."""
 
 import contextlib
+import io
 import itertools
 import json
 import mmap
@@ -25,47 +26,15 @@ from offline_rl.data.schema.header import Header
 from offline_rl.data.writing import ownership, saving
 
 
-class _Log:
-    """A file to which a record is added whole or not at all."""
-
-    def __init__(self, path: Path, as_private_as: list[Path]) -> None:
-        is_new = not path.exists()
-        self.file = path.open("ab", buffering=0)
-        files.copy_access(as_private_as if is_new else [], path, also=0o600)
-        self.size = path.stat().st_size
-
-    def add(self, record: bytes) -> None:
-        try:
-            remaining = memoryview(record)
-            while remaining:
-                remaining = remaining[self.file.write(remaining) :]
-        except BaseException:  # a full disk, or Ctrl-C
-            with contextlib.suppress(OSError):
-                self.file.truncate(self.size)
-            raise
-        self.size += len(record)
-
-    def sync(self) -> None:
-        os.fsync(self.file.fileno())
-
-    def close(self) -> None:
-        with self.file:
-            self.sync()
-
-
 class _File:
     """Plain JSON Lines grows in place. The other formats grow in a journal, which `close` folds in."""
 
     def __init__(self, path: Path, output: Output, beside: Sequence[Path] = ()) -> None:
         """A new file gets the permissions of those `beside` it."""
-        self.beside = beside
-        self.path, self.output, self.journal = path, output, journal.path_for(path)
+        self.path, self.output, self.journal, self.beside = path, output, journal.path_for(path), beside
         self.in_place = output.format.name == "jsonl" and not output.codec
-        self.log: _Log | None = None
-
-    @property
-    def size(self) -> int:
-        return self.log.size if self.log else 0
+        self.log: io.FileIO | None = None
+        self.size = 0
 
     def repair(self) -> None:
         """Deal with what a crash left."""
@@ -80,16 +49,31 @@ class _File:
         self.journal.unlink(missing_ok=True)
 
     def add(self, episode: EpisodeSet) -> None:
-        self.log = self.log or _Log(self.path if self.in_place else self.journal, [self.path, *self.beside])
+        """The episode is added whole or not at all."""
+        if self.log is None:
+            growing = self.path if self.in_place else self.journal
+            as_private_as = [] if growing.exists() else [self.path, *self.beside]
+            self.log, self.size = growing.open("ab", buffering=0), growing.stat().st_size
+            files.copy_access(as_private_as, growing, also=0o600)
         if self.in_place:
-            self.log.add(b"".join(jsonl.encode(episode)))
+            record = b"".join(jsonl.encode(episode))
         else:
-            self.log.add((b"" if self.log.size else journal.opening(self.path)) + journal.record(episode))
+            record = (b"" if self.size else journal.opening(self.path)) + journal.record(episode)
+        try:
+            remaining = memoryview(record)
+            while remaining:
+                remaining = remaining[self.log.write(remaining) :]
+        except BaseException:  # a full disk, or Ctrl-C
+            with contextlib.suppress(OSError):
+                self.log.truncate(self.size)
+            raise
+        self.size += len(record)
 
     def close(self) -> None:
-        if self.log:
-            self.log.close()
+        if log := self.log:
             self.log = None
+            with log:
+                os.fsync(log)
             self._fold()
 
     def _fold(self) -> None:
@@ -133,11 +117,11 @@ class Appender:
             if self.is_folder:
                 self.path.mkdir(parents=True, exist_ok=True)
                 self._old_shards = _replaceable_shards(self.path) if overwrite else []
-                lock.enter_context(ownership.writing_shards(self.path, writer))
+                lock.enter_context(ownership.writing(self.path, writer))
                 shards = list(self.path.glob("output-*"))
                 self._file = _File(self.path / next(self._names), self.output, shards)
             else:
-                lock.enter_context(ownership.writing_alone(self.path))
+                lock.enter_context(ownership.writing(self.path))
                 self._file = _File(self.path, self.output)
                 for existing in () if append or overwrite else (self.path, self._file.journal):
                     files.refuse_existing(existing, "Use --append to add to it or --overwrite to replace it")
@@ -185,7 +169,7 @@ class Appender:
             else:
                 self._file.add(episode)
             if self._old_shards and self._file.log:  # only now that their successor exists
-                self._file.log.sync()
+                os.fsync(self._file.log)
                 while self._old_shards:
                     self._old_shards.pop().unlink(missing_ok=True)
             if self.is_folder and self._file.size >= self.shard_bytes:
@@ -216,7 +200,7 @@ class Appender:
 def _replaceable_shards(folder: Path) -> list[Path]:
     """Our own finished shards. They are listed before looking for recorders, so that none is a newcomer's."""
     shards = [entry for entry in folder.iterdir() if ownership.is_shard(entry)]
-    ownership.refuse_live_recorders(folder)
+    ownership.refuse_writers(folder, folder.glob(".*.lock"))
     others = [entry.name for entry in folder.glob("[!.]*") if not ownership.is_shard(entry)]
     if others:
         warn(f"--overwrite replaces only our own shards. Others stay in {folder}, such as {min(others)}.")

@@ -5,7 +5,7 @@ import itertools
 import re
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import pyarrow as pa
@@ -59,29 +59,21 @@ def foreign_entries(folder: Path) -> list[Path]:
     return sorted(entry for entry in entries if not (_SCRATCH.fullmatch(entry.name) or is_shard(entry)))
 
 
-def refuse_live_recorders(folder: Path) -> None:
-    if any(files.is_locked(lock) for lock in folder.glob(".*.lock")):
-        raise DataError(f"Another process is writing into {folder}. Wait for it, or choose another folder.")
+def refuse_writers(path: Path, locks: Iterable[Path]) -> None:
+    if any(map(files.is_locked, locks)):
+        raise DataError(f"Another process is writing {path}. Wait for it, or choose another path.")
 
 
 @contextlib.contextmanager
-def writing_alone(path: Path) -> Iterator[None]:
-    """Hold a file or a whole folder against other writers, recorders of shards included."""
-    with files.sole_writer(path):
-        real = path.resolve()
-        if (shard := _SHARD.fullmatch(real.name)) and files.is_being_written(real.with_name(shard["writer"])):
-            raise DataError(f"Another process is writing {path}. Wait for it, or choose another path.")
-        if path.is_dir():
-            refuse_live_recorders(path)
-        if (log := journal.path_for(path)).exists() and not journal.is_journal(log):
+def writing(path: Path, writer: str = "") -> Iterator[None]:
+    """Hold a file or a whole folder, or with `writer` only its shards in the folder, which others may share.
+
+    Everyone locks first, and then looks for the locks of what holds their part or lies in it. So one gives way.
+    """
+    with files.sole_writer(path / writer):
+        refuse_writers(path, [files.lock_for(path)] if writer else path.glob(".*.lock"))
+        if shard := _SHARD.fullmatch((real := path.resolve()).name):
+            refuse_writers(path, [files.lock_for(real.with_name(shard["writer"]))])
+        if not writer and (log := journal.path_for(path)).exists() and not journal.is_journal(log):
             raise DataError(f"{log} would be read as part of {path}, but is not ours. Move it, or choose another path.")
-        yield
-
-
-@contextlib.contextmanager
-def writing_shards(folder: Path, writer: str) -> Iterator[None]:
-    """Join the recorders of a folder. They and whoever replaces it each lock first and then look, so one gives way."""
-    with files.sole_writer(folder / writer):
-        if files.is_being_written(folder):
-            raise DataError(f"Another process is writing {folder}. Wait for it, or choose another folder.")
         yield

@@ -51,27 +51,35 @@ def write(
     file_format: str | None = None,
     shard_bytes: int | None = None,
 ) -> None:
-    if addresses.is_remote(os.fspath(path)):
-        return _upload(datasets, os.fspath(path), overwrite, file_format, shard_bytes)
+    if addresses.is_remote(uri := os.fspath(path)):  # write here first, so that only what is finished is sent
+        upload, slash = Upload(uri, overwrite), "/" * addresses.parse(uri).place.endswith("/")
+        with scratch.folder() as folder:
+            local = Path(folder, Path(upload.path).name)
+            write(datasets, f"{local}{slash}", file_format=file_format, shard_bytes=shard_bytes)
+            upload.send(local)
+        return
     local, output, is_folder = destination(path, file_format)
     makes_folder = is_folder or bool(output.format.written_files)
     if shard_bytes is not None and not is_folder:
         raise DataError(f"--shard-bytes is for a folder of shards. End {local} in /.")
     try:
-        with ownership.writing_alone(local):
+        with ownership.writing(local):
             _check_replaceable(local, overwrite, makes_folder)
             with files.replacing(local) as partial:
+                datasets = (dataset for dataset in datasets if dataset.episodes)
+                if (first := next(datasets, None)) is None:
+                    raise DataError("There is no episode to write, so nothing was written.")
+                datasets = itertools.chain([first], datasets)
                 if makes_folder:
                     partial.mkdir(0o700 if local.exists() else 0o777)  # until it gets the mode of what it replaces
                 if is_folder:
-                    _write_shards(_not_empty(datasets), partial, output, shard_bytes or SHARD_BYTES)
+                    _write_shards(datasets, partial, output, shard_bytes or SHARD_BYTES)
                 else:
-                    output.write(_not_empty(datasets), partial)
+                    output.write(datasets, partial)
                 _check_replaceable(local, overwrite, partial.is_dir())  # something may have come meanwhile
             journal.path_for(local).unlink(missing_ok=True)
     except OSError as error:
         raise DataError(f"Cannot write {local}: {error.strerror or error}. It is left as it was.") from None
-    return None
 
 
 def check_writable(path: str | os.PathLike[str], overwrite: bool) -> None:
@@ -80,7 +88,7 @@ def check_writable(path: str | os.PathLike[str], overwrite: bool) -> None:
         Upload(os.fspath(path), overwrite)
     else:
         local, _, is_folder = destination(path, None)
-        with ownership.writing_alone(local) if local.parent.is_dir() else contextlib.nullcontext():
+        with ownership.writing(local) if local.parent.is_dir() else contextlib.nullcontext():
             _check_replaceable(local, overwrite, is_folder)
 
 
@@ -97,14 +105,7 @@ def _check_replaceable(path: Path, overwrite: bool, by_a_folder: bool) -> None:
         raise DataError(f"{path} is a file, so it is not replaced by a folder. Choose another path.")
 
 
-def _not_empty(datasets: Iterable[EpisodeSet]) -> Iterator[EpisodeSet]:
-    remaining = (dataset for dataset in datasets if dataset.episodes)
-    if (first := next(remaining, None)) is None:
-        raise DataError("There is no episode to write, so nothing was written.")
-    return itertools.chain([first], remaining)
-
-
-def _write_shards(datasets: Iterator[EpisodeSet], folder: Path, output: Output, shard_bytes: int) -> None:
+def _write_shards(datasets: Iterable[EpisodeSet], folder: Path, output: Output, shard_bytes: int) -> None:
     """Each shard holds whole episodes, about `shard_bytes` of them as they are in memory."""
 
     def numbered_parts() -> Iterator[tuple[int, EpisodeSet]]:
@@ -118,14 +119,3 @@ def _write_shards(datasets: Iterator[EpisodeSet], folder: Path, output: Output, 
     names = ownership.shard_names(ownership.new_writer(), output)
     for name, (_, parts) in zip(names, itertools.groupby(numbered_parts(), lambda part: part[0])):
         output.write((part for _, part in parts), folder / name)
-
-
-def _upload(
-    datasets: Iterable[EpisodeSet], uri: str, overwrite: bool, file_format: str | None, shard_bytes: int | None
-) -> None:
-    """Write here first, so that only what is finished is sent."""
-    upload, is_folder = Upload(uri, overwrite), addresses.parse(uri).place.endswith("/")
-    with scratch.folder() as folder:
-        local = Path(folder, Path(upload.path).name)
-        write(datasets, f"{local}/" if is_folder else local, file_format=file_format, shard_bytes=shard_bytes)
-        upload.send(local)
