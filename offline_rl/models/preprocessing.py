@@ -39,13 +39,11 @@ class RunningMoments(nn.Module):
         self.variance = nn.Buffer(torch.ones(shape, dtype=torch.float64))
 
     def update(self, rows: np.ndarray) -> None:
-        mean, variance = (
-            buffer(moment(rows, axis=0, dtype=np.float64), torch.float64).to(self.mean.device)
-            for moment in (np.mean, np.var)
-        )
-        self.count += len(rows)
+        moments = np.array([rows.mean(0, np.float64), rows.var(0, np.float64)])
+        mean, variance = torch.from_numpy(moments).to(self.mean.device)
+        self.count.add_(len(rows))
         share, shift = len(rows) / self.count, mean - self.mean
-        self.mean += share * shift
+        self.mean.add_(share * shift)
         self.variance.copy_((1 - share) * (self.variance + share * shift**2) + share * variance)
 
 

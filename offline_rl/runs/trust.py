@@ -64,4 +64,4 @@ def _is_imported(name: str, has_keywords: bool) -> bool:
     if home.partition(".")[0] in sys.stdlib_module_names - {"__main__"}:
         return False
     file = Path(getattr(sys.modules.get(home), "__file__", None) or "")
-    return not (has_keywords and any(map(file.is_relative_to, _LIBRARIES)))
+    return not (has_keywords and any(file.is_relative_to(str(folder)) for folder in _LIBRARIES))
