@@ -80,11 +80,9 @@ class Assembler:
                 waiting = sum(map(layout.size_in_bytes, self.held))
                 size, threshold = 0, max(self.budget - waiting, waiting / 2)
         yield from self._release(final=True)
-        if self.files:
-            self._check_the_whole(Place(self.files[0].file))
-
-    def _check_the_whole(self, place: Place) -> None:
-        """The checks whose evidence adds up over all chunks."""
+        if not self.files:
+            return
+        place = Place(self.files[0].file)  # the evidence for these checks adds up over all chunks
         self.resets.check()
         self.dummy_starts.check(place)
         if self.has_foreign_rows:
@@ -127,11 +125,10 @@ class Assembler:
         none = np.zeros(count, bool)
         defaults = {"new_obs": batch["obs"], "has_new_obs": ~none if "new_obs" in batch else none}
         defaults |= {"terminateds": none, "truncateds": batch.get(CUT, none), "eps_id": serials}
-        defaults["t"] = batch["t"] if "t" in batch else np.zeros(count, np.int64)
+        defaults |= {"t": np.zeros(count, np.int64), LONE_DONE: none, MAYBE_DISCRETE: none, dialects.FINAL: none}
         numbers = np.full(count, fragment.place.number) if fragment.numbers is None else fragment.numbers
         origins = {SERIAL: serials, FILE: np.full(count, len(self.files) - 1, np.int32), NUMBER: numbers}
-        origins |= {name: batch.get(name, none) for name in (LONE_DONE, MAYBE_DISCRETE, dialects.FINAL)}
-        origins |= {_HAS_T: ~none if "t" in batch else none}
+        origins[_HAS_T] = ~none if "t" in batch else none
         resets = self.resets(fragment)
         origins |= {fillers.RESET: resets} if self.reading.assumes("autoreset") else {}
         return Batch(defaults | batch.without("episode_starts", CUT) | origins)
@@ -181,7 +178,7 @@ class Assembler:
         if self.reading.assumes("previous-action"):
             return pairing.with_actions_moved_back(found)
         self.dummy_starts.add(found)
-        return pairing.without_final_rows(pairing.with_blank_rows_as_final(found))
+        return pairing.without_final_rows(found)
 
     def _waiting(self, found: EpisodeSet, arrival: np.ndarray) -> np.ndarray:
         """Which episodes may yet get more rows: those that got some in this round, and are not evidently whole."""

@@ -166,19 +166,16 @@ def _keys(batch: Batch) -> np.ndarray:
     """One number per id, serial and agent, counted in order of first appearance."""
     if (batch[SERIAL] != BY_ID).all():  # serials only rise
         return np.append(False, np.diff(batch[SERIAL]) != 0).cumsum()
-    parts = [batch[SERIAL], batch["eps_id"]]
-    parts += [batch[name] for name in ("agent_index", "agent_id") if np.ndim(batch.get(name, 0)) == 1]
-    parts = [part if part is parts[0] else _only_by_id(part, batch[SERIAL]) for part in parts]
+    parts, by_id = [batch[SERIAL]], batch[SERIAL] == BY_ID
+    for part in batch.select("eps_id", "agent_index", "agent_id").values():
+        if np.ndim(part) == 1:
+            part = np.nan_to_num(part) if part.dtype.kind == "f" else part
+            parts.append(part if by_id.all() else np.where(by_id, part, part[0]))
     runs = np.flatnonzero(np.append(True, np.any([part[1:] != part[:-1] for part in parts], axis=0)))
     numbers: dict[tuple, int] = {}
     labels = zip(*(map(str, part[runs]) if part.dtype == object else part[runs].tolist() for part in parts))
     keys = np.array([numbers.setdefault(label, len(numbers)) for label in labels], np.int32)
     return np.repeat(keys, np.diff(runs, append=batch.count))
-
-
-def _only_by_id(part: np.ndarray, serials: np.ndarray) -> np.ndarray:
-    part = np.nan_to_num(part) if part.dtype.kind == "f" else part
-    return part if (serials == BY_ID).all() else np.where(serials == BY_ID, part, part[0])
 
 
 def _by_step(keys: np.ndarray, t: np.ndarray, file: np.ndarray) -> np.ndarray:

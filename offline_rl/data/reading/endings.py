@@ -66,11 +66,6 @@ class LoneDones:
         log_chance -= math.log(10) * (limit % 10 == 0)  # people choose round limits
         return limit if count > expected and log_chance < math.log(0.005) else None
 
-    @property
-    def may_be_a_game(self) -> bool:
-        """Where no episode ends earlier, only a long and round length, as of Gymnasium's limits, rules a game out."""
-        return len(self.lengths) == 1 and (self.longest < 100 or self.longest % 50 != 0)
-
 
 class TimeLimits:
     """Makes each episode's end a termination or a truncation, as far as anything tells."""
@@ -104,8 +99,10 @@ class TimeLimits:
 
     def check(self, place: Place, has_rate: bool) -> None:
         """A file that states a rate is a recording in real time, whose episodes are stopped by the clock."""
-        if self.lone_dones.limit not in (None, self.horizon) and self.lone_dones.may_be_a_game and not has_rate:
-            self.reading.refuse(layouts.ONE_LENGTH, place, steps=self.lone_dones.limit)
+        # Where no episode ends earlier, only a long and round length, as of Gymnasium's limits, rules a game out.
+        limit, is_one_length = self.lone_dones.limit, len(self.lone_dones.lengths) == 1
+        if limit and limit != self.horizon and is_one_length and (limit < 100 or limit % 50) and not has_rate:
+            self.reading.refuse(layouts.ONE_LENGTH, place, steps=limit)
         enough = 3 if self.are_marked else 1
         if self.at_limit.count >= enough and not (self.some_is_no_termination or self.at_limit.show_the_end):
             self.reading.refuse(layouts.TERMINAL_AT_THE_LIMIT, place)

@@ -173,13 +173,13 @@ class Resets:
         ended, goes_on = ends(batch), self.file == fragment.place.file and not fragment.starts_anew
         unpaid = np.nan_to_num(batch["rewards"]) == 0 if "rewards" in batch else np.ones(batch.count, bool)
         rows = np.flatnonzero(ended[:-1]) + 1
-        like_resets = self._like_resets(batch.select(*markers, "new_obs").rows(rows - 1), batch, rows, unpaid)
+        outcomes = batch.select(*markers, "new_obs")
+        like_resets = self._like_resets(outcomes.rows(rows - 1), batch, rows, unpaid)
         if goes_on and self.last_row:
             like_resets = np.append(self._like_resets(self.last_row, batch, np.array([0]), unpaid), like_resets)
             rows = np.append(0, rows)
         self.first_step_pays |= not goes_on and not unpaid[0]
-        self.file = fragment.place.file
-        self.last_row = batch.select(*markers, "new_obs").rows([-1]) if ended[-1] else Batch()
+        self.file, self.last_row = fragment.place.file, outcomes.rows([-1]) if ended[-1] else Batch()
         self.steps, self.unpaid = self.steps + batch.count, self.unpaid + int(unpaid.sum())
         self.after_ends, self.like_resets = self.after_ends + len(rows), self.like_resets + int(like_resets.sum())
         return assigned(np.zeros(batch.count, bool), rows[like_resets], True)

@@ -12,24 +12,19 @@ from offline_rl.data.reading.fillers import are_blank
 
 
 def without_final_rows(found: EpisodeSet) -> EpisodeSet:
-    """A row that holds only the final observation gives that, and the kind of end, to the step before it."""
-    if not (final := found[FINAL]).any():
+    """A row that holds only the final observation gives that, and the kind of end, to the step before it.
+
+    In a table, that is also an episode's last row if it has no action. Its end may be flagged on either row.
+    """
+    last = found.last_rows[found.lengths > 1]
+    is_blank = values.are_nan(take(found.batch.select("actions", "rewards"), last))
+    blank = marked(found, last[is_blank & ~found["has_new_obs"][last] & ~found[FINAL][last]])
+    if not (final := found[FINAL] | blank).any():
         return found
     rows = np.setdiff1d(np.flatnonzero(final), found.first_rows)
-    taken = {"new_obs": "obs", "terminateds": "terminateds", "truncateds": "truncateds", "has_new_obs": FINAL}
-    columns = {name: assigned(found[name], rows - 1, take(found[source], rows)) for name, source in taken.items()}
-    return only_rows(found.with_columns(**columns), ~final)
-
-
-def with_blank_rows_as_final(found: EpisodeSet) -> EpisodeSet:
-    """In a table, an episode's last row may have an observation and no action. Its end may be flagged on either row."""
-    last = found.offsets[1:][found.lengths > 1] - 1
-    is_blank = values.are_nan(take(found.batch.select("actions", "rewards"), last))
-    if not (rows := last[is_blank & ~found["has_new_obs"][last] & ~found[FINAL][last]]).size:
-        return found
-    flags = found.batch.select("terminateds", "truncateds")
-    columns = {name: assigned(column, rows, column[rows] | column[rows - 1]) for name, column in flags.items()}
-    return found.with_columns(**columns, **{FINAL: assigned(found[FINAL], rows, True)})
+    given = {name: found[name][rows] | (blank[rows] & found[name][rows - 1]) for name in ("terminateds", "truncateds")}
+    given |= {"new_obs": take(found["obs"], rows), "has_new_obs": True}
+    return only_rows(found.with_columns(**assigned(found.batch.select(*given), rows - 1, given)), ~final)
 
 
 def with_actions_moved_back(found: EpisodeSet) -> EpisodeSet:

@@ -133,7 +133,7 @@ def _inside(top: Path, entered: set[Path]) -> Iterator[Source]:
         folder = folders.pop() if folders else links.pop(0)
         if folder is not top and (real := folder.resolve()) in entered:
             continue
-        if folder is not top and top.resolve().is_relative_to(real) and real != top.resolve():
+        if folder is not top and real in top.resolve().parents:
             yield _unopened(folder, f"it is a link to {real}, which holds the folder itself")
             continue
         entered.add(folder.resolve())

@@ -42,15 +42,15 @@ def _logs(fragments: Iterable[Fragment], reading: Reading, kept: collections.Cou
         held, size = held + portion.parts, size + portion.size
         if portion.next_start is not None and size < threshold:
             continue
-        parts, held, found = held, [], None
+        parts, held, found = held, [], []
         with reporting(parts, reading):
             log = _Log(LogTable(parts, reading, clock), reading)
             fragment, held = log.finished(kept["segments"], portion), log.waiting
             kept.update(rows=len(log.rows), segments=int(log.starts.sum()))
-            found = fragment if len(log.rows) else None
+            found = [fragment] if len(log.rows) else []
         size *= sum(part.batch.count for part in held) / sum(part.batch.count for part in parts)
         threshold = max(reading.part_bytes, 2 * size)  # so that the cost of one long episode stays linear
-        yield from [found] if found else []
+        yield from found
 
 
 def _groups(fragments: Iterable[Fragment], whole_files: bool) -> Iterator[list[Fragment]]:
