@@ -144,7 +144,7 @@ def _may_be_corrected(table: LogTable, rows: np.ndarray, twins: np.ndarray, name
         changes = np.diff([ours, theirs])
         if (is_equal := np.array_equal(ours, theirs) and changes.any()) or changes.std(axis=1).all():
             alike.append(is_equal or np.corrcoef(changes)[0, 1] > 0.99)  # a new calibration keeps the changes
-    return bool(alike) and 2 * sum(alike) >= len(alike)
+    return bool(alike and 2 * sum(alike) >= len(alike))
 
 
 def _overlaps(files: list[_File]) -> Iterator[tuple[_File, _File, str]]:
