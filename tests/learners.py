@@ -13,7 +13,7 @@ from offline_rl.algorithms.task import Task
 from offline_rl.core import spaces
 from offline_rl.models.model import build_model
 from offline_rl.readers.reader import Reader
-from offline_rl.training.loops.rollouts import training_batch
+from offline_rl.training.loops.on_policy import training_batch
 from tests.envs import Spaces
 from tests.helpers import ROOT
 

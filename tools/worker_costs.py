@@ -53,9 +53,9 @@ def costs(env):
     with tempfile.TemporaryDirectory() as folder:
         options = {"train_batch_size": STEPS, "kl_stop": 0}
         loop = make_loop(offline_rl.Trainer("ppo", env=env, steps=10**9, out=folder, options=options)._plan)
-    collecting, whole = seconds(lambda: loop.collector.collect(STEPS)), seconds(loop.iterate, repeats=5)
-    step_bytes = len(pickle.dumps(loop.collector.collect(STEPS), 5)) / STEPS
-    weight_bytes = len(pickle.dumps(loop.collector.policy.get_weights(), 5))
+    collecting, whole = seconds(lambda: loop.gather(STEPS)), seconds(loop.iterate, repeats=5)
+    step_bytes = len(pickle.dumps(loop.gather(STEPS)[0], 5)) / STEPS
+    weight_bytes = len(pickle.dumps(loop.explorer.get_weights(), 5))
     return step_bytes, weight_bytes, 1e6 * collecting / STEPS, 1e6 * (whole - collecting) / STEPS
 
 

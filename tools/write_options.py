@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from offline_rl.algorithms import ALGORITHMS
-from offline_rl.algorithms.own_policy import OwnPolicyConfig
+from offline_rl.algorithms.sources import OwnPolicyConfig
 from offline_rl.core.options import Options, dotted
 
 PAGE = Path(__file__).parent.parent / "docs/options.md"

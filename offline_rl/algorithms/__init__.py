@@ -1,7 +1,7 @@
 """One file per algorithm: its config and its losses. `recipes` has what each sets for a task."""
 
 from offline_rl.algorithms.a3c import A3C
-from offline_rl.algorithms.base import Algorithm, Objective, ParameterGroup
+from offline_rl.algorithms.base import Algorithm, Objective, OwnPolicy, ParameterGroup
 from offline_rl.algorithms.bc import BC
 from offline_rl.algorithms.cql import CQL
 from offline_rl.algorithms.ddpg import DDPG
@@ -11,7 +11,6 @@ from offline_rl.algorithms.iql import IQL
 from offline_rl.algorithms.marwil import MARWIL
 from offline_rl.algorithms.off_policy import OfflineCriticConfig, OffPolicy
 from offline_rl.algorithms.on_policy import OnPolicy
-from offline_rl.algorithms.own_policy import OwnPolicy
 from offline_rl.algorithms.ppo import PPO
 from offline_rl.algorithms.recipes import Recipe
 from offline_rl.algorithms.sac import SAC

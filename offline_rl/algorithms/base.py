@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from offline_rl.acting.model_policy import ModelPolicy
 from offline_rl.acting.policy import TrainablePolicy
 from offline_rl.algorithms.config import AlgorithmConfig
-from offline_rl.algorithms.sources import Source
+from offline_rl.algorithms.sources import OwnPolicyConfig, Source
 from offline_rl.algorithms.task import Task
 from offline_rl.core.batch import Batch
 from offline_rl.core.errors import OfflineRLError
@@ -133,6 +133,13 @@ class Algorithm(nn.Module):
 
     def after_update(self, updates: int, metrics: Mapping[str, Any]) -> None:
         """Called when update number `updates`, counted from 0, has moved the parameters."""
+
+
+class OwnPolicy(Algorithm):
+    """In a plan it stands for a user's policy class, which makes its own updates. It is never built."""
+
+    Config = OwnPolicyConfig
+    source = Source.OWN_POLICY
 
 
 def batch_shape(algorithm: Algorithm) -> BatchShape:

@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
 from offline_rl.algorithms.base import Algorithm, Objective, ParameterGroup
-from offline_rl.algorithms.config import OnlineConfig
+from offline_rl.algorithms.config import AlgorithmConfig, OnlineConfig, idle_if
 from offline_rl.algorithms.sources import LogsConfig
 from offline_rl.algorithms.task import Task
 from offline_rl.core.batch import Batch
@@ -28,7 +28,7 @@ from offline_rl.models.model import Model
 log = logging.getLogger(__name__)
 
 
-class CloningConfig(LogsConfig):
+class OneRateConfig(AlgorithmConfig):
     defaults: ClassVar[dict[str, Any]] = {"model.fcnet_hiddens": [128, 128], "model.fcnet_activation": "relu"}
 
     lr: PositiveFloat = 1e-3
@@ -39,7 +39,18 @@ class CloningConfig(LogsConfig):
     """Greatest gradient norm, per optimizer; 0 turns clipping off."""
 
 
-class BCConfig(CloningConfig):
+class OneRate(Algorithm):
+    """A model whose parameters all learn at the rate `lr`: the base of BC, MARWIL and DQN."""
+
+    def parameter_groups(self) -> dict[str, ParameterGroup]:
+        return {"policy": ParameterGroup(list(self.model.parameters()), self.config.grad_clip)}
+
+    def learning_rates(self, steps: int, total_steps: int) -> dict[str, float]:
+        rate = decayed(self.config.lr, self.config.final_lr_fraction, steps, total_steps)
+        return {"policy": rate, "value": rate}
+
+
+class BCConfig(OneRateConfig, LogsConfig):
     defaults: ClassVar[dict[str, Any]] = {"model.vf_share_layers": True}
 
     validation_fraction: float = Field(default=0.1, ge=0, lt=1)
@@ -55,14 +66,12 @@ class BCConfig(CloningConfig):
 
     def idle_options(self, task: Task) -> dict[str, str]:
         idle = super().idle_options(task) | self.model.idle_without_value()
-        if not has_vectors(task.observation_space):
-            idle["observation_noise"] = "the observations hold no vector"
-        if not self.model.has_gaussian(task.action_space):
-            idle["fixed_spread"] = "the policy has no Gaussian"
-        return idle
+        idle |= idle_if(not has_vectors(task.observation_space), "the observations hold no vector", "observation_noise")
+        gaussian = self.model.has_gaussian(task.action_space)
+        return idle | idle_if(not gaussian, "the policy has no Gaussian", "fixed_spread")
 
 
-class BC(Algorithm):
+class BC(OneRate):
     Config = BCConfig
     config: BCConfig
     columns = ("obs", "actions", "step_weights")
@@ -85,13 +94,6 @@ class BC(Algorithm):
             kept, held_out = demos.select(~chosen), demos.select(chosen)
         log.info("Training on %d episodes, and validating on %d others.", kept.episodes, held_out.episodes)
         return kept, held_out
-
-    def parameter_groups(self) -> dict[str, ParameterGroup]:
-        return {"policy": ParameterGroup(list(self.model.parameters()), self.config.grad_clip)}
-
-    def learning_rates(self, steps: int, total_steps: int) -> dict[str, float]:
-        rate = decayed(self.config.lr, self.config.final_lr_fraction, steps, total_steps)
-        return {"policy": rate, "value": rate}
 
     @property
     def prepares(self) -> bool:

@@ -12,6 +12,11 @@ from offline_rl.models.config import ModelConfig, has_vectors
 from offline_rl.models.imitation import ImitationTerm
 
 
+def idle_if(condition: object, reason: str, *keys: str) -> dict[str, str]:
+    """For `idle_options`: these keys with the reason, if the condition holds."""
+    return dict.fromkeys(keys, reason) if condition else {}
+
+
 class RunConfig(Options):
     fitted: ClassVar[Parts] = ()
     """The options that follow the spaces and units of a task, whatever the recipe."""
@@ -49,12 +54,9 @@ class RunConfig(Options):
 
     def idle_options(self, task: Task) -> dict[str, str]:
         """Keys, or beginnings of keys, that have no effect here, each with the reason."""
-        idle = (
-            {}
-            if self.evaluation_interval
-            else dict.fromkeys(("evaluation_duration", "evaluation_envs", "evaluation_share"), "evaluation is off")
-        )
-        return idle if self.select_by == "fqe" else idle | {"fqe_updates": "select_by is not fqe"}
+        of_evaluating = ("evaluation_duration", "evaluation_envs", "evaluation_share")
+        idle = idle_if(not self.evaluation_interval, "evaluation is off", *of_evaluating)
+        return idle | idle_if(self.select_by != "fqe", "select_by is not fqe", "fqe_updates")
 
 
 class AlgorithmConfig(RunConfig):
@@ -77,9 +79,8 @@ class AlgorithmConfig(RunConfig):
 
     def idle_options(self, task: Task) -> dict[str, str]:
         idle = super().idle_options(task) | self.model.idle_options(task.observation_space, task.action_space)
-        if task.initialized:
-            idle["model.normalize_observations"] = "the statistics come from --init"
-            idle["model.wrap_angles"] = "the angles come from --init"
+        idle |= idle_if(task.initialized, "the statistics come from --init", "model.normalize_observations")
+        idle |= idle_if(task.initialized, "the angles come from --init", "model.wrap_angles")
         if self.model.action_distribution == "beta" and not (self.model.lstm_use_prev_action or self.critic_widths):
             idle["model.normalize_actions"] = "a Beta distribution is stretched over the bounds"
         return idle
@@ -93,10 +94,6 @@ class AlgorithmConfig(RunConfig):
     def critic_widths(self) -> list[int]:
         return getattr(self, "critic_hiddens", [])
 
-    @property
-    def widest_layer(self) -> int:
-        return max([*self.model.fcnet_hiddens, *self.model.post_fcnet_hiddens, *self.critic_widths], default=0)
-
 
 class RewardConfig(Options):
     reward: Literal["environment", "nearest"] = "environment"
@@ -105,8 +102,8 @@ class RewardConfig(Options):
     """Whether that reward hastens termination, puts it off, or hastens only the demonstrated kind. The run judges."""
 
     def idle_for_reward(self) -> dict[str, str]:
-        keys = ("imitation.ending", "imitation.examples") if self.reward == "environment" else ()
-        return dict.fromkeys(keys, "imitation.reward is not nearest")
+        keys = ("imitation.ending", "imitation.examples")
+        return idle_if(self.reward == "environment", "imitation.reward is not nearest", *keys)
 
 
 class ImitationConfig(RewardConfig):
@@ -135,16 +132,12 @@ class ImitationConfig(RewardConfig):
             of_cloning = (f"imitation.{key}" for key in self.dotted_keys() if key not in kept)
             reason = "there are no demonstrations with actions" if self.use_teacher else "imitation.use_teacher is off"
             return dict.fromkeys(of_cloning, reason) | self.idle_for_reward()
-        idle = {}
         weights = [value for _, value in self.weight] if isinstance(self.weight, list) else [self.weight]
-        if not any(weights) and not self.clone_updates:
-            idle["batch_size"] = "imitation.weight and imitation.clone_updates are 0"
-        if not has_vectors(task.observation_space):
-            idle["observation_noise"] = "the observations hold no vector"
-        if not self.clone_updates:
-            idle |= dict.fromkeys(("clone_lr", "observation_noise"), "imitation.clone_updates is 0")
-        if not model.has_gaussian(task.action_space):
-            idle["exploration_std"] = "the policy has no Gaussian"
+        imitates = any(weights) or self.clone_updates
+        idle = idle_if(not imitates, "imitation.weight and imitation.clone_updates are 0", "batch_size")
+        idle |= idle_if(not has_vectors(task.observation_space), "the observations hold no vector", "observation_noise")
+        idle |= idle_if(not self.clone_updates, "imitation.clone_updates is 0", "clone_lr", "observation_noise")
+        idle |= idle_if(not model.has_gaussian(task.action_space), "the policy has no Gaussian", "exploration_std")
         return {f"imitation.{key}": reason for key, reason in idle.items()} | self.idle_for_reward()
 
 

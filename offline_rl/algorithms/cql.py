@@ -17,6 +17,7 @@ from torch import Tensor
 
 from offline_rl.algorithms import recipes
 from offline_rl.algorithms.base import Objective
+from offline_rl.algorithms.config import idle_if
 from offline_rl.algorithms.losses import soft_maximum
 from offline_rl.algorithms.off_policy import OfflineCriticConfig, OffPolicy, successors
 from offline_rl.algorithms.sources import Source
@@ -47,11 +48,9 @@ class CQLConfig(OfflineCriticConfig):
 
     def idle_options(self, task: Task) -> dict[str, str]:
         idle = super().idle_options(task) | self.model.idle_without_value()
-        if not self.min_q_weight:
-            idle |= dict.fromkeys(("temperature", "num_actions"), "min_q_weight is 0")
-        if isinstance(task.action_space, Discrete):
-            idle |= dict.fromkeys(("num_actions", "entropy_coeff"), "the actions are Discrete")
-        return idle
+        idle |= idle_if(not self.min_q_weight, "min_q_weight is 0", "temperature", "num_actions")
+        is_discrete = isinstance(task.action_space, Discrete)
+        return idle | idle_if(is_discrete, "the actions are Discrete", "num_actions", "entropy_coeff")
 
 
 class CQL(OffPolicy):
@@ -69,11 +68,8 @@ class CQL(OffPolicy):
 
     @classmethod
     def supports(cls, action_space: Space) -> bool:
-        if isinstance(action_space, Box):
-            return (
-                super().supports(action_space) and action_space.is_bounded() and not isinstance(action_space, Simplex)
-            )
-        return isinstance(action_space, Discrete)
+        bounded = isinstance(action_space, Box) and not isinstance(action_space, Simplex) and action_space.is_bounded()
+        return isinstance(action_space, Discrete) or (bounded and super().supports(action_space))
 
     def advance(self, steps: int) -> dict[str, float]:
         self.cloning.fill_(steps < self.config.bc_iters)

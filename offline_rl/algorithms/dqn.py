@@ -13,14 +13,14 @@ from typing import Any, ClassVar
 
 import torch
 from gymnasium.spaces import Discrete, Space
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from offline_rl.acting.exploration import EpsilonConfig, EpsilonGreedy
 from offline_rl.acting.model_policy import ModelPolicy
 from offline_rl.algorithms import recipes
-from offline_rl.algorithms.base import Algorithm, Objective, ParameterGroup, Weights, same_shapes
-from offline_rl.algorithms.bc import cloning
+from offline_rl.algorithms.base import Algorithm, Objective, Weights, same_shapes
+from offline_rl.algorithms.bc import OneRate, OneRateConfig, cloning
 from offline_rl.algorithms.losses import dueling_values, td_loss, td_target
 from offline_rl.algorithms.off_policy import at_successors, successors, value_metrics
 from offline_rl.algorithms.reward_scale import RewardNormalizer
@@ -28,8 +28,6 @@ from offline_rl.algorithms.sources import ReplayConfig, Source
 from offline_rl.algorithms.task import Task
 from offline_rl.core.batch import Batch
 from offline_rl.core.options import Fraction
-from offline_rl.core.schedules import decayed
-from offline_rl.data.demos.gathering import Demos
 from offline_rl.models.distributions import Categorical
 from offline_rl.models.heads import ILLEGAL
 from offline_rl.models.model import Model
@@ -38,24 +36,17 @@ from offline_rl.models.targets import Targets
 _OF_VALUES = ("dueling", "temperature", "reward_scale")  # what has to agree for weights to mean the same values
 
 
-class DQNConfig(ReplayConfig):
+class DQNConfig(OneRateConfig, ReplayConfig):
     defaults: ClassVar[dict[str, Any]] = {
-        "model.fcnet_hiddens": [128, 128],
-        "model.fcnet_activation": "relu",
         "model.layer_norm": True,
         "model.vf_share_layers": True,
+        "final_lr_fraction": 0.05,
         "train_batch_size": 128,
         "updates_per_step": 0.5,
     }
     fitted = recipes.DQN_FITTED
     recipes = recipes.DQN
 
-    lr: PositiveFloat = 1e-3
-    """Learning rate."""
-    final_lr_fraction: Fraction = 0.05
-    """The rate falls linearly to this fraction of itself."""
-    grad_clip: NonNegativeFloat = 0.0
-    """Greatest gradient norm, per optimizer; 0 turns clipping off."""
     n_step: PositiveInt = 3
     """Rewards summed before bootstrapping."""
     tau: Fraction = 0.01
@@ -84,7 +75,7 @@ class DQNConfig(ReplayConfig):
         return idle | {"critic_warmup_steps": "the policy is the critic"}
 
 
-class DQN(Algorithm):
+class DQN(OneRate):
     Config = DQNConfig
     config: DQNConfig
     source = Source.REPLAY
@@ -111,16 +102,6 @@ class DQN(Algorithm):
         assert isinstance(model.action_space, Discrete)
         mask_key = config.model.action_mask_key
         return EpsilonGreedy(ModelPolicy(model), model.action_space, mask_key, config.exploration_config, seed)
-
-    def fit(self, demos: Demos) -> None:
-        if self.reward_normalizer and self.config.demo_fraction:
-            self.reward_normalizer.start_from(demos)
-
-    def parameter_groups(self) -> dict[str, ParameterGroup]:
-        return {"policy": ParameterGroup(list(self.model.parameters()), self.config.grad_clip)}
-
-    def learning_rates(self, steps: int, total_steps: int) -> dict[str, float]:
-        return {"policy": decayed(self.config.lr, self.config.final_lr_fraction, steps, total_steps)}
 
     def losses(self, batch: Batch, wanted: Collection[str] = ()) -> Objective:
         q = self._critic(batch)
@@ -163,8 +144,6 @@ class DQN(Algorithm):
     def take_critic(self, weights: Weights, earlier: Mapping[str, Any]) -> bool:
         alike = all(earlier.get(key) == getattr(self.config, key) for key in _OF_VALUES)
         fits = alike and same_shapes(weights["model"], self.model.state_dict())
-        if fits and self.reward_normalizer:
-            self.reward_normalizer.take_over(weights)
         if fits:
             self.model.load_state_dict(weights["model"])
             self.targets.follow(1.0)

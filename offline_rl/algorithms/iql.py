@@ -9,24 +9,28 @@ Unlike the paper's, r is lowered at the edge of the logged states: good actions 
 """
 
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
+import numpy as np
 import torch
-from gymnasium.spaces import Discrete, Space
+from gymnasium.spaces import Box, Discrete, Space
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from offline_rl.algorithms import recipes
 from offline_rl.algorithms.base import Objective
-from offline_rl.algorithms.edges import Edges
 from offline_rl.algorithms.losses import advantage_weights, expectile_loss
 from offline_rl.algorithms.off_policy import OfflineCriticConfig, OffPolicy, successors
 from offline_rl.algorithms.sources import Source
 from offline_rl.algorithms.task import Task
-from offline_rl.core.batch import Batch
+from offline_rl.core import spaces
+from offline_rl.core.batch import Batch, Tree, leaves
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.demos.gathering import Demos
 from offline_rl.models.model import Model
 from offline_rl.readers.demonstrations import sample
+
+_TAIL = 0.05
 
 
 class IQLConfig(OfflineCriticConfig):
@@ -61,7 +65,7 @@ class IQL(OffPolicy):
     Config = IQLConfig
     source = Source.LOGS
     config: IQLConfig
-    edges: Edges | None = None
+    edges: "Edges | None" = None
 
     def __init__(self, config: IQLConfig, model: Model) -> None:
         super().__init__(config, model)
@@ -103,3 +107,38 @@ class IQL(OffPolicy):
 
         metrics = {"actor_loss": actor_loss, "critic_loss": critic_loss, "vf_loss": vf_loss, "mean_q": batch.mean(q[0])}
         return Objective({"policy": actor_loss, "value": critic_loss + vf_loss}, metrics)
+
+
+@dataclass(frozen=True)
+class Edges:
+    """Keeps a learner inside its logs where they pay best at their edge, and so do not show where that ends."""
+
+    space: Space
+    starts: np.ndarray
+    """Where the tail starts, for each entry of the observation and then for its negative."""
+    slopes: np.ndarray
+    """By how much the tail's rewards exceed the mean, per standard deviation of the entry. 0 where they do not."""
+
+    @classmethod
+    def of(cls, logs: Dataset) -> Self:
+        space, rewards = logs.observation_space, logs["rewards"].astype(np.float64)
+        values = _both_ways(space, leaves(logs["new_obs"]))
+        starts, outer, outermost, most = np.quantile(values, [1 - _TAIL, 0.98, 0.99, 1], axis=0)
+        in_tail = values > starts
+        gains = (rewards - rewards.mean()) @ in_tail / in_tail.sum(0).clip(min=1)
+        # Nothing lies beyond a bound, or beyond a value at which the logs pile up, as a cosine does at 1.
+        bounds = _both_ways(space, [np.stack(spaces.bounds(leaf)) for leaf in spaces.leaf_spaces(space)]).max(0)
+        deviations = values.std(0).clip(min=1e-30)
+        is_open = (most - outermost > (outermost - outer) / 2) & (bounds - most > 0.01 * deviations)
+        return cls(space, starts, is_open * gains.clip(min=0) / deviations)
+
+    def cost(self, obs: Tree) -> np.ndarray:
+        """In the rewards' units. It is 0 outside the tails, and grows with the way into them."""
+        return ((_both_ways(self.space, leaves(obs)) - self.starts) * self.slopes).max(1, initial=0)
+
+
+def _both_ways(space: Space, columns: list[np.ndarray]) -> np.ndarray:
+    parts = zip(spaces.leaf_spaces(space), columns)
+    vectors = [x.reshape(len(x), -1) for leaf, x in parts if isinstance(leaf, Box) and not spaces.is_picture(leaf)]
+    joined = np.hstack([np.zeros((len(columns[0]), 0)), *vectors])
+    return np.hstack([joined, -joined])

@@ -15,8 +15,9 @@ import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
-from offline_rl.algorithms.base import Algorithm, Objective, ParameterGroup, excluding
-from offline_rl.algorithms.bc import CloningConfig
+from offline_rl.algorithms.base import Objective, ParameterGroup, excluding
+from offline_rl.algorithms.bc import OneRate, OneRateConfig
+from offline_rl.algorithms.config import idle_if
 from offline_rl.algorithms.losses import advantage_weights
 from offline_rl.algorithms.on_policy import explained_variance
 from offline_rl.algorithms.sources import RewardedLogsConfig
@@ -24,14 +25,13 @@ from offline_rl.algorithms.task import Task
 from offline_rl.core.batch import Batch, take
 from offline_rl.core.options import Fraction
 from offline_rl.core.returns import discounted_sums
-from offline_rl.core.schedules import decayed
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.demos.gathering import Demos, unbroken
 from offline_rl.models.model import Model
 from offline_rl.readers.demonstrations import sample
 
 
-class MARWILConfig(CloningConfig, RewardedLogsConfig):
+class MARWILConfig(OneRateConfig, RewardedLogsConfig):
     defaults: ClassVar[dict[str, Any]] = {"final_lr_fraction": 0.1}
 
     gamma: Fraction = 0.99
@@ -51,12 +51,10 @@ class MARWILConfig(CloningConfig, RewardedLogsConfig):
             idle["vf_coeff"] = "Adam cancels the scale of a separate critic's loss"
         if not (self.model.fcnet_hiddens or self.model.post_fcnet_hiddens or self.model.use_lstm):
             idle["model.vf_share_layers"] = "there are no layers to share"
-        if not self.beta:
-            idle |= dict.fromkeys(("max_weight", "moving_average_sqd_adv_norm_update_rate"), "beta is 0")
-        return idle
+        return idle | idle_if(not self.beta, "beta is 0", "max_weight", "moving_average_sqd_adv_norm_update_rate")
 
 
-class MARWIL(Algorithm):
+class MARWIL(OneRate):
     Config = MARWILConfig
     config: MARWILConfig
     columns = ("obs", "actions", "rewards", "returns", "final_obs", "final_discounts")
@@ -73,10 +71,6 @@ class MARWIL(Algorithm):
         value = self.model.value_parameters() if self.model.has_separate_value else []
         groups = {"policy": excluding(self.model.parameters(), value), "value": value}
         return {name: ParameterGroup(group, self.config.grad_clip) for name, group in groups.items() if group}
-
-    def learning_rates(self, steps: int, total_steps: int) -> dict[str, float]:
-        rate = decayed(self.config.lr, self.config.final_lr_fraction, steps, total_steps)
-        return {"policy": rate, "value": rate}
 
     def fit(self, demos: Demos) -> None:
         """V is learned in units of a typical return, as a network starts near 1."""

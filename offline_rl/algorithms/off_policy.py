@@ -11,7 +11,7 @@ from torch import Tensor
 from offline_rl.algorithms import recipes
 from offline_rl.algorithms.base import Algorithm, ParameterGroup, Weights, excluding, same_shapes
 from offline_rl.algorithms.bc import cloning
-from offline_rl.algorithms.config import AlgorithmConfig
+from offline_rl.algorithms.config import AlgorithmConfig, idle_if
 from offline_rl.algorithms.losses import action_distance, td_target
 from offline_rl.algorithms.reward_scale import RewardNormalizer
 from offline_rl.algorithms.sources import ReplayConfig, RewardedLogsConfig, Source
@@ -22,7 +22,6 @@ from offline_rl.core.batch import Batch, tree_map
 from offline_rl.core.errors import OfflineRLError
 from offline_rl.core.options import Fraction, Points
 from offline_rl.core.schedules import decayed, value_at
-from offline_rl.data.demos.gathering import Demos
 from offline_rl.models.config import Activation
 from offline_rl.models.critics import QFunction
 from offline_rl.models.model import Model
@@ -76,8 +75,8 @@ class CriticConfig(AlgorithmConfig):
         return super().inherited(earlier) | critic
 
     def idle_options(self, task: Task) -> dict[str, str]:
-        of_layers = dict.fromkeys(("critic_hidden_activation", "critic_layer_norm"), "critic_hiddens is empty")
-        return super().idle_options(task) | ({} if self.critic_hiddens else of_layers)
+        of_layers = ("critic_hidden_activation", "critic_layer_norm")
+        return super().idle_options(task) | idle_if(not self.critic_hiddens, "critic_hiddens is empty", *of_layers)
 
 
 class OfflineCriticConfig(CriticConfig, RewardedLogsConfig):
@@ -98,7 +97,7 @@ class OffPolicyConfig(ReplayConfig, CriticConfig):
 
     def idle_options(self, task: Task) -> dict[str, str]:
         idle = super().idle_options(task) | self.model.idle_without_value()
-        return idle | ({} if self.twin_q else {"average_critics": "twin_q is off"})
+        return idle | idle_if(not self.twin_q, "twin_q is off", "average_critics")
 
 
 class OffPolicy(Algorithm):
@@ -134,10 +133,6 @@ class OffPolicy(Algorithm):
     @classmethod
     def pretraining(cls, config: Any, model: Model) -> tuple[Algorithm, int] | None:
         return cloning(config, model)
-
-    def fit(self, demos: Demos) -> None:
-        if self.reward_normalizer and self.config.demo_fraction:
-            self.reward_normalizer.start_from(demos)
 
     @property
     def target_model(self) -> Model:
@@ -183,8 +178,6 @@ class OffPolicy(Algorithm):
         """Load the critic of a run with the options `earlier`, if it is of this kind and size."""
         alike = all(earlier.get(key) == getattr(self.config, key) for key in _OF_CRITICS)
         fits = alike and "critic" in weights and same_shapes(weights["critic"], self.critic.state_dict())
-        if fits and self.reward_normalizer:
-            self.reward_normalizer.take_over(weights)
         if fits:
             self.critic.load_state_dict(weights["critic"])
             self.update_target(1.0)

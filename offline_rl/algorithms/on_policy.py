@@ -11,7 +11,7 @@ from torch import Tensor
 from offline_rl.acting.collector import fragment_ends
 from offline_rl.algorithms.base import Algorithm, ParameterGroup, Weights, excluding, same_shapes
 from offline_rl.algorithms.bc import cloning
-from offline_rl.algorithms.config import OnlineConfig
+from offline_rl.algorithms.config import OnlineConfig, idle_if
 from offline_rl.algorithms.sources import Source
 from offline_rl.algorithms.task import Task
 from offline_rl.core.batch import Batch
@@ -63,20 +63,15 @@ class OnPolicyConfig(OnlineConfig):
 
     def idle_options(self, task: Task) -> dict[str, str]:
         idle = super().idle_options(task) | {"imitation.use_rewards": "values are learned from rollouts alone"}
-        if self.lr_schedule:
-            idle["lr"] = "lr_schedule is set"
-        if self.entropy_coeff_schedule:
-            idle["entropy_coeff"] = "entropy_coeff_schedule is set"
-        if not self.use_gae:
-            idle["lambda"] = "use_gae is off"
-        if self.lambda_ == 1 and self.use_critic:
-            idle["use_gae"] = "lambda is 1"
+        idle |= idle_if(self.lr_schedule, "lr_schedule is set", "lr")
+        idle |= idle_if(self.entropy_coeff_schedule, "entropy_coeff_schedule is set", "entropy_coeff")
+        idle |= idle_if(not self.use_gae, "use_gae is off", "lambda")
+        idle |= idle_if(self.lambda_ == 1 and self.use_critic, "lambda is 1", "use_gae")
         if self.model.chunks.steered:
             idle["model.vf_share_layers"] = "a steered policy's critic has its own layers"
         if self.model.vf_share_layers or not self.use_critic or overrides_forward(self.model):
             idle |= dict.fromkeys(("vf_lr", "critic_warmup_steps"), "no critic has a network of its own")
-            if self.lr_schedule:
-                idle["final_lr_fraction"] = "lr_schedule is set"
+            idle |= idle_if(self.lr_schedule, "lr_schedule is set", "final_lr_fraction")
         elif self.vf_loss_coeff and self.model.replaced_part != "model":
             idle["vf_loss_coeff"] = "Adam cancels the scale of a separate critic's loss. Set vf_lr instead"
         if not self.use_critic:
@@ -181,25 +176,16 @@ class OnPolicy(Algorithm):
         values = to_numpy(value) if config.use_critic else np.zeros(batch.count, np.float32)
         cuts, next_values = fragment_ends(batch), np.roll(values, -1)
         if config.use_critic:
-            last = gather(
-                (steps.select("new_obs", "new_past_obs", "actions", "rewards"), state), np.flatnonzero(cuts), device
-            )
-            following = Batch(obs=last[0]["new_obs"], prev_actions=last[0]["actions"], prev_rewards=last[0]["rewards"])
-            following.update({"past_obs": last[0]["new_past_obs"]} if "new_past_obs" in steps else {})
-            next_values[cuts] = to_numpy(self.model(following, last[1]).value)
+            names = {"new_obs": "obs", "new_past_obs": "past_obs", "actions": "prev_actions", "rewards": "prev_rewards"}
+            following = Batch({new: steps[old] for old, new in names.items() if old in steps})
+            next_values[cuts] = to_numpy(self.model(*gather((following, state), np.flatnonzero(cuts), device)).value)
         rewards = batch["rewards"]
         if config.normalize_rewards:
             deviation = float(self.return_moments.variance.sqrt()) if self.return_moments.count else abs(rewards).max()
             rewards = np.clip(rewards / (deviation + 1e-8), -CLIP, CLIP)
-        advantages, targets = advantages_and_targets(
-            rewards,
-            values,
-            next_values,
-            batch["terminateds"],
-            cuts,
-            config.gamma ** (config.model.chunks.executed or 1),
-            config.lambda_ if config.use_gae else 1.0,
-        )
+        gamma, decay = config.gamma ** (config.model.chunks.executed or 1), config.lambda_ if config.use_gae else 1.0
+        ends = batch["terminateds"]
+        advantages, targets = advantages_and_targets(rewards, values, next_values, ends, cuts, gamma, decay)
         if config.standardize_advantages:
             advantages = (advantages - advantages.mean()) / max(advantages.std(), 1e-4)
         return Batch(

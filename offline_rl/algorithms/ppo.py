@@ -8,18 +8,20 @@ value loss = vf_loss_coeff * mean((V - target)^2)
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
+import numpy as np
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, model_validator
 from torch import Tensor
 
+from offline_rl.acting.collector import fragment_ends
 from offline_rl.algorithms import recipes
 from offline_rl.algorithms.base import Objective
+from offline_rl.algorithms.config import idle_if
 from offline_rl.algorithms.losses import clipped_surrogate, sampled_kl
 from offline_rl.algorithms.on_policy import OnPolicy, OnPolicyConfig, explained_variance
 from offline_rl.algorithms.sources import RolloutsConfig
-from offline_rl.algorithms.steering import decisions
 from offline_rl.algorithms.task import Task
-from offline_rl.core.batch import Batch
+from offline_rl.core.batch import Batch, take, tree_map
 from offline_rl.models.model import Model
 
 
@@ -55,14 +57,10 @@ class PPOConfig(RolloutsConfig, OnPolicyConfig):
         return options | steered if "model.chunks.length" in options else options
 
     def idle_options(self, task: Task) -> dict[str, str]:
-        idle = super().idle_options(task)
-        if not self.kl_coeff:
-            idle["kl_target"] = "kl_coeff is 0"
-        if not (self.use_critic and self.vf_loss_coeff):
-            idle["vf_clip_param"] = "there is no value loss"
-        if self.num_sgd_iter == 1 and self.sgd_minibatch_size >= self.train_batch_size:
-            idle |= dict.fromkeys(("clip_param", "kl_stop"), "each batch makes only one update")
-        return idle
+        idle = super().idle_options(task) | idle_if(not self.kl_coeff, "kl_coeff is 0", "kl_target")
+        idle |= idle_if(not (self.use_critic and self.vf_loss_coeff), "there is no value loss", "vf_clip_param")
+        is_one_update = self.num_sgd_iter == 1 and self.sgd_minibatch_size >= self.train_batch_size
+        return idle | idle_if(is_one_update, "each batch makes only one update", "clip_param", "kl_stop")
 
 
 class PPO(OnPolicy):
@@ -119,3 +117,17 @@ class PPO(OnPolicy):
             elif kl < 0.5 * self.config.kl_target:
                 self.kl_coeff *= 0.5
         return {"cur_kl_coeff": float(self.kl_coeff)}
+
+
+def decisions(steps: Batch) -> Batch:
+    """One row for each plan that began in these steps: its starting noise as the action, its rewards and outcome."""
+    firsts = np.flatnonzero(steps["begins_plan"] | np.roll(fragment_ends(steps), 1))
+    lasts, rewards = np.append(firsts[1:], steps.count) - 1, np.add.reduceat(steps["rewards"], firsts)
+    is_whole = steps["begins_plan"][firsts]  # the others began before these steps
+    start, end = steps.without("state_in").rows(firsts[is_whole]), steps.rows(lasts[is_whole])
+    outcome = end.select("new_obs", "terminateds", "truncateds")
+    decided = Batch(start, **outcome, actions=start["noise"], rewards=rewards[is_whole])
+    if "past_obs" in steps:
+        newest, older = take(end["obs"], (slice(None), None)), take(end["past_obs"], (slice(None), slice(-1)))
+        decided["new_past_obs"] = tree_map(lambda *parts: np.concatenate(parts, 1), newest, older)
+    return decided

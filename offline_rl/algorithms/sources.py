@@ -7,9 +7,9 @@ from typing import Any
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from offline_rl.algorithms import recipes
-from offline_rl.algorithms.config import AlgorithmConfig, OnlineConfig, RewardConfig, RunConfig
+from offline_rl.algorithms.config import AlgorithmConfig, OnlineConfig, RewardConfig, RunConfig, idle_if
 from offline_rl.algorithms.task import Task
-from offline_rl.core.options import Fraction, Options
+from offline_rl.core.options import Fraction, Options, dotted
 
 
 class Source(enum.Enum):
@@ -37,11 +37,6 @@ class Source(enum.Enum):
     @property
     def usual_workers(self) -> int:
         return 2 if self is Source.FRAGMENTS else 0
-
-    @property
-    def supports_replicas(self) -> bool:
-        """Whether several learners can share each update."""
-        return self not in (Source.FRAGMENTS, Source.OWN_POLICY)
 
 
 class LogsConfig(AlgorithmConfig):
@@ -83,7 +78,7 @@ class FragmentsConfig(OnlineConfig):
     """Apply whichever worker's gradient is ready first, not each in turn. The run then depends on timing."""
 
     def idle_options(self, task: Task) -> dict[str, str]:
-        return super().idle_options(task) | ({} if task.workers > 1 else {"apply_on_arrival": "it needs two workers"})
+        return super().idle_options(task) | idle_if(task.workers < 2, "it needs two workers", "apply_on_arrival")
 
 
 class BufferConfig(Options):
@@ -124,10 +119,22 @@ class ReplayConfig(OnlineConfig):
         return super().inherited(earlier) | ({"normalize_rewards": True} if follows_rewards else {})
 
     def idle_options(self, task: Task) -> dict[str, str]:
-        idle = super().idle_options(task)
-        if task.demos is None or "rewards" not in task.demos:
-            idle["demo_fraction"] = "there are no demonstrations with rewards"
+        lacks_rewards = task.demos is None or "rewards" not in task.demos
+        idle = idle_if(lacks_rewards, "there are no demonstrations with rewards", "demo_fraction")
         if not self.replay_buffer_config.prioritized_replay_alpha:
             for key in ("prioritized_replay_beta", "prioritized_replay_eps", "worker_side_prioritization"):
                 idle[f"replay_buffer_config.{key}"] = "prioritized_replay_alpha is 0"
-        return idle
+        return super().idle_options(task) | idle
+
+
+class OwnPolicyConfig(RunConfig):
+    train_batch_size: PositiveInt = 2048
+    """Steps collected for each call of `learn_on_batch`."""
+    num_envs: PositiveInt = 1
+    """Environments per process."""
+    policy_config: dict[str, Any] = Field(default={})
+    """Keyword arguments for the policy's class."""
+
+    @classmethod
+    def inherited(cls, earlier: Mapping[str, Any]) -> dict[str, Any]:
+        return dotted({"policy_config": earlier["policy_config"]})

@@ -19,6 +19,7 @@ from offline_rl.acting.exploration import ExplorationConfig, NoisyPolicy
 from offline_rl.acting.model_policy import ModelPolicy
 from offline_rl.algorithms import recipes
 from offline_rl.algorithms.base import Objective, excluding
+from offline_rl.algorithms.config import idle_if
 from offline_rl.algorithms.losses import l2_penalty, smoothing_noise, td_loss
 from offline_rl.algorithms.off_policy import CriticConfig, OffPolicy, OffPolicyConfig, successors, value_metrics
 from offline_rl.algorithms.task import Task
@@ -74,13 +75,10 @@ class TD3Config(OffPolicyConfig, SmoothingConfig):
     def idle_options(self, task: Task) -> dict[str, str]:
         idle = super().idle_options(task) | self.exploration_config.idle_options(task.action_space)
         idle["imitation.exploration_std"] = "exploration_config sets the noise here"
-        if self.trust_radius:
-            idle["normalize_q"] = "the trust region sets the scale of the policy loss"
-        if not self.use_huber:
-            idle["huber_threshold"] = "use_huber is off"
-        if not (self.model.fcnet_hiddens or self.model.use_lstm or self.model.custom_model):
-            idle["use_state_preprocessor"] = "the encoder has no layers"
-        return idle
+        idle |= idle_if(self.trust_radius, "the trust region sets the scale of the policy loss", "normalize_q")
+        idle |= idle_if(not self.use_huber, "use_huber is off", "huber_threshold")
+        has_layers = self.model.fcnet_hiddens or self.model.use_lstm or self.model.custom_model
+        return idle | idle_if(not has_layers, "the encoder has no layers", "use_state_preprocessor")
 
 
 class TD3(OffPolicy):
@@ -96,9 +94,8 @@ class TD3(OffPolicy):
     @classmethod
     def explorer(cls, config: TD3Config, model: Model, seed: int) -> NoisyPolicy:
         assert isinstance(model.action_space, Box)
-        return NoisyPolicy(
-            ModelPolicy(model), model.action_space, config.exploration_config, seed, config.action_spread
-        )
+        policy = ModelPolicy(model)
+        return NoisyPolicy(policy, model.action_space, config.exploration_config, seed, config.action_spread)
 
     def losses(self, batch: Batch, wanted: Collection[str] = ("policy", "value")) -> Objective:
         config = self.config

@@ -61,8 +61,7 @@ class TD3BC(OffPolicy):
         if "policy" in wanted:
             actions = self.model.distribution(batch).mode()
             cloning_error = batch.mean(action_distance(actions, nearest(batch["actions"], actions), scale.half_range))
-            losses["policy"] = (
-                config.alpha * greedy_loss(self, batch, features, actions, normalize=True) + cloning_error
-            )
+            improving = greedy_loss(self, batch, features, actions, normalize=True)
+            losses["policy"] = config.alpha * improving + cloning_error
             metrics |= {"actor_loss": losses["policy"], "imitation_loss": cloning_error}
         return Objective(losses, metrics)

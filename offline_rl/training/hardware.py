@@ -17,16 +17,13 @@ def is_heavy(config: RunConfig, task: Task) -> bool:
     """Whether arithmetic, rather than the cost of each call, sets the pace of an update."""
     if not isinstance(config, AlgorithmConfig):
         return False
-    return config.widest_layer >= 512 or spaces.has_pictures(task.observation_space)
+    widths = [*config.model.fcnet_hiddens, *config.model.post_fcnet_hiddens, *config.critic_widths]
+    return max(widths, default=0) >= 512 or spaces.has_pictures(task.observation_space)
 
 
 def exists(name: str) -> bool:
     """Whether this machine has the device `cpu`, `cuda` or `cuda:N`."""
     return name == "cpu" or (torch.cuda.is_available() and int(name.partition(":")[2] or 0) < torch.cuda.device_count())
-
-
-def may_use_gpu(name: str) -> bool:
-    return name != "cpu" and torch.cuda.is_available()
 
 
 def choose_device(name: str, config: RunConfig, task: Task, replicas: Replicas = ALONE) -> torch.device:

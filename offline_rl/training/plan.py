@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from gymnasium.spaces import Dict, Space
@@ -32,7 +32,7 @@ from offline_rl.runs.run import Run
 from offline_rl.training import hardware, rewards, teacher
 from offline_rl.training.request import Request
 from offline_rl.training.transfer import inherited_options
-from offline_rl.workers.pool import worker_count
+from offline_rl.workers.pool import WorkerPool, worker_count
 
 _OF_SEEING = ("obs_keys", "action_mask_key", "remove_spikes")
 Explained = dict[str, tuple[Any, str]]
@@ -80,20 +80,17 @@ class Plan:
         """Likewise. A process has begun at most two episodes for each step that it made."""
         return (self.replicas.rank << 54) + (worker << 38) + 2 * (self.resumed_at or 0)
 
-    def for_workers(self, with_demos: bool) -> "Plan":
-        """Without what would be costly to send, or would not be found there."""
+    def pool(self, worker: type, *arguments: Any, with_demos: bool = False) -> WorkerPool:
+        """Of `worker(plan, *arguments, number)`. Their plan lacks what is costly to send, or is not found there."""
         task = self.task if with_demos else dataclasses.replace(self.task, demos=None)
-        return dataclasses.replace(self, init=None, demos=None, task=task)
+        factory = functools.partial(worker, dataclasses.replace(self, init=None, demos=None, task=task), *arguments)
+        model = self.config.model if isinstance(self.config, AlgorithmConfig) else ModelConfig()
+        python_names = [self.algorithm, str(self.env), model.custom_model, model.pretrained_encoder]
+        return WorkerPool(factory, self.task.workers, python_names, self.ray)
 
     @property
     def spaces(self) -> tuple[Space, Space]:
         return self.task.observation_space, self.task.action_space
-
-    @property
-    def python_names(self) -> list[str]:
-        """What a worker has to find by `module:name`."""
-        model = self.config.model if isinstance(self.config, AlgorithmConfig) else ModelConfig()
-        return [self.algorithm, str(self.env), model.custom_model, model.pretrained_encoder]
 
 
 def make_plan(request: Request, replicas: Replicas = ALONE) -> Plan:
@@ -104,25 +101,31 @@ def make_plan(request: Request, replicas: Replicas = ALONE) -> Plan:
 
     given = _because(inherited_options(kind, init) if init else {}, "The run of --init has it.")
     given |= _because(request.options, "You set it.")
-    inputs = _read_inputs(request, kind, _values(given))
-    inputs, reward, ending = _with_own_reward(inputs, kind.source, _values(given))
-    data, verdicts = _worth_learning(inputs, request, kind, _values(given))
-    given |= ending | verdicts
+    names = request.names or (init.names if init else Names())
+    env, both, demos, read = _read_inputs(request, kind, names, _values(given))
+    data, reward = demos.data if demos else None, None
+    if _values(given).get("imitation.reward") == "nearest":
+        demos, reward, ending = rewards.nearest(demos, env if kind.source.is_online else None, _values(given), read)
+        data = None if NO_ACTIONS in demos.data else rewards.relabelled(demos.data, reward)
+        given |= ending
+    if env and data is not None and issubclass(kind.Config, OnlineConfig):
+        data, verdicts = teacher.judged(data, env, kind.source, request.steps, _values(given), request.recipe)
+        given |= verdicts
 
-    has_gpu = hardware.may_use_gpu(request.device)
-    task = Task(*inputs.spaces, request.steps, data, init is not None, workers, _values(given), has_gpu, request.recipe)
+    has_gpu = request.device != "cpu" and torch.cuda.is_available()
+    task = Task(*both, request.steps, data, init is not None, workers, _values(given), has_gpu, request.recipe)
     recipe = recipes.choose(kind.Config.recipes, task)
     defaults = _intervals(request, kind.source) | _explained_defaults(kind, task)
     config = kind.Config.build(_values(defaults), _values(given))
 
-    _check_config(request, kind, config, task, reward)
+    _check_config(request, kind, config, task)
     _warn_of_idle_options(config, task, request.options, dotted(kind.Config().as_dict()) | _values(defaults))
     return Plan(
         algorithm=name,
         kind=kind,
-        env=inputs.env,
+        env=env,
         task=task,
-        demos=inputs.demos,
+        demos=demos,
         config=config,
         seed=request.seed or 0,
         device=hardware.choose_device(request.device, config, task, replicas),
@@ -131,25 +134,16 @@ def make_plan(request: Request, replicas: Replicas = ALONE) -> Plan:
         ray=request.ray,
         replicas=replicas,
         reward=reward,
-        names=inputs.names if data is None else data.names,
+        names=names if data is None else data.names,
         recipe=recipe.name,
         reasons=_reasons(config, defaults, given),
     )
 
 
-class _Inputs(NamedTuple):
-    env: Environment | None
-    spaces: tuple[Space, Space]
-    names: Names
-    demos: Demonstrations | None
-    data: Demos | None
-    """What of the demonstrations can be learned from."""
-    read: Callable[..., Demonstrations]
-    """Reads further files in the same way."""
-
-
-def _read_inputs(request: Request, kind: type[Algorithm], given: Mapping[str, Any]) -> _Inputs:
-    """The spaces are the environment's, or else those of the run to start from, or else the data's."""
+def _read_inputs(
+    request: Request, kind: type[Algorithm], names: Names, given: Mapping[str, Any]
+) -> tuple[Environment | None, tuple[Space, Space], Demonstrations | None, Callable[..., Demonstrations]]:
+    """The spaces are the environment's, or else those of --init, or else the data's. Last comes a way to read more."""
     name, init, is_online = request.algorithm, request.init, kind.source.is_online
     seeing = ModelConfig.build({key: given[f"model.{key}"] for key in _OF_SEEING if f"model.{key}" in given})
     env = None if request.env is None else Environment(request.env, request.env_args or {}, seeing.kept_keys)
@@ -158,7 +152,6 @@ def _read_inputs(request: Request, kind: type[Algorithm], given: Mapping[str, An
         _check_spaces(name, kind, seeing, both)
     if init and both:
         spaces.check_fit(f"The run {init.path}", init.spaces, both)
-    names = request.names or (init.names if init else Names())
     read = functools.partial(
         Demonstrations.read,
         env=env if request.reads_for_env else None,
@@ -176,32 +169,7 @@ def _read_inputs(request: Request, kind: type[Algorithm], given: Mapping[str, An
         assert demos
         both = demos.data.observation_space, demos.data.action_space
         _check_spaces(name, kind, seeing, both, is_read_as_choices=spaces.is_categorical(both[1]))
-    return _Inputs(env, both, names, demos, demos.data if demos else None, functools.partial(read, both=both))
-
-
-def _with_own_reward(
-    inputs: _Inputs, source: Source, given: Mapping[str, Any]
-) -> tuple[_Inputs, NearestReward | None, Explained]:
-    """With `imitation.reward=nearest`: relabelled data, that reward, and what it takes an ending for."""
-    if given.get("imitation.reward") != "nearest":
-        return inputs, None, {}
-    demos = inputs.demos
-    examples = rewards.examples_for(demos, given, source.is_online, inputs.read)
-    assert demos
-    if examples is not demos:
-        demos = dataclasses.replace(demos, digest=demos.digest + examples.digest)
-    others = inputs.env if inputs.env and source.is_online else demos.data
-    reward, judged = rewards.nearest(examples.data, given.get("imitation.ending"), others)
-    data = None if NO_ACTIONS in demos.data else rewards.relabelled(demos.data, reward)
-    return inputs._replace(demos=demos, data=data), reward, judged
-
-
-def _worth_learning(
-    inputs: _Inputs, request: Request, kind: type[Algorithm], given: Mapping[str, Any]
-) -> tuple[Demos | None, Explained]:
-    if inputs.env is None or inputs.data is None or not issubclass(kind.Config, OnlineConfig):
-        return inputs.data, {}
-    return teacher.judged(inputs.data, inputs.env, kind.source, request.steps, given, request.recipe is not None)
+    return env, both, demos, functools.partial(read, both=both)
 
 
 def _because(options: Mapping[str, Any], reason: str) -> Explained:
@@ -249,7 +217,7 @@ def _check_request(request: Request, kind: type[Algorithm], replicas: Replicas) 
         raise OfflineRLError(f"{name} learns from recorded steps. Give them with --demos.")
     if not source.is_online and (request.workers or request.ray is not None):
         raise OfflineRLError(f"{name} collects nothing, so it has no use for --workers or --ray.")
-    if replicas.size > 1 and not source.supports_replicas:
+    if replicas.size > 1 and source in (Source.FRAGMENTS, Source.OWN_POLICY):
         raise OfflineRLError(f"{name} cannot share its updates under torchrun. Start it once, with --workers.")
     if request.compile and source is Source.OWN_POLICY:
         raise OfflineRLError("A user-written policy makes its own updates, so --compile has nothing to compile.")
@@ -260,9 +228,7 @@ def _check_request(request: Request, kind: type[Algorithm], replicas: Replicas) 
         recipes.named(kind.Config.recipes, request.recipe)
 
 
-def _check_config(
-    request: Request, kind: type[Algorithm], config: RunConfig, task: Task, reward: NearestReward | None
-) -> None:
+def _check_config(request: Request, kind: type[Algorithm], config: RunConfig, task: Task) -> None:
     name, is_online = request.algorithm, kind.source.is_online
     if config.evaluation_interval and request.env is None:
         raise OfflineRLError("evaluation_interval needs an environment. Name one with --env, or set it to 0.")
@@ -271,7 +237,7 @@ def _check_config(
         raise OfflineRLError(f"select_by=fqe judges an offline learner by its logs, and {lack}. Leave it out.")
     if isinstance(config, AlgorithmConfig):
         _check_model(name, config, task, request.spaces is None and request.init is None)
-        if reward and config.model.lstm_use_prev_reward:
+        if task.given.get("imitation.reward") == "nearest" and config.model.lstm_use_prev_reward:
             raise OfflineRLError("model.lstm_use_prev_reward would show the environment's reward. Turn it off.")
     if task.demos is not None:
         _check_demos(request, kind, config, task.demos)

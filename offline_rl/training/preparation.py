@@ -24,28 +24,21 @@ def prepare_model(plan: Plan, demos: Demos | None) -> Model:
     model = build_model(*plan.spaces, plan.config.model, plan.names)
     if plan.init:
         carry_policy(model, plan.init)
-    if demos is not None:
-        _fit_model(plan, model, demos)
-    return model.to(plan.device)
-
-
-def _fit_model(plan: Plan, model: Model, demos: Demos) -> None:
-    """The scales stay fixed from here on: moving them would shift the inputs under a clone."""
-    if plan.init is None:
+    elif demos is not None:  # the scales stay fixed from here on: moving them would shift the inputs under a clone
         model.fit_scales(sample(demos))
-    if model.config.chunks.length and not model.head.chosen_length:
+    if demos is not None and model.config.chunks.length and not model.head.chosen_length:
         chunks.fit_head(model, demos)
-    if isinstance(plan.config, OnlineConfig) and (std := plan.config.imitation.exploration_std):
+    if demos is not None and isinstance(plan.config, OnlineConfig) and (std := plan.config.imitation.exploration_std):
         model.head.set_exploration(model.turned_actions(sample(demos)), std)
+    return model.to(plan.device)
 
 
 def pretrain(algorithm: Algorithm, updates: int, demos: Demos, seed: int) -> dict[str, float]:
     """Fit the policy to the demonstrations alone. Gives the loss over the last tenth, and the seconds spent."""
     log.info("Cloning the demonstrations for %s updates.", f"{updates:,}")
     started, averages = time.perf_counter(), Averages()
-    learner = Learner(
-        algorithm.to(algorithm.model.device).eval(), updates, demos, derive_seed(seed, "imitation"), hooks=False
-    )
+    algorithm.to(algorithm.model.device).eval()
+    learner = Learner(algorithm, updates, demos, derive_seed(seed, "imitation"), hooks=False)
     reader = reader_for(algorithm, demos, algorithm.config.train_batch_size, derive_seed(seed, "clone"))
     for update in range(updates):
         learner.advance(0, rates_at=update)
@@ -80,6 +73,8 @@ def prepare_learner(plan: Plan, model: Model, demos: Demos | None) -> Learner:
     algorithm = build_algorithm(plan, model)
     if demos is not None:
         algorithm.fit(demos)
+        if (normalizer := getattr(algorithm, "reward_normalizer", None)) and plan.config.demo_fraction:
+            normalizer.start_from(demos)
     if plan.init:
         carry_critic(algorithm, plan.init)
     seed = derive_seed(plan.seed, "imitation")

@@ -73,10 +73,15 @@ class Request(Arguments):
     reads_for_env: bool = True
     """Whether files are read for the environment, whose spaces and time limit decide what they leave open."""
 
+    @property
+    def python_names(self) -> list[Any]:
+        """Whatever the user gave that may name Python."""
+        return [self.algorithm, self.env, *self.options.values()]
+
     @classmethod
     def of(cls, arguments: Arguments) -> Self:
         init = None if arguments.init is None else Run(arguments.init, arguments.trust)
         request = dataclasses.replace(cls(**arguments.by_name()), init=init)
         if init:
-            init.check_trust(model_names(init.options), [request.algorithm, request.env, *request.options.values()])
+            init.check_trust(model_names(init.options), request.python_names)
         return request

@@ -36,10 +36,8 @@ def settings_of(plan: Plan) -> dict[str, Any]:
         settings["env_digest"] = imports.digest(str(plan.env))
     settings["init"] = plan.init and str(plan.init.path)
     if demos := plan.demos:
-        settings |= {
-            "demos": [path for source in demos.reading for path in source["paths"]],
-            "demos_env_id": demos.data.env_id,
-        }
+        paths = [path for source in demos.reading for path in source["paths"]]
+        settings |= {"demos": paths, "demos_env_id": demos.data.env_id}
         settings |= {"demos_steps": demos.data.steps, "demos_return_mean": demos.data.return_mean}
         settings |= _recorded_env(demos.data.header.metadata)
         settings |= {"demos_digest": demos.digest, "demos_reading": demos.reading}
@@ -81,28 +79,22 @@ def plan_the_rest(
 ) -> tuple[Plan, dict[str, Any]]:
     """A plan and its settings. What `request` leaves out is as it was, and what it gives must not differ."""
     saved = run.settings
-    run.check_trust(named_by_user=request_names(request))
+    run.check_trust(named_by_user=request.python_names)
     saved_args, given_args = saved.get("env_args", {}), dict(request.env_args or {})
     stored_args = private.without_secrets(saved_args)
     free = {key for key, x in stored_args.items() if private.is_withheld(x)}  # these have to be given again
-    _refuse_changes(
-        run,
-        {
-            "the algorithm": (saved["algorithm"], request.algorithm),
-            "--env": (saved.get("env"), request.env),
-            "--env-arg": (
-                stored_args or None,
-                stored_args | private.without_secrets({key: x for key, x in given_args.items() if key not in free})
-                or None,
-            ),
-            "--seed": (saved["seed"], request.seed),
-            "--recipe": (saved.get("recipe"), request.recipe),
-        },
-    )
+    args = stored_args | private.without_secrets({key: x for key, x in given_args.items() if key not in free})
+    pairs = {
+        "the algorithm": (saved["algorithm"], request.algorithm),
+        "--env": (saved.get("env"), request.env),
+        "--env-arg": (stored_args or None, args or None),
+        "--seed": (saved["seed"], request.seed),
+        "--recipe": (saved.get("recipe"), request.recipe),
+        "--init": (None, str(request.init.path) if request.init and "init" not in saved else None),
+    }
+    _refuse_changes(run, pairs)
     # An option that is newer than the run gets its config's default, and never a recipe's value.
     options = dotted(trainable_named(request.algorithm).Config().as_dict()) | dotted(run.options)
-    if request.init and "init" not in saved:
-        _refuse_changes(run, {"--init": (None, str(request.init.path))})
     if saved.get("on_ray") and request.ray is None:
         log.info("The workers ran on Ray, whose address is not stored. Without --ray they run on this machine.")
     starts_from_init = steps_done is None and "init" in saved
@@ -123,10 +115,8 @@ def plan_the_rest(
     )
     plan, settings = _plan_with_same_demos(run, complete, replicas)
 
-    fixed = complete.options.keys() - _FREE_TO_CHANGE
-    _refuse_changes(
-        run, {key: (options.get(key), x) for key, x in dotted(plan.config.as_dict()).items() if key in fixed}
-    )
+    fixed, values = complete.options.keys() - _FREE_TO_CHANGE, dotted(plan.config.as_dict())
+    _refuse_changes(run, {key: (options.get(key), x) for key, x in values.items() if key in fixed})
     if steps_done is not None:
         spaces.check_fit(f"The run {run.path}", run.spaces, plan.spaces)
     if settings.get("env_digest") != saved.get("env_digest", settings.get("env_digest")):
@@ -146,16 +136,11 @@ def plan_the_rest(
     return dataclasses.replace(plan, task=task, resumed_at=steps_done, recipe=recipe, reasons=reasons), settings
 
 
-def request_names(request: Request) -> list[Any]:
-    """Whatever the user gave that may name Python."""
-    return [request.algorithm, request.env, *request.options.values()]
-
-
 def _saved_init(run: Run, request: Request) -> Run:
     if private.is_withheld(run.settings["init"]):
         raise OfflineRLError(f"{run.path} has saved nothing yet, and was to start from another run. Give --init again.")
     source = Run(run.settings["init"], run.trust)
-    source.check_trust(trust.model_names(source.options), request_names(request))
+    source.check_trust(trust.model_names(source.options), request.python_names)
     return source
 
 

@@ -1,6 +1,7 @@
 """Planning a run that learns from a reward made of demonstrations: whose states count, and whether ending is good."""
 
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,45 +14,42 @@ from offline_rl.core.batch import Tree, take
 from offline_rl.core.environments import Environment, make_env
 from offline_rl.core.errors import OfflineRLError
 from offline_rl.data.dataset import Dataset
-from offline_rl.data.demos.gathering import Demos, pools
-from offline_rl.data.demos.spool import Spool
+from offline_rl.data.demos.gathering import Demos
 from offline_rl.readers.demonstrations import Demonstrations, sample
 from offline_rl.readers.nearest import Ending, NearestReward, as_vectors
-from offline_rl.training.teacher import trial
+from offline_rl.training.teacher import changed, trial
 
 log = logging.getLogger(__name__)
 
 _TRIALS = 10
 
 
-def examples_for(
-    demos: Demonstrations | None, options: Mapping[str, Any], is_online: bool, read: Callable[..., Demonstrations]
-) -> Demonstrations:
-    """Online they are the demonstrations. Offline those are the logs to label, and an option names the examples."""
-    if demos is None or not (is_online or options.get("imitation.examples")):
+def nearest(
+    demos: Demonstrations | None, env: Environment | None, given: Mapping[str, Any], read: Callable[..., Demonstrations]
+) -> tuple[Demonstrations, NearestReward, dict[str, tuple[Any, str]]]:
+    """The demonstrations, the reward and, unless that is given, what it takes an ending for and why.
+
+    In an `env` the examples are the demonstrations. Otherwise those are the logs to label, and an option names them.
+    """
+    if demos is None or not (env or given.get("imitation.examples")):
         source = "--demos" if demos is None else "--set imitation.examples=PATH"
         raise OfflineRLError(f"imitation.reward=nearest needs good episodes to be near. Give them with {source}.")
-    return demos if is_online else read(options["imitation.examples"], names=demos.data.names, needs_actions=False)
-
-
-def nearest(
-    examples: Demos, ending: Ending | None, others: Environment | Demos
-) -> tuple[NearestReward, dict[str, tuple[Any, str]]]:
-    """The reward. Unless `ending` is given, also what it takes an ending for, and why."""
-    good = sample(examples)
-    if ending is not None:
-        return NearestReward(good, ending), {}
-    ending, reason = judged_ending(good, others)
+    examples = demos
+    if env is None:
+        examples = read(given["imitation.examples"], names=demos.data.names, needs_actions=False)
+        demos = dataclasses.replace(demos, digest=demos.digest + examples.digest)
+    good = sample(examples.data)
+    if (ending := given.get("imitation.ending")) is not None:
+        return demos, NearestReward(good, ending), {}
+    ending, reason = judged_ending(good, env or demos.data)
     log.info("The reward has imitation.ending=%s, because %s.", ending, reason)
-    return NearestReward(good, ending), {"imitation.ending": (ending, f"{reason.capitalize()}.")}
+    return demos, NearestReward(good, ending), {"imitation.ending": (ending, f"{reason.capitalize()}.")}
 
 
 def relabelled(demos: Demos, reward: NearestReward) -> Demos:
     if spaces.has_pictures(demos.observation_space):
         log.info("The reward leaves the pictures out, and compares the other entries of observations.")
-    whole = pools(demos, whole_episodes=True)
-    parts = (part.with_columns(rewards=reward(part["new_obs"], part["terminateds"])) for part in whole)
-    return Spool(parts, demos.budget) if isinstance(demos, Spool) else next(parts)
+    return changed(demos, lambda part: part.with_columns(rewards=reward(part["new_obs"], part["terminateds"])))
 
 
 def judged_ending(examples: Dataset, others: Environment | Demos) -> tuple[Ending, str]:
@@ -60,11 +58,8 @@ def judged_ending(examples: Dataset, others: Environment | Demos) -> tuple[Endin
     if not ended.any():
         return "bad", "no demonstration terminates"
     usual = int(np.median(examples.lengths[ended]))
-    name, aimless = (
-        ("random actions", _at_random(others, usual + 1))
-        if isinstance(others, Environment)
-        else ("the logs", sample(others))
-    )
+    name = "random actions" if isinstance(others, Environment) else "the logs"
+    aimless = _at_random(others, usual + 1) if isinstance(others, Environment) else sample(others)
     last = aimless.offsets[1:] - 1
     early = last[aimless["terminateds"][last] & (aimless.lengths < usual)]
     finals = take(aimless["new_obs"], early)

@@ -12,7 +12,7 @@ from gymnasium.spaces import Box
 from offline_rl.acting.random_actions import RandomActions
 from offline_rl.algorithms.sources import Source
 from offline_rl.core import spaces
-from offline_rl.core.batch import Batch, take
+from offline_rl.core.batch import Batch, concatenate, take
 from offline_rl.core.environments import Environment, environment_failure, make_env
 from offline_rl.core.returns import typical_size
 from offline_rl.data.dataset import Dataset
@@ -32,12 +32,12 @@ _OF_IMITATING = ("imitation.weight", "imitation.clone_updates", "trust_radius", 
 
 
 def judged(
-    demos: Demos, env: Environment, source: Source, steps: int, given: Mapping[str, Any], names_recipe: bool
+    demos: Demos, env: Environment, source: Source, steps: int, given: Mapping[str, Any], recipe: str | None
 ) -> tuple[Demos | None, dict[str, tuple[Any, str]]]:
     """What of the demonstrations is worth learning from, and the options that record that, each with the reason."""
     is_own_reward = given.get("imitation.reward") == "nearest"
     asks = {
-        "imitation.use_teacher": not (names_recipe or any(given.get(key) for key in _OF_IMITATING)),
+        "imitation.use_teacher": not (recipe or any(given.get(key) for key in _OF_IMITATING)),
         "imitation.use_rewards": source is Source.REPLAY and "rewards" in demos,
     }
     open_keys = [key for key, is_open in asks.items() if is_open and key not in given and not is_own_reward]
@@ -52,8 +52,13 @@ def judged(
         return None, verdicts
     if options.get("imitation.use_rewards", True):
         return demos, verdicts
-    parts = (Dataset(x.batch.without("rewards"), x.offsets, x.header) for x in pools(demos, whole_episodes=True))
-    return Spool(parts, demos.budget) if isinstance(demos, Spool) else next(parts), verdicts
+    return changed(demos, lambda part: Dataset(part.batch.without("rewards"), part.offsets, part.header)), verdicts
+
+
+def changed(demos: Demos, change: Callable[[Dataset], Dataset]) -> Demos:
+    """With `change` made to whole episodes, as many at a time as memory holds."""
+    parts = map(change, pools(demos, whole_episodes=True))
+    return Spool(parts, demos.budget) if isinstance(demos, Spool) else next(parts)
 
 
 def _faults(demos: Dataset, env: Environment, steps: int, given: Mapping[str, Any]) -> dict[str, str]:
@@ -100,36 +105,26 @@ def _returns_if_useless(
 
 def trial(env: gymnasium.Env, act: Callable[[Any], Any], steps: int | Sequence[int]) -> Dataset:
     """Episodes from the same seeds every time, within so many steps in all, or so many each."""
-    rows: list[tuple[Any, ...]] = []
+    rows: list[Batch] = []
+    offsets = [0]
     for episode in range(_MOST_EPISODES if isinstance(steps, int) else len(steps)):
         with environment_failure():
             obs = spaces.stack(env.observation_space, [env.reset(seed=episode)[0]])
-        for t in range(steps - len(rows) if isinstance(steps, int) else steps[episode]):
+        for _ in range(steps - len(rows) if isinstance(steps, int) else steps[episode]):
             action = act(take(obs, 0))
             with environment_failure():
                 seen, reward, terminated, truncated, _ = env.step(action)
                 new_obs = spaces.stack(env.observation_space, [seen])
-            rows.append((take(obs, 0), action, take(new_obs, 0), float(reward), terminated, truncated, episode, t))
+            row = Batch(obs=obs, actions=spaces.stack(env.action_space, [action]), new_obs=new_obs)
+            row.update(rewards=np.array([float(reward)], np.float32), eps_id=np.array([episode]))
+            rows.append(Batch(row, terminateds=np.array([bool(terminated)]), truncateds=np.array([bool(truncated)])))
             obs = new_obs
             if terminated or truncated:
                 break
+        offsets.append(len(rows))
         if len(rows) == steps:
             break
-    all_obs, actions, all_new_obs, rewards, terminateds, truncateds, episodes, times = zip(*rows)
-    columns = Batch(
-        obs=spaces.stack(env.observation_space, all_obs),
-        actions=spaces.stack(env.action_space, actions),
-        new_obs=spaces.stack(env.observation_space, all_new_obs),
-        rewards=np.array(rewards, np.float32),
-        terminateds=np.array(terminateds, bool),
-        truncateds=np.array(truncateds, bool),
-        eps_id=np.array(episodes),
-    )
-    return Dataset(
-        columns,
-        np.append(np.flatnonzero(np.array(times) == 0), len(rows)),
-        Header(env.observation_space, env.action_space),
-    )
+    return Dataset(concatenate(rows), np.array(offsets), Header(env.observation_space, env.action_space))
 
 
 def _acting(clone: Regression, demos: Dataset) -> Callable[[Any], Any]:

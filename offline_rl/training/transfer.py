@@ -49,12 +49,14 @@ def carry_policy(model: Model, source: Run) -> None:
 def carry_critic(algorithm: Algorithm, source: Run) -> None:
     if not (take_critic := getattr(algorithm, "take_critic", None)):
         return
-    if take_critic(source.weights(), _final_options(source)):
-        log.info("Carried over the policy and the critic of %s. Optimizers start anew.", source.path)
-    else:
-        log.info(
-            "Carried over the policy of %s. It has no critic of this kind and size, so ours starts anew.", source.path
-        )
+    weights = source.weights()
+    if not take_critic(weights, _final_options(source)):
+        reason = "It has no critic of this kind and size, so ours starts anew"
+        log.info("Carried over the policy of %s. %s.", source.path, reason)
+        return
+    if normalizer := getattr(algorithm, "reward_normalizer", None):
+        normalizer.take_over(weights)
+    log.info("Carried over the policy and the critic of %s. Optimizers start anew.", source.path)
 
 
 def _brief(names: list[str]) -> str:

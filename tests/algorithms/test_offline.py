@@ -8,7 +8,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 import offline_rl
 from examples import two_routes
 from offline_rl import Batch, DataError, Dataset, OfflineRLError
-from offline_rl.algorithms.edges import Edges
+from offline_rl.algorithms.iql import Edges
 from offline_rl.core.batch import tree_map
 from offline_rl.learning.learner import Learner
 from tests.helpers import columns, small_dataset

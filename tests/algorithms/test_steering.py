@@ -6,7 +6,7 @@ from gymnasium.spaces import Box
 
 import offline_rl
 from offline_rl import Batch, OfflineRLError
-from offline_rl.algorithms.steering import decisions
+from offline_rl.algorithms.ppo import decisions
 from tests.algorithms.test_flow import SMALL, walks
 
 

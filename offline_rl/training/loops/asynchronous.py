@@ -1,6 +1,5 @@
 """The loop for fragments: workers collect and compute gradients, while the learner applies those of the others."""
 
-import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -14,10 +13,9 @@ from offline_rl.models.model import build_model
 from offline_rl.readers.tensors import to_numpy, to_tensors
 from offline_rl.training.collectors import local_collector
 from offline_rl.training.loops.base import OnlineLoop, tracks_observations
-from offline_rl.training.loops.rollouts import training_batch
+from offline_rl.training.loops.on_policy import training_batch
 from offline_rl.training.plan import Plan
 from offline_rl.training.preparation import build_algorithm
-from offline_rl.workers.pool import WorkerPool
 
 
 class Contribution(NamedTuple):
@@ -37,17 +35,13 @@ class GradientWorker:
         if learner is None:
             seed_globals(derive_seed(plan.acting_seed, "worker", number))
             algorithm = build_algorithm(plan, build_model(*plan.spaces, plan.config.model, plan.names))
-            learner = Learner(
-                algorithm,
-                plan.task.steps,
-                plan.task.demos,
-                derive_seed(plan.acting_seed, "imitation", number),
-                compile=plan.compile,
-            )
+            seed = derive_seed(plan.acting_seed, "imitation", number)
+            learner = Learner(algorithm, plan.task.steps, plan.task.demos, seed, compile=plan.compile)
         self.learner, self.tracks_observations = learner, tracks_observations(plan)
         model = learner.algorithm.model
         policy = plan.kind.explorer(plan.config, model, derive_seed(plan.acting_seed, "policy", number))
         self.collector = local_collector(plan, policy, number, model.reads_whole_batch)
+        self.close = self.collector.close
 
     def contribute(self, weights: list[np.ndarray], steps_so_far: int, steps: int) -> Contribution:
         for tensor, array in zip(_shared_tensors(self.learner) if weights else (), weights):
@@ -66,21 +60,16 @@ class GradientWorker:
             [to_numpy(buffer) for buffer in _learned_buffers(self.learner)],
         )
 
-    def close(self) -> None:
-        self.collector.close()
-
 
 class AsynchronousLoop(OnlineLoop):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
         self.requested = plan.resumed_at or 0
         self.asked_at: dict[int, int] = {}  # the update whose weights each worker has
-        self.pool = self.local = None
-        if plan.task.workers:
-            factory = functools.partial(GradientWorker, plan.for_workers(with_demos=True))
-            self.pool = WorkerPool(factory, plan.task.workers, plan.python_names, plan.ray)
-        else:
-            self.local = GradientWorker(plan, 0, self.learner)
+        self.local = None if plan.task.workers else GradientWorker(plan, 0, self.learner)
+        if not self.local:
+            self.pool = plan.pool(GradientWorker, with_demos=True)
+        self.resources.callback((self.local or self.pool).close)
 
     def iterate(self) -> None:
         self.advance_schedules()
@@ -88,9 +77,8 @@ class AsynchronousLoop(OnlineLoop):
             contribution = self.local.contribute([], self.steps, self._next_fragment())
         else:
             contribution = self._next_gradient()
-        self.averages.add(
-            contribution.metrics | self.learner.apply(to_tensors(contribution.gradients, self.model.device))
-        )
+        norms = self.learner.apply(to_tensors(contribution.gradients, self.model.device))
+        self.averages.add(contribution.metrics | norms)
         for buffer, array in zip(_learned_buffers(self.learner), contribution.buffers):
             buffer.copy_(torch.from_numpy(array))
         self.track_rewards(contribution.steps)
@@ -100,7 +88,6 @@ class AsynchronousLoop(OnlineLoop):
 
     def _next_gradient(self) -> Contribution:
         """Give the current weights to the workers that have reported, and wait for the next gradient."""
-        assert self.pool
         for worker in range(len(self.pool)):
             if worker not in self.asked_at and self.requested < self.plan.task.steps:
                 weights = [to_numpy(tensor) for tensor in _shared_tensors(self.learner)]
@@ -122,11 +109,6 @@ class AsynchronousLoop(OnlineLoop):
         norm = torch.linalg.vector_norm(parameters_to_vector(self.model.parameters()).detach())
         return super().report() | {"var_gnorm": float(norm)}
 
-    def close(self) -> None:
-        for owner in (self.pool, self.local):
-            if owner:
-                owner.close()
-
 
 def _shared_tensors(learner: Learner) -> list[torch.Tensor]:
     """All that a worker needs in order to act and to compute gradients as the learner would."""
@@ -134,7 +116,6 @@ def _shared_tensors(learner: Learner) -> list[torch.Tensor]:
 
 
 def _learned_buffers(learner: Learner) -> list[torch.Tensor]:
-    foreign = (
-        part for part in learner.algorithm.model.modules() if not type(part).__module__.startswith("offline_rl.")
-    )
+    parts = learner.algorithm.model.modules()
+    foreign = (part for part in parts if not type(part).__module__.startswith("offline_rl."))
     return [buffer for part in foreign for buffer in part.buffers(recurse=False)]

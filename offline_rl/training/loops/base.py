@@ -1,6 +1,6 @@
 """What the trainer asks of a loop, and what the loops of the built-in algorithms share."""
 
-import collections
+import contextlib
 import functools
 import logging
 from collections.abc import Callable
@@ -24,16 +24,19 @@ from offline_rl.models.model import Model, build_model
 from offline_rl.models.targets import Targets
 from offline_rl.training import chunks
 from offline_rl.training.averages import Averages
-from offline_rl.training.collectors import make_collector
+from offline_rl.training.collectors import Share, start_collecting
 from offline_rl.training.plan import Plan
 from offline_rl.training.preparation import prepare_learner, prepare_model, pretrain
 
 log = logging.getLogger(__name__)
 
-_PROGRESS = ("steps", "seconds", "episodes", "latest")
-
 
 class Loop:
+    saved: tuple[str, ...] = ("steps", "seconds", "episodes", "latest", "averages", "recent_episodes")
+    """The attributes that it takes to go on: plain values, or parts with a `state_dict`."""
+    gather: Callable[[int], Share]
+    """Takes so many steps in the environments, in a loop that collects."""
+
     def __init__(self, plan: Plan) -> None:
         self.plan, self.config = plan, plan.config
         self.steps = 0
@@ -44,7 +47,9 @@ class Loop:
         self.latest: dict[str, float] = {}
         """Metrics that are reported as they stand, not averaged."""
         self.episodes = 0
-        self._recent_episodes: collections.deque[tuple[float, int]] = collections.deque(maxlen=100)
+        self.recent_episodes: list[tuple[float, int]] = []
+        self.resources = contextlib.ExitStack()
+        self.close = self.resources.close
 
     @property
     def remaining(self) -> int:
@@ -74,32 +79,37 @@ class Loop:
         return []
 
     def state_dict(self) -> dict[str, Any]:
-        """All that it takes to go on from here."""
-        progress = {name: getattr(self, name) for name in _PROGRESS}
-        return progress | {"averages": self.averages.state_dict(), "recent_episodes": list(self._recent_episodes)}
+        parts = {name: getattr(self, name) for name in self.saved}
+        return {name: x.state_dict() if hasattr(x, "state_dict") else x for name, x in parts.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update({name: state[name] for name in _PROGRESS}, starts_trained=False)
-        self.averages.load_state_dict(state["averages"])
-        self._recent_episodes.extend(state["recent_episodes"])
+        self.starts_trained = False
+        for name in self.saved:
+            if hasattr(part := getattr(self, name), "state_dict"):
+                part.load_state_dict(state[name])
+            elif part is not None:
+                setattr(self, name, state[name])
 
-    def close(self) -> None:
-        pass
+    def collect(self, steps: int) -> Batch:
+        collected, finished = self.gather(min(steps, self.remaining))
+        self.count_episodes(finished)
+        return collected
 
     def count_episodes(self, finished: list[tuple[float, int]]) -> None:
         self.episodes += len(finished)
-        self._recent_episodes.extend(finished)
+        self.recent_episodes = [*self.recent_episodes, *finished][-100:]
 
     def report(self) -> dict[str, float]:
         """The metrics since the last report."""
         metrics = self.averages.take() | self.latest
         if self.episodes:
-            returns, lengths = np.mean(self._recent_episodes, axis=0).tolist()
+            returns, lengths = np.mean(self.recent_episodes, axis=0).tolist()
             metrics |= {"episodes": self.episodes, "episode_reward_mean": returns, "episode_len_mean": lengths}
         return metrics
 
 
 class LearnerLoop(Loop):
+    saved = (*Loop.saved, "learner")
     learner: Learner
 
     @property
@@ -124,13 +134,6 @@ class LearnerLoop(Loop):
 
     def frozen(self) -> list[Tensor]:
         return [parameter for parameter in self.learner.algorithm.model.parameters() if not parameter.requires_grad]
-
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"learner": self.learner.state_dict()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        self.learner.load_state_dict(state["learner"])
 
     def report(self) -> dict[str, float]:
         return {"updates": self.learner.updates, "compile_seconds": self.compile_seconds} | super().report()
@@ -172,13 +175,12 @@ class OnlineLoop(LearnerLoop):
         plan = self.plan
         self.explorer = plan.kind.explorer(self.config, self.model, derive_seed(plan.acting_seed, "policy"))
         for_workers = functools.partial(_explorer, plan.kind, plan.spaces, self.config)
-        self.collector = make_collector(plan, self.explorer, for_workers, infos=self.model.reads_whole_batch)
+        self.gather = start_collecting(plan, self.explorer, for_workers, self.model.reads_whole_batch, self.resources)
 
     def collect(self, steps: int) -> Batch:
         if hasattr(self.explorer, "advance"):
             self.latest |= self.explorer.advance(self.steps)
-        collected = self.collector.collect(min(steps, self.remaining))
-        self.count_episodes(self.collector.take_finished())
+        collected = super().collect(steps)
         self.track_rewards(collected)
         return collected
 
@@ -189,9 +191,6 @@ class OnlineLoop(LearnerLoop):
     def track_observations(self, batch: Batch) -> None:
         if tracks_observations(self.plan):
             self.model.preprocess.update(batch["obs"])
-
-    def close(self) -> None:
-        self.collector.close()
 
 
 def tracks_observations(plan: Plan) -> bool:

@@ -20,14 +20,15 @@ _STEPS_BETWEEN_SCALINGS = 1000
 
 
 class OffPolicyLoop(OnlineLoop):
+    saved = (*OnlineLoop.saved, "replay", "updates_due", "demo_reader")
+
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
         config, replay, demos = self.config, self.config.replay_buffer_config, plan.task.demos
         algorithm = self.learner.algorithm
         self.columns = algorithm.columns + ("infos",) * self.model.reads_whole_batch
-        self.fragment = (
-            config.rollout_fragment_length * config.num_envs * max(plan.task.workers, 1) * plan.replicas.size
-        )
+        envs = config.num_envs * max(plan.task.workers, 1) * plan.replicas.size
+        self.fragment = config.rollout_fragment_length * envs
         self.stops_at_rows = self.fragment == config.rollout_fragment_length and not plan.task.workers
         shape = batch_shape(algorithm)
         self.replay = ReplayBuffer(
@@ -111,17 +112,6 @@ class OffPolicyLoop(OnlineLoop):
         else:
             drawn = tree_map(lambda x: x.reshape(count, -1, *x.shape[1:]), drawn)
         return list(zip(unstacked(drawn), rows.reshape(count, -1)))
-
-    def state_dict(self) -> dict[str, Any]:
-        own = {"replay": self.replay.state_dict(), "updates_due": self.updates_due}
-        return super().state_dict() | own | {"demo_reader": self.demo_reader and self.demo_reader.state_dict()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        self.replay.load_state_dict(state["replay"])
-        self.updates_due = state["updates_due"]
-        if self.demo_reader:
-            self.demo_reader.load_state_dict(state["demo_reader"])
 
     def report(self) -> dict[str, float]:
         return super().report() | {"replay_size": len(self.replay)}

@@ -15,6 +15,8 @@ from offline_rl.training.preparation import prepare_learner, prepare_model, read
 
 
 class OfflineLoop(LearnerLoop):
+    saved = (*LearnerLoop.saved, "reader")
+
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
         demos, held_out = plan.task.demos, None
@@ -38,13 +40,6 @@ class OfflineLoop(LearnerLoop):
         self.latest = self.learner.advance(self.steps)
         self.averages.add(self.learner.update(self.reader.next()).metrics)
         self.steps += 1
-
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"reader": self.reader.state_dict()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        self.reader.load_state_dict(state["reader"])
 
     @torch.no_grad()
     def report(self) -> dict[str, float]:

@@ -10,7 +10,7 @@ from offline_rl.acting.policy import Agent
 from offline_rl.core import imports
 from offline_rl.core.errors import OfflineRLError, warn
 from offline_rl.core.options import dotted
-from offline_rl.training.collectors import make_collector
+from offline_rl.training.collectors import start_collecting
 from offline_rl.training.loops.base import Loop
 from offline_rl.training.plan import Plan
 
@@ -35,11 +35,10 @@ class OwnPolicyLoop(Loop):
         if plan.init:
             self.policy.set_weights(plan.init.weights()["policy"])
         for_workers = functools.partial(_build_policy, plan.algorithm, plan.spaces, keywords)
-        self.collector = make_collector(plan, self.policy, for_workers, infos=True)
+        self.gather = start_collecting(plan, self.policy, for_workers, infos=True, stack=self.resources)
 
     def iterate(self) -> None:
-        batch = self.collector.collect(min(self.config.train_batch_size, self.remaining))
-        self.count_episodes(self.collector.take_finished())
+        batch = self.collect(self.config.train_batch_size)
         metrics = dotted(self.policy.learn_on_batch(batch) or {})
         self.averages.add({name: x.detach() if hasattr(x, "detach") else x for name, x in metrics.items()})
         self.steps += batch.count
@@ -61,6 +60,3 @@ class OwnPolicyLoop(Loop):
             self.policy.set_state(state["policy_state"])
         else:
             warn("The policy has no get_state and set_state, so only its weights are restored.")
-
-    def close(self) -> None:
-        self.collector.close()
