@@ -75,7 +75,7 @@ def test_learned_values_keep_their_worth_when_larger_rewards_appear(name):
     before = worth()
     with torch.no_grad():
         algorithm.rescale_values(algorithm.reward_normalizer.update(np.float32([0, 50, 50])))
-    assert float(algorithm.scaled(50)) == pytest.approx(algorithm.reward_size)
+    assert 50 * float(algorithm.reward_normalizer.scale) == pytest.approx(0.1 if name == "dqn" else 1.0)
     torch.testing.assert_close(worth(), before, atol=1e-4, rtol=1e-3)
 
 
