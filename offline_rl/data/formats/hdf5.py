@@ -14,8 +14,8 @@ import numpy as np
 from offline_rl.core.batch import Batch, Tree, as_column, leaves, object_column, tree_map
 from offline_rl.core.errors import DataError
 from offline_rl.core.imports import optional
+from offline_rl.data.decoding.array_columns import Column
 from offline_rl.data.decoding.arrays import buffers, flat
-from offline_rl.data.decoding.arrays.array_columns import Column
 from offline_rl.data.decoding.cells import values
 from offline_rl.data.decoding.fragments import Fragment, check_lengths
 from offline_rl.data.decoding.pictures import encoded_pictures

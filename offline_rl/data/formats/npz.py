@@ -15,8 +15,8 @@ import numpy as np
 from offline_rl.core.batch import Batch, as_column
 from offline_rl.core.errors import DataError
 from offline_rl.data.checks import layouts
+from offline_rl.data.decoding.array_columns import PLAIN_KINDS, Column
 from offline_rl.data.decoding.arrays import flat
-from offline_rl.data.decoding.arrays.array_columns import PLAIN_KINDS, Column
 from offline_rl.data.decoding.fragments import Fragment
 from offline_rl.data.decoding.source import ZIP, Source, guarded
 from offline_rl.data.episode_set import EpisodeSet

@@ -12,8 +12,8 @@ from urllib.parse import unquote
 import numpy as np
 
 from offline_rl.core.errors import DataError
+from offline_rl.data.decoding.array_columns import Column
 from offline_rl.data.decoding.arrays import flat
-from offline_rl.data.decoding.arrays.array_columns import Column
 from offline_rl.data.decoding.fragments import Fragment
 from offline_rl.data.decoding.source import Source, folders
 from offline_rl.data.formats.base import Format

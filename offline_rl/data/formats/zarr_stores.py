@@ -15,8 +15,8 @@ import numpy as np
 from offline_rl.core.errors import DataError
 from offline_rl.core.imports import optional
 from offline_rl.data.checks.formats import MISSING_CHUNK
+from offline_rl.data.decoding.array_columns import Column
 from offline_rl.data.decoding.arrays import flat
-from offline_rl.data.decoding.arrays.array_columns import Column
 from offline_rl.data.decoding.pictures import cameras
 from offline_rl.data.decoding.source import Source, folders
 from offline_rl.data.formats.base import Contents, Facts, Format

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from offline_rl.data.checks import layouts
-from offline_rl.data.decoding.arrays.array_columns import Column, rows_per_part
+from offline_rl.data.decoding.array_columns import Column, rows_per_part
 from offline_rl.data.read_state import Place, Reading
 
 _POINTERS = ("pos", "ptr", "idx", "position", "pointer", "cursor", "top", "next_idx", "insert_index")

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from offline_rl.core.batch import Batch, as_column
 from offline_rl.core.errors import DataError
+from offline_rl.data.decoding.array_columns import Column, parts
 from offline_rl.data.decoding.arrays import buffers
-from offline_rl.data.decoding.arrays.array_columns import Column, parts
 from offline_rl.data.decoding.arrays.grids import Grid
 from offline_rl.data.decoding.fragments import Fragment, nested
 from offline_rl.data.decoding.rows import offsets, records

@@ -8,7 +8,7 @@ import numpy as np
 from offline_rl.core.batch import Batch, as_column, take
 from offline_rl.core.errors import DataError
 from offline_rl.data.checks import layouts, motion
-from offline_rl.data.decoding.arrays.array_columns import Column, parts, rows_per_part
+from offline_rl.data.decoding.array_columns import Column, parts, rows_per_part
 from offline_rl.data.decoding.fragments import Fragment, nested
 from offline_rl.data.decoding.rows import offsets, records
 from offline_rl.data.read_state import Place, Reading

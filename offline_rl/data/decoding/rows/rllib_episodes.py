@@ -13,7 +13,7 @@ from gymnasium import spaces as gym_spaces
 
 from offline_rl.core.batch import Batch, Tree, object_column, tree_map
 from offline_rl.core.errors import DataError, summary
-from offline_rl.data.decoding.arrays.array_columns import PLAIN_KINDS, Column
+from offline_rl.data.decoding.array_columns import PLAIN_KINDS, Column
 from offline_rl.data.decoding.cells import values
 from offline_rl.data.decoding.fragments import Fragment, check_lengths
 from offline_rl.data.decoding.rows.records import column_of
