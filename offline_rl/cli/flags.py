@@ -76,7 +76,8 @@ def _reading_flag(name: str, cls: type[click.Option] = ReadingFlag) -> Decorator
     flag, _, metavar = option.usage.partition(" ")
     kind = click.Choice(option.choices) if option.choices else int if metavar == "N" else str if metavar else None
     details: dict[str, Any] = {"multiple": name in _REPEATABLE, "callback": _REPEATABLE.get(name), "help": option.help}
-    return click.option(flag, name, cls=cls, type=kind, metavar=metavar or None, is_flag=kind is None, **details)
+    is_flag = True if kind is None else None  # with False, click would take a value such as -abs(x) for a flag
+    return click.option(flag, name, cls=cls, type=kind, metavar=metavar or None, is_flag=is_flag, **details)
 
 
 READING = [name for name in OPTIONS if name not in ("env", "env_args", "salvage")]
