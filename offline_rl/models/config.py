@@ -79,6 +79,8 @@ class ModelConfig(Options):
     action_mask_key: str = "action_mask"
     """The entry of a Dict observation that marks legal discrete actions with 1."""
 
+    history: PositiveInt = 1
+    """Observations that the policy sees: the newest, and the changes that led to it. It is a memory without weights."""
     use_lstm: bool = False
     """Put an LSTM after the encoder."""
     lstm_cell_size: PositiveInt = 64
@@ -109,7 +111,9 @@ class ModelConfig(Options):
             raise ValueError("model.custom_model_config needs model.custom_model")
         if (self.lstm_use_prev_action or self.lstm_use_prev_reward) and not (self.use_lstm or self.custom_model):
             raise ValueError("lstm_use_prev_action and lstm_use_prev_reward feed a memory, so set model.use_lstm=true")
-        if self.chunks.length and (self.use_lstm or self.replaced_part == "memory"):
+        if self.history > 1 and (self.use_lstm or self.replaced_part == "memory"):
+            raise ValueError("a model has one memory, so leave model.history at 1 beside a recurrent network")
+        if self.chunks.length and (self.use_lstm or self.history > 1 or self.replaced_part == "memory"):
             raise ValueError("a chunked policy has no memory but model.chunks.history, so raise that instead")
         if self.chunks.steered and not (self.chunks.executed and self.chunks.sampling_steps):
             raise ValueError(
@@ -160,11 +164,11 @@ class ModelConfig(Options):
             idle["chunks."] = "actions do not come in chunks"
         if not self.use_lstm:
             idle["lstm_cell_size"] = "model.use_lstm is off"
-        elif self.replaced_part != "model":
-            idle["_time_major"] = "the built-in LSTM computes the same either way"
+        if (self.use_lstm or self.history > 1) and self.replaced_part != "model":
+            idle["_time_major"] = "the built-in memory computes the same either way"
         if min(self.burn_in, ModelConfig.model_fields["burn_in"].default) >= self.max_seq_len:  # as with the default
             idle["burn_in"] = "no more than model.max_seq_len steps are used"
-        if not self.use_lstm and self.replaced_part in (None, "encoder"):
+        if not self.use_lstm and self.history == 1 and self.replaced_part in (None, "encoder"):
             idle |= dict.fromkeys(("max_seq_len", "burn_in", "_time_major"), "the model has no memory")
         return {f"model.{key}": reason for key, reason in idle.items()}
 

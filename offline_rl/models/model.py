@@ -23,7 +23,7 @@ from offline_rl.models.encoders import Encoder
 from offline_rl.models.heads import ActionHead, output_layer
 from offline_rl.models.layers import MLP
 from offline_rl.models.preprocessing import Preprocessor
-from offline_rl.models.recurrent import LSTM, PreviousStep, RecurrentNetwork, State
+from offline_rl.models.recurrent import LSTM, History, PreviousStep, RecurrentNetwork, State
 from offline_rl.models.tower import Tower
 from offline_rl.readers.reader import Reader
 from offline_rl.readers.steps import BatchShape
@@ -103,6 +103,8 @@ class Model(nn.Module):
             memory = _construct(custom, config, input_size)
             memory.time_major = memory.time_major or config.time_major
             return memory
+        if config.history > 1:
+            return History(input_size, config.history)
         return LSTM(input_size, config.lstm_cell_size, config.time_major) if config.use_lstm else None
 
     def build_tower(self, widths: Sequence[int], post_widths: Sequence[int]) -> Tower:

@@ -77,6 +77,28 @@ class LSTM(RecurrentNetwork):
         return outputs, (h[0], c[0])
 
 
+class History(RecurrentNetwork):
+    """The newest input and the changes that led to it, as one vector. The first input stands in for earlier ones."""
+
+    change_scale: Tensor
+
+    def __init__(self, input_size: int, length: int) -> None:
+        super().__init__()
+        self.length = length
+        self.register_buffer("change_scale", torch.ones(input_size))
+
+    def initial_state(self) -> State:
+        """The earlier inputs, the oldest first, and whether there are any."""
+        return self.change_scale.new_zeros(self.length - 1, len(self.change_scale)), self.change_scale.new_zeros(1)
+
+    def forward_rnn(self, inputs: Tensor, state: State, seq_lens: Tensor) -> tuple[Tensor, State]:
+        (past, has_begun), steps = state, inputs.shape[1]
+        every = torch.cat([torch.where(has_begun[:, None] > 0, past, inputs[:, :1]), inputs], 1)
+        changes = every.diff(dim=1) * self.change_scale
+        windows = torch.stack([changes[:, t : t + self.length - 1].flatten(1) for t in range(steps)], 1)
+        return torch.cat([inputs, windows], 2), (every[:, steps:], torch.ones_like(has_begun))
+
+
 class PreviousStep(nn.Module):
     """The previous action and then the previous reward as inputs. Both are all zero at an episode's start."""
 

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import operator
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -11,18 +12,24 @@ import simpleeval
 
 from offline_rl.core.errors import DataError
 
-_FUNCTIONS = {
-    "abs": lambda x: np.abs(x),
-    "min": lambda a, b, *more: functools.reduce(np.minimum, more, np.minimum(a, b)),
-    "max": lambda a, b, *more: functools.reduce(np.maximum, more, np.maximum(a, b)),
-}
-_OPERATORS: dict[Any, Any] = {
-    **{ast.Add: np.add, ast.Sub: np.subtract, ast.Mult: np.multiply, ast.Div: np.divide, ast.Pow: np.power},
-    **{ast.FloorDiv: np.floor_divide, ast.Mod: np.mod, ast.USub: np.negative, ast.UAdd: np.positive},
-    **{ast.Lt: np.less, ast.LtE: np.less_equal, ast.Gt: np.greater, ast.GtE: np.greater_equal},
-    **{ast.Eq: np.equal, ast.NotEq: np.not_equal, ast.Not: lambda x: 1.0 * np.logical_not(x)},
-    **{ast.And: np.logical_and, ast.Or: np.logical_or},
-}
+
+def _vocabulary(library: Any) -> tuple[dict[Any, Any], dict[str, Any]]:
+    """The operators and the functions, for the arrays of NumPy or of torch."""
+    operators: dict[Any, Any] = {
+        **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv},
+        **{ast.Pow: operator.pow, ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod},
+        **{ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Eq: operator.eq, ast.NotEq: operator.ne},
+        **{ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge},
+        **{ast.And: library.logical_and, ast.Or: library.logical_or, ast.Not: lambda x: 1.0 * library.logical_not(x)},
+    }
+    return operators, {
+        "abs": lambda x: abs(x),
+        "min": lambda a, b, *more: functools.reduce(library.minimum, more, library.minimum(a, b)),
+        "max": lambda a, b, *more: functools.reduce(library.maximum, more, library.maximum(a, b)),
+    }
+
+
+_OPERATORS, _FUNCTIONS = _vocabulary(np)
 _SYNTAX = (ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.Call, ast.Name, ast.Load, ast.Constant, *_OPERATORS)
 _ADVICE = "It may hold numbers, + - * / ** %, comparisons, and, or, not, abs, min, max, and names in `backticks`"
 
@@ -52,14 +59,22 @@ class Formula:
         self._columns = {variable: originals.get(variable, variable) for variable in variables}
         self.names = list(self._columns.values())
         """Of the columns that it reads."""
+        self.is_continuous = not any(
+            isinstance(node, ast.Compare | ast.BoolOp | ast.Not | ast.FloorDiv) for node in nodes
+        )
 
     def __call__(self, columns: Mapping[str, np.ndarray], rows: int) -> np.ndarray:
-        given = {variable: columns[name] for variable, name in self._columns.items()}
-        variables = {variable: x if x.dtype == object else x.astype(np.float64) for variable, x in given.items()}
+        given = {name: x if (x := columns[name]).dtype == object else x.astype(np.float64) for name in self.names}
+        return np.broadcast_to(self.evaluate(given, np), rows).copy()
+
+    def evaluate(self, columns: Mapping[str, Any], library: Any) -> Any:
+        """Over arrays of `library`, which is NumPy or torch."""
+        evaluator = _OverColumns(*_vocabulary(library), {key: columns[name] for key, name in self._columns.items()})
+        evaluator.library = library
         try:
             with np.errstate(all="ignore"):
-                result = _OverColumns(_OPERATORS, _FUNCTIONS, variables).eval(self.text, self._tree)
-            return np.broadcast_to(np.asarray(result, np.float64), rows).copy()
+                result = evaluator.eval(self.text, self._tree)
+            return np.asarray(result, np.float64) if library is np else result
         except (TypeError, ValueError, OverflowError, RecursionError, simpleeval.InvalidExpression):
             raise self._refused(
                 "it cannot be worked out. Text can only be compared with text, as in Mode == 'AUTO'; "
@@ -73,8 +88,10 @@ class Formula:
 class _OverColumns(simpleeval.SimpleEval):
     """Python asks a whole column whether it is true. Here each row has its own answer, which is 0 or 1."""
 
+    library: Any
+
     def _eval_constant(self, node: ast.Constant) -> Any:
-        return np.array(node.value, object) if isinstance(node.value, str) else np.float64(float(node.value))  # type: ignore[arg-type]
+        return np.array(node.value, object) if isinstance(node.value, str) else self.library.asarray(float(node.value))  # type: ignore[arg-type]
 
     def _eval_boolop(self, node: ast.BoolOp) -> Any:
         return 1.0 * functools.reduce(self.operators[type(node.op)], map(self._eval, node.values))
@@ -85,4 +102,4 @@ class _OverColumns(simpleeval.SimpleEval):
             raise TypeError
         sides = [np.asarray(_label_keys(side), object) if side.dtype == object else side for side in sides]
         answers = (self.operators[type(op)](left, right) for op, left, right in zip(node.ops, sides, sides[1:]))
-        return 1.0 * functools.reduce(np.logical_and, answers)
+        return 1.0 * functools.reduce(self.library.logical_and, answers)
