@@ -21,8 +21,8 @@ VECTOR, TORQUE, CHOICE = Box(-1, 1, (3,)), Box(-2, 2, (2,)), Discrete(3)
 
 
 def can_remember(name):
-    """A chunked policy has a history instead."""
-    return not ALGORITHMS[name].Config().model.chunks.length
+    """A chunked policy, and that of `world`, have a history instead."""
+    return name != "world" and not ALGORITHMS[name].Config().model.chunks.length
 
 
 def action_space_for(name):
@@ -45,6 +45,7 @@ def tiny(name, **options):
     known = set(ALGORITHMS[name].Config.dotted_keys())
     small = {"model.fcnet_hiddens": [8], "critic_hiddens": [8], "train_batch_size": 16, "sgd_minibatch_size": 8}
     small |= {"num_sgd_iter": 1, "num_envs": 2, "rollout_fragment_length": 4, "evaluation_duration": 1}
+    small |= {"horizon": 3, "window": 2, "process_updates": 5, "clone_updates": 2}
     if ALGORITHMS[name].Config().model.chunks.length:
         small |= {"model.chunks.length": 4, "model.chunks.width": 8, "model.chunks.blocks": 1}
         small |= {"model.chunks.sampling_steps": 2}

@@ -18,11 +18,12 @@ from offline_rl.algorithms.sources import Source
 from offline_rl.algorithms.task import Task
 from offline_rl.algorithms.td3 import TD3
 from offline_rl.algorithms.td3bc import TD3BC
+from offline_rl.algorithms.world import World
 from offline_rl.core import imports
 from offline_rl.core.errors import OfflineRLError, suggestion
 
 __all__ = ["A3C", "ALGORITHMS", "BC", "CQL", "DDPG", "DQN", "IQL", "MARWIL", "PPO", "SAC", "TD3", "TD3BC", "Flow"]
-__all__ += ["Algorithm", "OffPolicy", "OnPolicy"]
+__all__ += ["Algorithm", "OffPolicy", "OnPolicy", "World"]
 __all__ += ["Objective", "OfflineCriticConfig", "ParameterGroup", "Recipe", "Source", "Task"]
 
 ALGORITHMS: dict[str, type[Algorithm]] = {
@@ -38,6 +39,7 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     "td3bc": TD3BC,
     "iql": IQL,
     "cql": CQL,
+    "world": World,
 }
 
 

@@ -12,7 +12,9 @@ import numpy as np
 
 from offline_rl.algorithms import task as tasks
 from offline_rl.algorithms.task import Task, always, has_demos, has_rewards, starts_skilled
+from offline_rl.core import spaces
 from offline_rl.core.errors import OfflineRLError, suggestion
+from offline_rl.readers.demonstrations import sample
 
 Test = Callable[[Task], Any]
 Table = Mapping[str, tuple[Any, str]]
@@ -355,3 +357,44 @@ IQL = (
 )
 _CLONE_FIRST = {"bc_iters": (lambda t: t.steps // 10, "The policy clones the logs while the critics are still poor.")}
 CQL = (Recipe("conservative", always, [_WINDOW, If(lambda t: t.dimensions, _CLONE_FIRST)]),)
+
+_TABLE: Parts = [
+    {"tabular": (True, "Logged frequencies are the exact model of few states.")},
+    If(
+        lambda t: t.has_numbered_states,
+        {"model.post_fcnet_hiddens": ([], "Without layers, the policy over numbered states is the table itself.")},
+    ),
+    If(lambda t: not t.has_numbered_states, {"model.post_fcnet_hiddens": ([128, 128], "It has to hold the table.")}),
+]
+
+
+def _rollout_length(task: Task) -> int:
+    longest = 60 if task.demos is None else int(sample(task.demos).lengths.max())
+    return min(round(2 / max(1 - task.given.get("gamma", 0.99), 1e-3)), longest, 60)
+
+
+def _rate_for_inputs(task: Task) -> float:
+    inputs = spaces.flat_size(task.observation_space) * task.window.length
+    return round(float(np.clip(0.01 / inputs**0.5, 1e-3, 4e-3)), 4)
+
+
+_ENSEMBLE: Parts = [
+    {
+        "horizon": (_rollout_length, "Later steps count little, or lie beyond the logged episodes."),
+        "lr": (_rate_for_inputs, "The more inputs, the more of a step is noise."),
+        "window": (lambda t: t.window.length, "It predicts held-out steps best."),
+        "window_has_actions": (
+            lambda t: t.window.with_actions,
+            "Past actions count where they predict held-out steps.",
+        ),
+    },
+    If(
+        lambda t: not t.initialized,
+        {"model.history": (lambda t: t.window.length, "The policy sees what the model does.")},
+    ),
+    If(lambda t: t.initialized, {"clone_updates": (0, "--init gives the policy.")}),
+]
+WORLD = (
+    Recipe("table", tasks.has_few_states, _TABLE, needs=tasks.has_few_states),
+    Recipe("ensemble", always, _ENSEMBLE),
+)

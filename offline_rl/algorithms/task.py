@@ -6,16 +6,21 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium.spaces import Box, Discrete, Space
 from pydantic import PositiveFloat
 
 from offline_rl.core import spaces
 from offline_rl.core.options import Fraction, Options
 from offline_rl.core.returns import discounted_sums, typical_size
-from offline_rl.data.demos.gathering import Demos
+from offline_rl.core.seeding import borrowed_globals
+from offline_rl.data.demos.gathering import Demos, unbroken
 from offline_rl.models.config import replaced_part
 from offline_rl.readers.demonstrations import sample
 from offline_rl.readers.regression import PREDICTABLE, quick_clone
+from offline_rl.world.dynamics import Window, choose_window
+from offline_rl.world.table import is_tabular
+from offline_rl.world.transitions import Transitions
 
 _UNKNOWN_SPREAD = 0.5  # of a policy from another run
 
@@ -51,6 +56,19 @@ class Task:
     def rewards(self) -> np.ndarray | None:
         """The demonstrated ones."""
         return self.demos["rewards"] if self.demos is not None and "rewards" in self.demos else None
+
+    @property
+    def has_numbered_states(self) -> bool:
+        return isinstance(self.observation_space, Discrete)
+
+    @cached_property
+    def window(self) -> Window:
+        """Of a model of the process: the given one, or else the one that predicts the logs best."""
+        if self.demos is None or "window" in self.given:
+            return Window(self.given.get("window", 1), False)
+        with borrowed_globals(0):
+            gamma = self.given.get("gamma", 0.99)
+            return choose_window(Transitions(unbroken(sample(self.demos)), gamma, torch.device("cpu")))
 
     @cached_property
     def action_correlation(self) -> float:
@@ -196,3 +214,8 @@ def scale_of_returns(task: Task) -> float:
     spread = np.abs(returns - np.median(returns)).mean()
     least = np.abs(returns).mean() / 100  # much larger values are slow to learn
     return float(f"{usual / np.clip(spread, min(least, 1), 1):.2g}") if 0 < spread < 1 else usual
+
+
+def has_few_states(task: Task) -> bool:
+    """the actions are Discrete, and the logged states are few and recur"""
+    return task.demos is not None and task.given.get("tabular", True) and is_tabular(sample(task.demos))

@@ -21,7 +21,8 @@ _MEASURE_EVERY = 7  # metrics cost a quarter of a small update
 def fastest_step(algorithm: Algorithm, hooks: bool) -> type[Step]:
     """The kind of step that users' code allows."""
     model = algorithm.model
-    if not (is_ours(algorithm) or is_declared_traceable(algorithm)) or model.traceability is Traceability.NONE:
+    is_allowed = getattr(algorithm, "is_traced", True) and (is_ours(algorithm) or is_declared_traceable(algorithm))
+    if not is_allowed or model.traceability is Traceability.NONE:
         return Step
     changes_losses = hooks and any(map(model.overrides, ("custom_loss", "metrics", "augmented")))
     return DeferredStep if changes_losses and not is_declared_traceable(model) else TracedStep

@@ -29,7 +29,8 @@ from tests.learners import (
 )
 from tests.training.test_conformance import MEMORY, NESTED, SPACES
 
-EVERY_ALGORITHM = pytest.mark.parametrize("name", ALGORITHMS)
+TRACED = {name: kind for name, kind in ALGORITHMS.items() if getattr(kind, "is_traced", True)}
+EVERY_ALGORITHM = pytest.mark.parametrize("name", TRACED)
 PENDULUM = {"env": "Pendulum-v1", "demos": ROOT / "datasets/pendulum-noisy.parquet"}
 
 
@@ -54,7 +55,7 @@ def weights_after_updates(name, pair, monkeypatch, calls_before_tracing, compile
     ("name", "label"),
     [
         (name, label)
-        for name, kind in ALGORITHMS.items()
+        for name, kind in TRACED.items()
         for label in ("vector-discrete", "image-box", "nested-simplex", "scalar-nested")
         if kind.supports(SPACES[label][1])
     ],

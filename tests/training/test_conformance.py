@@ -12,6 +12,7 @@ import offline_rl
 from offline_rl import OfflineRLError, Simplex
 from offline_rl.algorithms import ALGORITHMS
 from offline_rl.algorithms.config import OnlineConfig
+from offline_rl.core import spaces
 from tests.envs import Masked, Spaces
 from tests.learners import can_remember, tiny
 
@@ -33,6 +34,7 @@ CASES = [
     for label, pair in SPACES.items()
     for demos in (False, True)
     if algorithm.supports(pair[1]) and (demos or issubclass(algorithm.Config, OnlineConfig))
+    if name != "world" or not spaces.has_pictures(pair[0])
 ]
 
 
@@ -40,7 +42,7 @@ CASES = [
 @pytest.mark.parametrize(("name", "pair", "with_demos"), CASES)
 def test_trains_saves_loads_and_acts(name, pair, with_demos, memory):
     if memory and not can_remember(name):
-        memory = {"model.chunks.history": 3}
+        memory = {"model.history" if name == "world" else "model.chunks.history": 3}
     env, demos = functools.partial(Spaces, *pair), "demos.parquet" if with_demos else None
     if demos:
         offline_rl.record(env, episodes=3, out=demos)
