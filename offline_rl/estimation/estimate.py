@@ -1,6 +1,7 @@
 """What every estimator returns, and how that becomes a value, a gain and their 95% intervals."""
 
 from dataclasses import dataclass
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,9 @@ class Estimate:
     model_error: float = 0.0
     """The half-width that the fitted model adds to the sampling error."""
     optimism: float = 0.0
-    """How much of the value may be owed to a policy that was fitted to these logs' luck."""
+    """How much of the value may be owed to a policy that was fitted to these logs' luck, or to a model's faults."""
+    pessimism: float = 0.0
+    """How much such faults may have taken off it."""
 
 
 @dataclass(frozen=True)
@@ -75,15 +78,22 @@ def figures(
     parts: np.ndarray,
     extremes: tuple[float, float],
     possible: tuple[float, float],
+    comparisons: int = 1,
 ) -> dict[str, Any]:
-    """`extremes` are the lowest and the highest logged return, and `possible` what the rewards could add up to."""
+    """`extremes` are the lowest and the highest logged return, and `possible` what the rewards could add up to.
+
+    The intervals of so many `comparisons` hold together (Bonferroni), and so does that of whichever is picked.
+    """
+    widening = NormalDist().inv_cdf(1 - 0.025 / comparisons) / NormalDist().inv_cdf(0.975)
 
     def margins(influence: np.ndarray, model_error: float) -> np.ndarray:
         reach = np.maximum([value - extremes[0], extremes[1] - value], 0)
         # Without a floor, a rounding error in noiseless logs would pass for a gain.
         error = np.hypot(sampling_error(influence, parts), model_error) + 1e-6 * abs(value)
         rare = _NEVER_DRAWN * np.array(found.leverage)  # this also skews the interval as the outcomes are skewed
-        return np.array([-1, 1]) * (np.hypot(error, rare) + found.unseen * reach + [found.optimism, 0])
+        return np.array([-1, 1]) * (
+            widening * np.hypot(error, rare) + found.unseen * reach + [found.optimism, found.pessimism]
+        )
 
     value = float(np.clip(found.value, *possible))
     around, rounding = margins(found.influence, found.model_error), 1e-3 * max(abs(value), *np.abs(extremes))

@@ -125,7 +125,7 @@ def _debiased(network: Critics, data: Transitions, is_held_out: Tensor, logs: Da
 
     relevance, blocks = data.relevance * data.is_known, torch.arange(logs.steps).split(_AT_ONCE)
     learned = torch.cat([network.output.weight, network.output.bias], 1).double()
-    learned = functional.pad(learned, (0, 0, 0, min(network.hidden[0].weight.shape[1], _WIDTH)))
+    learned = functional.pad(learned, (0, 0, 0, min(data.states.shape[1] + data.taken.shape[1], _WIDTH)))
     gram, system = torch.zeros(2, _FOLDS, learned.shape[1], learned.shape[1], dtype=torch.float64)
     earned = torch.zeros_like(learned)
     for steps in blocks:

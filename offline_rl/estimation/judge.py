@@ -1,6 +1,6 @@
 """Judging policies by one set of logs: each estimator's figures, or the reason why it has none.
 
-An estimator is a method of `_Trial`, listed in `ESTIMATORS`, that returns an `Estimate` or raises `Unsupported`.
+An estimator is a method of `_Trial`, listed in `ALL_ESTIMATORS`, that returns an `Estimate` or raises `Unsupported`.
 Intervals, gains and the check against what the rewards allow are the same for all.
 """
 
@@ -28,8 +28,11 @@ from offline_rl.estimation.estimate import (
     withheld,
 )
 from offline_rl.estimation.logged import Choices, choices, has_boxes
+from offline_rl.estimation.rollouts import Simulator
 from offline_rl.estimation.table import Table
 from offline_rl.models.model import Model
+from offline_rl.world.table import is_tabular
+from offline_rl.world.transitions import can_imagine
 
 _OUT_OF_REACH = 1e-4
 _USUALLY_FAR, _TOO_FAR = 0.05, 0.25
@@ -37,12 +40,15 @@ _WEIGHTED = ("is", "wis", "dr")
 
 
 class Judge:
-    def __init__(self, logs: Dataset, gamma: float, fqe_updates: int = 4000, seed: int = 0) -> None:
+    def __init__(
+        self, logs: Dataset, gamma: float, fqe_updates: int = 4000, seed: int = 0, comparisons: int = 1
+    ) -> None:
         if "rewards" not in logs:
             raise DataError(
                 "The logs have no rewards to estimate from. Give them with --map rewards=COLUMN or --reward."
             )
         self.logs, self.gamma, self.fqe_updates, self.seed = logs, gamma, fqe_updates, seed
+        self.comparisons = comparisons
         self.endings, self.parts, self.notes = endings.endings_of(logs), independent_parts(logs), list[str]()
         self.has_clock, longest = endings.ends_by_the_clock(logs), int(logs.lengths.max())
         if not self.endings.limit and (self.has_clock or (gamma == 1 and not logs["terminateds"].any())):
@@ -65,27 +71,30 @@ class Judge:
         *,
         stochastic: bool = False,
         is_in_sample: bool = False,
+        strict: bool = True,
     ) -> dict[str, Any]:
-        """`is_in_sample` says that the policy learned from these logs' rewards."""
-        with borrowed_globals(self.seed):
-            chosen = choices(policy, self.logs, stochastic)
+        """`is_in_sample` says that the policy learned from these logs' rewards.
+
+        Unless `strict`, an estimator that was asked for and cannot apply is left out, and no error.
+        """
         names, notes = list(estimators or ESTIMATORS), list(self.notes)
-        if obstacle := importance.obstacle(self.logs, chosen):
-            if set(estimators or ()) & set(_WEIGHTED):
-                raise DataError(f"{obstacle} Only --estimator fqe does without.")
-            notes += [] if estimators else [f"{obstacle} So is, wis and dr are left out."]
-            names = [name for name in names if name not in _WEIGHTED]
-        if not isinstance(policy, Model) and chosen.clipped is not None and chosen.clipped.mean() > NEGLIGIBLE:
-            notes.append(
-                f"{chosen.clipped.mean():.0%} of the policy's actions are clipped to {self.logs.action_space}."
-            )
-        # Only a choice among separate actions can single out the steps that were lucky.
-        trial = _Trial(self, policy, chosen, not obstacle, is_in_sample and not has_boxes(self.logs.action_space))
+        trial = _Trial(self, policy, stochastic, is_in_sample)
+        if names != ["world"]:  # which needs no answer at the logged steps
+            if trial.obstacle:
+                if strict and set(estimators or ()) & set(_WEIGHTED):
+                    raise DataError(f"{trial.obstacle} Only --estimator fqe and --estimator world do without.")
+                notes += [] if estimators else [f"{trial.obstacle} So is, wis and dr are left out."]
+                names = [name for name in names if name not in _WEIGHTED]
+            clipped = trial.chosen.clipped
+            if not isinstance(policy, Model) and clipped is not None and clipped.mean() > NEGLIGIBLE:
+                notes.append(f"{clipped.mean():.0%} of the policy's actions are clipped to {self.logs.action_space}.")
         estimates = {}
         for name in names:
             try:
-                found = ESTIMATORS[name](trial)
-                estimates[name] = figures(found, self.logged, self.parts, self._extremes, self.possible)
+                found = ALL_ESTIMATORS[name](trial)
+                estimates[name] = figures(
+                    found, self.logged, self.parts, self._extremes, self.possible, self.comparisons
+                )
             except Unsupported as reason:
                 estimates[name] = withheld(str(reason))
         size = trial.weights.effective_sample_size if set(names) & set(_WEIGHTED) else None
@@ -106,6 +115,12 @@ class Judge:
         except Unsupported:
             return None
         return dataclasses.replace(found, value=value)
+
+    @cached_property
+    def simulator(self) -> Simulator:
+        if not can_imagine(self.logs.action_space):
+            raise DataError(f"--estimator world needs Discrete actions or a vector, not {self.logs.action_space}.")
+        return Simulator(self.logs, self.gamma, self.endings.limit, self.seed)
 
     def with_missing(self, found: Estimate) -> Estimate:
         """For an estimate that counts only the logged rewards."""
@@ -152,9 +167,22 @@ class _Trial:
 
     judge: Judge
     policy: Model | Actor
-    chosen: Choices
-    has_weights: bool
-    is_in_sample: bool
+    stochastic: bool
+    has_learned_here: bool
+
+    @cached_property
+    def chosen(self) -> Choices:
+        with borrowed_globals(self.judge.seed):
+            return choices(self.policy, self.judge.logs, self.stochastic)
+
+    @cached_property
+    def obstacle(self) -> str | None:
+        return importance.obstacle(self.judge.logs, self.chosen)
+
+    @property
+    def is_in_sample(self) -> bool:
+        """Only a choice among separate actions can single out the steps that were lucky."""
+        return self.has_learned_here and not has_boxes(self.judge.logs.action_space)
 
     @cached_property
     def weights(self) -> importance.Weights:
@@ -187,6 +215,13 @@ class _Trial:
         error = sampling_error(fit.estimate.influence, self.judge.parts) + fit.estimate.model_error
         return dataclasses.replace(found, unseen=fit.estimate.unseen, model_error=np.sqrt(self.judge.missing) * error)
 
+    def imagined(self) -> Estimate:
+        judge = self.judge
+        if is_tabular(judge.logs):  # the model is then the table of fqe
+            return self.fitted()
+        rollouts = judge.simulator.play(self.policy, self.stochastic)
+        return judge.simulator.estimate(rollouts, judge.logged, self.has_learned_here)
+
     def _sound_weights(self) -> importance.Weights:
         if self.is_in_sample:
             self._fit()  # only a table of few cells leaves little room for luck
@@ -196,7 +231,7 @@ class _Trial:
     @cached_property
     def _is_covered(self) -> bool:
         try:
-            return self.has_weights and self.weights.check() is None  # type: ignore[func-returns-value]
+            return not self.obstacle and self.weights.check() is None  # type: ignore[func-returns-value]
         except Unsupported:
             return False
 
@@ -219,3 +254,5 @@ ESTIMATORS: dict[str, Callable[[_Trial], Estimate]] = {
     "fqe": _Trial.fitted,
     "dr": _Trial.doubly_robust,
 }
+"""Those that are used unless others are asked for."""
+ALL_ESTIMATORS = ESTIMATORS | {"world": _Trial.imagined}

@@ -1,6 +1,7 @@
 """What the evaluated policy would have done at each logged step."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Self
@@ -171,28 +172,43 @@ class _NamedVector(np.ndarray):
         return self.by_name[key] if isinstance(key, str) else self.view(np.ndarray)[key]
 
 
-def _of_callable(actor: Actor, logs: Dataset, rows: Choices) -> Batch:
-    """One call per observation, in their order. Nothing follows a terminal one, so that is not shown."""
-    given = tree_map(np.copy, rows.obs)  # a callable may change its argument
+def asking(actor: Actor, logs: Dataset) -> Callable[[Tree], Tree]:
+    """From one observation to a column of one action, both in the logs' codes."""
     words, sources = Answers(logs.action_space, logs.names), logs.names.obs_sources
-    reset, order = getattr(actor, "reset", None), np.arange(logs.steps)
-    order = np.insert(order, logs.offsets[1:], logs.steps + np.arange(logs.episodes))
-    is_terminal = np.append(np.zeros(logs.steps, bool), logs["terminateds"][logs.offsets[1:] - 1])
-    answers, previous = [], logs.steps
+
+    def ask(obs: Tree) -> Tree:
+        with _blaming_the_policy():
+            answer = words.coded(actor(_NamedVector.of(obs, sources) if sources and obs.ndim else obs))
+        return _as_action(answer, logs)
+
+    return ask
+
+
+@contextlib.contextmanager
+def _blaming_the_policy() -> Iterator[None]:
     try:
-        for row in order.tolist():
-            if reset and previous >= logs.steps:
-                reset()
-            if not is_terminal[row]:
-                seen = take(given, row)
-                answer = words.coded(actor(_NamedVector.of(seen, sources) if sources and seen.ndim else seen))
-                action = _as_action(answer, logs)
-            answers.append(action)
-            previous = row
+        yield
     except OfflineRLError:
         raise
     except Exception as error:
         raise OfflineRLError(f"The policy failed with {located(error)}") from error
+
+
+def _of_callable(actor: Actor, logs: Dataset, rows: Choices) -> Batch:
+    """One call per observation, in their order. Nothing follows a terminal one, so that is not shown."""
+    given = tree_map(np.copy, rows.obs)  # a callable may change its argument
+    ask, reset, order = asking(actor, logs), getattr(actor, "reset", None), np.arange(logs.steps)
+    order = np.insert(order, logs.offsets[1:], logs.steps + np.arange(logs.episodes))
+    is_terminal = np.append(np.zeros(logs.steps, bool), logs["terminateds"][logs.offsets[1:] - 1])
+    answers, previous = [], logs.steps
+    for row in order.tolist():
+        if reset and previous >= logs.steps:
+            with _blaming_the_policy():
+                reset()
+        if not is_terminal[row]:
+            action = ask(take(given, row))
+        answers.append(action)
+        previous = row
     found = Batch(drawn=take(concatenate(answers), np.argsort(order)))
     if reset:  # all that shows of its memory, such as a controller's integral, is its answer
         found["memory"] = np.hstack([leaf.reshape(len(order), -1) for leaf in leaves(found["drawn"])])

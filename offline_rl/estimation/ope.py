@@ -8,9 +8,10 @@ from offline_rl.core.errors import OfflineRLError, suggestion, suggests_keywords
 from offline_rl.data.demos.gathering import digest
 from offline_rl.data.loading import Sources
 from offline_rl.estimation.candidates import Judged, candidates, logs_for
-from offline_rl.estimation.judge import ESTIMATORS, Judge
+from offline_rl.estimation.judge import ALL_ESTIMATORS, Judge
+from offline_rl.world.table import is_tabular
 
-_BY_PREFERENCE = ("fqe", "dr", "wis", "is")
+_BY_PREFERENCE = ("world", "fqe", "dr", "wis", "is")
 
 
 @suggests_keywords
@@ -30,16 +31,16 @@ def ope(
     """Estimate each policy's discounted return from logs alone, as `offline-rl ope --json` prints it.
 
     Each of `runs` is a run, a callable from one observation to one action, or the `module:name` of one. With
-    `checkpoints`, all of a run's are judged instead of its best. Without `estimators`, all are used that the logs
-    allow. A run's policy is the actions that `load_policy` takes, or with `stochastic` its distribution;
+    `checkpoints`, all of a run's are judged instead of its best. Without `estimators`, all but "world" are used
+    that the logs allow. A run's policy is the actions that `load_policy` takes, or with `stochastic` its distribution;
     `deterministic` says the opposite. A figure that the logs cannot support is None, beside a `reason`.
     """
     if stochastic and deterministic:
         raise OfflineRLError("Give only one of --stochastic and --deterministic.")
     stochastic = stochastic or deterministic is False
-    if unknown := [name for name in estimators or () if name not in ESTIMATORS]:
-        hint = suggestion(unknown[0], ESTIMATORS)
-        raise OfflineRLError(f"Unknown estimator '{unknown[0]}'.{hint} Choose from {', '.join(ESTIMATORS)}.")
+    if unknown := [name for name in estimators or () if name not in ALL_ESTIMATORS]:
+        hint = suggestion(unknown[0], ALL_ESTIMATORS)
+        raise OfflineRLError(f"Unknown estimator '{unknown[0]}'.{hint} Choose from {', '.join(ALL_ESTIMATORS)}.")
     if not 0 <= gamma <= 1 or fqe_updates < 1:
         raise OfflineRLError("--gamma must lie within 0 and 1, and --fqe-updates be at least 1.")
     given = [runs] if isinstance(runs, str | os.PathLike) or callable(runs) else runs
@@ -70,6 +71,11 @@ def ope(
         "logged_value": judge.logged and judge.logged.value,
         "ranked_by": ranked_by,
         "runs": results,
+        **(
+            {"model": judge.simulator.accuracy()}
+            if "world" in (estimators or ()) and not is_tabular(judge.logs)
+            else {}
+        ),
     }
 
 

@@ -15,25 +15,14 @@ from offline_rl.data.dataset import Dataset
 from offline_rl.estimation.endings import at_starts, positions
 from offline_rl.estimation.estimate import IN_SAMPLE, Estimate, Fit, Unsupported, leverage
 from offline_rl.estimation.logged import Choices
+from offline_rl.world.table import numbered
 
-_MOST_STATES = 2000
 _TINY = 1e-10  # a discount factor below which rewards no longer count
 _MOST_UNSEEN, _MOST_AVOIDED = 0.5, 0.25
 
 
 def has_target(logs: Dataset) -> np.ndarray:
     return logs["terminateds"] | logs.batch.get("has_new_obs", True)
-
-
-def states_of(choices: Choices) -> np.ndarray | None:
-    """Each row's state as a number, if the states are few enough to recur."""
-    parts = [leaf.reshape(len(leaf), -1) for leaf in (*leaves(choices.obs), choices.memory) if leaf is not None]
-    for rows in (slice(5 * _MOST_STATES), slice(None)):  # a look at the first rows spares sorting all
-        joined = np.hstack([np.ascontiguousarray(part[rows]).view(np.uint8) for part in parts])
-        distinct, states = np.unique(joined.view(f"V{joined.shape[1]}").ravel(), return_inverse=True)
-        if len(distinct) > _MOST_STATES:
-            return None
-    return states if len(distinct) <= len(states) / 4 else None
 
 
 class Table:
@@ -51,7 +40,7 @@ class Table:
         self.starts = np.bincount(self.states[logs.offsets[:-1]], minlength=self.count) / logs.episodes
 
         following, is_known = states[choices.following], has_target(logs)
-        following = np.where(is_known & self.visits.any(1)[following], following, self.count - 2)
+        following = np.where(is_known & (self.visits.sum(1) > 0)[following], following, self.count - 2)
         self.following = np.where(logs["terminateds"], self.count - 1, following)
         is_used = is_known | (self._sums(is_known) == 0)[self.cells]
         self.shares = is_used / self._sums(is_used)[self.cells]
@@ -75,7 +64,8 @@ class Table:
         """None unless the states recur, and the actions are Discrete or the logs' own."""
         if choices.probabilities is None and choices.samples is not None:
             return None
-        return None if (states := states_of(choices)) is None else cls(logs, choices, states, gamma, horizon)
+        states = numbered([leaf for leaf in (*leaves(choices.obs), choices.memory) if leaf is not None])
+        return None if states is None else cls(logs, choices, states, gamma, horizon)
 
     def fit(self, is_in_sample: bool = False) -> Fit:
         """`is_in_sample` says that the policy was fitted to these rewards, and so may have picked the lucky cells."""
@@ -163,7 +153,7 @@ class Table:
         return values
 
     def _durations(self) -> np.ndarray:
-        return self._values(1.0 * self.visits.any(1))[-1]
+        return self._values(1.0 * (self.visits.sum(1) > 0))[-1]
 
     def _chance_of(self, events: np.ndarray) -> float:
         """The discounted chance of meeting at least one, from their chance in each state."""
