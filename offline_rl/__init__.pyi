@@ -20,6 +20,7 @@ from .data.writing.recorder import Recorder as Recorder
 from .data.writing.recorder import RecordExperience as RecordExperience
 from .estimation.ope import ope as ope
 from .exporting import export as export
+from .improving.entry import improve as improve
 from .models.config import ModelConfig as ModelConfig
 from .models.imitation import ImitationModel as ImitationModel
 from .models.model import Model as Model

@@ -24,3 +24,11 @@ def _keep_out_of_the_users_data_directory(tmp_path_factory):
 
 def pytest_addoption(parser):
     parser.addoption("--every-option", action="store_true", help="try each option in each setting, not a sample")
+
+
+@pytest.fixture
+def short_candidates(monkeypatch):
+    """`improve` with a fraction of its updates."""
+    monkeypatch.setattr("offline_rl.improving.candidates._WORLD_UPDATES", 15)
+    monkeypatch.setattr("offline_rl.improving.candidates._CRITIC_UPDATES", 20)
+    monkeypatch.setattr("offline_rl.improving.entry._FQE_UPDATES", 50)

@@ -14,7 +14,7 @@ EVERY_PAGE = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 @EVERY_PAGE
 @pytest.mark.filterwarnings("ignore::offline_rl.OfflineRLWarning")
-def test_code_blocks_run(page):
+def test_code_blocks_run(page, short_candidates):
     """With short runs, and one page's blocks in one folder."""
     Path("datasets").symlink_to(ROOT / "datasets")
     for language, code in re.findall(r"```(python|sh)\n(.*?)```", page.read_text(), re.DOTALL):

@@ -25,7 +25,7 @@ MEMBERS = {
     "Reader": "next",
     "Recorder": "add end_episode discard_episode close",
     "RecurrentNetwork": "initial_state forward_rnn",
-    "Run": "spaces metrics best checkpoints weights load_model load_policy",
+    "Run": "improvement spaces metrics best checkpoints weights load_model load_policy",
     "RunGroup": "runs seeds",
     "Trainer": "run",
 }

@@ -10,7 +10,7 @@ import click
 
 import offline_rl
 from offline_rl.cli import flags
-from offline_rl.cli.estimates import ope
+from offline_rl.cli.estimates import improve, ope
 from offline_rl.cli.results import trust_flag
 from offline_rl.cli.shell import Result, command, number, show_totals, table
 from offline_rl.core.progress import progress_bar, show_row
@@ -229,4 +229,4 @@ def evaluate(run: str, **options: Any) -> Result:
         return offline_rl.evaluate(run, progress=progress, **options).as_dict()
 
 
-COMMANDS = (record, train, evaluate, ope)
+COMMANDS = (record, train, evaluate, ope, improve)

@@ -52,6 +52,16 @@ def band(seeds: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
     return steps, np.nanmin(values, 0), np.nanmean(values, 0), np.nanmax(values, 0)
 
 
+def bands(lines: Sequence[tuple[str, Any]]) -> str:
+    """Each is a colour, and the lower edge, the line and the upper edge at each step."""
+    with _axes(xlabel="Steps") as axes:
+        for colour, (low, middle, high) in lines:
+            axes.fill_between(range(len(middle)), low, high, color=colour, alpha=0.18, linewidth=0)
+            axes.plot(middle, color=colour, linewidth=1.2)
+        axes.grid(alpha=0.25)
+        return _svg(axes)
+
+
 def histogram(values: np.ndarray, unit: str, size: tuple[float, float] = (4.2, 2.4)) -> str:
     values = values.astype(np.float64)
     low, high = values.min(), values.max()

@@ -90,7 +90,7 @@ def policy_section(run: Run, name: str, datasets: Sequence[Source]) -> Section |
     if list(sample.get("ranges", ())) != ["obs"] or None in (seen.shape, actions.shape):
         return None
     if "obs" not in sample:  # which runs held before version 3
-        if (logs := _logs_for(run, datasets)) is None:
+        if (logs := logs_of(run, datasets)) is None:
             log.info("For a section on the policy of %s, give its logs too.", run.path)
             return None
         drawn = [pool.batch.select("obs", "actions").rows(rows) for pool, rows in random_steps(logs)]
@@ -98,18 +98,19 @@ def policy_section(run: Run, name: str, datasets: Sequence[Source]) -> Section |
     return _Study(run, name, sample["obs"], sample["actions"]).section()
 
 
-def _logs_for(run: Run, datasets: Sequence[Source]) -> Demos | None:
+def logs_of(run: Run, datasets: Sequence[Source]) -> Demos | None:
     """The first of `datasets` that has the run's columns, or else its own logs, if they still lie on this machine."""
     with warnings.catch_warnings(action="ignore"):  # all has been said of them
         for source in datasets:
             with contextlib.suppress(OfflineRLError):
                 if (logs := gather(source, run.spaces, names=run.names)).names == run.names:
                     return logs
-        saved = run.settings.get("demos_reading", ())
+        settings = run.settings | run.improvement
+        saved = settings.get("demos_reading", ())
         if not any(is_remote(path) for each in saved for path in each["paths"]):
             with contextlib.suppress(OfflineRLError):
                 own = [Stream(**each | {"env": None, "env_args": None}) for each in saved]
-                if (logs := gather(own, run.spaces, names=run.names)).steps == run.settings["demos_steps"]:
+                if (logs := gather(own, run.spaces, names=run.names)).steps == settings["demos_steps"]:
                     return logs
     return None
 

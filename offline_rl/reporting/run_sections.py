@@ -15,6 +15,7 @@ from offline_rl.core.errors import OfflineRLError
 from offline_rl.core.options import dotted
 from offline_rl.data.loading import Source
 from offline_rl.reporting import charts
+from offline_rl.reporting.improvement_section import improvement_section
 from offline_rl.reporting.policy_sections import policy_section
 from offline_rl.reporting.sections import Gallery, Picture, Section, Table, short_names, shown
 from offline_rl.runs.run import Run
@@ -61,7 +62,8 @@ def run_sections(paths: Sequence[Path], datasets: Sequence[Source]) -> list[Sect
     ]
     firsts = (runs[0] for groups in by_env.values() for runs in groups.values())
     policies = (policy_section(run, names[str(run.path)], datasets) for run in firsts)
-    return sections + list(itertools.islice(filter(None, policies), _MOST_POLICIES))
+    verdicts = (improvement_section(Run(path), names[str(path)], datasets) for path in paths)
+    return [*filter(None, verdicts), *sections, *itertools.islice(filter(None, policies), _MOST_POLICIES)]
 
 
 def _choices(run: Run) -> dict[str, Any]:

@@ -25,6 +25,7 @@ from offline_rl.runs import migrations, tensor_files, trust
 
 IMITATION_RETURN = "evaluation/imitation_return"
 FROZEN = "frozen.safetensors"
+IMPROVEMENT = "improvement.json"
 NAMES = "names.json"
 SAMPLE = "sample.safetensors"
 Checkpoint = Literal["best", "last"] | int
@@ -78,6 +79,15 @@ class Run:
             if own and (space.shape is None or len(own) != math.prod(space.shape)):
                 raise OfflineRLError(f"{path} has {len(own)} names for {space}. Copy the run again.")
         return names
+
+    @functools.cached_property
+    def improvement(self) -> dict[str, Any]:
+        """What `improve` found, if that made the run."""
+        path = self.path / IMPROVEMENT
+        try:
+            return private.with_paths(json.loads(path.read_bytes())) if path.exists() else {}
+        except ValueError as error:
+            raise OfflineRLError(f"{path} is damaged ({error}). Copy the run again.") from None
 
     def sample(self) -> dict[str, Any]:
         """What `runs.sample` kept of the logs, if anything."""

@@ -18,7 +18,7 @@ from offline_rl.core.addresses import without_credentials
 from offline_rl.core.errors import OfflineRLError
 from offline_rl.core.names import Names
 from offline_rl.runs import tensor_files, trust
-from offline_rl.runs.run import FROZEN, NAMES, SAMPLE, Row, Run, checkpoint_path, is_run
+from offline_rl.runs.run import FROZEN, IMPROVEMENT, NAMES, SAMPLE, Row, Run, checkpoint_path, is_run
 
 STATE = "state.safetensors"
 _INCOMING = ".incoming"
@@ -147,11 +147,20 @@ def is_ours(path: Path) -> bool:
     return path.is_dir() and set(path.iterdir()) <= starts | ({path / "config.toml"} if is_run(path) else set())
 
 
+def replace_run(path: Path, source: Path, further: dict[str, bytes]) -> None:
+    """Make the run in `path` a copy of another, with further files."""
+    with files.replacing(path / _INCOMING) as staged:
+        shutil.copytree(source, staged)
+        for name, content in further.items():
+            files.write_whole(staged / name, content)
+    move_in(path)
+
+
 def move_in(path: Path) -> None:
     """Replace the files of the old run, and no others, by those of an incoming one. After a kill, call it again."""
     incoming = path / _INCOMING
     if (incoming / "config.toml").exists():  # it moves first, so until then all that is here is old
-        named = (path / name for name in (STATE, FROZEN, NAMES, SAMPLE))
+        named = (path / name for name in (STATE, FROZEN, IMPROVEMENT, NAMES, SAMPLE))
         for old in (*named, *_checkpoint_files(path), path / "metrics.jsonl", *path.glob(_EVENTS)):
             old.unlink(missing_ok=True)
         with contextlib.suppress(OSError):

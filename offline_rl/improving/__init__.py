@@ -1,0 +1,1 @@
+"""`improve`: from logs to the best policy that they can vouch for."""
