@@ -1,9 +1,13 @@
-"""Does fitted Q evaluation rank policies of different quality as the simulator does?
+"""Does `ope` rank policies of different quality as the simulator does?
 
-They are five for CartPole, or with `--plant FOLDER` twelve for the plant that `plant.py` describes.
+They are five for CartPole, or with `--plant FOLDER` twelve controllers for the tank that `plant.py` describes, or
+for the Industrial Benchmark.
 """
 
 import argparse
+import functools
+import importlib
+import sys
 import tempfile
 import warnings
 from pathlib import Path
@@ -39,32 +43,50 @@ def retuned(plant, usual, gain, offset):
 
 
 def simulated(policy):
-    """The mean return over 30 episodes, and the mean discounted return, which is what `fqe` estimates."""
+    """The mean discounted return over 30 episodes."""
     envs = make_vector_env("Tank-v0")
     rewards = np.array([[step.rewards[0] for step in Episodes(envs, policy, [seed])] for seed in range(30)]).mean(0)
-    return rewards.sum(), rewards @ GAMMA ** np.arange(len(rewards))
+    return rewards @ GAMMA ** np.arange(len(rewards))
 
 
-def rank_on_plant(plant, seed):
-    def judge(name, policy, acting):
-        found = by_logs(policy, ["fqe"])["estimates"]["fqe"]
-        figures = (*simulated(acting), found["value"])
-        print(
-            "{}: return {:.0f}; discounted {:.0f}; fqe {}".format(name, *figures), found["interval"] or found["reason"]
-        )
-        return figures
+def compare(logs, gamma, policies, seed, fqe_updates):
+    """`policies` are names, callables and their true values."""
+    judge, rows = Judge(logs, gamma, fqe_updates, seed), []
+    for name, policy, truth in policies:
+        found = judge(policy, ["fqe", "world"])["estimates"]
+        rows.append((truth, found["fqe"]["value"], found["world"]["value"]))
+        print("{}: true {:.1f}, fqe {}, world {}".format(name, *rows[-1]), flush=True)
+    for column, name in enumerate(("fqe", "world"), 1):
+        pairs = [(row[0], row[column]) for row in rows if row[column] is not None]
+        correlation = f"{spearmanr(pairs).statistic:.2f}" if len(pairs) > 2 else "unknown"
+        print(f"{name}: {len(pairs)} of {len(rows)} have a figure, and the Spearman correlation is {correlation}")
 
+
+def rank_on_tank(plant, seed, fqe_updates):
     with tempfile.TemporaryDirectory() as name:
-        logs, rows = offline_rl.load(converted(plant, Path(name))), []
-        by_logs = Judge(logs, GAMMA, seed=seed)
-        for gain, offset in [(gain, (0, 0)) for gain in (-0.5, 0, 0.5, 1, 2, 4)] + [(1, (0, -8)), (1, (10, 0))]:
-            controller = retuned(plant, logs["actions"].mean(0), gain, offset)
-            rows.append(judge(f"gain {gain}, offset {offset}", controller, controller))
-        for learner, steps in (("bc", 300), ("iql", 500), ("td3bc", 100), ("td3bc", 1000)):
-            run = offline_rl.train(learner, demos=logs, steps=steps, seed=seed, out=Path(name, f"{learner}-{steps}"))
-            rows.append(judge(run.path.name, run.load_model(), run.load_policy()))
-    correlations = spearmanr([row for row in rows if row[2] is not None]).statistic[2]
-    print(f"Spearman correlation: {correlations[0]:.2f} with the return, {correlations[1]:.2f} with the discounted one")
+        logs = offline_rl.load(converted(plant, Path(name)))
+    settings = [(gain, (0, 0)) for gain in (-0.5, 0, 0.5, 1, 1.5, 2, 3, 4)]
+    settings += [(1, offset) for offset in ((0, -4), (0, 4), (-4, 0), (4, 0))]
+    controllers = {setting: retuned(plant, logs["actions"].mean(0), *setting) for setting in settings}
+    compare(logs, GAMMA, ((name, each, simulated(each)) for name, each in controllers.items()), seed, fqe_updates)
+
+
+def rank_on_industrial(plant, seed, fqe_updates):
+    """Controllers that steer to twelve set points, judged by 30 runs of the one that steers to 25."""
+
+    def steering_to(point):
+        return lambda obs: np.float32(np.clip(np.array(point) - obs[1:4], -1, 1))
+
+    def truth(controller):
+        agent = functools.partial(controller)
+        agent.reset = lambda: None
+        return plant.score(agent, 10)
+
+    columns = {"obs": plant.SENSORS, "actions": plant.CONTROLS}
+    logs = offline_rl.Dataset.from_pandas(plant.logs("mediocre", 0.4, runs=30), columns=columns)
+    points = [(x, x, x) for x in (20, 25, 30, 35, 40, 50)]
+    points += [(35, 25, 25), (25, 35, 25), (25, 25, 35), (25, 15, 25), (25, 25, 15), (30, 40, 30)]
+    compare(logs, 0.97, ((x, steering_to(x), truth(steering_to(x))) for x in points), seed, fqe_updates)
 
 
 def rank_on_cartpole(seed):
@@ -87,9 +109,14 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--plant", metavar="FOLDER", type=Path)
+    parser.add_argument("--industrial", action="store_true", help="take FOLDER's industrial.py instead of its tank.py")
+    parser.add_argument("--fqe-updates", type=int, default=4000)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", offline_rl.OfflineRLWarning)
-    if arguments.plant:
-        rank_on_plant(plant_in(arguments.plant), arguments.seed)
-    else:
+    if not arguments.plant:
         rank_on_cartpole(arguments.seed)
+    elif arguments.industrial:
+        sys.path.insert(0, str(arguments.plant))
+        rank_on_industrial(importlib.import_module("industrial"), arguments.seed, arguments.fqe_updates)
+    else:
+        rank_on_tank(plant_in(arguments.plant), arguments.seed, arguments.fqe_updates)

@@ -9,6 +9,7 @@ from offline_rl.world.networks import Ensemble, minimize, spread
 from offline_rl.world.transitions import Transitions
 
 _INSIDE = 0.98  # the share of held-out steps that count as inside the logs
+_TRIED = 0.995  # of their actions, whose rare large moves are what explores
 _LEAST_RADIUS = 0.5  # deviations; dense logs of few sensors would otherwise make every gap look wide
 _TAIL = 0.0005
 _RARE_CHOICE = 0.02
@@ -39,7 +40,7 @@ class LoggedStates:
         """The distance beyond the logs, in their radius, of all but the first `memory - 1` of `[time, ...]`."""
         present = obs[self.memory - 1 :]
         past_the_edge = (present - present.clamp(self.low, self.high)).abs() / (_LEAST_RADIUS * self.data.obs_spread)
-        return (self._distances(self._described(obs)) / self.radius - 1).relu() + past_the_edge.amax(-1)
+        return (self._distances(self._described(obs)) / self.radius - 1).maximum(past_the_edge.amax(-1))
 
     def _described(self, obs: Tensor) -> Tensor:
         obs = self.data.scaled_obs(obs)
@@ -78,7 +79,7 @@ class LoggedActions:
         self.residuals = data.actions[held_out] - self.fitted
         self.exploration = (self.residuals / data.action_spread).square().mean(0)
         """For each control, the share of its variance that the states do not explain."""
-        self.radius = self.residuals.abs().quantile(_INSIDE, 0).clamp(min=0.05 * data.action_spread)
+        self.radius = self.residuals.abs().quantile(_TRIED, 0).clamp(min=0.05 * data.action_spread)
 
     def usual(self, states: Tensor) -> Tensor:
         """The logged policy's action, or the chance of each of its choices."""

@@ -14,7 +14,7 @@ from offline_rl.readers.demonstrations import Demonstrations
 from tests.helpers import assert_same, assert_same_dataset, cli_json, columns
 
 V1 = Path(__file__).parent / "v1"
-V2 = V1.with_name("v2")
+V2, V3 = V1.with_name("v2"), V1.with_name("v3")
 EXPECTED = json.loads((V1 / "expected.json").read_text())
 pytestmark = pytest.mark.filterwarnings("ignore::offline_rl.OfflineRLWarning")
 
@@ -98,3 +98,21 @@ def test_a_run_of_version_2_acts_as_it_did_and_resumes(name, expected):
     algorithm = name.removeprefix("run-")
     resumed = cli_json("train", algorithm, "--demos", V1 / "demos.parquet", "--steps", 32, "--out", "run", "--resume")
     assert resumed["steps"] == 32
+
+
+@pytest.mark.parametrize(("name", "expected"), json.loads((V3 / "expected.json").read_text()).items())
+def test_a_run_of_version_3_acts_as_it_did_and_reports(name, expected):
+    policy = offline_rl.load_policy(shutil.copytree(V3 / name, "run"))
+    np.testing.assert_allclose([policy(np.float32([0.6, 0.8, speed])) for speed in range(3)], expected, atol=1e-5)
+    assert cli_json("report", "run", "--out", "a.html")["runs"] == 1
+    if (algorithm := name.removeprefix("run-")) == "improve":
+        assert "Not shown to be better" in Path("a.html").read_text()
+    else:
+        resumed = cli_json(
+            "train", algorithm, "--demos", V1 / "demos.parquet", "--steps", 32, "--out", "run", "--resume"
+        )
+        assert resumed["steps"] == 32
+
+
+def test_a_dataset_keeps_its_formula():
+    assert offline_rl.load(V3 / "formula.parquet").metadata["reward_formula"] == "-abs(level)"
