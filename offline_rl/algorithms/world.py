@@ -125,7 +125,9 @@ class World(Algorithm):
         rollout = self.process.rollout(self.rehearsal.acting_from(starts), starts, config.horizon)
         discounts = config.gamma ** torch.arange(len(rollout.alive), device=starts.device)
         weights = rollout.alive * (discounts / discounts.sum())[:, None, None] / starts.numel()
-        reward, departure, excess = ((weights * x).sum() for x in (rollout.rewards, rollout.departure, rollout.excess))
+        reward = (weights * rollout.rewards).sum()
+        # Ending the episode must be no way to escape the penalties.
+        departure, excess = ((weights.detach() * x).sum() for x in (rollout.departure, rollout.excess))
         penalty = (_DEPARTURE_WEIGHT * departure + _EXCESS_WEIGHT * excess) / max(
             config.distance * self.process.confidence, 1e-3
         )

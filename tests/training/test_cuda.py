@@ -78,9 +78,12 @@ def test_what_cuda_refuses_is_refused():
 @pytest.mark.parametrize("options", [{}, MEMORY], ids=["plain", "memory"])
 def test_trains_on_nested_observations_and_acts(name, options):
     options = (options if can_remember(name) else {}) | {"model.random_shift": 0.2}
-    run = offline_rl.train(name, out="run", device="cuda", **task(name, NESTED, **options))
+    seen = NESTED
+    if name == "world":  # which takes no pictures
+        seen, options = NESTED["more"], {}
+    run = offline_rl.train(name, out="run", device="cuda", **task(name, seen, **options))
     assert_actor_learned(run)
-    assert continuous_if_possible(name).contains(run.load_policy()(NESTED.sample()))
+    assert continuous_if_possible(name).contains(run.load_policy()(seen.sample()))
 
 
 @EVERY_ALGORITHM

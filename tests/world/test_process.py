@@ -16,6 +16,7 @@ from offline_rl.world.outcomes import LearnedReward, reward_of
 from offline_rl.world.process import Process
 from offline_rl.world.transitions import Transitions
 from tests import plants
+from tests.learners import make_algorithm
 
 CPU = torch.device("cpu")
 
@@ -123,3 +124,26 @@ def test_what_world_cannot_take_is_refused():
         offline_rl.train("world", demos=Dataset(pictures.batch, logs.offsets, header), steps=1, out="run")
     with pytest.raises(OfflineRLError, match=r"model\.history"):
         offline_rl.train("world", demos=logs, steps=1, out="run", options={"model.use_lstm": True})
+
+
+def test_a_policy_does_not_end_its_episodes_to_escape_the_penalties():
+    """Every step pays 1, and a large action ends the episode. The penalties here dwarf that reward."""
+    rng = np.random.default_rng(0)
+    obs, actions = np.float32(rng.normal(size=(2000, 1))), np.float32(rng.uniform(-1, 1, (2000, 1)))
+    logs = Dataset.from_arrays(
+        {"obs": obs, "actions": actions, "rewards": np.ones(2000), "terminateds": actions[:, 0] > 0.6}
+    )
+    algorithm = make_algorithm(
+        "world", {"distance": 1e-3, "process_updates": 200}, logs.observation_space, logs.action_space
+    )
+    algorithm.fit(logs)
+    rollout, seen = algorithm.process.rollout, []
+
+    def watched(*arguments):
+        found = rollout(*arguments)
+        seen.append(alive := found.alive.detach().requires_grad_())
+        return found._replace(alive=alive, excess=found.excess + 1)
+
+    algorithm.process.rollout = watched
+    algorithm.losses(None).losses["policy"].backward()
+    assert (seen[0].grad < 0).all()
