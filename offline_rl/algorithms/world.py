@@ -13,7 +13,7 @@ from collections.abc import Collection
 from typing import Any, ClassVar, Self
 
 import torch
-from gymnasium.spaces import Space
+from gymnasium.spaces import Box, Space
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from offline_rl.algorithms import recipes
@@ -80,6 +80,8 @@ class WorldConfig(RewardedLogsConfig):
     def idle_options(self, task: Task) -> dict[str, str]:
         idle = super().idle_options(task) | self.model.idle_without_value()
         idle |= dict.fromkeys(("model.max_seq_len", "model.burn_in"), "world trains on rollouts")
+        if self.model.squash_actions and isinstance(task.action_space, Box) and task.action_space.is_bounded():
+            idle["model.normalize_actions"] = "the actions are squashed into their bounds"
         if self.tabular:
             return idle | dict.fromkeys((*_OF_ENSEMBLES, "train_batch_size"), "the model is a table")
         return (

@@ -91,7 +91,7 @@ def test_actions_far_from_the_unit_range_are_scaled_exactly_once():
 @pytest.mark.parametrize("source", ["bc", "ppo", "td3", "td3bc", "iql"])
 def test_a_run_started_from_another_begins_with_its_policy(source, target, caplog):
     first = offline_rl.train(source, **PENDULUM, steps=24, out="first", options=tiny(source))
-    options = {key: value for key, value in tiny(target).items() if not key.startswith("model.")}
+    options = {key: value for key, value in tiny(target).items() if not key.startswith(("model.", "clone_updates"))}
     with caplog.at_level(logging.INFO):
         second = offline_rl.train(target, **PENDULUM, steps=16, out="second", init=first, workers=0, options=options)
     assert second.metrics()[0]["steps"] == 0
