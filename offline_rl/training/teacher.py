@@ -38,7 +38,7 @@ def judged(
     is_own_reward = given.get("imitation.reward") == "nearest"
     asks = {
         "imitation.use_teacher": not (recipe or any(given.get(key) for key in _OF_IMITATING)),
-        "imitation.use_rewards": source is Source.REPLAY and "rewards" in demos,
+        "imitation.use_rewards": source is Source.REPLAY and "rewards" in demos and not given.get("demo_fraction"),
     }
     open_keys = [key for key, is_open in asks.items() if is_open and key not in given and not is_own_reward]
     verdicts: dict[str, tuple[Any, str]] = {}

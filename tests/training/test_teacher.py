@@ -99,6 +99,7 @@ def test_what_the_user_asks_for_stands():
     demos = demonstrated(contrary, np.negative)
     assert plan("td3", demos, {"imitation.weight": 1}).config.imitation.use_teacher
     assert plan("td3", demos, {"imitation.use_teacher": True, "imitation.use_rewards": True}).config.demo_fraction
+    assert plan("td3", demos, {"demo_fraction": 0.3}).config.imitation.use_rewards
 
 
 @pytest.mark.parametrize("key", ["use_teacher", "use_rewards"])
