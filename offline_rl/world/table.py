@@ -30,11 +30,16 @@ class TablePolicy(NamedTuple):
 def numbered(parts: list[np.ndarray]) -> np.ndarray | None:
     """Each row's state as a number, if the states are few enough to recur."""
     for rows in (slice(5 * _MOST_STATES), slice(None)):  # a look at the first rows spares sorting all
-        joined = np.hstack([np.ascontiguousarray(part.reshape(len(part), -1)[rows]).view(np.uint8) for part in parts])
-        distinct, states = np.unique(joined.view(f"V{joined.shape[1]}").ravel(), return_inverse=True)
-        if len(distinct) > _MOST_STATES:
+        states = _row_numbers([part[rows] for part in parts])
+        if (count := states.max() + 1) > _MOST_STATES:
             return None
-    return states if len(distinct) <= len(states) / 4 else None
+    return states if count <= len(states) / 4 else None
+
+
+def _row_numbers(parts: list[np.ndarray]) -> np.ndarray:
+    """From 0 up, the same for rows that are equal in all parts."""
+    joined = np.hstack([np.ascontiguousarray(part.reshape(len(part), -1)).view(np.uint8) for part in parts])
+    return np.unique(joined.view(f"V{joined.shape[1]}").ravel(), return_inverse=True)[1]
 
 
 def is_tabular(logs: Dataset) -> bool:
@@ -49,9 +54,7 @@ def improved(logs: Dataset, gamma: float, min_count: int) -> TablePolicy:
             f"tabular needs Discrete actions in up to {_MOST_STATES:,} states that recur. Turn it off."
         )
     known = ~logs["terminateds"] & logs.batch.get("has_new_obs", True)
-    both = concatenate([logs["obs"], take(logs["new_obs"], known)])
-    joined = np.hstack([leaf.reshape(len(leaf), -1) for leaf in leaves(both)])
-    numbers = np.unique(joined.view(f"V{joined[0].nbytes}").ravel(), return_inverse=True)[1]
+    numbers = _row_numbers(leaves(concatenate([logs["obs"], take(logs["new_obs"], known)])))
     count, states = numbers.max() + 1, numbers[: logs.steps]
     cells, shape = states * space.n + logs["actions"] - space.start, (count, int(space.n))
 
