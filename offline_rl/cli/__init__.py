@@ -3,7 +3,11 @@
 import click
 
 from offline_rl import __version__
-from offline_rl.cli import datasets, policies, results
+from offline_rl.cli import datasets, results
+from offline_rl.cli.estimates import improve, ope
+from offline_rl.cli.evaluating import evaluate
+from offline_rl.cli.recording import record
+from offline_rl.cli.training import train
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -19,5 +23,5 @@ def main() -> None:
     """
 
 
-for command in (*policies.COMMANDS, *datasets.COMMANDS, *results.COMMANDS):
+for command in (record, train, evaluate, ope, improve, *datasets.COMMANDS, *results.COMMANDS):
     main.add_command(command)

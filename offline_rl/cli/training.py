@@ -1,4 +1,4 @@
-"""The commands that run policies."""
+"""The command `train`."""
 
 import json
 import logging
@@ -10,9 +10,8 @@ import click
 
 import offline_rl
 from offline_rl.cli import flags
-from offline_rl.cli.estimates import improve, ope
 from offline_rl.cli.results import trust_flag
-from offline_rl.cli.shell import Result, command, number, show_totals, table
+from offline_rl.cli.shell import Result, command, number
 from offline_rl.core.progress import progress_bar, show_row
 from offline_rl.data.read_options import OPTIONS
 
@@ -24,45 +23,6 @@ _MEASURES = {
     "fqe": "the highest value that fqe estimates",
     "steps": "being the last",
 }
-
-
-@command(show_totals)
-@click.argument("env")
-@click.option(
-    "--policy",
-    default="random",
-    show_default=True,
-    help="expert, random, keyboard, a run's folder, or module:name of a callable.",
-)
-@click.option("--episodes", type=click.IntRange(min=1), default=10, show_default=True, help="How many to record.")
-@click.option("--out", metavar="PATH", required=True, help="A .jsonl or .parquet file, or a folder/ for shards.")
-@flags.env_args
-@flags.seed
-@click.option(
-    "--noise", type=click.FloatRange(0, 1), default=0.0, help="Probability that a random action replaces the policy's."
-)
-@click.option("--append", is_flag=True, help="Add to PATH, with new ids and new seeds.")
-@click.option(
-    "--workers", type=click.IntRange(min=0), help="Play in this many processes.  [default: 2 with --ray, else 0]"
-)
-@flags.ray
-@flags.keys
-@click.option("--fps", type=click.FloatRange(min=0), help="For the keyboard: steps per second; 0 waits for each key.")
-@flags.writing
-@trust_flag
-def record(env: str, policy: str, **options: Any) -> Result:
-    """Record a policy's episodes.
-
-    ENV is a Gymnasium id, module:Id, or module:name of a function that makes an environment.
-
-    \b
-    Examples:
-      offline-rl record CartPole-v1 --policy expert --noise 0.2 --episodes 50 --out demos.jsonl
-      offline-rl record Pendulum-v1 --policy my_module:controller --episodes 20 --out demos.parquet
-      offline-rl record MountainCar-v0 --policy keyboard --episodes 5 --out mine.parquet
-    """
-    with progress_bar("episodes", options["episodes"]) as progress:
-        return offline_rl.record(env, policy, progress=progress, **options)
 
 
 def _seeds(context: click.Context, parameter: click.Parameter, text: str | None) -> list[int] | None:
@@ -188,45 +148,3 @@ def train(
         for row in (trainer := offline_rl.Trainer(algo, progress=progress, **arguments)):
             show_row(row)
     return _summary(trainer.run, arguments["out"])
-
-
-def _show_evaluation(result: Result) -> None:
-    interval = result["return_interval"] and " (95% interval {} to {})".format(*map(number, result["return_interval"]))
-    low, high, deviation = (number(result[f"return_{name}"]) for name in ("min", "max", "std"))
-    facts = {
-        "Episodes": result["episodes"],
-        "Mean return": number(result["return_mean"]) + (interval or ""),
-        "Spread": f"{low} to {high}, standard deviation {deviation}",
-        "Length": result["length_mean"],
-    }
-    if result["success_rate"] is not None:
-        facts["Success"] = "{:.0%} (95% interval {:.0%} to {:.0%})".format(
-            result["success_rate"], *result["success_interval"]
-        )
-    if "runs" in result:
-        facts["Seeds"] = ", ".join(number(run["return_mean"]) for run in result["runs"]) + "; intervals are over these"
-    table(facts.items())
-
-
-@command(_show_evaluation)
-@click.argument("run")
-@click.option("--env", metavar="ENV", help="The environment, if not the one that the run trained in.")
-@flags.env_args
-@click.option("--episodes", type=click.IntRange(min=1), default=100, show_default=True, help="How many to play.")
-@flags.seed
-@flags.checkpoint
-@click.option("--video", metavar="FILE", help="Film the first 3 episodes, as .gif, .mp4 or .webm.")
-@flags.overwrite
-@trust_flag
-def evaluate(run: str, **options: Any) -> Result:
-    """Score a run's policy, or those of a group of seeds, on fresh episodes.
-
-    \b
-    Example:
-      offline-rl evaluate run --episodes 100 --json
-    """
-    with progress_bar("episodes", options["episodes"] * max(len(offline_rl.RunGroup(run).runs), 1)) as progress:
-        return offline_rl.evaluate(run, progress=progress, **options).as_dict()
-
-
-COMMANDS = (record, train, evaluate, ope, improve)

@@ -1,0 +1,50 @@
+"""The command `evaluate`."""
+
+from typing import Any
+
+import click
+
+import offline_rl
+from offline_rl.cli import flags
+from offline_rl.cli.results import trust_flag
+from offline_rl.cli.shell import Result, command, number, table
+from offline_rl.core.progress import progress_bar
+
+
+def _show_evaluation(result: Result) -> None:
+    interval = result["return_interval"] and " (95% interval {} to {})".format(*map(number, result["return_interval"]))
+    low, high, deviation = (number(result[f"return_{name}"]) for name in ("min", "max", "std"))
+    facts = {
+        "Episodes": result["episodes"],
+        "Mean return": number(result["return_mean"]) + (interval or ""),
+        "Spread": f"{low} to {high}, standard deviation {deviation}",
+        "Length": result["length_mean"],
+    }
+    if result["success_rate"] is not None:
+        facts["Success"] = "{:.0%} (95% interval {:.0%} to {:.0%})".format(
+            result["success_rate"], *result["success_interval"]
+        )
+    if "runs" in result:
+        facts["Seeds"] = ", ".join(number(run["return_mean"]) for run in result["runs"]) + "; intervals are over these"
+    table(facts.items())
+
+
+@command(_show_evaluation)
+@click.argument("run")
+@click.option("--env", metavar="ENV", help="The environment, if not the one that the run trained in.")
+@flags.env_args
+@click.option("--episodes", type=click.IntRange(min=1), default=100, show_default=True, help="How many to play.")
+@flags.seed
+@flags.checkpoint
+@click.option("--video", metavar="FILE", help="Film the first 3 episodes, as .gif, .mp4 or .webm.")
+@flags.overwrite
+@trust_flag
+def evaluate(run: str, **options: Any) -> Result:
+    """Score a run's policy, or those of a group of seeds, on fresh episodes.
+
+    \b
+    Example:
+      offline-rl evaluate run --episodes 100 --json
+    """
+    with progress_bar("episodes", options["episodes"] * max(len(offline_rl.RunGroup(run).runs), 1)) as progress:
+        return offline_rl.evaluate(run, progress=progress, **options).as_dict()
