@@ -1,31 +1,20 @@
 """Behaviour cloning (Pomerleau 1991): `loss = mean(-log pi(a | s))` over demonstrated steps."""
 
-import logging
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any, ClassVar
 
-import numpy as np
-import torch
-from pydantic import Field, NonNegativeFloat, PositiveFloat
+from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
 from offline_rl.algorithms.base import Algorithm, Objective, ParameterGroup
+from offline_rl.algorithms.cloning import Cloning, CloningConfig
 from offline_rl.algorithms.config import AlgorithmConfig, OnlineConfig, idle_if
-from offline_rl.algorithms.sources import LogsConfig
 from offline_rl.algorithms.task import Task
 from offline_rl.core.batch import Batch
-from offline_rl.core.errors import DataError, suggestion, warn
 from offline_rl.core.options import Fraction
 from offline_rl.core.schedules import decayed
-from offline_rl.core.seeding import derive_seed
-from offline_rl.data.dataset import Dataset
-from offline_rl.data.demos.gathering import Demos
-from offline_rl.data.episode_set import choose_episodes
-from offline_rl.data.tools.reshaping import best_episodes
 from offline_rl.models.config import has_vectors
 from offline_rl.models.model import Model
-
-log = logging.getLogger(__name__)
 
 
 class OneRateConfig(AlgorithmConfig):
@@ -50,15 +39,9 @@ class OneRate(Algorithm):
         return {"policy": rate, "value": rate}
 
 
-class BCConfig(OneRateConfig, LogsConfig):
+class BCConfig(OneRateConfig, CloningConfig):
     defaults: ClassVar[dict[str, Any]] = {"model.vf_share_layers": True}
 
-    validation_fraction: float = Field(default=0.1, ge=0, lt=1)
-    """Share of the episodes held out for `validation_loss`."""
-    best_fraction: float = Field(default=1.0, gt=0, le=1)
-    """Clone only this share of the episodes, those with the highest returns."""
-    weight_column: str = ""
-    """A column that weights each step. One that is constant within each episode weights episodes."""
     observation_noise: NonNegativeFloat = 0.0
     """Deviation of the noise on standardised observations in training, which smooths the clone."""
     fixed_spread: bool = False
@@ -71,65 +54,21 @@ class BCConfig(OneRateConfig, LogsConfig):
         return idle | idle_if(not gaussian, "the policy has no Gaussian", "fixed_spread")
 
 
-class BC(OneRate):
+class BC(OneRate, Cloning):
     Config = BCConfig
     config: BCConfig
-    columns = ("obs", "actions", "step_weights")
 
-    @classmethod
-    def episodes_to_learn(cls, config: BCConfig, demos: Demos, seed: int) -> tuple[Demos, Demos | None]:
-        """Those to train on, and any to `validate` on."""
-        if config.best_fraction < 1:
-            demos = demos.select(best_episodes(demos.returns, config.best_fraction))
-            log.info("Cloning the best %d episodes, whose mean return is %.4g.", demos.episodes, demos.return_mean)
-        if not config.validation_fraction:
-            return demos, None
-        if demos.episodes == 1:
-            warn("One episode leaves none to validate on, so there is no validation loss.")
-            return demos, None
-        fraction, seed = config.validation_fraction, derive_seed(seed, "validation")
-        kept, held_out = demos.split(fraction, seed=seed)
-        if held_out.episodes > 2 * fraction * demos.episodes:  # all copies of a common episode, which the clone needs
-            chosen = choose_episodes(demos.episodes, fraction, seed)
-            kept, held_out = demos.select(~chosen), demos.select(chosen)
-        log.info("Training on %d episodes, and validating on %d others.", kept.episodes, held_out.episodes)
-        return kept, held_out
-
-    @property
-    def prepares(self) -> bool:
-        return bool(self.config.weight_column) or type(self).prepare is not BC.prepare
-
-    def prepare(self, episodes: Dataset) -> Dataset:
-        if not (name := self.config.weight_column):
-            return episodes
-        if name not in episodes:
-            raise DataError(f"weight_column: the demonstrations have no '{name}'.{suggestion(name, episodes.columns)}")
-        weights = episodes[name]
-        is_numbers = isinstance(weights, np.ndarray) and weights.dtype != object and weights.size == episodes.steps
-        if not is_numbers or not (np.isfinite(weights) & (weights >= 0)).all():
-            raise DataError(f"weight_column: '{name}' must hold one finite number of 0 or more for every step.")
-        return episodes.with_columns(step_weights=weights.reshape(-1).astype(np.float32))
-
-    def weighted_losses(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The sum of the steps' losses, and that of their weights."""
-        distribution = self.model.distribution(batch)
+    def step_losses(self, model: Model, batch: Batch) -> Tensor:
+        distribution = model.distribution(batch)
         if self.config.fixed_spread:
             distribution = distribution.with_fixed_spread()
-        losses = distribution.imitation_loss(batch["actions"])
-        if self.config.weight_column:
-            return batch.sum(batch["step_weights"] * losses), batch.sum(batch["step_weights"])
-        return batch.sum(losses), batch.sum(torch.ones_like(losses))
+        return distribution.imitation_loss(batch["actions"])
 
     def losses(self, batch: Batch, wanted: Collection[str] = ()) -> Objective:
         if self.config.observation_noise:
             batch = type(batch)(batch, obs=self.model.preprocess.jittered(batch["obs"], self.config.observation_noise))
-        total, weight = self.weighted_losses(batch)
-        loss = total / weight.clamp(min=1e-12)
+        loss = self.mean_loss(batch)
         return Objective({"policy": loss}, {"policy_loss": loss})
-
-    def validate(self, batches: Iterable[Batch]) -> dict[str, float]:
-        total, weight = (sum(map(float, sums)) for sums in zip(*map(self.weighted_losses, batches)))
-        return {"validation_loss": total / weight} if weight else {}
 
 
 def cloning(config: OnlineConfig, model: Model) -> tuple[Algorithm, int] | None:

@@ -7,29 +7,38 @@ The policy that is evaluated and saved has a running average of the weights.
 """
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, ClassVar, Self, cast
 
+import torch
 from gymnasium.spaces import Box, Space
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
+from torch import Tensor
 
-from offline_rl.algorithms.base import Algorithm, Objective, ParameterGroup, excluding
-from offline_rl.algorithms.sources import LogsConfig
+from offline_rl.algorithms.base import Objective, ParameterGroup, excluding
+from offline_rl.algorithms.cloning import Cloning, CloningConfig
+from offline_rl.algorithms.recipes import If
 from offline_rl.algorithms.task import Task
+from offline_rl.core import seeding
 from offline_rl.core.batch import Batch
 from offline_rl.core.spaces import Simplex
 from offline_rl.models.model import Model
 from offline_rl.models.targets import Targets
 
 _WARM_UP = 0.05  # of the run
+_FEW_EPISODES = If(
+    lambda task: task.demos is not None and task.demos.episodes < 5,
+    {"validation_fraction": (0.0, "Fewer than five episodes leave none to spare.")},
+)
 
 
-class FlowConfig(LogsConfig):
+class FlowConfig(CloningConfig):
     defaults: ClassVar[dict[str, Any]] = {
         "model.chunks.length": 16,
         "model.fcnet_hiddens": [],
         "model.vf_share_layers": True,
     }
+    fitted = (*CloningConfig.fitted, _FEW_EPISODES)
     learns_chunks = True
 
     lr: PositiveFloat = 2e-3
@@ -53,10 +62,9 @@ class FlowConfig(LogsConfig):
         return super().idle_options(task) | self.model.idle_without_value()
 
 
-class Flow(Algorithm):
+class Flow(Cloning):
     Config = FlowConfig
     config: FlowConfig
-    columns = ("obs", "actions")
 
     def __init__(self, config: FlowConfig, model: Model) -> None:
         super().__init__(config, model)
@@ -79,9 +87,21 @@ class Flow(Algorithm):
         rising, falling = (steps + 1) / (_WARM_UP * total_steps), (1 + math.cos(math.pi * steps / total_steps)) / 2
         return {"policy": self.config.lr * min(rising, falling)}
 
+    def step_losses(self, model: Model, batch: Batch) -> Tensor:
+        return model.distribution(batch).imitation_loss(batch["actions"])
+
     def losses(self, batch: Batch, wanted: Collection[str] = ()) -> Objective:
-        loss = batch.mean(self.model.distribution(batch).imitation_loss(batch["actions"]))
+        loss = self.mean_loss(batch)
         return Objective({"policy": loss}, {"policy_loss": loss})
 
     def after_update(self, updates: int, metrics: Mapping[str, Any]) -> None:
         self.targets.follow(max(1 - self.config.average_decay, (1 + updates) ** -0.75))
+
+    def validate(self, batches: Iterable[Batch]) -> dict[str, float]:
+        """With the same noise at every row, so that rows compare, and without using up that of training."""
+        device = self.model.device
+        before = seeding.global_state(device)
+        torch.manual_seed(0)
+        metrics = super().validate(batches)
+        seeding.set_global_state(before, device)
+        return metrics

@@ -1,0 +1,119 @@
+"""What `bc` and `flow` share: which episodes they learn from, how much each step counts, and validation."""
+
+import logging
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from offline_rl.algorithms.base import Algorithm
+from offline_rl.algorithms.sources import LogsConfig
+from offline_rl.core.batch import Batch
+from offline_rl.core.errors import DataError, suggestion, warn
+from offline_rl.core.seeding import derive_seed
+from offline_rl.data.dataset import Dataset
+from offline_rl.data.demos.gathering import Demos
+from offline_rl.data.episode_set import choose_episodes
+from offline_rl.data.tools.reshaping import best_episodes
+from offline_rl.models.model import Model
+
+log = logging.getLogger(__name__)
+
+
+class CloningConfig(LogsConfig):
+    validation_fraction: float = Field(default=0.1, ge=0, lt=1)
+    """This share of the episodes is held out of training, to measure `validation_loss`."""
+    best_fraction: float = Field(default=1.0, gt=0, le=1)
+    """Clone only this share of the episodes, those with the highest returns."""
+    weight_column: str = ""
+    """A column that weights each step. One that is constant within each episode weights episodes."""
+
+
+class Cloning(Algorithm):
+    """Minimises a weighted mean of `step_losses`, and measures the same on held-out episodes."""
+
+    Config = CloningConfig
+    config: CloningConfig
+    columns = ("obs", "actions", "step_weights")
+
+    @classmethod
+    def episodes_to_learn(cls, config: CloningConfig, demos: Demos, seed: int) -> tuple[Demos, Demos | None]:
+        """Divide the demonstrations.
+
+        Args:
+            config: The run's options.
+            demos: All of its demonstrations.
+            seed: The run's seed.
+
+        Returns:
+            The episodes to train on, and any to `validate` on.
+        """
+        if config.best_fraction < 1:
+            demos = demos.select(best_episodes(demos.returns, config.best_fraction))
+            log.info("Cloning the best %d episodes, whose mean return is %.4g.", demos.episodes, demos.return_mean)
+        if not config.validation_fraction:
+            return demos, None
+        if demos.episodes == 1:
+            warn("One episode leaves none to validate on, so there is no validation loss.")
+            return demos, None
+        fraction, seed = config.validation_fraction, derive_seed(seed, "validation")
+        kept, held_out = demos.split(fraction, seed=seed)
+        if held_out.episodes > 2 * fraction * demos.episodes:  # all copies of a common episode, which the clone needs
+            chosen = choose_episodes(demos.episodes, fraction, seed)
+            kept, held_out = demos.select(~chosen), demos.select(chosen)
+        log.info("Training on %d episodes, and validating on %d others.", kept.episodes, held_out.episodes)
+        return kept, held_out
+
+    @property
+    def prepares(self) -> bool:
+        return bool(self.config.weight_column) or type(self).prepare is not Cloning.prepare
+
+    def prepare(self, episodes: Dataset) -> Dataset:
+        if not (name := self.config.weight_column):
+            return episodes
+        if name not in episodes:
+            raise DataError(f"weight_column: the demonstrations have no '{name}'.{suggestion(name, episodes.columns)}")
+        weights = episodes[name]
+        is_numbers = isinstance(weights, np.ndarray) and weights.dtype != object and weights.size == episodes.steps
+        if not is_numbers or not (np.isfinite(weights) & (weights >= 0)).all():
+            raise DataError(f"weight_column: '{name}' must hold one finite number of 0 or more for every step.")
+        return episodes.with_columns(step_weights=weights.reshape(-1).astype(np.float32))
+
+    def step_losses(self, model: Model, batch: Batch) -> Tensor:
+        """How badly a model imitates.
+
+        Args:
+            model: The one in training, or in validation the one that is saved.
+            batch: Demonstrated steps.
+
+        Returns:
+            One loss for each step.
+        """
+        raise NotImplementedError
+
+    def weighted_losses(self, model: Model, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The sum of the steps' losses, and that of their weights."""
+        losses = self.step_losses(model, batch)
+        if self.config.weight_column:
+            return batch.sum(batch["step_weights"] * losses), batch.sum(batch["step_weights"])
+        return batch.sum(losses), batch.sum(torch.ones_like(losses))
+
+    def mean_loss(self, batch: Batch) -> Tensor:
+        total, weight = self.weighted_losses(self.model, batch)
+        return total / weight.clamp(min=1e-12)
+
+    def validate(self, batches: Iterable[Batch]) -> dict[str, float]:
+        """Measure the policy that is saved.
+
+        Args:
+            batches: Every held-out step, once.
+
+        Returns:
+            `validation_loss`, unless none of the steps has any weight.
+        """
+        model = getattr(self, "acting_model", self.model)
+        sums = (self.weighted_losses(model, batch) for batch in batches)
+        total, weight = (sum(map(float, each)) for each in zip(*sums))
+        return {"validation_loss": total / weight} if weight else {}
