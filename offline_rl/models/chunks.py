@@ -143,8 +143,16 @@ class Chunks(Distribution):
     def mode(self) -> Tensor:
         return self.plan(self.steered(self.head.noises[0].expand_as(self.explained)))[:, 0]
 
-    def imitation_loss(self, actions: Tensor) -> Tensor:
-        """`|v(x_t, t) - (x_1 - x_0)|^2` on the line from noise x_0 to x_1: these actions, and those that followed."""
+    def imitation_loss(self, actions: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """`|v(x_t, t) - (x_1 - x_0)|^2` on the line from noise x_0 to x_1: these actions, and those that followed.
+
+        Args:
+            actions: `[B, ...]`, the first action of each chunk.
+            lengths: `[B]`, how many of each chunk's actions count. By default all do.
+
+        Returns:
+            The loss of each chunk, `[B]`.
+        """
         if self.future_actions is None:
             raise OfflineRLError("A chunked policy imitates batches that have future_actions. Use its make_reader.")
         chunk = torch.cat([actions[:, None], self.future_actions], 1)
@@ -154,7 +162,11 @@ class Chunks(Distribution):
         if not self.head.config.sampling_steps:
             start, time = 0 * start, 0 * time
         velocity = self.head.velocity(self.head.context_layer(self.seen), torch.lerp(start, end, time), time)
-        return (velocity - (end - start)).square().mean(-1)
+        errors = (velocity - (end - start)).square()
+        if lengths is None:
+            return errors.mean(-1)
+        counts = torch.arange(self.head.config.length, device=errors.device) < lengths[:, None]
+        return (errors.unflatten(1, (self.head.config.length, -1)).mean(-1) * counts).mean(-1)
 
     def log_prob(self, actions: Tensor) -> Tensor:
         raise OfflineRLError("A chunked policy has no likelihood. Use imitation_loss(actions), mode() or sample().")
