@@ -20,6 +20,8 @@ class ChunksConfig(Options):
     """Actions predicted at once. It is 0 for a policy that takes one step at a time."""
     executed: NonNegativeInt = 0
     """How many of them are taken before the next plan. 0 chooses: by evaluation, or without that by the data."""
+    smooth: bool = True
+    """Whether each plan continues the one before and is faded in while it is executed, so that commands do not jump."""
     history: PositiveInt = 2
     """Observations seen, the newest included."""
     sampling_steps: NonNegativeInt = 10
