@@ -1,7 +1,7 @@
 """Scoring a policy in an environment."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,8 @@ import numpy as np
 from offline_rl.acting.policy import Actor
 from offline_rl.acting.rollout import Episodes
 from offline_rl.acting.vector_env import Step, VectorEnv
+from offline_rl.core.spaces import TASK
+from offline_rl.core.tasks import tasks_of
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,10 @@ class Evaluation:
     lengths: list[int]
     successes: list[bool]
     """`info["is_success"]` or `info["success"]` at the last step of each episode, where the environment gives it."""
+    successes_once: list[bool] = field(default_factory=list, kw_only=True)
+    """Whether that was true at any step of each episode."""
+    tasks: list[str] = field(default_factory=list, kw_only=True)
+    """The task with which each episode began, if the policy is told one."""
 
     @property
     def return_mean(self) -> float:
@@ -27,6 +33,23 @@ class Evaluation:
     @property
     def success_rate(self) -> float | None:
         return float(np.mean(self.successes)) if self.successes else None
+
+    @property
+    def success_once_rate(self) -> float | None:
+        """The share of episodes that succeeded at some step, though they may have ended otherwise."""
+        return float(np.mean(self.successes_once)) if self.successes_once else None
+
+    @property
+    def by_task(self) -> "dict[str, Evaluation]":
+        """The episodes of each task that was played, by its text."""
+        return {task: self._of_task(task) for task in sorted(set(self.tasks))}
+
+    def _of_task(self, task: str) -> "Evaluation":
+        returns, lengths, successes, once = (
+            [x for x, own in zip(column, self.tasks) if own == task]
+            for column in (self.returns, self.lengths, self.successes, self.successes_once)
+        )
+        return Evaluation(returns, lengths, successes, successes_once=once)
 
     @property
     def return_interval(self) -> tuple[float, float] | None:
@@ -68,9 +91,10 @@ class Evaluation:
             "length_mean": float(np.mean(self.lengths)),
             "success_rate": self.success_rate,
             "success_interval": self.success_interval and list(self.success_interval),
+            "success_once_rate": self.success_once_rate,
             "returns": self.returns,
             "lengths": self.lengths,
-        }
+        } | ({"tasks": [{"task": task, **own.as_dict()} for task, own in self.by_task.items()]} if self.tasks else {})
 
 
 @dataclass(frozen=True)
@@ -81,10 +105,13 @@ class GroupEvaluation(Evaluation):
 
     @classmethod
     def of(cls, runs: dict[str, Evaluation]) -> "GroupEvaluation":
-        returns, lengths, successes = (
-            [x for run in runs.values() for x in getattr(run, name)] for name in ("returns", "lengths", "successes")
-        )
-        return cls(returns, lengths, successes, runs)
+        joined = {
+            each.name: [x for run in runs.values() for x in getattr(run, each.name)] for each in fields(Evaluation)
+        }
+        return cls(**joined, runs=runs)
+
+    def _of_task(self, task: str) -> "GroupEvaluation":
+        return self.of({path: run._of_task(task) for path, run in self.runs.items() if task in run.tasks})
 
     @property
     def return_interval(self) -> tuple[float, float] | None:
@@ -138,16 +165,29 @@ def score(
 
     `on_step` is given each step, and which of its rows are real.
     """
-    returns, lengths, outcomes = [], [], []
+    returns, lengths, outcomes, tasks, known = [], [], [], [], tasks_of(envs.observation_space)
+    once: list[bool | None] = [None] * len(seeds)
     for start in range(0, len(seeds), envs.num_envs):
         episodes = Episodes(envs, actor, own := seeds[start : start + envs.num_envs])
+        tasks += [known[number] for number in episodes.obs[TASK][: len(own)]] if known else []
         for step in episodes:
+            for i, info in enumerate(step.infos):
+                if info and (outcome := _success(info)) is not None:
+                    once[start + i] = once[start + i] or outcome
             if on_step:
                 on_step(step, episodes.active | step.terminateds | step.truncateds)
         returns += episodes.returns[: len(own)].tolist()
         lengths += episodes.lengths
-        outcomes += [info.get("is_success", info.get("success")) for info in episodes.last_infos]
+        outcomes += map(_success, episodes.last_infos)
         if progress:
             progress(len(own))
-    reported = any(outcome is not None for outcome in outcomes)
-    return Evaluation(returns, lengths, [bool(outcome) for outcome in outcomes] if reported else [])
+    return Evaluation(returns, lengths, _if_reported(outcomes), successes_once=_if_reported(once), tasks=tasks)
+
+
+def _success(info: dict[str, Any]) -> bool | None:
+    outcome = info.get("is_success", info.get("success"))
+    return None if outcome is None else bool(outcome)
+
+
+def _if_reported(outcomes: list[bool | None]) -> list[bool]:
+    return [bool(outcome) for outcome in outcomes] if any(outcome is not None for outcome in outcomes) else []

@@ -14,6 +14,7 @@ from offline_rl.core import spaces
 from offline_rl.core.batch import Tree, concatenate, named_leaves, with_leaves
 from offline_rl.core.errors import OfflineRLError, suggestion, warn
 from offline_rl.core.names import Names
+from offline_rl.core.tasks import without_task
 
 Ranges = Mapping[str, Mapping[str, np.ndarray]]
 """By the path of a leaf: each entry's `min` and `max` in the training data, and the `low` and `high` of far outside."""
@@ -29,6 +30,7 @@ def is_pandas(value: Any, kind: str) -> bool:
 
 class Inputs:
     def __init__(self, space: Space, names: Names, ranges: Ranges | None = None, allows_nan: bool = False) -> None:
+        space = without_task(space)  # which the agent adds
         self.space, self.names, self.ranges, self.allows_nan = space, names, dict(ranges or {}), allows_nan
         self._structure = spaces.space_tree(space)
         self._leaves = list(named_leaves(self._structure, "obs"))
@@ -128,7 +130,9 @@ class Inputs:
                 _check_brightness(column, path, leaf)
             if column.size and leaf.dtype.kind != "f" and (column.dtype != leaf.dtype or not isinstance(leaf, Box)):
                 columns[i] = _whole(column.round() if is_picture else column, path, leaf)
-        typed = (column.astype(leaf.dtype) for (_, leaf), column in zip(self._leaves, columns))
+        typed = (
+            x.astype(leaf.dtype, copy=path not in self._pictures) for (path, leaf), x in zip(self._leaves, columns)
+        )
         return with_leaves(self._structure, typed)
 
     def _object_to(self, rows: np.ndarray, path: str, leaf: Any, index: Any) -> None:

@@ -14,6 +14,7 @@ from offline_rl.core import spaces
 from offline_rl.core.batch import Batch, Tree, concatenate, leaves, take, tree_map
 from offline_rl.core.errors import OfflineRLError
 from offline_rl.core.names import Names
+from offline_rl.core.tasks import number_of, tasks_of, with_task, with_tasks, without_task
 
 _NUMBERS_AT_ONCE = 2**22
 _UNKNOWN_REWARD = np.zeros(1)  # until the next call gives it
@@ -72,6 +73,10 @@ class Memory:
                 is_first=np.zeros(len(rewards), bool),
             )
 
+    def drop_plan(self, policy: Policy) -> None:
+        if hasattr(policy, "without_plan"):
+            self.state = policy.without_plan(self.state)
+
     def restart(self, rows: np.ndarray) -> None:
         if self.state:
             for leaf, at_start in zip(leaves((self.state, self.previous)), self._at_start):
@@ -85,6 +90,8 @@ class Agent:
     action assumes that its own was taken, unless it is told `agent(obs, reward, action)`.
 
     Where the data had `names`, `obs` may be a mapping or a pandas row by them, and text is given and answered as text.
+
+    Where the task varied in the data, `tasks` lists them, and each episode starts with `reset(task=...)`.
     """
 
     def __init__(
@@ -96,25 +103,44 @@ class Agent:
         inputs: Inputs | None = None,
     ) -> None:
         self.policy, self.needs_reward = policy, needs_reward
-        self.observation_space, self.action_space = observation_space, action_space
+        self.observation_space, self.action_space = without_task(observation_space), action_space
+        self.input_space = observation_space
+        """Of the observations that `policy` is given, which hold the task too."""
+        self.known_tasks = tasks_of(observation_space)
+        """Those that it may be told. A policy that learned one task accepts its text, and has no need of it."""
         self._inputs = inputs or Inputs(observation_space, Names())
         self.names = self._inputs.names
         self._answers = Answers(action_space, self.names)
-        self.reset()
+        self._memory = Memory(policy, action_space, 1)
+        self._task: int | None = None
 
     def for_env(self, env: gymnasium.Env | VectorEnv) -> "Agent":
         """The same policy, answering in the codes, dtypes and bounds of an environment that it fits."""
         own = self.observation_space
-        seen = spaces.narrowed(env.observation_space, spaces.entry_paths(own))
+        seen = spaces.narrowed(without_task(env.observation_space), spaces.entry_paths(own))
         spaces.check_fit("The policy", (own, self.action_space), (seen, env.action_space))
         inputs = Inputs(seen, Names(), allows_nan=self._inputs.allows_nan)
-        return Agent(self.policy, seen, env.action_space, self.needs_reward, inputs)
+        return Agent(self.policy, with_tasks(seen, self.tasks), env.action_space, self.needs_reward, inputs)
 
     @property
     def has_memory(self) -> bool:
         return bool(self._memory.state)
 
-    def reset(self) -> None:
+    @property
+    def tasks(self) -> list[str]:
+        """The tasks that it has to be told, in alphabetical order. The list is empty unless they varied in its data."""
+        return tasks_of(self.input_space)
+
+    def reset(self, task: str | None = None) -> None:
+        """Start an episode.
+
+        Args:
+            task: What to do in it, as one of `tasks`. A policy that has `tasks` refuses to start without one.
+
+        Example:
+            >>> policy.reset(task="open the drawer")
+        """
+        self._task = self._number_of(task)
         self._memory = Memory(self.policy, self.action_space, 1)
 
     def __call__(self, obs: Any, reward: float | None = None, action: Any = None) -> Any:
@@ -123,12 +149,25 @@ class Agent:
         self._memory.advance(state, actions, _UNKNOWN_REWARD)
         return take(self._answers.labelled(actions), 0)
 
-    def predict(self, table: Any) -> Any:
+    def predict(self, table: Any, task: str | Sequence[str] | None = None) -> Any:
         """Actions for many unrelated observations: an array for an array, and a DataFrame for a DataFrame.
 
         A policy with memory or chunks takes each row for the first step of an episode. Its own episode is unaffected.
+
+        Args:
+            table: The observations, one in each row.
+            task: For a policy that has `tasks`: one for all rows, or one for each. By default it is the DataFrame's
+                column `task`, or else the task of the last `reset`.
+
+        Returns:
+            One action for each row.
+
+        Example:
+            >>> policy.predict(observations, task="open the drawer")
         """
-        actions = self.first_actions(self._inputs.many(table))
+        if task is None and self.tasks and is_pandas(table, "DataFrame") and "task" in table:
+            task = table["task"]
+        actions = self.first_actions(self._told(self._inputs.many(table), task))
         if is_pandas(table, "DataFrame"):
             return self._answers.frame(actions, table.index)
         return self._answers.labelled(actions)
@@ -144,8 +183,41 @@ class Agent:
             raise OfflineRLError("A user-written policy needs a method probabilities(batch, state) for this.")
         return self.policy.probabilities(self._batch(obs, reward, action), self._memory.state)[0]
 
+    def plan(self, obs: Any) -> np.ndarray:
+        """The chunk of actions that starts now, of a policy that plans in chunks. It leaves the episode where it is.
+
+        The chunk begins with the actions that the policy takes from this step until it next plans. The later ones are
+        provisional.
+
+        Args:
+            obs: The observation that the next call of the policy will get.
+
+        Returns:
+            An array `[model.chunks.length, ...]` in the environment's units and bounds.
+
+        Example:
+            >>> chunk = policy.plan(obs)
+            >>> action = policy(obs)  # chunk[0]
+        """
+        if not hasattr(self.policy, "plan"):
+            raise OfflineRLError("A user-written policy needs a method plan(batch, state) for this.")
+        return spaces.clip(self.action_space, self.policy.plan(self._batch(obs, 0.0, None), self._memory.state)[0])
+
+    def drop_plan(self) -> None:
+        """Forget the planned actions, after a step on which something else was in control. The episode goes on.
+
+        The next call plans afresh, and does not fade in from the dropped plan. A policy without chunks is unaffected.
+
+        Example:
+            >>> action = policy(obs)
+            >>> if operator.is_driving:
+            ...     action = operator.action
+            ...     policy.drop_plan()
+        """
+        self._memory.drop_plan(self.policy)
+
     def first_actions(self, obs: Tree) -> Tree:
-        """For a column of observations of its space."""
+        """For a column of observations of its `input_space`."""
         parts = [spaces.zeros(self.action_space, 0)]
         size = max(1, _NUMBERS_AT_ONCE // max(spaces.flat_size(self.observation_space), 1024))
         for start in range(0, len(leaves(obs)[0]), size):
@@ -155,8 +227,25 @@ class Agent:
             parts.append(spaces.clip(self.action_space, actions))
         return concatenate(parts)
 
+    def _number_of(self, task: Any) -> int | None:
+        if task is None and not self.tasks:
+            return None
+        return number_of(task, self.known_tasks, "Call policy.reset(task=...)." * (task is None))
+
+    def _told(self, obs: Tree, task: Any = None) -> Tree:
+        """A column of observations as `policy` takes it. Without `task`, they have that of the episode."""
+        if task is None and not self.known_tasks:
+            return obs
+        if task is None and self._task is not None:
+            numbers: list[int | None] = [self._task]
+        else:
+            numbers = [self._number_of(each) for each in np.array(task, object).ravel()]
+        if len(numbers) not in (1, rows := len(leaves(obs)[0])):
+            raise OfflineRLError(f"There are {len(numbers):,} tasks for {rows:,} rows. Give one, or one for each row.")
+        return with_task(obs, np.resize(np.array(numbers, np.int64), rows)) if self.tasks else obs
+
     def _batch(self, obs: Any, reward: float | None, action: Any) -> Batch:
-        batch = Batch(self._memory.previous, obs=self._inputs.one(obs))
+        batch = Batch(self._memory.previous, obs=self._told(self._inputs.one(obs)))
         if not self.has_memory:
             return batch
         is_first = batch["is_first"][0]

@@ -46,8 +46,8 @@ class Episodes(Rollout):
         super().__init__(envs, actor.policy if isinstance(actor, Agent) else None, seeds)
         self.actor, self.are_over = actor, False
         self.lengths, self.last_infos = [0] * len(seeds), [dict[str, Any]()] * len(seeds)
-        self._seen = spaces.space_tree(actor.observation_space) if isinstance(actor, Agent) else None
-        if hasattr(actor, "reset"):
+        self._seen = spaces.space_tree(actor.input_space) if isinstance(actor, Agent) else None
+        if hasattr(actor, "reset") and not isinstance(actor, Agent):  # whose memory is kept here
             actor.reset()
 
     def __iter__(self) -> Iterator[Step]:

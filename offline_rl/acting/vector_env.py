@@ -12,6 +12,7 @@ from offline_rl.core import spaces
 from offline_rl.core.batch import Tree, take
 from offline_rl.core.environments import EnvLike, make_env
 from offline_rl.core.errors import OfflineRLError
+from offline_rl.core.tasks import without_task
 
 _NO_INFO: dict[str, Any] = {}
 
@@ -47,7 +48,7 @@ class VectorEnv(Protocol):
         """
 
     def single_obs(self, copy: int) -> Any:
-        """A copy's latest observation, as a plain environment gives it."""
+        """A copy's latest observation, as a plain environment gives it, and so without the task."""
 
     def close(self) -> None: ...
 
@@ -82,7 +83,7 @@ class Copies:
         return self._stacked([env.reset()[0] if has_ended else obs for env, obs, has_ended in copies])
 
     def single_obs(self, copy: int) -> Any:
-        return self._obs[copy]
+        return without_task(self._obs[copy])
 
     def close(self) -> None:
         for env in self.envs:

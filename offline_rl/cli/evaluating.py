@@ -24,15 +24,26 @@ def _show_evaluation(result: Result) -> None:
         facts["Success"] = "{:.0%} (95% interval {:.0%} to {:.0%})".format(
             result["success_rate"], *result["success_interval"]
         )
+    if result["success_once_rate"] not in (None, result["success_rate"]):
+        facts["Success at any step"] = f"{result['success_once_rate']:.0%}"
     if "runs" in result:
         facts["Seeds"] = ", ".join(number(run["return_mean"]) for run in result["runs"]) + "; intervals are over these"
     table(facts.items())
+    if "tasks" in result:
+        click.echo()
+        table([["Task", "Episodes", "Mean return", "Success"], *map(_task_row, result["tasks"])])
+
+
+def _task_row(own: Result) -> list[Any]:
+    success = "" if own["success_rate"] is None else f"{own['success_rate']:.0%}"
+    return [own["task"], own["episodes"], own["return_mean"], success]
 
 
 @command(_show_evaluation)
 @click.argument("run")
 @click.option("--env", metavar="ENV", help="The environment, if not the one that the run trained in.")
 @flags.env_args
+@click.option("--task", metavar="TEXT", help="The task to do. By default, the environment's own or else each in turn.")
 @click.option("--episodes", type=click.IntRange(min=1), default=100, show_default=True, help="How many to play.")
 @flags.seed
 @flags.checkpoint

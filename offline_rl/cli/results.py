@@ -39,6 +39,7 @@ def _show_export(result: Result) -> None:
         for side in ("inputs", "outputs")
         for each in result[side]
     )
+    table([f"task {number}", text] for number, text in enumerate(result.get("tasks", ())))
     names = result.get("names", {})
     table([f"{part}, in order", ", ".join(names[part])] for part in ("obs", "actions") if names.get(part))
     table([f"{name}, from 0", ", ".join(x)] for name, x in names.get("labels", {}).items() if name in names["actions"])

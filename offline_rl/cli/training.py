@@ -70,6 +70,7 @@ def _show_run(result: Result) -> None:
     "--env", metavar="ENV", help="The environment to learn in, or for the offline learners to be evaluated in."
 )
 @flags.env_args
+@click.option("--task", metavar="TEXT", help="The task to do in --env, for a policy that is told its task.")
 @click.option("--demos", metavar="PATH", multiple=True, help="Demonstrations, in any format. May be repeated.")
 @click.option(
     "--steps",

@@ -10,6 +10,23 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Sp
 from offline_rl.core.batch import Tree, leaves, named_leaves, tree_map, with_leaves
 from offline_rl.core.errors import DataError, OfflineRLError
 
+OBS, TASK = "~obs", "~task"
+"""The keys that `core.tasks` adds to an observation. They sort last, so that the other leaves keep their places."""
+
+
+class Tasks(Discrete):
+    """The number of a task, which is its place in `texts`."""
+
+    def __init__(self, texts: Sequence[str]) -> None:
+        super().__init__(len(texts))
+        self.texts = tuple(texts)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Tasks) and self.texts == other.texts
+
+    def __repr__(self) -> str:
+        return f"Tasks({self.n})"
+
 
 class Simplex(Box):
     """Vectors of `n` non-negative numbers that sum to 1, such as the shares of a portfolio."""
@@ -50,14 +67,14 @@ def leaf_spaces(space: Space) -> list[Any]:
 def narrowed(whole: Any, keys: Sequence[str]) -> Any:
     """A Dict space, or a value of one, with only those of `keys` that it has. Anything else stays as it is.
 
-    A key may be a path into nested entries, such as `images.top` or `images/top`.
+    A key may be a path into nested entries, such as `images.top` or `images/top`. The task is always kept.
     """
     if not keys or not isinstance(whole, Dict | dict):
         return whole
     kept = {}
     for key, member in whole.items():
         inner = [path[len(key) + 1 :] for path in keys if path.startswith((f"{key}.", f"{key}/"))]
-        if key in keys:
+        if key in keys or key in (OBS, TASK):
             kept[key] = member
         elif inner and isinstance(member, Dict | dict) and len(part := narrowed(member, inner)):
             kept[key] = part
@@ -144,6 +161,8 @@ def to_json(space: Any) -> dict[str, Any]:
     if isinstance(space, Tuple):
         return {"type": "Tuple", "spaces": [to_json(member) for member in space.spaces]}
     dtype = str(space_tree(space).dtype)
+    if isinstance(space, Tasks):
+        return {"type": "Tasks", "texts": list(space.texts)}
     if isinstance(space, Simplex):
         return {"type": "Simplex", "n": space.shape[0], "dtype": dtype}
     if isinstance(space, Box):
@@ -169,6 +188,8 @@ def from_json(description: dict[str, Any]) -> Space:
             return Dict([(key, from_json(member)) for key, member in description["spaces"].items()])
         case "Tuple":
             return Tuple([from_json(member) for member in description["spaces"]])
+        case "Tasks":
+            return Tasks([str(text) for text in description["texts"]])
         case "Simplex":
             return Simplex(description["n"], np.dtype(description["dtype"]))
         case "Box":

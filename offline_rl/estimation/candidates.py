@@ -9,8 +9,10 @@ from pathlib import Path
 from offline_rl.acting.policy import Actor, Agent
 from offline_rl.core import files, imports, spaces
 from offline_rl.core.errors import OfflineRLError
+from offline_rl.core.tasks import tasks_of
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.demos.gathering import gather, pools
+from offline_rl.data.demos.tasks import episodes_per_task, told, varying_tasks
 from offline_rl.data.loading import Sources
 from offline_rl.models.model import Model
 from offline_rl.runs.run import Run
@@ -53,14 +55,19 @@ def _actor(name: str, thing: Actor) -> Actor:
 
 
 def logs_for(policy: Model | Actor, demos: Sources) -> Dataset:
-    """Under the policy's names and in its spaces. A plain callable takes the logs as they are."""
+    """Under the policy's names and in its spaces. A plain callable takes the logs as they are.
+
+    Where the task varies, it is part of the estimators' states, even for a policy that is not told it.
+    """
     if isinstance(policy, Model):
         logs = gather(
             demos, (policy.observation_space, policy.action_space), policy.config.kept_keys, policy.data_names
         )
     elif isinstance(policy, Agent):
         seen = policy.observation_space
-        logs = gather(demos, (seen, policy.action_space), spaces.entry_paths(seen), policy.names)
+        logs = gather(demos, (policy.input_space, policy.action_space), spaces.entry_paths(seen), policy.names)
     else:
         logs = gather(demos)
+    if not tasks_of(logs.observation_space):
+        logs = told(logs, varying_tasks(episodes_per_task(logs)))
     return logs if isinstance(logs, Dataset) else Dataset.concatenate(list(pools(logs, whole_episodes=True)))

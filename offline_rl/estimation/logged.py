@@ -16,6 +16,7 @@ from offline_rl.acting.policy import Actor, Agent, initial_state
 from offline_rl.core import spaces
 from offline_rl.core.batch import Batch, Tree, concatenate, leaves, take, tree_map
 from offline_rl.core.errors import DataError, OfflineRLError, located
+from offline_rl.core.tasks import tasks_of, without_task
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.writing.recorder import one_row
 from offline_rl.estimation import clipping
@@ -58,7 +59,8 @@ class Choices:
 @torch.no_grad()
 def choices(policy: Model | Actor, logs: Dataset, stochastic: bool = False) -> Choices:
     """A run's deployed actions, or with `stochastic` its distribution. A callable's answers are taken as they come."""
-    rows = Choices.of_logs(logs)
+    whole = Choices.of_logs(logs)
+    rows = Choices(seen_by(policy, whole.obs), whole.following)
     if isinstance(policy, Model) and stochastic and _has_distribution(policy):
         found = _in_order(_drawing(policy), initial_state(ModelPolicy(policy), 1), logs, rows)
     elif isinstance(policy, Model | Agent):
@@ -75,7 +77,13 @@ def choices(policy: Model | Actor, logs: Dataset, stochastic: bool = False) -> C
         found.update(_of_single_answers(found.pop("drawn"), logs))
     if "log_probs" in found:
         found["log_probs"] = found["log_probs"][: logs.steps]
-    return Choices(rows.obs, rows.following, **found)
+    return Choices(whole.obs, rows.following, **found)
+
+
+def seen_by(policy: Model | Actor, obs: Tree) -> Tree:
+    """Logged observations, without their task unless the policy is told it."""
+    space = policy.observation_space if isinstance(policy, Model) else getattr(policy, "input_space", None)
+    return obs if tasks_of(space) else without_task(obs)
 
 
 def vectors(space: Space, column: Tree, reference: Tree) -> torch.Tensor:

@@ -21,7 +21,7 @@ from offline_rl.core.batch import Batch, Tree, concatenate, take
 from offline_rl.core.seeding import borrowed_globals
 from offline_rl.data.dataset import Dataset
 from offline_rl.estimation.estimate import Estimate, Unsupported
-from offline_rl.estimation.logged import asking
+from offline_rl.estimation.logged import asking, seen_by
 from offline_rl.models.model import Model
 from offline_rl.readers.tensors import to_numpy
 from offline_rl.world.process import Act, Process, Rollout
@@ -139,7 +139,7 @@ class Simulator:
 
         def act(obs: Tensor, _: Tensor) -> Tensor:
             seen = to_numpy(structured(logs.observation_space, obs.flatten(0, 1).clone()))
-            actions = spaces.clip(logs.action_space, answer(seen))
+            actions = spaces.clip(logs.action_space, answer(seen_by(policy, seen)))
             return flat(logs.action_space, actions).unflatten(0, obs.shape[:2])
 
         return act

@@ -14,6 +14,7 @@ from offline_rl.core.progress import rounded
 from offline_rl.core.seeding import derive_seed
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.demos.gathering import Demos, pools, unbroken
+from offline_rl.data.demos.tasks import split_keeping_tasks
 from offline_rl.data.loading import Sources
 from offline_rl.estimation.estimate import Unsupported, withheld
 from offline_rl.estimation.judge import Judge
@@ -86,7 +87,8 @@ def _contest(logs: Dataset, folder: Path, gamma: float, seed: int, device: str) 
     logs = in_pieces(unbroken(logs), gamma)
     contest, seen, held_out = contest_for(logs, gamma), logs, None
     if logs.episodes >= _FEWEST_TO_JUDGE:
-        seen, held_out = logs.split(contest.held_out, derive_seed(seed, "held out"))
+        seen, held_out = split_keeping_tasks(logs, contest.held_out, derive_seed(seed, "held out"))
+    if held_out:
         log.info("Training on %d episodes, and judging on %d others.", seen.episodes, held_out.episodes)
     candidates = contest.candidates if held_out else contest.candidates[:1]
     runs: dict[str, Run] = {}

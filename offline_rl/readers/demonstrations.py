@@ -10,8 +10,10 @@ from gymnasium.spaces import Space
 from offline_rl.core import imports
 from offline_rl.core.environments import Environment
 from offline_rl.core.names import Names
+from offline_rl.core.tasks import tasks_of
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.demos.gathering import Demos, digest, gather
+from offline_rl.data.demos.tasks import episodes_per_task, told, varying_tasks
 from offline_rl.data.loading import Sources, Stream, listed, options_of, source_names, with_defaults
 
 
@@ -24,6 +26,7 @@ class Demonstrations:
     reading: tuple[dict[str, Any], ...]
     """Each source's paths, and the options that it was read with."""
     digest: str
+    episodes_per_task: Mapping[str, int]
 
     @classmethod
     def read(
@@ -34,14 +37,21 @@ class Demonstrations:
         obs_keys: list[str],
         names: Names,
         needs_actions: bool = True,
+        finds_tasks: bool = True,
         **treatment: bool,
     ) -> Self:
-        """A source that names no environment of its own is read for `env`. `treatment` has the keywords of `gather`."""
+        """A source that names no environment of its own is read for `env`. `treatment` has the keywords of `gather`.
+
+        Observations hold the task where the space in `both` does or, with `finds_tasks`, where the task varies.
+        """
         for_env = [with_defaults(source, {"env": env, "needs_actions": needs_actions}) for source in listed(sources)]
         data = gather(for_env, both, obs_keys, names, **treatment)
+        counts = episodes_per_task(data)
+        if finds_tasks and not tasks_of(data.observation_space):
+            data = told(data, varying_tasks(counts))
         reading = [{"paths": source_names(source), **options_of(source)} for source in listed(sources)]
         named = (each | ({"env": imports.name_of(each["env"])} if "env" in each else {}) for each in reading)
-        return cls(data, tuple(named), digest(data))
+        return cls(data, tuple(named), digest(data), {task: counts[task] for task in sorted(filter(None, counts))})
 
 
 def readings(demos: Sources | None, settings: Mapping[str, Any]) -> Iterator[Sources | None]:

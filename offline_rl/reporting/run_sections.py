@@ -13,12 +13,13 @@ from offline_rl.acting.evaluation import difference_interval, mean_interval
 from offline_rl.core import private
 from offline_rl.core.errors import OfflineRLError
 from offline_rl.core.options import dotted
+from offline_rl.core.tasks import tasks_of
 from offline_rl.data.loading import Source
 from offline_rl.reporting import charts
 from offline_rl.reporting.improvement_section import improvement_section
 from offline_rl.reporting.policy_sections import policy_section
 from offline_rl.reporting.sections import Gallery, Picture, Section, Table, short_names, shown
-from offline_rl.runs.run import Run
+from offline_rl.runs.run import OF_TASKS, Run
 
 _LEARNING = {
     "evaluation/return_mean": "Evaluated return",
@@ -68,12 +69,14 @@ def run_sections(paths: Sequence[Path], datasets: Sequence[Source]) -> list[Sect
 
 def _choices(run: Run) -> dict[str, Any]:
     """All that the user chose, but for the seed."""
-    settings = {name: run.settings.get(name) for name in ("algorithm", "steps", "env_args", "demos", "init", "workers")}
+    chosen = ("algorithm", "steps", "env_args", "task", "demos", "init", "workers")
+    settings = {name: run.settings.get(name) for name in chosen}
     return private.without_paths(private.without_secrets(settings | dotted(run.options)))
 
 
 def _section(env: str, groups: list[_Group]) -> Section:
-    keys = sorted({key for group in groups for rows in group.metrics for row in rows for key in row})
+    every = {key for group in groups for rows in group.metrics for row in rows for key in row}
+    keys = sorted(key for key in every if not key.startswith(OF_TASKS))
     losses = {key: key for key in keys if "loss" in key and key != "clone_loss"}  # that one is a single point
     note = "Lines are means over seeds, and bands span them." * any(len(group.runs) > 1 for group in groups)
     galleries = [
@@ -86,7 +89,20 @@ def _section(env: str, groups: list[_Group]) -> Section:
     )
     legend = {group.label: group.colour for group in groups}
     tables = [_over_seeds(groups)] if any(len(group.runs) > 1 for group in groups) else []
+    if by_task := [row for group in groups for each in zip(group.runs, group.names) for row in _task_rows(*each)]:
+        header = ["Run", "Task", "Demonstrations", "Best return", "Last return", "Best success", "Last success"]
+        tables.append(Table(header, by_task, "By task"))
     return Section(env, summary, galleries, legend, tables + ([_differences(groups)] if len(groups) > 1 else []))
+
+
+def _task_rows(run: Run, name: str) -> list[list[Any]]:
+    """For a policy that is told its task. The best is the checkpoint that `load_policy` takes."""
+    shown, rows = run.settings.get("demos_tasks", {}), (run.best()[0], run.metrics()[-1])
+    return [
+        [name, task, shown.get(task)]
+        + [row.get(f"{OF_TASKS}{task}/{measure}") for measure in ("return_mean", "success_rate") for row in rows]
+        for task in tasks_of(run.spaces[0])
+    ]
 
 
 def _over_seeds(groups: list[_Group]) -> Table:

@@ -19,11 +19,13 @@ from offline_rl.core.environments import Environment, EnvLike, is_registered, is
 from offline_rl.core.errors import OfflineRLError, suggests_keywords
 from offline_rl.core.names import Names
 from offline_rl.core.options import read_toml
+from offline_rl.core.tasks import tasks_of, without_task
 from offline_rl.models.config import ModelConfig
 from offline_rl.models.model import Model, build_model
 from offline_rl.runs import migrations, tensor_files, trust
 
 IMITATION_RETURN = "evaluation/imitation_return"
+OF_TASKS = "evaluation/tasks/"
 FROZEN = "frozen.safetensors"
 IMPROVEMENT = "improvement.json"
 NAMES = "names.json"
@@ -60,7 +62,7 @@ class Run:
 
     @functools.cached_property
     def spaces(self) -> tuple[Space, Space]:
-        """The observation space and the action space."""
+        """The observation space and the action space. The first has an entry for the task, if the policy is told it."""
         try:
             described = json.loads((self.path / "spaces.json").read_bytes())
             return spaces.from_json(described["observation_space"]), spaces.from_json(described["action_space"])
@@ -75,10 +77,16 @@ class Run:
             names = Names.from_json(json.loads(path.read_bytes())) if path.exists() else Names()
         except (ValueError, TypeError, AttributeError) as error:
             raise OfflineRLError(f"{path} is damaged ({error}). Copy the run again.") from None
-        for own, space in zip((names.obs, names.actions), self.spaces):
+        for own, space in zip((names.obs, names.actions), map(without_task, self.spaces)):
             if own and (space.shape is None or len(own) != math.prod(space.shape)):
                 raise OfflineRLError(f"{path} has {len(own)} names for {space}. Copy the run again.")
         return names
+
+    @property
+    def known_tasks(self) -> list[str]:
+        """Those that its policy is told, or else the only one that its demonstrations had, if they named any."""
+        shown = list(self.settings.get("demos_tasks", ()))
+        return tasks_of(self.spaces[0]) or (shown if len(shown) == 1 else [])
 
     @functools.cached_property
     def improvement(self) -> dict[str, Any]:
@@ -122,11 +130,14 @@ class Run:
             return max(judged, key=lambda row: row["fqe"]), "fqe"
         if imitating := [row for row in rows if row.get(IMITATION_RETURN) is not None]:
             return max(imitating, key=lambda row: row[IMITATION_RETURN]), IMITATION_RETURN
-        success = "evaluation/success_rate"
-        if migrations.ranks_by_success(self.settings) and any(success in row for row in rows):
+        # An environment that pays alike whatever the task would favour a policy that ignores what it is told.
+        success, by_evaluation = "evaluation/success_rate", not self.settings.get("tasks_in_turn")
+        if by_evaluation and migrations.ranks_by_success(self.settings) and any(success in row for row in rows):
             evaluated = [row for row in rows if row.get("evaluation/return_mean") is not None]
             return max(evaluated, key=lambda row: (row.get(success, 0), row["evaluation/return_mean"])), success
-        for measure, sign in (("evaluation/return_mean", -1), ("validation_loss", 1)):
+        # A flow's loss on held-out episodes rises while its policy still improves, so it chooses no checkpoint.
+        plans = self.options.get("model", {}).get("chunks", {}).get("length")
+        for measure, sign in [("evaluation/return_mean", -1)] * by_evaluation + [("validation_loss", 1)] * (not plans):
             if scored := [(sign * row[measure], i) for i, row in enumerate(rows) if row.get(measure) is not None]:
                 return rows[min(scored)[1]], measure
         return rows[-1], "steps"
@@ -199,7 +210,9 @@ class Run:
     def load_policy(self, checkpoint: Checkpoint = "best") -> Agent:
         if not self.has_custom_policy:
             # Tracing at the first call, and not later, keeps a pause out of the middle of an episode.
-            return ModelPolicy(self.load_model(checkpoint), patience=0).agent(self.sample().get("ranges"))
+            agent = ModelPolicy(self.load_model(checkpoint), patience=0).agent(self.sample().get("ranges"))
+            agent.known_tasks = self.known_tasks
+            return agent
         self.check_trust([(self.settings["algorithm"], self.options["policy_config"])])
         policy = imports.resolve(self.settings["algorithm"])(*self.spaces, **self.options["policy_config"])
         policy.set_weights(self.weights(checkpoint)["policy"])
@@ -220,6 +233,7 @@ def is_run(path: Path) -> bool:
 def load_policy(run: str | os.PathLike[str], checkpoint: Checkpoint = "best", *, trust: bool = False) -> Agent:
     """A run's policy: `policy.reset()` starts an episode, and `policy(obs)` gives the deterministic action.
 
+    One that has `policy.tasks` is told which to do, as `policy.reset(task=...)`.
     `policy.predict(table)` answers many unrelated observations. `checkpoint` is "best", "last" or a step count.
     `trust` lets someone else's run import the Python that it names.
     """

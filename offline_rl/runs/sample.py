@@ -9,6 +9,7 @@ import numpy as np
 from offline_rl.acting.inputs import Ranges
 from offline_rl.core import spaces
 from offline_rl.core.batch import named_leaves
+from offline_rl.core.tasks import without_task
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.demos.gathering import Demos, pools
 
@@ -29,13 +30,13 @@ def sample_of(demos: Demos, earlier: Ranges) -> dict[str, Any]:
     """The `ranges` of the inputs, which include the `earlier` ones."""
     watched = [
         path
-        for path, leaf in named_leaves(spaces.space_tree(demos.observation_space), "obs")
+        for path, leaf in named_leaves(spaces.space_tree(without_task(demos.observation_space)), "obs")
         if not spaces.is_picture(leaf) and math.prod(leaf.shape) <= _MOST_ENTRIES
     ]
     extremes: dict[str, list[np.ndarray]] = {path: [] for path in watched}
     rows: dict[str, list[np.ndarray]] = {name: [] for name in watched}
     for pool, own in random_steps(demos) if watched else ():
-        for path, column in named_leaves(pool["obs"], "obs"):
+        for path, column in named_leaves(without_task(pool["obs"]), "obs"):
             if path in extremes:
                 extremes[path] += [column.min(0), column.max(0)]
                 rows[path].append(column[own])

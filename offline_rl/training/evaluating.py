@@ -12,9 +12,11 @@ from offline_rl.algorithms.config import AlgorithmConfig
 from offline_rl.core.environments import make_env
 from offline_rl.core.errors import warn
 from offline_rl.core.seeding import derive_seed
-from offline_rl.runs.run import IMITATION_RETURN, Row, Run
+from offline_rl.core.tasks import tasks_of
+from offline_rl.runs.run import IMITATION_RETURN, OF_TASKS, Row, Run
 from offline_rl.training.loops.base import Loop
 from offline_rl.training.plan import Plan
+from offline_rl.training.tasks import pays_for_the_task
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +68,8 @@ class Evaluator:
         """The last evaluation is preceded by those that the algorithm makes its choices by."""
         loop, plan, played, imitation_rewards = self.loop, self.loop.plan, [], []
         seeds = [derive_seed(plan.seed, "evaluation", i) for i in range(plan.config.evaluation_duration)]
+        if count := len(tasks_of(plan.spaces[0])):  # the seed decides whose turn it is
+            seeds = [seed - seed % count + i % count for i, seed in enumerate(seeds)]
 
         def add_imitation_reward(step: Step, real: np.ndarray) -> None:
             if plan.reward:
@@ -76,10 +80,13 @@ class Evaluator:
             return played[-1]
 
         if loop.remaining <= 0:
-            loop.finish(evaluate)
+            loop.finish(evaluate if pays_for_the_task(plan.env) else None)
         result = evaluate(add_imitation_reward).as_dict()
         names = ("return_mean", "return_std", "length_mean", "success_rate")
         row = {f"evaluation/{name}": result[name] for name in names if result[name] is not None}
+        for own in result.get("tasks", ()):
+            kept = (name for name in ("return_mean", "success_rate") if own[name] is not None)
+            row |= {f"{OF_TASKS}{own['task']}/{name}": own[name] for name in kept}
         row["evaluation/steps"] = sum(sum(each.lengths) for each in played)
         return row | ({IMITATION_RETURN: float(sum(imitation_rewards)) / len(seeds)} if plan.reward else {})
 

@@ -21,6 +21,7 @@ from offline_rl.core.errors import OfflineRLError, warn
 from offline_rl.core.names import Names
 from offline_rl.core.options import dotted
 from offline_rl.core.seeding import derive_seed
+from offline_rl.core.tasks import tasks_of, with_tasks, without_task
 from offline_rl.data.demos.gathering import Demos, check_legal, check_rewards_have_targets, is_taken_as_is
 from offline_rl.data.demos.spool import Spool
 from offline_rl.data.read_options import NO_ACTIONS
@@ -31,6 +32,7 @@ from offline_rl.readers.nearest import NearestReward
 from offline_rl.runs.run import Run
 from offline_rl.training import hardware, rewards, teacher
 from offline_rl.training.request import Request
+from offline_rl.training.tasks import check_tasks, telling
 from offline_rl.training.transfer import inherited_options
 from offline_rl.workers.pool import WorkerPool, worker_count
 
@@ -147,11 +149,14 @@ def _read_inputs(
     name, init, is_online = request.algorithm, request.init, kind.source.is_online
     seeing = ModelConfig.build({key: given[f"model.{key}"] for key in _OF_SEEING if f"model.{key}" in given})
     env = None if request.env is None else Environment(request.env, request.env_args or {}, seeing.kept_keys)
-    both = env_spaces(env) if env is not None else (init.spaces if init else request.spaces)
+    earlier = init.spaces if init else request.spaces
+    both = env_spaces(env) if env is not None else earlier and (without_task(earlier[0]), earlier[1])
     if both:
         _check_spaces(name, kind, seeing, both)
     if init and both:
-        spaces.check_fit(f"The run {init.path}", init.spaces, both)
+        spaces.check_fit(f"The run {init.path}", (without_task(init.spaces[0]), init.spaces[1]), both)
+    tasks = tasks_of(earlier[0]) if earlier else []
+    both = both and (with_tasks(both[0], tasks), both[1])
     read = functools.partial(
         Demonstrations.read,
         env=env if request.reads_for_env else None,
@@ -161,6 +166,7 @@ def _read_inputs(
     )
     makes_reward = given.get("imitation.reward") == "nearest"
     needs: dict[str, Any] = {
+        "finds_tasks": earlier is None and kind.source is not Source.OWN_POLICY,
         "needs_actions": not (makes_reward and is_online),
         "needs_rewards": not is_online and "rewards" in kind.columns and not makes_reward,
     }
@@ -169,7 +175,12 @@ def _read_inputs(
         assert demos
         both = demos.data.observation_space, demos.data.action_space
         _check_spaces(name, kind, seeing, both, is_read_as_choices=spaces.is_categorical(both[1]))
-    return env, both, demos, functools.partial(read, both=both)
+    if demos:
+        tasks = tasks_of(demos.data.observation_space)
+        both = with_tasks(without_task(both[0]), tasks), both[1]
+    check_tasks(request, demos, tasks)
+    env = env and telling(env, tasks, request.task, is_online and not makes_reward)
+    return env, both, demos, functools.partial(read, both=both, finds_tasks=False)
 
 
 def _because(options: Mapping[str, Any], reason: str) -> Explained:
@@ -246,7 +257,7 @@ def _check_config(request: Request, kind: type[Algorithm], config: RunConfig, ta
 def _check_spaces(
     name: str, kind: type[Algorithm], model: ModelConfig, both: tuple[Space, Space], is_read_as_choices: bool = False
 ) -> None:
-    kept, action_space = both
+    kept, action_space = without_task(both[0]), both[1]
     if isinstance(kept, Dict) and (missing := [x for x in model.obs_keys if not spaces.narrowed(kept, [x]).spaces]):
         raise OfflineRLError(f"model.obs_keys: the observations have no '{missing[0]}'. `inspect` lists their entries.")
     if not kind.supports(action_space):
@@ -259,16 +270,16 @@ def _check_spaces(
 
 
 def _check_model(name: str, config: AlgorithmConfig, task: Task, is_new: bool) -> None:
-    model = config.model
-    if is_new and model.obs_keys and not isinstance(task.observation_space, Dict):
+    model, seen = config.model, without_task(task.observation_space)
+    if is_new and model.obs_keys and not isinstance(seen, Dict):
         raise OfflineRLError(
-            f"model.obs_keys chooses entries of a Dict, and the observation is {task.observation_space}. "
+            f"model.obs_keys chooses entries of a Dict, and the observation is {seen}. "
             "Choose a table's columns with --map obs=A,B instead."
         )
     if model.chunks.length and not config.learns_chunks:
         able = ", ".join(other for other, algorithm in ALGORITHMS.items() if algorithm.Config.learns_chunks)
         raise OfflineRLError(f"{name} cannot train a chunked policy, from --init or model.chunks.length. Use {able}.")
-    for path, leaf in named_leaves(spaces.space_tree(task.observation_space), "obs"):
+    for path, leaf in named_leaves(spaces.space_tree(seen), "obs"):
         is_grid = len(leaf.shape) > 1 and sorted(leaf.shape)[-2] >= 16
         if is_grid and not model.sees_picture(leaf) and model.replaced_part != "encoder":
             warn(f"{path}, of shape {leaf.shape}, is read as a flat vector. For a picture, give it [H, W, C].")

@@ -28,6 +28,7 @@ class Arguments:
     out: str | Path
     env: EnvLike | None = None
     env_args: Mapping[str, Any] | None = None
+    task: str | None = None
     demos: Sources | None = None
     seed: int | None = None
     device: str = "auto"

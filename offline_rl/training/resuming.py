@@ -12,6 +12,7 @@ from offline_rl.core.addresses import without_credentials
 from offline_rl.core.environments import NONE, are_plain, is_same_env
 from offline_rl.core.errors import DataError, OfflineRLError, warn
 from offline_rl.core.options import dotted
+from offline_rl.core.tasks import EnvironmentWithTasks
 from offline_rl.learning.replicas import Replicas
 from offline_rl.readers.demonstrations import readings
 from offline_rl.runs import migrations, trust
@@ -19,6 +20,7 @@ from offline_rl.runs.migrations import FORMAT_VERSION
 from offline_rl.runs.run import Run
 from offline_rl.training import hardware
 from offline_rl.training.plan import Plan, Request, make_plan
+from offline_rl.training.tasks import pays_for_the_task
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +36,8 @@ def settings_of(plan: Plan) -> dict[str, Any]:
     if plan.env:
         settings |= {"env": str(plan.env), "env_args": dict(plan.env.args) or None}
         settings["env_digest"] = imports.digest(str(plan.env))
+    if isinstance(plan.env, EnvironmentWithTasks):
+        settings |= {"task": plan.env.wanted, "tasks_in_turn": not pays_for_the_task(plan.env) or None}
     settings["init"] = plan.init and str(plan.init.path)
     if demos := plan.demos:
         paths = [path for source in demos.reading for path in source["paths"]]
@@ -41,6 +45,7 @@ def settings_of(plan: Plan) -> dict[str, Any]:
         settings |= {"demos_steps": demos.data.steps, "demos_return_mean": demos.data.return_mean}
         settings |= _recorded_env(demos.data.header.metadata)
         settings |= {"demos_digest": demos.digest, "demos_reading": demos.reading}
+        settings["demos_tasks"] = dict(demos.episodes_per_task) or None
     return {name: value for name, value in settings.items() if value is not None}
 
 
@@ -88,6 +93,7 @@ def plan_the_rest(
         "the algorithm": (saved["algorithm"], request.algorithm),
         "--env": (saved.get("env"), request.env),
         "--env-arg": (stored_args or None, args or None),
+        "--task": (saved.get("task"), request.task),
         "--seed": (saved["seed"], request.seed),
         "--recipe": (saved.get("recipe"), request.recipe),
         "--init": (None, str(request.init.path) if request.init and "init" not in saved else None),
@@ -103,6 +109,7 @@ def plan_the_rest(
         request,
         env=request.env or saved.get("env"),
         env_args=saved_args | given_args,
+        task=saved.get("task"),
         seed=saved["seed"],
         device=_device_as_before(saved["device"], replicas) if request.device == "auto" else request.device,
         init=(request.init or _saved_init(run, request)) if starts_from_init else None,

@@ -47,7 +47,8 @@ class Trainer(Arguments):
     otherwise chosen for the task, and `options` overrides them by dotted or nested keys; see `docs/options.md`.
     `seed` is 0 unless given. `ray` is the address of a cluster for the `workers`. `resume` continues the run in `out`
     up to `steps` in total, and takes from it whatever is left out. `trust` lets someone else's run, in `init` or `out`,
-    import the Python that it names. `progress` is called with the number of steps just made.
+    import the Python that it names. `progress` is called with the number of steps just made. `task` is the one to do
+    in `env`, for a policy that is told its task; see `docs/tasks.md`.
     """
 
     def __post_init__(self) -> None:

@@ -11,6 +11,7 @@ from offline_rl.core import spaces
 from offline_rl.core.batch import Tree, leaves, named_leaves, with_leaves
 from offline_rl.core.errors import OfflineRLError
 from offline_rl.core.names import Names
+from offline_rl.core.tasks import tasks_of, without_task
 from offline_rl.data.dataset import Dataset
 from offline_rl.models.angles import Angles
 from offline_rl.models.preprocessing import OneHot
@@ -38,6 +39,8 @@ def obstacle(observations: Space) -> str | None:
 
 def entry_names(space: Space, names: Names, column: str) -> list[str]:
     """For the entries that `flat` gives of the column `obs` or `actions`."""
+    if tasks := tasks_of(space):
+        return entry_names(without_task(space), names, column) + [f"task={task}" for task in tasks]
     own, size = getattr(names, column), spaces.flat_size(space)
     if isinstance(space, Discrete):
         title = own[0] if own else column

@@ -11,6 +11,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Space
 from offline_rl.core.batch import Batch, Tree, named_leaves, with_leaves
 from offline_rl.core.errors import DataError
 from offline_rl.core.names import Names
+from offline_rl.core.tasks import without_task
 from offline_rl.data.checks.agreement import Agreement
 from offline_rl.data.schema.column_names import Recipe, simplified
 from offline_rl.data.schema.header import Header
@@ -169,6 +170,7 @@ def still_fitting(header: Header, batch: Batch) -> Header:
     """Without the names of a column that has been given another shape."""
     if not (names := header.names):
         return header
+    batch = Batch(batch, obs=without_task(batch["obs"]))
     obs = names.obs_columns if len(names.obs) == width(batch["obs"]) else []
     actions = list(names.actions) if len(names.actions) == width(batch["actions"]) else []
     kept = dataclasses.replace(Names.of_columns(obs, actions, names.labels), vectors=names.vectors)
