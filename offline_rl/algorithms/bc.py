@@ -14,6 +14,7 @@ from offline_rl.core.batch import Batch
 from offline_rl.core.options import Fraction
 from offline_rl.core.schedules import decayed
 from offline_rl.models.config import has_vectors
+from offline_rl.models.imitation import step_losses
 from offline_rl.models.model import Model
 
 
@@ -59,16 +60,12 @@ class BC(OneRate, Cloning):
     config: BCConfig
 
     def step_losses(self, model: Model, batch: Batch) -> Tensor:
-        distribution = model.distribution(batch)
-        if self.config.fixed_spread:
-            distribution = distribution.with_fixed_spread()
-        return distribution.imitation_loss(batch["actions"])
+        return step_losses(model, batch, self.config.fixed_spread)
 
     def losses(self, batch: Batch, wanted: Collection[str] = ()) -> Objective:
         if self.config.observation_noise:
             batch = type(batch)(batch, obs=self.model.preprocess.jittered(batch["obs"], self.config.observation_noise))
-        loss = self.mean_loss(batch)
-        return Objective({"policy": loss}, {"policy_loss": loss})
+        return super().losses(batch, wanted)
 
 
 def cloning(config: OnlineConfig, model: Model) -> tuple[Algorithm, int] | None:
@@ -78,6 +75,7 @@ def cloning(config: OnlineConfig, model: Model) -> tuple[Algorithm, int] | None:
         lr=imitation.clone_lr,
         train_batch_size=imitation.batch_size,
         final_lr_fraction=0.0,
+        own_step_weight=0.0,
         observation_noise=imitation.observation_noise,
         fixed_spread=imitation.exploration_std > 0,
         bfloat16=config.bfloat16,

@@ -1,34 +1,66 @@
 """What `bc` and `flow` share: which episodes they learn from, how much each step counts, and validation."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import numpy as np
 import torch
-from pydantic import Field
+from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
-from offline_rl.algorithms.base import Algorithm
+from offline_rl.algorithms.base import Algorithm, Objective
+from offline_rl.algorithms.config import idle_if
+from offline_rl.algorithms.recipes import If
 from offline_rl.algorithms.sources import LogsConfig
+from offline_rl.algorithms.task import Task
 from offline_rl.core.batch import Batch
 from offline_rl.core.errors import DataError, suggestion, warn
 from offline_rl.core.seeding import derive_seed
 from offline_rl.data.dataset import Dataset
+from offline_rl.data.demos.corrections import INTERVENED, WEIGHT_COLUMNS, correction_weights, who_acted, with_weights
 from offline_rl.data.demos.gathering import Demos
 from offline_rl.data.episode_set import choose_episodes
 from offline_rl.data.tools.reshaping import best_episodes
+from offline_rl.models.imitation import step_losses
 from offline_rl.models.model import Model
+from offline_rl.readers.demonstrations import sample
 
 log = logging.getLogger(__name__)
 
 
+def _is_supervised(task: Task) -> bool:
+    return task.demos is not None and INTERVENED in task.demos
+
+
+def _balancing_weight(task: Task) -> float:
+    assert task.demos is not None
+    corrections, own = who_acted(sample(task.demos))
+    return round(float(np.clip((~corrections & ~own).sum() / max(corrections.sum(), 1), 2, 20)), 1)
+
+
+_CORRECTIONS = {
+    "correction_weight": (_balancing_weight, "Corrections get half of all the weight, within 2 to 20 for each step."),
+    "own_step_weight": (0.0, "The policy's own steps are what needed correcting."),
+}
+
+
 class CloningConfig(LogsConfig):
+    fitted = (*LogsConfig.fitted, If(_is_supervised, _CORRECTIONS))
+
     validation_fraction: float = Field(default=0.1, ge=0, lt=1)
     """This share of the episodes is held out of training, to measure `validation_loss`."""
     best_fraction: float = Field(default=1.0, gt=0, le=1)
     """Clone only this share of the episodes, those with the highest returns."""
     weight_column: str = ""
     """A column that weights each step. One that is constant within each episode weights episodes."""
+    correction_weight: PositiveFloat = 1.0
+    """The weight of a step that a supervisor took, where a demonstrated one has 1. Supervised data gets 2 to 20."""
+    own_step_weight: NonNegativeFloat = 1.0
+    """The weight of the policy's own steps in an episode where a supervisor took over. Supervised data gets 0."""
+
+    def idle_options(self, task: Task) -> dict[str, str]:
+        reason = f"the demonstrations have no column '{INTERVENED}'"
+        return super().idle_options(task) | idle_if(not _is_supervised(task), reason, *_CORRECTIONS)
 
 
 class Cloning(Algorithm):
@@ -36,7 +68,11 @@ class Cloning(Algorithm):
 
     Config = CloningConfig
     config: CloningConfig
-    columns = ("obs", "actions", "step_weights")
+    columns = ("obs", "actions", *WEIGHT_COLUMNS)
+
+    def __init__(self, config: CloningConfig, model: Model) -> None:
+        super().__init__(config, model)
+        self._weights_corrections = (config.correction_weight, config.own_step_weight) != (1, 1)
 
     @classmethod
     def episodes_to_learn(cls, config: CloningConfig, demos: Demos, seed: int) -> tuple[Demos, Demos | None]:
@@ -66,20 +102,24 @@ class Cloning(Algorithm):
         log.info("Training on %d episodes, and validating on %d others.", kept.episodes, held_out.episodes)
         return kept, held_out
 
+    def fit(self, demos: Demos) -> None:
+        self._weights_corrections &= INTERVENED in demos
+
+    @property
+    def is_weighted(self) -> bool:
+        return bool(self.config.weight_column) or self._weights_corrections
+
     @property
     def prepares(self) -> bool:
-        return bool(self.config.weight_column) or type(self).prepare is not Cloning.prepare
+        return self.is_weighted or type(self).prepare is not Cloning.prepare
 
     def prepare(self, episodes: Dataset) -> Dataset:
-        if not (name := self.config.weight_column):
+        if not self.is_weighted:
             return episodes
-        if name not in episodes:
-            raise DataError(f"weight_column: the demonstrations have no '{name}'.{suggestion(name, episodes.columns)}")
-        weights = episodes[name]
-        is_numbers = isinstance(weights, np.ndarray) and weights.dtype != object and weights.size == episodes.steps
-        if not is_numbers or not (np.isfinite(weights) & (weights >= 0)).all():
-            raise DataError(f"weight_column: '{name}' must hold one finite number of 0 or more for every step.")
-        return episodes.with_columns(step_weights=weights.reshape(-1).astype(np.float32))
+        weights = _weights_in(episodes, self.config.weight_column) if self.config.weight_column else 1.0
+        if self._weights_corrections:
+            weights = weights * correction_weights(episodes, self.config.correction_weight, self.config.own_step_weight)
+        return with_weights(episodes, np.asarray(weights))
 
     def step_losses(self, model: Model, batch: Batch) -> Tensor:
         """How badly a model imitates.
@@ -91,18 +131,19 @@ class Cloning(Algorithm):
         Returns:
             One loss for each step.
         """
-        raise NotImplementedError
+        return step_losses(model, batch)
 
     def weighted_losses(self, model: Model, batch: Batch) -> tuple[Tensor, Tensor]:
         """The sum of the steps' losses, and that of their weights."""
         losses = self.step_losses(model, batch)
-        if self.config.weight_column:
+        if self.is_weighted and "step_weights" in batch:
             return batch.sum(batch["step_weights"] * losses), batch.sum(batch["step_weights"])
         return batch.sum(losses), batch.sum(torch.ones_like(losses))
 
-    def mean_loss(self, batch: Batch) -> Tensor:
+    def losses(self, batch: Batch, wanted: Collection[str] = ()) -> Objective:
         total, weight = self.weighted_losses(self.model, batch)
-        return total / weight.clamp(min=1e-12)
+        loss = total / weight.clamp(min=1e-12)
+        return Objective({"policy": loss}, {"policy_loss": loss})
 
     def validate(self, batches: Iterable[Batch]) -> dict[str, float]:
         """Measure the policy that is saved.
@@ -117,3 +158,13 @@ class Cloning(Algorithm):
         sums = (self.weighted_losses(model, batch) for batch in batches)
         total, weight = (sum(map(float, each)) for each in zip(*sums))
         return {"validation_loss": total / weight} if weight else {}
+
+
+def _weights_in(episodes: Dataset, name: str) -> np.ndarray:
+    if name not in episodes:
+        raise DataError(f"weight_column: the demonstrations have no '{name}'.{suggestion(name, episodes.columns)}")
+    weights = episodes[name]
+    is_numbers = isinstance(weights, np.ndarray) and weights.dtype != object and weights.size == episodes.steps
+    if not is_numbers or not (np.isfinite(weights) & (weights >= 0)).all():
+        raise DataError(f"weight_column: '{name}' must hold one finite number of 0 or more for every step.")
+    return weights.reshape(-1)

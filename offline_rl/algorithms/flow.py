@@ -7,15 +7,14 @@ The policy that is evaluated and saved has a running average of the weights.
 """
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Self, cast
 
 import torch
 from gymnasium.spaces import Box, Space
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
-from torch import Tensor
 
-from offline_rl.algorithms.base import Objective, ParameterGroup, excluding
+from offline_rl.algorithms.base import ParameterGroup, excluding
 from offline_rl.algorithms.cloning import Cloning, CloningConfig
 from offline_rl.algorithms.recipes import If
 from offline_rl.algorithms.task import Task
@@ -86,13 +85,6 @@ class Flow(Cloning):
     def learning_rates(self, steps: int, total_steps: int) -> dict[str, float]:
         rising, falling = (steps + 1) / (_WARM_UP * total_steps), (1 + math.cos(math.pi * steps / total_steps)) / 2
         return {"policy": self.config.lr * min(rising, falling)}
-
-    def step_losses(self, model: Model, batch: Batch) -> Tensor:
-        return model.distribution(batch).imitation_loss(batch["actions"])
-
-    def losses(self, batch: Batch, wanted: Collection[str] = ()) -> Objective:
-        loss = self.mean_loss(batch)
-        return Objective({"policy": loss}, {"policy_loss": loss})
 
     def after_update(self, updates: int, metrics: Mapping[str, Any]) -> None:
         self.targets.follow(max(1 - self.config.average_decay, (1 + updates) ** -0.75))

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from offline_rl.core.batch import Batch
 from offline_rl.data.demos.gathering import Demos
 from offline_rl.data.loading import Sources
+from offline_rl.models.chunks import Chunks
 from offline_rl.models.model import Losses, Model, ModelOutput
 from offline_rl.models.recurrent import State
 
@@ -21,12 +22,40 @@ class ImitationTerm(NamedTuple):
     """Leave a Gaussian's deviation alone, so that a noisy teacher does not widen it."""
 
 
-def imitation_loss(model: Model, demos: Batch, fixed_spread: bool = False) -> Tensor:
-    """`mean(-log pi(a_demo | s_demo))`, or the mean squared error for a deterministic policy."""
+def step_losses(model: Model, demos: Batch, fixed_spread: bool = False) -> Tensor:
+    """`-log pi(a_demo | s_demo)`, the squared error of a deterministic policy, or the flow loss of a chunked one.
+
+    Args:
+        model: The policy.
+        demos: Demonstrated steps. Where they have `cloned_ahead`, each chunk counts for only so many actions.
+        fixed_spread: Leave a Gaussian's deviation alone.
+
+    Returns:
+        One loss for each step.
+    """
     distribution = model.distribution(demos)
     if fixed_spread:
         distribution = distribution.with_fixed_spread()
-    return demos.mean(distribution.imitation_loss(demos["actions"]))
+    if isinstance(distribution, Chunks) and "cloned_ahead" in demos:
+        return distribution.imitation_loss(demos["actions"], demos["cloned_ahead"])
+    return distribution.imitation_loss(demos["actions"])
+
+
+def imitation_loss(model: Model, demos: Batch, fixed_spread: bool = False) -> Tensor:
+    """Average `step_losses`.
+
+    Args:
+        model: The policy.
+        demos: Demonstrated steps, which count by their `step_weights` if they have any.
+        fixed_spread: Leave a Gaussian's deviation alone.
+
+    Returns:
+        The mean loss.
+    """
+    losses = step_losses(model, demos, fixed_spread)
+    if "step_weights" not in demos:
+        return demos.mean(losses)
+    return demos.sum(demos["step_weights"] * losses) / demos.sum(demos["step_weights"]).clamp(min=1e-12)
 
 
 def with_imitation(losses: Losses, term: Tensor, weight: Tensor) -> tuple[Losses, dict[str, Tensor]]:
