@@ -137,7 +137,8 @@ class EnvironmentWithTasks(Environment):
 
     tasks: Sequence[str] = ()
     wanted: str | None = None
-    in_turn: bool = False
+    ignores_task: bool = False
+    """Whether it was found to name no task, so that its returns do not say how well a policy did as it was told."""
 
     def __call__(self, render_mode: str | None = None) -> TellsTask:
-        return TellsTask(super().__call__(render_mode), self.tasks, self.wanted, self.in_turn)
+        return TellsTask(super().__call__(render_mode), self.tasks, self.wanted, in_turn=True)

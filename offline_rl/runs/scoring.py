@@ -69,7 +69,7 @@ def _with_tasks(run: Run, env: EnvLike | None, env_args: Mapping[str, Any] | Non
         number_of(task, run.known_tasks)
     if not (tasks := tasks_of(run.spaces[0])) and task is None:
         return plain
-    return EnvironmentWithTasks(**vars(plain), tasks=tasks, wanted=task, in_turn=True)
+    return EnvironmentWithTasks(**vars(plain), tasks=tasks, wanted=task)
 
 
 def _is_finished(folder: Path) -> bool:

@@ -16,7 +16,6 @@ from offline_rl.core.tasks import tasks_of
 from offline_rl.runs.run import IMITATION_RETURN, OF_TASKS, Row, Run
 from offline_rl.training.loops.base import Loop
 from offline_rl.training.plan import Plan
-from offline_rl.training.tasks import pays_for_the_task
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +79,7 @@ class Evaluator:
             return played[-1]
 
         if loop.remaining <= 0:
-            loop.finish(evaluate if pays_for_the_task(plan.env) else None)
+            loop.finish(None if getattr(plan.env, "ignores_task", False) else evaluate)
         result = evaluate(add_imitation_reward).as_dict()
         names = ("return_mean", "return_std", "length_mean", "success_rate")
         row = {f"evaluation/{name}": result[name] for name in names if result[name] is not None}

@@ -20,7 +20,6 @@ from offline_rl.runs.migrations import FORMAT_VERSION
 from offline_rl.runs.run import Run
 from offline_rl.training import hardware
 from offline_rl.training.plan import Plan, Request, make_plan
-from offline_rl.training.tasks import pays_for_the_task
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +36,7 @@ def settings_of(plan: Plan) -> dict[str, Any]:
         settings |= {"env": str(plan.env), "env_args": dict(plan.env.args) or None}
         settings["env_digest"] = imports.digest(str(plan.env))
     if isinstance(plan.env, EnvironmentWithTasks):
-        settings |= {"task": plan.env.wanted, "tasks_in_turn": not pays_for_the_task(plan.env) or None}
+        settings |= {"task": plan.env.wanted, "tasks_in_turn": plan.env.ignores_task or None}
     settings["init"] = plan.init and str(plan.init.path)
     if demos := plan.demos:
         paths = [path for source in demos.reading for path in source["paths"]]

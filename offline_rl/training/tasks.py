@@ -1,10 +1,11 @@
 """Planning a run whose policy is told its task: which tasks there are, and what names them in the environment."""
 
 import contextlib
+import dataclasses
 
-from offline_rl.core.environments import Environment, environment_failure, make_env
+from offline_rl.core.environments import Environment, environment_failure
 from offline_rl.core.errors import OfflineRLError
-from offline_rl.core.tasks import EnvironmentWithTasks, TellsTask, listed, number_of, tasks_of
+from offline_rl.core.tasks import EnvironmentWithTasks, listed, number_of, tasks_of
 from offline_rl.data.demos.tasks import IGNORING
 from offline_rl.readers.demonstrations import Demonstrations
 from offline_rl.training.request import Request
@@ -32,23 +33,14 @@ def telling(env: Environment, tasks: list[str], wanted: str | None, learns_from_
     """
     if not tasks and wanted is None:
         return env
-    told = EnvironmentWithTasks(**vars(env), tasks=tasks, wanted=wanted, in_turn=True)
-    if learns_from_its_rewards and wanted is None and not names_task(told):
+    told = EnvironmentWithTasks(**vars(env), tasks=tasks, wanted=wanted)
+    if wanted is not None:
+        return told
+    with contextlib.closing(told()) as made, environment_failure():
+        made.reset(seed=0)
+    if learns_from_its_rewards and not made.names_task:
         raise OfflineRLError(
             f"The policy is told its task, and {env} does not say which one its rewards are for. Name that with "
             f'--task, or have reset() give info["task"]. The tasks are {listed(tasks)}.'
         )
-    return told
-
-
-def pays_for_the_task(env: Environment | None) -> bool:
-    """Whether its returns say how well the policy did what it was told."""
-    return not isinstance(env, EnvironmentWithTasks) or env.wanted is not None or names_task(env)
-
-
-def names_task(env: EnvironmentWithTasks) -> bool:
-    """Whether its `info` names the task at a reset."""
-    with contextlib.closing(make_env(env)) as made, environment_failure():
-        assert isinstance(made, TellsTask)
-        made.reset(seed=0)
-        return made.names_task
+    return dataclasses.replace(told, ignores_task=not made.names_task)
