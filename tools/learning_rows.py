@@ -137,14 +137,17 @@ OFFLINE = [
     variant(TD3BC_HOPPER, "with critic penalty", options={"critic_penalty": 1.0}),
 ]
 
-FLOW_PUSHT = from_logs("flow", "gym_pusht:gym_pusht/PushT-v0", "pusht-human", 40_000, 0.9, by_highest_reward=True)
+FLOW_PUSHT = from_logs("flow", "gym_pusht:gym_pusht/PushT-v0", "pusht-human", 10_000, 0.9, by_highest_reward=True)
+LONG_PUSHT = variant(FLOW_PUSHT, "longer", (0, 1, 2), steps=40_000)
 CLONING = [
     FLOW_PUSHT,
     from_logs("flow", "kinder_envs:StickButton-v0", "stickbutton-human", 20_000, 0.5, episodes=30),
     from_logs("flow", "Hopper-v5", "hopper-medium", 15_000, 1400),
     from_logs("bc", "pixel_envs:Reach-v0", "reach", 3000, 0.9),
     from_logs("flow", "pixel_envs:Reach-v0", "reach", 3000, 0.9),
-    SHORT_PUSHT := variant(FLOW_PUSHT, "shorter", steps=10_000, options={"weight_decay": 0.01}),
+    LONG_PUSHT,
+    without(FLOW_PUSHT, "smooth joins", {"model.chunks.smooth": False}),
+    SHORT_PUSHT := variant(FLOW_PUSHT, "less decay", options={"weight_decay": 0.01}),
     without(SHORT_PUSHT, "chunks", {"model.chunks.length": 1}),
     without(SHORT_PUSHT, "history", {"model.chunks.history": 1}),
     without(SHORT_PUSHT, "the flow head", {"model.chunks.sampling_steps": 0}),
@@ -161,7 +164,7 @@ OUTGROWING = [
     Row("ppo", "Hopper-v5", "hopper-one", 150_000, None, NEAREST, "nearest"),
     Row("ppo", "MountainCar-v0", "mountaincar-noisy", 100_000, -145, NEAREST, "nearest"),
     Row("ppo", "Hopper-v5", None, 100_000, 3000, label="from flow", init=CLONING[2]),
-    Row("ppo", "sparse_tasks:pusht", None, 300_000, 0.9, label="from flow", init=FLOW_PUSHT),
+    Row("ppo", "sparse_tasks:pusht", None, 300_000, 0.9, label="from flow", init=LONG_PUSHT),
 ]
 
 SUITES = {
