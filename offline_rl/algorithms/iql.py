@@ -52,6 +52,8 @@ class IQLConfig(OfflineCriticConfig):
             raise ValueError("iql needs a value network of its own, so leave model.vf_share_layers off")
         if self.edge_penalty and self.model.lstm_use_prev_reward:
             raise ValueError("edge_penalty changes the rewards that model.lstm_use_prev_reward shows, so set it to 0")
+        if self.edge_penalty and self.hindsight.share:
+            raise ValueError("edge_penalty changes the rewards that hindsight.share computes anew, so set it to 0")
         return self
 
     def idle_options(self, task: Task) -> dict[str, str]:

@@ -14,7 +14,7 @@ from offline_rl.algorithms.bc import cloning
 from offline_rl.algorithms.config import AlgorithmConfig, idle_if
 from offline_rl.algorithms.losses import action_distance, td_target
 from offline_rl.algorithms.reward_scale import RewardNormalizer
-from offline_rl.algorithms.sources import ReplayConfig, RewardedLogsConfig, Source
+from offline_rl.algorithms.sources import RelabellingConfig, ReplayConfig, RewardedLogsConfig, Source
 from offline_rl.algorithms.task import Task
 from offline_rl.algorithms.trust_region import Anchor
 from offline_rl.core import spaces
@@ -79,7 +79,7 @@ class CriticConfig(AlgorithmConfig):
         return super().idle_options(task) | idle_if(not self.critic_hiddens, "critic_hiddens is empty", *of_layers)
 
 
-class OfflineCriticConfig(CriticConfig, RewardedLogsConfig):
+class OfflineCriticConfig(CriticConfig, RewardedLogsConfig, RelabellingConfig):
     defaults: ClassVar[dict[str, Any]] = {"tau": 0.02}
     fitted = recipes.OFFLINE_FITTED
 

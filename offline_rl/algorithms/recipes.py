@@ -23,7 +23,7 @@ Table = Mapping[str, tuple[Any, str]]
 
 class If(NamedTuple):
     test: Test
-    table: Table
+    table: "Table | Parts"
 
 
 Parts = Sequence[Table | If]
@@ -63,13 +63,18 @@ def named(recipes: Sequence[Recipe], name: str) -> Recipe:
 
 def worked_out(options: Table | Parts, task: Task) -> dict[str, tuple[Any, str]]:
     """Each option's value for this task, and the reason."""
-    rows: dict[str, tuple[Any, str]] = {}
-    for part in [options] if isinstance(options, Mapping) else options:
-        rows |= (part.table if part.test(task) else {}) if isinstance(part, If) else part
+    rows = _rows(options, task)
     for key, row in rows.items():
         if not (isinstance(row, tuple) and len(row) == 2 and isinstance(row[1], str)):
             raise OfflineRLError(f"A recipe gives '{key}' as {row!r}. Write it as (value, 'the reason').")
     return {key: (value(task) if callable(value) else value, reason) for key, (value, reason) in rows.items()}
+
+
+def _rows(options: Table | Parts, task: Task) -> dict[str, tuple[Any, str]]:
+    rows: dict[str, tuple[Any, str]] = {}
+    for part in [options] if isinstance(options, Mapping) else options:
+        rows |= (_rows(part.table, task) if part.test(task) else {}) if isinstance(part, If) else part
+    return rows
 
 
 def _cloning(most: int, divisor: int) -> Table:
@@ -96,6 +101,15 @@ REPLAY_FITTED: Parts = [*ONLINE_FITTED, _picture_batches("train_batch_size")]
 
 _FAR_SIGHTED = {"gamma": (0.995, "A skilled policy fails late, and has to see that coming.")}
 _SMOOTH_CLONE = {"imitation.observation_noise": (tasks.cloning_noise, "The sparser the data, the smoother the clone.")}
+
+_RELATIVE_GOAL = If(
+    tasks.has_continuous_goals, {"model.relative_goal": (True, "What to do depends most on the way left to go.")}
+)
+
+# Cloning
+
+_PLAY = {"hindsight.share": (1.0, "Play pursues none of its logged goals, and shows the way to where it went.")}
+CLONING = (Recipe("play", tasks.clones_play, [_PLAY, _RELATIVE_GOAL], needs=tasks.has_goals),)
 
 # PPO and A3C
 
@@ -219,9 +233,42 @@ def _trust_region(reach: float) -> Parts:
     return [*_FREE_ACTOR, region, *by_data]
 
 
-def _actor_critic(random: Parts, region: Parts, free: Parts, from_scratch: Parts) -> tuple[Recipe, ...]:
+def _goal_discount(task: Task) -> float:
+    return round(float(np.clip(1 - 2 / (task.episode_length or 100), 0.9, 0.995)), 3)
+
+
+_GOALS: Parts = [
+    {"gamma": (_goal_discount, "Values look half an episode ahead. Most relabelled goals lie nearer than that.")},
+    _RELATIVE_GOAL,
+]
+_GOAL_REPLAY: Parts = [
+    *_GOALS,
+    {"replay_buffer_config.prioritized_replay_alpha": (0.0, "A step's TD error says little once its goal changes.")},
+    If(has_rewards, {"demo_fraction": (0.25, "The critics learn from demonstrated steps at once.")}),
+    If(tasks.has_random_teacher, {"hindsight.in_imitation": (True, "Play shows only the way to where it went.")}),
+]
+_MANY_UPDATES = "Many small updates spread values further than few large ones."
+_GOAL_CRITICS: Parts = [
+    _FROM_SCRATCH,
+    If(starts_skilled, _CRITIC_FIRST),
+    If(has_demos, _cloning(1500, 2) | {"imitation.batch_size": (32, "It is enough beside the demonstrated rows.")}),
+    *_GOAL_REPLAY,
+    If(lambda t: not tasks.has_pictures(t), {"train_batch_size": (128, _MANY_UPDATES)}),
+    {
+        "updates_per_step": (lambda t: float(np.clip(round(60_000 / t.steps, 2), 0.5, 1)), "Long runs need fewer."),
+        "rollout_fragment_length": (lambda t: 32 if t.steps > 1000 else 8, "Large draws are cheaper to relabel."),
+        "tau": (0.04, "Values that look only a short way ahead can follow fast."),
+        "critic_layer_norm": (True, "It keeps the values of unseen goals in bounds."),
+        "average_critics": (True, "The lower of two critics would talk down rare rewards."),
+        "model.layer_norm": (True, "It keeps the actor from saturating early."),
+    },
+]
+
+
+def _actor_critic(goals: Parts, random: Parts, region: Parts, free: Parts, from_scratch: Parts) -> tuple[Recipe, ...]:
     """Nothing is worth staying near a random teacher, and exploration covers a single action dimension."""
     return (
+        Recipe("goals", tasks.relabels_goals, [*_GOAL_CRITICS, *goals], needs=tasks.relabels_goals),
         Recipe("random-teacher", tasks.has_random_teacher, [*_FREE_ACTOR, _RANDOM_TEACHER, *random], needs=has_demos),
         Recipe("trust-region", tasks.is_skilled_in_several_actions, region, needs=starts_skilled),
         Recipe("fine-tune", starts_skilled, [*_FREE_ACTOR, *free], needs=starts_skilled),
@@ -262,11 +309,32 @@ _FINE_NOISE = {
     ),
     "target_noise_clip": (lambda t: 2.5 * _noise(t), "It is 2.5 times target_noise, as in the paper."),
 }
+_RANDOM_START = {"exploration_config.random_timesteps": (_warm_up, "Act at random until learning starts.")}
+_GOAL_TD3: Parts = [
+    _RANDOM_START,
+    If(starts_skilled, _SKILLED_TD3),
+    {
+        "exploration_config.type": ("gaussian", "Noise that drifts would carry the policy off a goal that it holds."),
+        "exploration_config.stddev": (0.2, "Hindsight learns from wherever the noise leads."),
+        "target_noise": (0.1, "More would blur a small goal."),
+        "target_noise_clip": (0.25, "It is 2.5 times target_noise, as in the paper."),
+    },
+    If(
+        has_demos,
+        {
+            "imitation.weight": (
+                lambda t: [[0, 1.0], [max(t.steps // 3, 1), 0.05], [t.steps + 1, 0.01]],
+                "The clone has to last until the critics know the way to a goal, and would cap the skill after that.",
+            )
+        },
+    ),
+]
 TD3 = _actor_critic(
+    goals=_GOAL_TD3,
     random=[*_SKILLED_TD3, _ENDING],
     region=[*_trust_region(reach=1), *_SKILLED_TD3, _FINE_NOISE],
     free=_SKILLED_TD3,
-    from_scratch=[{"exploration_config.random_timesteps": (_warm_up, "Act at random until learning starts.")}],
+    from_scratch=[_RANDOM_START],
 )
 
 
@@ -297,6 +365,10 @@ _NARROW_SAC = {
     "initial_alpha": (0.01, "The clone starts at its target entropy."),
 }
 SAC = _actor_critic(
+    goals=[
+        {"backup_entropy": (False, "Future entropy would outweigh a sparse reward.")},
+        If(starts_skilled, _SKILLED_SAC),
+    ],
     random=[_SKILLED_SAC, If(_has_radius, _NARROW_SAC)],
     # Slopes at sampled actions are steeper than at the mode, so TD3's radius would move this actor less.
     region=[*_trust_region(reach=2), _SKILLED_SAC, If(lambda t: t.given.get("trust_radius", True), _NARROW_SAC)],
@@ -317,7 +389,9 @@ _DQFD: Parts = [
     {"imitation.batch_size": (32, "A small batch is enough beside the demonstrated rows.")},
     If(has_rewards, {"demo_fraction": (0.25, "Q learns from demonstrated steps at once.")}),
 ]
+_GOAL_DQN: Parts = [_FROM_SCRATCH | _EPSILON, If(starts_skilled, _SKILLED_DQN), If(has_demos, _DQFD), *_GOAL_REPLAY]
 DQN = (
+    Recipe("goals", tasks.relabels_goals, _GOAL_DQN, needs=tasks.relabels_goals),
     Recipe("imitate", has_demos, [*_SKILLED_DQN, *_DQFD], needs=has_demos),
     Recipe("fine-tune", starts_skilled, _SKILLED_DQN, needs=starts_skilled),
     Recipe("from-scratch", always, [_FROM_SCRATCH, _EPSILON]),
@@ -347,11 +421,14 @@ _WINDOW = {
 }
 _EDGES = {"edge_penalty": (2.0, "Logs that pay best at their edge do not show where that ends.")}
 _DISTANT_OUTCOMES = Recipe("distant-outcomes", tasks.has_distant_outcomes, _WINDOW)
+_LOGGED_GOALS = Recipe("goals", tasks.relabels_goals, [_WINDOW, *_GOALS], needs=tasks.relabels_goals)
 TD3BC = (
+    _LOGGED_GOALS,
     _DISTANT_OUTCOMES,
     Recipe("steady-process", always, {"n_step": (1, "A window would blur what one action does with the next ones.")}),
 )
 IQL = (
+    _LOGGED_GOALS,
     _DISTANT_OUTCOMES,
     Recipe("steady-process", always, [_WINDOW, If(lambda t: not t.given.get("model.lstm_use_prev_reward"), _EDGES)]),
 )

@@ -39,6 +39,27 @@ class Source(enum.Enum):
         return 2 if self is Source.FRAGMENTS else 0
 
 
+class HindsightConfig(Options):
+    """The options under `hindsight.`."""
+
+    share: Fraction = 0.0
+    """The share of each batch whose `desired_goal` becomes a later `achieved_goal` of its episode. Learners from replay
+    turn it on in environments that have a `compute_reward`, and `bc` and `flow` on random play."""
+
+
+class ReplayHindsightConfig(HindsightConfig):
+    """The options under `hindsight.`, for a learner from replay."""
+
+    in_imitation: bool = False
+    """Relabel goals for cloning and for the imitation loss too. That suits demonstrations that pursue no goal."""
+
+
+class RelabellingConfig(Options):
+    """A base for the config of an offline algorithm that can learn from goals in hindsight."""
+
+    hindsight: HindsightConfig = HindsightConfig()
+
+
 class LogsConfig(AlgorithmConfig):
     fitted = recipes.LOGS_FITTED
 
@@ -112,6 +133,7 @@ class ReplayConfig(OnlineConfig):
     num_steps_sampled_before_learning_starts: NonNegativeInt = 1000
     """Steps collected before the first update."""
     replay_buffer_config: BufferConfig = BufferConfig()
+    hindsight: ReplayHindsightConfig = ReplayHindsightConfig()
 
     @classmethod
     def inherited(cls, earlier: Mapping[str, Any]) -> dict[str, Any]:
@@ -121,6 +143,8 @@ class ReplayConfig(OnlineConfig):
     def idle_options(self, task: Task) -> dict[str, str]:
         lacks_rewards = task.demos is None or "rewards" not in task.demos
         idle = idle_if(lacks_rewards, "there are no demonstrations with rewards", "demo_fraction")
+        idle |= idle_if(task.demos is None, "there are no demonstrations", "hindsight.in_imitation")
+        idle |= idle_if(not self.hindsight.share, "hindsight.share is 0", "hindsight.in_imitation")
         if not self.replay_buffer_config.prioritized_replay_alpha:
             for key in ("prioritized_replay_beta", "prioritized_replay_eps", "worker_side_prioritization"):
                 idle[f"replay_buffer_config.{key}"] = "prioritized_replay_alpha is 0"

@@ -10,7 +10,7 @@ import torch
 from gymnasium.spaces import Box, Discrete, Space
 from pydantic import PositiveFloat
 
-from offline_rl.core import spaces
+from offline_rl.core import goals, spaces
 from offline_rl.core.options import Fraction, Options
 from offline_rl.core.returns import discounted_sums, typical_size
 from offline_rl.core.seeding import borrowed_globals
@@ -42,6 +42,8 @@ class Task:
     """Whether heavy arithmetic would run on one."""
     recipe: str | None = None
     """The one that the user asked for by name."""
+    time_limit: int | None = None
+    """The most steps that an episode of the environment has, where that is known."""
 
     @property
     def starts_skilled(self) -> bool:
@@ -56,6 +58,11 @@ class Task:
     def rewards(self) -> np.ndarray | None:
         """The demonstrated ones."""
         return self.demos["rewards"] if self.demos is not None and "rewards" in self.demos else None
+
+    @property
+    def episode_length(self) -> int | None:
+        """The time limit, or else the longest demonstration's steps."""
+        return self.time_limit or (None if self.demos is None else int(sample(self.demos).lengths.max()))
 
     @property
     def has_numbered_states(self) -> bool:
@@ -144,6 +151,28 @@ def has_sparse_rewards(task: Task) -> bool:
 def has_distant_outcomes(task: Task) -> bool:
     """logged episodes terminate, or most logged rewards are the same"""
     return has_sparse_rewards(task) or (task.demos is not None and bool(task.demos["terminateds"].any()))
+
+
+def relabels_goals(task: Task) -> bool:
+    """goals are relabelled in hindsight"""
+    return bool(task.given.get("hindsight.share"))
+
+
+def clones_play(task: Task) -> bool:
+    """hindsight.share is set, or the observations hold goals and the logged actions are random"""
+    if "hindsight.share" in task.given:
+        return relabels_goals(task)
+    return has_goals(task) and not task.given.get("model.lstm_use_prev_reward") and task.is_teacher_random
+
+
+def has_goals(task: Task) -> bool:
+    """the observations hold an achieved_goal and a desired_goal"""
+    return goals.has_goals(task.observation_space)
+
+
+def has_continuous_goals(task: Task) -> bool:
+    """the goals are vectors of floats"""
+    return goals.has_continuous_goals(task.observation_space)
 
 
 def has_chunks(task: Task) -> bool:

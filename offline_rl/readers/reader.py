@@ -13,7 +13,8 @@ from offline_rl.data.dataset import Dataset
 from offline_rl.data.demos.gathering import gather, unbroken
 from offline_rl.data.demos.spool import Spool
 from offline_rl.data.loading import Sources
-from offline_rl.readers.steps import BatchShape, Steps, Transform, episodic_steps, sequence_starts
+from offline_rl.readers.hindsight import Hindsight
+from offline_rl.readers.steps import BatchShape, Steps, Transform, chained, episodic_steps, sequence_starts
 
 
 class Reader:
@@ -47,6 +48,12 @@ class Reader:
         self.pools_held, self.draws_left, self.batches = 0, 0.0, 0
         self.drawn_ahead: list[Batch] = []
         """What `next` gives first. A traced loss cannot draw, so its batches are drawn for it."""
+
+    def relabel(self, hindsight: Hindsight | None) -> None:
+        """Put `hindsight`, if there is any, before the reader's own transform. Call it before the first draw."""
+        if hindsight:
+            self.transform = chained(hindsight, self.transform)
+            self.columns = self.columns and (*self.columns, *hindsight.columns)
 
     def next(self) -> Batch:
         self.batches += 1
@@ -114,5 +121,7 @@ class Reader:
                 batch.setdefault("infos", object_column([{}] * dataset.steps))
             batch = batch.select(*self.columns, "has_new_obs")
         steps = episodic_steps(batch, dataset.offsets[:-1], self.device)
+        if self.transform:
+            steps.index(np.arange(dataset.steps))
         starts = sequence_starts(dataset.offsets[:-1], dataset.steps, self.shape.seq_len)
         return steps, starts[steps.has_target[starts]] if self.shape.n_step else starts

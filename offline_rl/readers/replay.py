@@ -51,6 +51,8 @@ class ReplayBuffer:
         rows = np.arange(self.added, self.added + batch.count) % self.capacity
         self._write(rows, columns)
         self._link(batch)
+        if self.transform:
+            self.steps.index(rows)
         drawable = batch["t"] % max(self.shape.seq_len, 1) == 0
         if self.priorities:
             self.priorities[rows] = drawable * self.max_priority**self.alpha
@@ -127,5 +129,7 @@ class ReplayBuffer:
         self._allocate(columns)
         self._write(rows, columns)
         self.steps.link(rows[next_row != NO_ROW], next_row[next_row != NO_ROW])
+        if self.transform:
+            self.steps.index(np.roll(rows, -state["added"]))
         if self.priorities:
             self.priorities[rows] = state["priorities"]

@@ -1,5 +1,6 @@
 """Stored steps, and the shapes in which learners read them: transitions, chunks and sequences, perhaps transformed."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,9 +11,8 @@ import torch
 from offline_rl.core.batch import Batch, Tree, named_leaves, tree_map
 from offline_rl.core.errors import OfflineRLError
 from offline_rl.core.returns import n_step
+from offline_rl.readers.episode_index import NO_ROW, EpisodeIndex
 from offline_rl.readers.tensors import gather, home_for, to_numpy, to_tensors
-
-NO_ROW = -1
 
 
 @dataclass(frozen=True)
@@ -45,29 +45,48 @@ class Window:
     """The place of the drawn step on the axis T. Those before it are a burn-in or a history."""
     rng: np.random.Generator
     """Seeded by the run and saved with it."""
+    shape: BatchShape
+    """That of the batch."""
     _store: "Steps"
     _rows: np.ndarray
 
     @functools.cached_property
-    def _episodes(self) -> tuple[np.ndarray, np.ndarray]:
-        return self._store.episodes_of(self._rows)
+    def _steps_left(self) -> np.ndarray:
+        return self._store.episodes.steps_left(self._rows)
 
     def steps_left(self) -> np.ndarray:
         """`[B]`: how many stored steps follow the drawn one in its episode."""
-        episodes, places = self._episodes
-        return np.array([len(episode) for episode in episodes]) - 1 - places
+        return self._steps_left.copy()
 
-    def ahead(self, offsets: np.ndarray | int) -> Batch:
-        """`[B]`: the step that many after the drawn one, as it is stored, or the last one of its episode."""
+    def ahead(self, offsets: np.ndarray | int, *columns: str) -> Batch:
+        """Later steps of the drawn ones' episodes, as they are stored.
+
+        Args:
+            offsets: How many steps later, for each row or for all. Beyond its end, an episode gives its last step.
+            *columns: The columns to read. Without any, all are.
+
+        Returns:
+            One step for each row, `[B]`.
+
+        Example:
+            `final_obs = window.ahead(window.steps_left(), "new_obs")["new_obs"]`
+        """
         if np.min(offsets) < 0:
             raise OfflineRLError("Window.ahead takes offsets of 0 or more.")
-        episodes, places = self._episodes
-        rows = [episode[min(place, len(episode) - 1)] for episode, place in zip(episodes, (places + offsets).tolist())]
-        return self._store.take(self._store.columns, np.array(rows))
+        store = self._store
+        rows = store.episodes.ahead(self._rows, np.minimum(offsets, self._steps_left))
+        return store.take(store.columns.select(*columns) if columns else store.columns, rows)
 
 
 Transform = Callable[[Window], Batch]
 """Gives the window's steps with other or further columns."""
+
+
+def chained(first: Transform | None, second: Transform | None) -> Transform | None:
+    """A transform that applies `first` and then `second`, of which either may be missing."""
+    if first is None or second is None:
+        return first or second
+    return lambda window: second(dataclasses.replace(window, steps=first(window)))
 
 
 class Steps:
@@ -86,7 +105,15 @@ class Steps:
         self.terminateds = np.array(on_host.get("terminateds", np.zeros(count)), bool)
         # False where neither a next observation nor a termination gives the step's target.
         self.has_target = np.array(on_host.get("has_new_obs", np.ones(count)), bool) | self.terminateds
-        self._episodes: np.ndarray | None = None
+
+    @functools.cached_property
+    def episodes(self) -> EpisodeIndex:
+        """What a transform looks ahead with. It knows the rows that were given to `index`."""
+        return EpisodeIndex(len(self.next_row))
+
+    def index(self, rows: np.ndarray) -> None:
+        """Let transforms find `rows`, which are linked already, and in the order of time within each episode."""
+        self.episodes.add(rows, self.previous_row[rows])
 
     def link(self, rows: np.ndarray, next_rows: np.ndarray) -> None:
         self.next_row[rows] = next_rows
@@ -97,23 +124,6 @@ class Steps:
         orphans = self.next_row[rows]
         self.previous_row[orphans[orphans != NO_ROW]] = NO_ROW
         self.next_row[rows] = self.previous_row[rows] = NO_ROW
-        if self._episodes is not None:
-            self._episodes[rows] = None
-
-    def episodes_of(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each row, the list of its episode's rows, and its place in that list. Each link is followed once."""
-        if self._episodes is None:
-            self._episodes, self._places = np.full(len(self.next_row), None), np.zeros_like(self.next_row)
-        for row in rows.tolist():
-            while self._episodes[row] is None and self.previous_row[row] != NO_ROW:
-                row = int(self.previous_row[row])
-            episode = self._episodes[row] or []
-            row = int(self.next_row[episode[-1]]) if episode else row
-            while row != NO_ROW:
-                self._episodes[row], self._places[row] = episode, len(episode)
-                episode.append(row)
-                row = int(self.next_row[row])
-        return self._episodes[rows], self._places[rows]
 
     def read(self, rows: np.ndarray, shape: BatchShape, transform: Transform | None, rng: np.random.Generator) -> Batch:
         """`batch`, after any transform. Its windows become a small store of their own, and are read from that."""
@@ -127,10 +137,11 @@ class Steps:
         stored = np.where(real, window, rows[:, None])
         steps = self.take(self.columns, stored)
         steps["mask"] = to_tensors(real.astype(np.float32), self.device)
-        steps = _checked(transform(Window(steps, start, rng, self, rows)), window.shape, self.columns, self.device)
-        if "terminateds" in steps and "has_new_obs" in self.columns:  # a last step without new_obs stays terminal
-            logged = self.take(self.columns.select("terminateds", "has_new_obs"), stored)
-            steps["terminateds"] = steps["terminateds"] | (logged["terminateds"] & ~logged["has_new_obs"])
+        changed = transform(Window(steps, start, rng, shape, self, rows))
+        steps = _checked(changed, window.shape, self.columns, self.device)
+        if "terminateds" in steps and "has_new_obs" in self.columns:  # a drawn step without new_obs stays terminal
+            logged = self.take(self.columns.select("terminateds", "has_new_obs"), rows)
+            steps["terminateds"][:, start] |= logged["terminateds"] & ~logged["has_new_obs"]
         small = Steps(tree_map(lambda x: x.reshape(window.size, *x.shape[2:]), steps), self.device, self.device)
         places = np.arange(window.size).reshape(window.shape)
         goes_on = real[:, :-1] & real[:, 1:]

@@ -1,6 +1,7 @@
 """Trying demonstrations in the environment: is their teacher better than chance, and are their rewards its own?"""
 
 import contextlib
+import copy
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from gymnasium.spaces import Box
 from offline_rl.acting.random_actions import RandomActions
 from offline_rl.algorithms.sources import Source
 from offline_rl.core import spaces
-from offline_rl.core.batch import Batch, concatenate, take
+from offline_rl.core.batch import Batch, concatenate, object_column, take
 from offline_rl.core.environments import Environment, environment_failure, make_env
 from offline_rl.core.returns import typical_size
 from offline_rl.data.dataset import Dataset
@@ -35,7 +36,8 @@ def judged(
     demos: Demos, env: Environment, source: Source, steps: int, given: Mapping[str, Any], recipe: str | None
 ) -> tuple[Demos | None, dict[str, tuple[Any, str]]]:
     """What of the demonstrations is worth learning from, and the options that record that, each with the reason."""
-    is_own_reward = given.get("imitation.reward") == "nearest"
+    # Either gives the demonstrations rewards of its own, by which even a poor teacher has something to show.
+    is_own_reward = given.get("imitation.reward") == "nearest" or given.get("hindsight.share")
     asks = {
         "imitation.use_teacher": not (recipe or any(given.get(key) for key in _OF_IMITATING)),
         "imitation.use_rewards": source is Source.REPLAY and "rewards" in demos and not given.get("demo_fraction"),
@@ -113,10 +115,11 @@ def trial(env: gymnasium.Env, act: Callable[[Any], Any], steps: int | Sequence[i
         for _ in range(steps - len(rows) if isinstance(steps, int) else steps[episode]):
             action = act(take(obs, 0))
             with environment_failure():
-                seen, reward, terminated, truncated, _ = env.step(action)
+                seen, reward, terminated, truncated, info = env.step(action)
                 new_obs = spaces.stack(env.observation_space, [seen])
             row = Batch(obs=obs, actions=spaces.stack(env.action_space, [action]), new_obs=new_obs)
             row.update(rewards=np.array([float(reward)], np.float32), eps_id=np.array([episode]))
+            row["infos"] = object_column([copy.copy(info)])
             rows.append(Batch(row, terminateds=np.array([bool(terminated)]), truncateds=np.array([bool(truncated)])))
             obs = new_obs
             if terminated or truncated:

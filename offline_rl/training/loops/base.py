@@ -22,7 +22,7 @@ from offline_rl.core.seeding import derive_seed
 from offline_rl.learning.learner import Learner
 from offline_rl.models.model import Model, build_model
 from offline_rl.models.targets import Targets
-from offline_rl.training import chunks
+from offline_rl.training import chunks, goals
 from offline_rl.training.averages import Averages
 from offline_rl.training.collectors import Share, start_collecting
 from offline_rl.training.plan import Plan
@@ -112,6 +112,10 @@ class LearnerLoop(Loop):
     saved = (*Loop.saved, "learner")
     learner: Learner
 
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
+        self.hindsight = goals.open_hindsight(plan, self.resources)
+
     @property
     def compile_seconds(self) -> float:
         return self.learner.compile_seconds
@@ -146,6 +150,7 @@ class OnlineLoop(LearnerLoop):
         super().__init__(plan)
         demos = plan.task.demos
         self.model = prepare_model(plan, demos)
+        in_imitation = self.hindsight if self.hindsight and self.config.hindsight.in_imitation else None
         if demos is not None and plan.resumed_at is None and (first := plan.kind.pretraining(self.config, self.model)):
             algorithm, updates = first
             cloning = pretrain(algorithm, updates, demos, plan.seed)
@@ -154,6 +159,8 @@ class OnlineLoop(LearnerLoop):
         elif demos is not None and plan.resumed_at is None and plan.task.given.get("imitation.clone_updates"):
             warn(f"The option 'imitation.clone_updates' has no effect, because {plan.algorithm} has no pretraining.")
         self.learner = prepare_learner(plan, self.model, demos)
+        if self.learner.imitation:
+            self.learner.reader.relabel(in_imitation)
         if plan.kind.source is not Source.REPLAY and self.learner.algorithm.batch_transform():
             raise OfflineRLError(f"{plan.algorithm} draws no stored steps for a batch_transform. Use postprocess.")
         self.latest = self.learner.advance(0)
@@ -171,11 +178,11 @@ class OnlineLoop(LearnerLoop):
             log.info("%s, from step %s.", phase, f"{self.steps:,}")
             self._phase = phase
 
-    def start_collecting(self) -> None:
-        plan = self.plan
+    def start_collecting(self, keeps_infos: bool = False) -> None:
+        plan, keeps_infos = self.plan, keeps_infos or self.model.reads_whole_batch
         self.explorer = plan.kind.explorer(self.config, self.model, derive_seed(plan.acting_seed, "policy"))
         for_workers = functools.partial(_explorer, plan.kind, plan.spaces, self.config)
-        self.gather = start_collecting(plan, self.explorer, for_workers, self.model.reads_whole_batch, self.resources)
+        self.gather = start_collecting(plan, self.explorer, for_workers, keeps_infos, self.resources)
 
     def collect(self, steps: int) -> Batch:
         if hasattr(self.explorer, "advance"):

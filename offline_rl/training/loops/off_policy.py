@@ -12,6 +12,8 @@ from offline_rl.core.schedules import crosses
 from offline_rl.core.seeding import derive_seed
 from offline_rl.core.spaces import has_pictures
 from offline_rl.readers.replay import ReplayBuffer
+from offline_rl.readers.steps import chained
+from offline_rl.training import goals
 from offline_rl.training.loops.base import OnlineLoop
 from offline_rl.training.plan import Plan
 from offline_rl.training.preparation import reader_for
@@ -20,13 +22,16 @@ _STEPS_BETWEEN_SCALINGS = 1000
 
 
 class OffPolicyLoop(OnlineLoop):
-    saved = (*OnlineLoop.saved, "replay", "updates_due", "demo_reader")
+    saved = (*OnlineLoop.saved, "replay", "updates_due", "demo_reader", "goal_rules")
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
         config, replay, demos = self.config, self.config.replay_buffer_config, plan.task.demos
         algorithm = self.learner.algorithm
         self.columns = algorithm.columns + ("infos",) * self.model.reads_whole_batch
+        self.goal_rules = self.hindsight.rules if self.hindsight else None
+        if self.hindsight:
+            self.columns += self.hindsight.columns
         envs = config.num_envs * max(plan.task.workers, 1) * plan.replicas.size
         self.fragment = config.rollout_fragment_length * envs
         self.stops_at_rows = self.fragment == config.rollout_fragment_length and not plan.task.workers
@@ -39,14 +44,15 @@ class OffPolicyLoop(OnlineLoop):
             alpha=replay.prioritized_replay_alpha,
             beta=replay.prioritized_replay_beta,
             eps=replay.prioritized_replay_eps,
-            transform=algorithm.batch_transform(),
+            transform=chained(self.hindsight, algorithm.batch_transform()),
         )
         self.replay_rows, self.demo_reader = shape.rows_for(config.train_batch_size), None
         if demos is not None and "rewards" in demos and config.demo_fraction:
             steps = max(int(config.demo_fraction * config.train_batch_size), 1)
             self.demo_reader = reader_for(algorithm, demos, steps, derive_seed(plan.seed, "demo rows"), self.columns)
+            self.demo_reader.relabel(self.hindsight)
             self.replay_rows = max(self.replay_rows - self.demo_reader.rows_per_batch, 1)
-        self.start_collecting()
+        self.start_collecting(keeps_infos="infos" in self.columns)
         self.updates_due = 0.0
         # Drawing costs much the same for several batches as for one. But priorities change with every update.
         self.batches_per_draw = 1 if self.replay.priorities or has_pictures(plan.spaces[0]) else 16
@@ -56,6 +62,8 @@ class OffPolicyLoop(OnlineLoop):
         self.advance_schedules()
         collected = self.collect(self._steps_to_collect())
         self.track_observations(collected)
+        if self.goal_rules:
+            goals.follow(self.goal_rules, collected)
         rows = self.replay.add(algorithm.postprocess(collected).select(*self.columns, "eps_id", "t"))
         self._follow_rewards(collected)
         if config.replay_buffer_config.worker_side_prioritization and len(rows):

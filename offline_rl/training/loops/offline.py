@@ -25,7 +25,7 @@ class OfflineLoop(LearnerLoop):
         assert demos is not None
         self.learner = prepare_learner(plan, prepare_model(plan, demos), demos)
         self.reader = self._reader(demos, self.config.train_batch_size)
-        self.validation_reader = None if held_out is None else self._reader(held_out, 2048)
+        self.validation_reader = None if held_out is None else self._reader(held_out, 8 * self.config.train_batch_size)
         self.judge = None
         if self.config.select_by == "fqe" and plan.replicas.leads and plan.task.demos is not None:
             gamma = getattr(self.config, "gamma", 0.99)
@@ -34,7 +34,9 @@ class OfflineLoop(LearnerLoop):
     def _reader(self, demos: Demos, batch_size: int) -> Reader:
         algorithm = self.learner.algorithm
         further = (*demos.columns, "infos") if algorithm.model.reads_whole_batch else ()
-        return reader_for(algorithm, demos, batch_size, derive_seed(self.plan.seed, "reader"), further)
+        reader = reader_for(algorithm, demos, batch_size, derive_seed(self.plan.seed, "reader"), further)
+        reader.relabel(self.hindsight)
+        return reader
 
     def iterate(self) -> None:
         self.latest = self.learner.advance(self.steps)

@@ -1,0 +1,64 @@
+"""Hindsight relabelling (Andrychowicz et al. 2017): a step is learned from as if what came of it had been its goal."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from offline_rl.core.batch import Batch
+from offline_rl.core.goals import ACHIEVED, DESIRED, GoalRules
+from offline_rl.readers.steps import Window
+from offline_rl.readers.tensors import to_numpy, to_tensors
+
+
+@dataclass(frozen=True)
+class Hindsight:
+    """A batch transform that gives all steps of a window one goal, which its episode achieved later.
+
+    Args:
+        share: The chance that a window is relabelled.
+        rules: They give the new rewards and terminations. Cloning needs none.
+
+    Example:
+        `Reader("play.parquet", transform=Hindsight(0.8)).next()`
+    """
+
+    share: float
+    rules: GoalRules | None = None
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """What it reads beside the observations."""
+        return ("new_obs", "infos") if self.rules and self.rules.reads_infos else ("new_obs",)
+
+    def __call__(self, window: Window) -> Batch:
+        steps, left = window.steps, window.steps_left()
+        # Values can be learned from steps that follow a goal, but their actions are not worth cloning.
+        earliest = 0 if "terminateds" in steps else np.minimum(max(window.shape.seq_len - 1, 0), left)
+        later = window.ahead(window.rng.integers(earliest, left + 1), "new_obs")
+        chosen = to_tensors(window.rng.random(len(left)) < self.share, steps["mask"].device)
+        if "has_new_obs" in steps:
+            chosen = chosen & steps["has_new_obs"][:, window.start]
+        original = steps["new_obs"][DESIRED]
+        goals = later["new_obs"][ACHIEVED].to(original.dtype)[:, None]
+        for name in ("obs", "new_obs"):
+            steps[name][DESIRED] = torch.where(chosen.view(-1, *[1] * (goals.ndim - 1)), goals, steps[name][DESIRED])
+        if self.rules and "rewards" in steps:
+            steps.update(_outcomes(self.rules, steps, original, chosen))
+        return steps
+
+
+def _outcomes(rules: GoalRules, steps: Batch, original: torch.Tensor, chosen: torch.Tensor) -> Batch:
+    """The rewards and terminations under the new goals. The environment computes them on the host."""
+    rows = np.nonzero(to_numpy(chosen[:, None] & (steps["mask"] > 0)))
+    achieved, desired, was = (to_numpy(x)[rows] for x in (*map(steps["new_obs"].get, (ACHIEVED, DESIRED)), original))
+    infos = steps["infos"][rows] if rules.reads_infos else None
+    outcomes = to_numpy(steps.select("rewards", "terminateds", "truncateds"))
+    outcomes["rewards"] = outcomes["rewards"].astype(np.float32)
+    outcomes["rewards"][rows] = rules.rewards(achieved, desired, infos)
+    if "terminateds" in steps:
+        ended = outcomes["terminateds"][rows]
+        outcomes["terminateds"][rows] = ends = rules.terminateds(achieved, desired, infos, was, ended)
+        if "truncateds" in steps:
+            outcomes["truncateds"][rows] |= ended & ~ends
+    return to_tensors(outcomes, original.device)

@@ -1,0 +1,196 @@
+"""Planning a run that relabels goals: whether it can, and what the environment pays for the demonstrations."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.spaces import Space
+
+from offline_rl.acting.random_actions import RandomActions
+from offline_rl.algorithms.base import Algorithm
+from offline_rl.algorithms.sources import Source
+from offline_rl.algorithms.task import Task, relabels_goals
+from offline_rl.core.batch import Batch
+from offline_rl.core.environments import Environment, environment_failure, layers, make_env
+from offline_rl.core.errors import OfflineRLError
+from offline_rl.core.goals import ACHIEVED, DESIRED, GoalRules, has_goals
+from offline_rl.data.dataset import Dataset
+from offline_rl.data.demos.gathering import Demos
+from offline_rl.readers.demonstrations import sample
+from offline_rl.readers.hindsight import Hindsight
+from offline_rl.training.teacher import changed, trial
+
+log = logging.getLogger(__name__)
+
+SHARE = "hindsight.share"
+_USUAL_SHARE = 0.8
+_TRIAL_STEPS = 50
+
+
+class _CannotRelabel(OfflineRLError):
+    pass
+
+
+def judged(
+    kind: type[Algorithm],
+    env: Environment | None,
+    space: Space,
+    demos: Demos | None,
+    given: Mapping[str, Any],
+    recipe: str | None,
+) -> tuple[Demos | None, dict[str, tuple[Any, str]]]:
+    """Turn hindsight on for a replay learner where it is sound, and refuse it where it is asked for and is not.
+
+    Args:
+        kind: The algorithm.
+        env: The run's environment. An offline run does not step it.
+        space: That of the observations.
+        demos: The demonstrations or logs.
+        given: The user's options, by dotted key.
+        recipe: The one that the user asked for.
+
+    Returns:
+        The demonstrations, with the environment's rewards where they need them, and any option set, with its reason.
+    """
+    is_asked = bool(given.get(SHARE))
+    is_usual = SHARE not in given and kind.source is Source.REPLAY and recipe != "none" and has_goals(space)
+    if not (is_asked or is_usual):
+        return demos, {}
+    try:
+        demos = _fit_for_relabelling(kind, env, space, demos, given)
+    except _CannotRelabel as cause:
+        if is_asked:
+            raise OfflineRLError(f"{SHARE} cannot be used, because {cause}, or leave the option out.") from None
+        log.info("Goals are not relabelled, because %s.", cause)
+        return demos, {}
+    return demos, {} if is_asked else {SHARE: (_USUAL_SHARE, "The environment can pay for goals other than its own.")}
+
+
+def with_time_limit(task: Task, env: Environment | None) -> Task:
+    """The `task` with the time limit of `env`, if it relabels goals: its recipe discounts by that."""
+    if env is None or not relabels_goals(task):
+        return task
+    with contextlib.closing(make_env(env)) as made:
+        limits = [layer._max_episode_steps for layer in layers(made) if isinstance(layer, gymnasium.wrappers.TimeLimit)]
+    return dataclasses.replace(task, time_limit=min(limits, default=None))
+
+
+def _fit_for_relabelling(
+    kind: type[Algorithm], env: Environment | None, space: Space, demos: Demos | None, given: Mapping[str, Any]
+) -> Demos | None:
+    if not has_goals(space):
+        remedy = "Keep both in model.obs_keys" if given.get("model.obs_keys") else "Give them as entries of a Dict"
+        raise _CannotRelabel(f"the observations lack the arrays {ACHIEVED} and {DESIRED}, of one shape. {remedy}")
+    if given.get("imitation.reward") == "nearest":
+        raise _CannotRelabel("imitation.reward=nearest pays for no goal. Use the environment's reward")
+    if "rewards" not in kind.columns:
+        if given.get("model.lstm_use_prev_reward"):
+            raise _CannotRelabel("model.lstm_use_prev_reward would show the old goals' rewards. Turn that off")
+        return demos
+    if env is None:
+        raise _CannotRelabel("new goals need the environment's compute_reward. Name one with --env")
+    with contextlib.closing(make_env(env)) as made:
+        if not made.has_wrapper_attr("compute_reward"):
+            raise _CannotRelabel("the environment has no compute_reward(achieved_goal, desired_goal, info). Add one")
+        if kind.source.is_online:
+            _try_environment(made)
+        rules = _rules(made)
+        return None if demos is None else _with_rewards(demos, rules, kind.source.is_online)
+
+
+def _try_environment(env: gymnasium.Env) -> None:
+    """Its steps have to agree with its compute_reward, and that has to go by the goal that it is given."""
+    steps, rules = trial(env, RandomActions(env.action_space), _TRIAL_STEPS).batch, _rules(env)
+    for wrapper in rules.wrappers:
+        if isinstance(wrapper, gymnasium.ObservationWrapper) and _changes_goals(wrapper):
+            name = type(wrapper).__name__
+            raise _CannotRelabel(f"{name} changes the goals. Give that wrapper a compute_reward in their new units")
+    if cause := rules.disagreement(steps):
+        raise _CannotRelabel(f"{cause}. Make the environment, with its wrappers, agree with that method")
+    achieved, infos = steps["new_obs"][ACHIEVED], steps["infos"]
+    ignores_goal = np.allclose(rules.rewards(achieved, achieved, infos), steps["rewards"])
+    may_need_more = rules.reads_infos and not {"is_success", "success"} & infos[0].keys()
+    is_there = (achieved == steps["new_obs"][DESIRED]).all()
+    if ignores_goal and not (may_need_more or is_there):
+        raise _CannotRelabel("compute_reward pays no more at a goal than away from it. Let it compare its arguments")
+
+
+def _changes_goals(wrapper: gymnasium.ObservationWrapper) -> bool:
+    if not has_goals(space := wrapper.env.observation_space):
+        return False
+    space.seed(0)
+    obs = space.sample()
+    with environment_failure():
+        goals = np.array([obs[ACHIEVED], obs[DESIRED]])
+        seen = wrapper.observation(obs)
+    new_goals = np.array([seen[ACHIEVED], seen[DESIRED]])
+    return new_goals.shape != goals.shape or not np.allclose(new_goals, goals)
+
+
+def _with_rewards(demos: Demos, rules: GoalRules, is_online: bool) -> Demos:
+    """A row that keeps its goal has to be paid as one that gets another."""
+    if rules.reads_infos and "infos" not in demos:
+        raise _CannotRelabel("compute_reward reads `info`, and the demonstrations have no infos. Record those too")
+    steps = sample(demos).batch
+    if "rewards" in demos:
+        if not (cause := rules.disagreement(_with_outcomes(steps), with_endings=False)):
+            return demos
+        if not is_online:
+            raise _CannotRelabel(f"in the logs {cause}. Give the --env and --env-arg that they were recorded with")
+        log.info("The demonstrations get the environment's rewards, because %s.", cause)
+    if (steps["terminateds"] & ~steps.get("has_new_obs", np.True_)).any():  # nothing says what such a step earned
+        return changed(demos, lambda part: Dataset(part.batch.without("rewards"), part.offsets, part.header))
+
+    def rewarded(part: Dataset) -> Dataset:
+        rewards = rules.rewards(part["new_obs"][ACHIEVED], part["new_obs"][DESIRED], part.batch.get("infos"))
+        return part.with_columns(rewards=rewards.astype(np.float32))
+
+    return changed(demos, rewarded)
+
+
+def _with_outcomes(steps: Batch) -> Batch:
+    """The goals and outcomes of the steps whose next observation was logged."""
+    goals = {name: {key: steps[name][key] for key in (ACHIEVED, DESIRED)} for name in ("obs", "new_obs")}
+    light = Batch(steps.select("rewards", "terminateds", "infos"), **goals)
+    return light.rows(steps["has_new_obs"]) if "has_new_obs" in steps else light
+
+
+def _rules(env: gymnasium.Env) -> GoalRules:
+    space: Any = env.observation_space
+    space.seed(0)
+    return GoalRules(env, *(np.asarray(space[ACHIEVED].sample()) for _ in range(2)))
+
+
+def open_hindsight(plan: Any, resources: contextlib.ExitStack) -> Hindsight | None:
+    """The transform of a run that relabels goals.
+
+    Args:
+        plan: The run's `Plan`.
+        resources: They close the copy of the environment that computes rewards.
+    """
+    if not (hasattr(plan.config, "hindsight") and (share := plan.config.hindsight.share)):
+        return None
+    if "rewards" not in plan.kind.columns:
+        return Hindsight(share)
+    env = resources.enter_context(contextlib.closing(make_env(plan.env)))
+    if plan.kind.source.is_online:
+        with environment_failure():
+            env.reset(seed=0)  # which may set what compute_reward reads
+    rules = _rules(env)
+    if plan.task.demos is not None and "rewards" in plan.task.demos:
+        rules.observe(_with_outcomes(sample(plan.task.demos).batch))
+    return Hindsight(share, rules)
+
+
+def follow(rules: GoalRules, collected: Batch) -> None:
+    """Hold `rules` to the steps just `collected`, since a short trial seldom comes to a goal."""
+    if cause := rules.disagreement(collected):
+        raise OfflineRLError(
+            f"Relabelled goals would be learned wrongly, because {cause}. Make the environment, with its wrappers, "
+            f"agree with that method, or start a run with --set {SHARE}=0."
+        )
+    rules.observe(collected)
