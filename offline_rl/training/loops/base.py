@@ -43,6 +43,8 @@ class Loop:
         self.seconds = 0.0
         """Time spent training."""
         self.starts_trained = plan.init is not None
+        self.trained_on = plan.task.demos
+        """The demonstrations that it learns from, without any that it holds out."""
         self.averages = Averages()
         self.latest: dict[str, float] = {}
         """Metrics that are reported as they stand, not averaged."""

@@ -23,6 +23,7 @@ class OfflineLoop(LearnerLoop):
         if hasattr(plan.kind, "episodes_to_learn"):
             demos, held_out = plan.kind.episodes_to_learn(self.config, demos, plan.seed)
         assert demos is not None
+        self.trained_on = demos
         self.learner = prepare_learner(plan, prepare_model(plan, demos), demos)
         self.reader = self._reader(demos, self.config.train_batch_size)
         self.validation_reader = None if held_out is None else self._reader(held_out, 8 * self.config.train_batch_size)
