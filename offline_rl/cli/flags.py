@@ -107,6 +107,8 @@ writing = stacked(
         callback=lambda _, __, text: text and _size(text),
         help="Size of each shard in a folder.  [default: 64M]",
     ),
+    click.option("--fps", type=float, help="Steps per second, for data that does not state them."),
+    click.option("--task", metavar="TEXT", help="Give every step this task."),
     overwrite,
 )
 

@@ -12,13 +12,12 @@ import numpy as np
 
 from offline_rl.core.batch import Batch, Tree, take
 from offline_rl.core.errors import DataError
-from offline_rl.core.names import Names
 from offline_rl.data.checks.formats import MISSING_CAMERAS, STATED_COUNTS
 from offline_rl.data.decoding.pictures import cameras, encoded_pictures
 from offline_rl.data.decoding.pictures.video import REMEDY, Video
 from offline_rl.data.decoding.source import Source, folders
-from offline_rl.data.formats import parquet
-from offline_rl.data.formats.base import Contents, Facts, Format
+from offline_rl.data.formats import lerobot_features, lerobot_notes, lerobot_writing, parquet
+from offline_rl.data.formats.base import Contents, Format
 from offline_rl.data.read_options import Limits
 from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.schema import column_names
@@ -38,7 +37,9 @@ def read(source: Source, reading: Reading) -> Contents:
     info, place, files = json.loads(source.read(reading.limits)), Place(source.name), source.files
     features, episodes, tasks = info["features"], _listed("episode", files, reading), _listed("task", files, reading)
     texts = {number: row.get("task", row.get("__index_level_0__")) for number, row in tasks.items()}
-    facts = Facts(rate=float(info.get("fps") or 0) or None, tasks=texts)
+    texts = {number: text for number, text in texts.items() if text}  # LeRobot needs a task, so it may be blank
+    notes = lerobot_notes.read(files, reading.limits)
+    facts = dataclasses.replace(notes.facts, rate=float(info.get("fps") or 0) or None, tasks=texts)
     tables = {name: file for name, file in files.items() if name.startswith("data/") and name.endswith(".parquet")}
     known = ("meta/", "videos/", "images/", "README", "LICENSE")
     if others := [name for name in files if not (name in tables or name.startswith(known) or name.endswith(".mp4"))]:
@@ -54,15 +55,21 @@ def read(source: Source, reading: Reading) -> Contents:
         for fragment in (fragment for file in sound for fragment in parquet.read(file, unmapped)):
             table = facts.with_tasks(fragment.batch.without(*pictures), reading)  # at once, since --map may name them
             table = Batch({name: _shaped(x, features.get(name, {}).get("shape")) for name, x in table.items()})
+            table.update({name: table[name].reshape(-1, 1) for name in notes.vectors_of_one})
             wanted = cameras.wanted(pictures, table, reading)
             in_table = [name for name in wanted if encoded_pictures.are_in(fragment.batch.get(name))]
             absent = [name for name in wanted if not (name in in_table or videos.came_along)]
             if absent and "obs" not in reading.options.columns:
                 reading.refuse(MISSING_CAMERAS, place, cameras=", ".join(absent))
                 wanted = in_table
-            names = cameras.observed_names(wanted, table, reading)
+            names = _our_names(wanted, table, notes, reading)
             has_end_flags = bool(column_names.known(table, {}) & {"terminateds", "truncateds", "dones"})
-            yield dataclasses.replace(facts, names=_names(features, table, names), has_end_flags=has_end_flags)
+            yield dataclasses.replace(
+                facts,
+                names=dataclasses.replace(facts.names, vectors=_entries(features, table, names)),
+                metadata=facts.metadata | _metadata(info, {names.get(x, x): x for x in (*table, *wanted)}, reading),
+                has_end_flags=has_end_flags,
+            )
             row_bytes = sum(math.prod(features[name]["shape"]) for name in wanted)
             rows = max(reading.part_bytes // row_bytes, 1) if wanted else table.count
             for part in (slice(start, start + rows) for start in range(0, table.count, rows)):
@@ -117,13 +124,36 @@ def _check_counts(info: dict[str, Any], episodes: Listed, lengths: Lengths, plac
         reading.refuse(STATED_COUNTS, place, listed=f"{frames:,} rows", found=f"{lengths.total():,}")
 
 
-def _names(features: dict[str, Any], table: Batch, renamed: dict[str, str]) -> Names:
+def _our_names(wanted: list[str], table: Batch, notes: lerobot_notes.Notes, reading: Reading) -> dict[str, str]:
+    names, mapping = cameras.observed_names(wanted, table, reading), reading.options.columns
+    if notes.whole_observation in wanted and not any(key.partition(".")[0] == "obs" for key in mapping):
+        names = {str(notes.whole_observation): "obs"}
+    if "intervened" not in table and "intervention" not in str(mapping) and "intervened" not in mapping:
+        names["intervention"] = "intervened"
+    return names
+
+
+def _metadata(info: dict[str, Any], spellings: dict[str, str], reading: Reading) -> dict[str, Any]:
+    """What writing it back needs. `spellings` has each feature that is read, by the name under which it is yielded."""
+    features = {name: feature for name, feature in info["features"].items() if name in spellings.values()}
+    pictures = {name: feature for name, feature in features.items() if feature["dtype"] in ("video", "image")}
+    depths = [x for x in pictures.values() if _settings(x).get("is_depth_map")]
+    are_measured = all(x["dtype"] == "image" or "depth_max" in _settings(x) for x in depths)
+    stated = {
+        lerobot_features.ROBOT_TYPE: info.get("robot_type"),
+        lerobot_features.RENAMED: lerobot_features.renamed(spellings, list(pictures), reading.options.columns),
+        lerobot_features.IN_MILLIMETRES: bool(depths) and are_measured,
+    }
+    return {key: value for key, value in stated.items() if value}
+
+
+def _entries(features: dict[str, Any], table: Batch, renamed: dict[str, str]) -> dict[str, tuple[str, ...]]:
     vectors = {}
     for name, column in table.items():
         entries = _flattened(features.get(name, {}).get("names"))
         if entries and np.shape(column)[1:] == (len(set(entries)),) == (len(entries),):  # otherwise they name axes
             vectors[renamed.get(name, name)] = tuple(entries)
-    return Names(vectors=vectors)
+    return vectors
 
 
 def _flattened(names: Any) -> list[str]:
@@ -223,4 +253,11 @@ class _Videos:
             video.close()
 
 
-FORMAT = Format("lerobot", read, find_folders=_find_folders)
+FORMAT = Format(
+    "lerobot",
+    read,
+    find_folders=_find_folders,
+    write=lerobot_writing.write,
+    written_files=lerobot_writing.FILES,
+    is_ours=lerobot_notes.is_ours,
+)

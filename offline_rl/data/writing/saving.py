@@ -1,7 +1,9 @@
 """Writing datasets, so that the destination is always whole or untouched."""
 
 import contextlib
+import dataclasses
 import itertools
+import math
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -9,7 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from offline_rl.core import addresses, files, scratch
+from offline_rl.core.batch import Batch
 from offline_rl.core.errors import DataError
+from offline_rl.data.checks.agreement import RATE_TOLERANCE
 from offline_rl.data.episode_set import EpisodeSet
 from offline_rl.data.formats import journal
 from offline_rl.data.formats.registry import Output, output_for, outputs
@@ -50,7 +54,16 @@ def write(
     overwrite: bool = False,
     file_format: str | None = None,
     shard_bytes: int | None = None,
+    fps: float | None = None,
+    task: str | None = None,
 ) -> None:
+    """`fps` is the rate of data that states none, and `task` replaces the text of every step."""
+    if fps is not None and not 0 < fps < math.inf:
+        raise DataError(f"--fps must be above 0, not {fps}.")
+    if task is not None and not task.strip():
+        raise DataError('--task needs a text, such as --task "stack the cups".')
+    if fps or task:
+        datasets = (_labelled(dataset, fps, task) for dataset in datasets)
     if addresses.is_remote(uri := os.fspath(path)):  # write here first, so that only what is finished is sent
         upload, slash = Upload(uri, overwrite), "/" * addresses.parse(uri).place.endswith("/")
         with scratch.folder() as folder:
@@ -82,14 +95,24 @@ def write(
         raise DataError(f"Cannot write {local}: {error.strerror or error}. It is left as it was.") from None
 
 
-def check_writable(path: str | os.PathLike[str], overwrite: bool) -> None:
+def _labelled(dataset: EpisodeSet, fps: float | None, task: str | None) -> EpisodeSet:
+    if fps and (rate := dataset.header.rate) and not math.isclose(rate, fps, rel_tol=RATE_TOLERANCE):
+        raise DataError(
+            f"--fps {fps:g} contradicts the data, which has {rate:g} steps a second. Leave it out, or resample the "
+            f"data with --every {1 / fps:g}s."
+        )
+    batch = Batch(dataset.batch, **({"task": np.full(dataset.steps, task, object)} if task else {}))
+    return EpisodeSet(batch, dataset.offsets, dataclasses.replace(dataset.header, rate=fps or dataset.header.rate))
+
+
+def check_writable(path: str | os.PathLike[str], overwrite: bool, file_format: str | None = None) -> None:
     """Find a mistake in a destination before the work that comes ahead of writing."""
     if addresses.is_remote(os.fspath(path)):
         Upload(os.fspath(path), overwrite)
     else:
-        local, _, is_folder = destination(path, None)
+        local, output, is_folder = destination(path, file_format)
         with ownership.writing(local) if local.parent.is_dir() else contextlib.nullcontext():
-            _check_replaceable(local, overwrite, is_folder)
+            _check_replaceable(local, overwrite, is_folder or bool(output.format.written_files))
 
 
 def _check_replaceable(path: Path, overwrite: bool, by_a_folder: bool) -> None:
