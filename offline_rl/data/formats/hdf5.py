@@ -1,4 +1,4 @@
-"""HDF5: the layouts of D4RL, d3rlpy and robomimic, and any file with a group per episode."""
+"""HDF5: the layouts of D4RL, d3rlpy, robomimic and LIBERO, and any file with a group per episode."""
 
 import contextlib
 import io
@@ -23,6 +23,7 @@ from offline_rl.data.decoding.source import Source
 from offline_rl.data.episode_set import EpisodeSet
 from offline_rl.data.formats import limited
 from offline_rl.data.formats.base import Contents, Facts, Format
+from offline_rl.data.formats.task_column import TaskColumn
 from offline_rl.data.read_options import Limits
 from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.schema import column_names
@@ -176,6 +177,9 @@ def _d3rlpy(top: dict[str, Any], reading: Reading) -> Contents:
 def _robomimic(demos: dict[str, Any], top: dict[str, Any], file: str, reading: Reading) -> Contents:
     with contextlib.suppress(KeyError, ValueError, TypeError):
         yield Facts(metadata={"env_name": json.loads(top["data"].attrs["env_args"])["env_name"]})
+    task = None
+    with contextlib.suppress(KeyError, ValueError, TypeError):  # LIBERO's, which may be in pieces and in quotes
+        task = "".join(json.loads(top["data"].attrs["problem_info"])["language_instruction"]).strip('"')
     listed = load(top["mask"], reading.limits) if is_group(top.get("mask")) else {}
     splits = {split: set(names) for split, names in listed.items()}
     for number, (demo, group) in enumerate(demos.items()):
@@ -186,6 +190,8 @@ def _robomimic(demos: dict[str, Any], top: dict[str, Any], file: str, reading: R
             )
         batch = _per_step(batch, place, reading)
         check_lengths(batch)
+        if task:
+            batch.setdefault("task", object_column([task] * batch.count))
         if splits:
             batch["split"] = object_column([",".join(name for name in splits if demo in splits[name])] * batch.count)
         if "dones" in batch:  # they can mark every successful step, so only the last one is an end
@@ -215,7 +221,8 @@ def _per_step(batch: Batch, place: Place, reading: Reading) -> Batch:
 
 def write(datasets: Iterable[EpisodeSet], path: Path) -> None:
     """D4RL's layout."""
-    header, datasets = limited.header_of(datasets)
+    tasks = TaskColumn()
+    header, datasets = limited.header_of(tasks.taken_from(datasets))
     with created(path) as root:
         if stated := limited.stated(header):
             root.attrs[limited.NAMES_KEY] = json.dumps(stated)
@@ -228,6 +235,8 @@ def write(datasets: Iterable[EpisodeSet], path: Path) -> None:
                 else:
                     root[name].resize(len(root[name]) + len(array), axis=0)
                     root[name][-len(array) :] = array
+        if tasks:
+            tasks.add_to_hdf5(root)
 
 
 def _is_hdf5(source: Source, reading: Reading) -> bool:
