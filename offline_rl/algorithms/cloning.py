@@ -10,8 +10,8 @@ from torch import Tensor
 
 from offline_rl.algorithms.base import Algorithm, Objective
 from offline_rl.algorithms.config import idle_if
-from offline_rl.algorithms.recipes import If
-from offline_rl.algorithms.sources import LogsConfig
+from offline_rl.algorithms.recipes import CLONING, If
+from offline_rl.algorithms.sources import LogsConfig, RelabellingConfig
 from offline_rl.algorithms.task import Task
 from offline_rl.core.batch import Batch
 from offline_rl.core.errors import DataError, suggestion, warn
@@ -19,7 +19,7 @@ from offline_rl.core.seeding import derive_seed
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.demos.corrections import INTERVENED, WEIGHT_COLUMNS, correction_weights, who_acted, with_weights
 from offline_rl.data.demos.gathering import Demos
-from offline_rl.data.episode_set import choose_episodes
+from offline_rl.data.demos.tasks import episodes_by_task, split_keeping_tasks
 from offline_rl.data.tools.reshaping import best_episodes
 from offline_rl.models.imitation import step_losses
 from offline_rl.models.model import Model
@@ -44,13 +44,14 @@ _CORRECTIONS = {
 }
 
 
-class CloningConfig(LogsConfig):
+class CloningConfig(LogsConfig, RelabellingConfig):
     fitted = (*LogsConfig.fitted, If(_is_supervised, _CORRECTIONS))
+    recipes = CLONING
 
     validation_fraction: float = Field(default=0.1, ge=0, lt=1)
     """This share of the episodes is held out of training, to measure `validation_loss`."""
     best_fraction: float = Field(default=1.0, gt=0, le=1)
-    """Clone only this share of the episodes, those with the highest returns."""
+    """Clone only this share of the episodes, those with the highest returns. Tasks are ranked apart."""
     weight_column: str = ""
     """A column that weights each step. One that is constant within each episode weights episodes."""
     correction_weight: PositiveFloat = 1.0
@@ -87,18 +88,17 @@ class Cloning(Algorithm):
             The episodes to train on, and any to `validate` on.
         """
         if config.best_fraction < 1:
-            demos = demos.select(best_episodes(demos.returns, config.best_fraction))
+            of_each_task = [best_episodes(demos.returns, config.best_fraction, own) for own in episodes_by_task(demos)]
+            demos = demos.select(np.any(of_each_task, axis=0))
             log.info("Cloning the best %d episodes, whose mean return is %.4g.", demos.episodes, demos.return_mean)
         if not config.validation_fraction:
             return demos, None
-        if demos.episodes == 1:
-            warn("One episode leaves none to validate on, so there is no validation loss.")
-            return demos, None
         fraction, seed = config.validation_fraction, derive_seed(seed, "validation")
-        kept, held_out = demos.split(fraction, seed=seed)
-        if held_out.episodes > 2 * fraction * demos.episodes:  # all copies of a common episode, which the clone needs
-            chosen = choose_episodes(demos.episodes, fraction, seed)
-            kept, held_out = demos.select(~chosen), demos.select(chosen)
+        kept, held_out = split_keeping_tasks(demos, fraction, seed) if demos.episodes > 1 else (demos, None)
+        if held_out is None:
+            few = "One episode" + " of each kind" * (demos.episodes > 1)
+            warn(f"{few} leaves none to validate on, so there is no validation loss.")
+            return demos, None
         log.info("Training on %d episodes, and validating on %d others.", kept.episodes, held_out.episodes)
         return kept, held_out
 
