@@ -1,4 +1,4 @@
-"""A person as the policy: a window shows the environment, and keys choose the actions."""
+"""A person as the policy or its supervisor: a window shows the environment, and keys choose the actions."""
 
 import contextlib
 import logging
@@ -58,8 +58,8 @@ class Keyboard:
         # Without a screen, SDL falls back on one that nobody sees.
         unseen = () if "SDL_VIDEODRIVER" in os.environ else ("dummy", "offscreen")
         if not pygame.display.get_init() or pygame.display.get_driver() in unseen:
-            raise OfflineRLError("--policy keyboard needs a screen, and none was found. Run it on a desktop.")
-        keys = keys or default_keys(env.action_space)
+            raise OfflineRLError("The keyboard needs a screen, and none was found. Run it on a desktop.")
+        keys = self._all_keys(keys or default_keys(env.action_space))
         actions = {name: self._checked(name, action) for name, action in keys.items()}
         self._idle = actions.pop(IDLE, None)
         self._actions = {self._code(name): action for name, action in actions.items()}
@@ -67,6 +67,9 @@ class Keyboard:
         self._clock, self._window = pygame.time.Clock(), None
         self._last = next(iter(self._actions.values()), self._idle)
         log.info("Keys: %s. Escape ends the recording.", ", ".join(f"{name} = {x}" for name, x in keys.items()))
+
+    def _all_keys(self, keys: Mapping[str, Any]) -> Mapping[str, Any]:
+        return keys
 
     def _code(self, name: str) -> int:
         try:
@@ -88,9 +91,15 @@ class Keyboard:
             self._pygame.time.wait(int(min(1000, 20_000 / self._fps)))
 
     def __call__(self, obs: Any) -> Any:
+        return self._action_for(self._wait_for_step())
+
+    def _wait_for_step(self) -> list[int]:
+        """Show the environment, and give the keys that are down when the step is due."""
         self._draw()
         self._clock.tick(self._fps)
-        down = self._keys_down() if self._fps else [self._next_key()]
+        return self._keys_down() if self._fps else [self._next_key()]
+
+    def _action_for(self, down: list[int]) -> Any:
         if isinstance(self._env.action_space, Box) and self._idle is not None:  # keys on different axes combine
             moves = sum(self._actions[key] - self._idle.astype(float) for key in down)
             return spaces.clip(self._env.action_space, self._idle + moves)
@@ -130,3 +139,24 @@ class Keyboard:
 
     def close(self) -> None:
         self._pygame.display.quit()
+
+
+class KeyboardSupervisor(Keyboard):
+    """Takes over for as long as a key is down. The space bar takes the action that no key would in a `Keyboard`."""
+
+    def __init__(self, env: gymnasium.Env, keys: Mapping[str, Any] | None = None, fps: float | None = None) -> None:
+        super().__init__(env, keys, fps)
+        if self._fps:
+            log.info("The policy acts while no key is down.")
+        else:
+            if (enter := self._code("return")) in self._actions:
+                raise OfflineRLError("With --fps 0, return lets the policy take a step. Give --key another key.")
+            self._actions[enter] = None
+            log.info("Return lets the policy take a step.")
+
+    def _all_keys(self, keys: Mapping[str, Any]) -> Mapping[str, Any]:
+        return {"space": keys[IDLE], **keys} if IDLE in keys else keys
+
+    def __call__(self, obs: Any) -> Any:
+        down = [key for key in self._wait_for_step() if self._actions[key] is not None]
+        return self._action_for(down) if down else None
