@@ -31,7 +31,9 @@ from .readers.steps import BatchShape as BatchShape
 from .readers.steps import Window as Window
 from .recording import record as record
 from .reporting.page import report as report
+from .runs.comparison import Comparison as Comparison
 from .runs.group import RunGroup as RunGroup
+from .runs.judging import ActionErrors as ActionErrors
 from .runs.run import Run as Run
 from .runs.run import load_policy as load_policy
 from .runs.scoring import evaluate as evaluate
