@@ -30,7 +30,7 @@ from offline_rl.models.config import ModelConfig
 from offline_rl.readers.demonstrations import Demonstrations, sample
 from offline_rl.readers.nearest import NearestReward
 from offline_rl.runs.run import Run
-from offline_rl.training import hardware, rewards, teacher
+from offline_rl.training import goals, hardware, rewards, teacher
 from offline_rl.training.request import Request
 from offline_rl.training.tasks import check_tasks, telling
 from offline_rl.training.transfer import inherited_options
@@ -110,12 +110,15 @@ def make_plan(request: Request, replicas: Replicas = ALONE) -> Plan:
         demos, reward, ending = rewards.nearest(demos, env if kind.source.is_online else None, _values(given), read)
         data = None if NO_ACTIONS in demos.data else rewards.relabelled(demos.data, reward)
         given |= ending
+    data, relabelling = goals.judged(kind, env, both[0], data, _values(given), request.recipe)
+    given |= relabelling
     if env and data is not None and issubclass(kind.Config, OnlineConfig):
         data, verdicts = teacher.judged(data, env, kind.source, request.steps, _values(given), request.recipe)
         given |= verdicts
 
     has_gpu = request.device != "cpu" and torch.cuda.is_available()
     task = Task(*both, request.steps, data, init is not None, workers, _values(given), has_gpu, request.recipe)
+    task = goals.with_time_limit(task, env)
     recipe = recipes.choose(kind.Config.recipes, task)
     defaults = _intervals(request, kind.source) | _explained_defaults(kind, task)
     config = kind.Config.build(_values(defaults), _values(given))
@@ -168,7 +171,7 @@ def _read_inputs(
     needs: dict[str, Any] = {
         "finds_tasks": earlier is None and kind.source is not Source.OWN_POLICY,
         "needs_actions": not (makes_reward and is_online),
-        "needs_rewards": not is_online and "rewards" in kind.columns and not makes_reward,
+        "needs_rewards": not is_online and "rewards" in kind.columns and not (makes_reward or given.get(goals.SHARE)),
     }
     demos = None if request.demos is None else read(request.demos, both=both, names=names, **needs)
     if both is None:
