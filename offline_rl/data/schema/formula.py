@@ -4,7 +4,7 @@ import ast
 import functools
 import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,7 @@ def _vocabulary(library: Any) -> tuple[dict[Any, Any], dict[str, Any]]:
 
 _OPERATORS, _FUNCTIONS = _vocabulary(np)
 _SYNTAX = (ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.Call, ast.Name, ast.Load, ast.Constant, *_OPERATORS)
-_ADVICE = "It may hold numbers, + - * / ** %, comparisons, and, or, not, abs, min, max, and names in `backticks`"
+_ADVICE = "It may hold numbers, + - * / ** %, comparisons, and, or, not, {}, and names in `backticks`"
 
 
 def label_key(label: str) -> str:
@@ -43,17 +43,23 @@ _label_keys = np.frompyfunc(lambda cell: label_key(cell) if isinstance(cell, str
 
 
 class Formula:
-    def __init__(self, text: str) -> None:
-        self.text, quoted = text, dict[str, str]()
+    """Reads `text`, which the user gave to `flag`. `functions` add to abs, min and max, or replace them."""
+
+    def __init__(
+        self, text: str, flag: str = "--reward", functions: Mapping[str, Callable[..., Any]] | None = None
+    ) -> None:
+        self.text, self._flag, self._functions, quoted = text, flag, dict(functions or {}), dict[str, str]()
+        allowed = _FUNCTIONS | self._functions
+        advice = _ADVICE.format(", ".join(allowed))
         plain = re.sub(r"`([^`]+)`", lambda name: quoted.setdefault(name[1], f"_quoted_{len(quoted)}_"), text)
         try:
             self._tree = ast.parse(" ".join(plain.strip().splitlines()), mode="eval").body
         except (SyntaxError, ValueError, RecursionError, MemoryError):
-            raise self._refused(f"it is not a formula. {_ADVICE}") from None
+            raise self._refused(f"it is not a formula. {advice}") from None
         nodes = list(ast.walk(self._tree))
         called = [node.func for node in nodes if isinstance(node, ast.Call)]
-        if not all(isinstance(node, _SYNTAX) for node in nodes) or not {*map(ast.unparse, called)} <= {*_FUNCTIONS}:
-            raise self._refused(f"it holds something that is not allowed. {_ADVICE}")
+        if not all(isinstance(node, _SYNTAX) for node in nodes) or not {*map(ast.unparse, called)} <= {*allowed}:
+            raise self._refused(f"it holds something that is not allowed. {advice}")
         originals = {variable: name for name, variable in quoted.items()}
         variables = (node.id for node in nodes if isinstance(node, ast.Name) and node not in called)
         self._columns = {variable: originals.get(variable, variable) for variable in variables}
@@ -71,18 +77,19 @@ class Formula:
         """Over arrays of `library`, which is NumPy or torch."""
         evaluator = _OverColumns(*_vocabulary(library), {key: columns[name] for key, name in self._columns.items()})
         evaluator.library = library
+        evaluator.functions |= self._functions
         try:
             with np.errstate(all="ignore"):
                 result = evaluator.eval(self.text, self._tree)
             return np.asarray(result, np.float64) if library is np else result
         except (TypeError, ValueError, OverflowError, RecursionError, simpleeval.InvalidExpression):
             raise self._refused(
-                "it cannot be worked out. Text can only be compared with text, as in Mode == 'AUTO'; "
-                "abs takes one value, and min and max two or more"
+                "it cannot be worked out. Text can only be compared with text, as in Mode == 'AUTO', "
+                "and a function may have too few values or too many"
             ) from None
 
     def _refused(self, reason: str) -> DataError:
-        return DataError(f"--reward {self.text[:200]}: {reason}.")
+        return DataError(f"{self._flag} {self.text[:200]}: {reason}.")
 
 
 class _OverColumns(simpleeval.SimpleEval):
