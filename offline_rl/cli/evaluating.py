@@ -6,6 +6,7 @@ import click
 
 import offline_rl
 from offline_rl.cli import flags
+from offline_rl.cli.judging import judging_flags, logs_in, show_action_errors, show_checkpoints
 from offline_rl.cli.results import trust_flag
 from offline_rl.cli.shell import Result, command, number, table
 from offline_rl.core.progress import progress_bar
@@ -39,7 +40,13 @@ def _task_row(own: Result) -> list[Any]:
     return [own["task"], own["episodes"], own["return_mean"], success]
 
 
-@command(_show_evaluation)
+def _show(result: Result) -> None:
+    if "checkpoints" in result:
+        show_checkpoints(result)
+    (show_action_errors if "action_error" in result else _show_evaluation)(result)
+
+
+@command(_show)
 @click.argument("run")
 @click.option("--env", metavar="ENV", help="The environment, if not the one that the run trained in.")
 @flags.env_args
@@ -47,15 +54,18 @@ def _task_row(own: Result) -> list[Any]:
 @click.option("--episodes", type=click.IntRange(min=1), default=100, show_default=True, help="How many to play.")
 @flags.seed
 @flags.checkpoint
+@judging_flags
 @click.option("--video", metavar="FILE", help="Film the first 3 episodes, as .gif, .mp4 or .webm.")
 @flags.overwrite
 @trust_flag
 def evaluate(run: str, **options: Any) -> Result:
-    """Score a run's policy, or those of a group of seeds, on fresh episodes.
+    """Score a run's policy, or those of a group of seeds, on fresh episodes or on logs.
 
     \b
-    Example:
+    Examples:
       offline-rl evaluate run --episodes 100 --json
+      offline-rl evaluate run --demos held-out.parquet --checkpoints
     """
-    with progress_bar("episodes", options["episodes"] * max(len(offline_rl.RunGroup(run).runs), 1)) as progress:
-        return offline_rl.evaluate(run, progress=progress, **options).as_dict()
+    demos, played = logs_in(options), options["episodes"] * max(len(offline_rl.RunGroup(run).runs), 1)
+    with progress_bar("episodes", None if demos or options["checkpoints"] else played) as progress:
+        return offline_rl.evaluate(run, demos=demos, progress=progress, **options).as_dict()

@@ -12,7 +12,9 @@ from typing import Any
 from offline_rl.core import files, imports, private, seeding
 from offline_rl.core.errors import OfflineRLError, suggests_keywords
 from offline_rl.core.schedules import crosses
+from offline_rl.data.demos.gathering import Demos
 from offline_rl.learning.replicas import Replicas
+from offline_rl.runs.fingerprints import trained_on
 from offline_rl.runs.run import Row, Run, is_run
 from offline_rl.runs.sample import sample_of
 from offline_rl.runs.writer import (
@@ -180,14 +182,17 @@ class Trainer(Arguments):
         random = self._replicas.gather(seeding.global_state(self._plan.device))
         if self._replicas.leads:
             state = {"loop": loop.state_dict(), "random": random}
-            (self._writer or self._open_writer()).save(loop.steps, loop.weights(), state, row, loop.frozen())
+            (self._writer or self._open_writer(loop.trained_on)).save(
+                loop.steps, loop.weights(), state, row, loop.frozen()
+            )
         self.resume, self.overwrite = True, False  # for a further loop
 
-    def _open_writer(self) -> RunWriter:
-        plan, sample = self._plan, None
+    def _open_writer(self, episodes: Demos | None = None) -> RunWriter:
+        plan = self._plan
+        sample: dict[str, Any] = trained_on(episodes, plan.init) if self._state is None else {}
         if self._state is None and plan.demos and not plan.kind.source.is_online:  # others go where no logs do
             earlier = plan.init.sample().get("ranges", {}) if plan.init else {}
-            sample = sample_of(plan.demos.data, earlier)
+            sample |= sample_of(plan.demos.data, earlier)
         self._writer = RunWriter(
             self._out, self._config_text, plan.spaces, plan.names, sample, self._state, self.tensorboard
         )

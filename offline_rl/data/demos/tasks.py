@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -82,11 +82,16 @@ def episodes_by_task(demos: Dataset | Spool) -> np.ndarray:
     return np.concatenate(parts, axis=1)
 
 
-def split_keeping_tasks(demos: Any, fraction: float, seed: int) -> tuple[Any, Any]:
-    """As `demos.split`, but every task keeps an episode to learn from. So None may be left to hold out."""
+def split_keeping_tasks(
+    demos: Any, fraction: float, seed: int, kinds: Callable[[Any], np.ndarray] = episodes_by_task
+) -> tuple[Any, Any]:
+    """As `demos.split`, but every task keeps an episode to learn from. So None may be left to hold out.
+
+    `kinds` may add rows to `episodes_by_task`, for other kinds of episodes of which one has to stay.
+    """
     kept, held_out = demos.split(fraction, seed)
-    has = episodes_by_task(demos)
-    if held_out.episodes <= 2 * fraction * demos.episodes and (episodes_by_task(kept).any(1) == has.any(1)).all():
+    has = kinds(demos)
+    if held_out.episodes <= 2 * fraction * demos.episodes and (kinds(kept).any(1) == has.any(1)).all():
         return kept, held_out
     chosen = choose_episodes(demos.episodes, fraction, seed)  # this parts copies too, where the split took them all
     for own in has:
