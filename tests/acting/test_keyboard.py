@@ -42,13 +42,13 @@ class Typing(gymnasium.Wrapper):
         return outcome
 
 
-def played(space, script, **keywords):
+def played(space, script, policy="keyboard", **keywords):
     def env(render_mode):
         drawn = Drawn(render_mode)
         drawn.action_space = space
         return Typing(drawn, script)
 
-    offline_rl.record(env, "keyboard", episodes=9, out="mine.parquet", **{"fps": 1000} | keywords)
+    offline_rl.record(env, policy, episodes=9, out="mine.parquet", **{"fps": 1000} | keywords)
     assert offline_rl.validate("mine.parquet")["valid"]
     return offline_rl.load("mine.parquet")
 
@@ -90,3 +90,15 @@ def test_the_command_on_a_real_environment_and_its_mistakes(monkeypatch):
     monkeypatch.delenv("SDL_VIDEODRIVER")
     monkeypatch.setattr(pygame.display, "get_driver", lambda: "offscreen")
     assert "needs a screen" in refused(*arguments, "--overwrite")
+
+
+def test_a_supervisor_takes_over_while_a_key_is_down_and_space_holds_still():
+    script = ["", "+left", "", "-left", "+space", "-space"]
+    demos = played(Box(-2, 2, (1,)), script, lambda obs: [0.5], supervisor="keyboard")
+    assert demos["actions"].ravel().tolist() == [0.5, -2, -2, 0.5, 0, 0.5]
+    assert demos["intervened"].tolist() == [False, True, True, False, True, False]
+
+
+def test_step_by_step_return_lets_the_policy_act():
+    demos = played(Discrete(2), ["+return", "+left", "+return"], lambda obs: 1, supervisor="keyboard", fps=0)
+    assert demos["actions"].tolist() == [1, 0, 1] and demos["intervened"].tolist() == [False, True, False]
