@@ -18,7 +18,7 @@ from offline_rl.core.errors import DataError, suggestion, warn
 from offline_rl.core.seeding import derive_seed
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.demos.corrections import INTERVENED, WEIGHT_COLUMNS, correction_weights, who_acted, with_weights
-from offline_rl.data.demos.gathering import Demos
+from offline_rl.data.demos.gathering import Demos, pools
 from offline_rl.data.demos.tasks import episodes_by_task, split_keeping_tasks
 from offline_rl.data.tools.reshaping import best_episodes
 from offline_rl.models.imitation import step_losses
@@ -59,6 +59,10 @@ class CloningConfig(LogsConfig, RelabellingConfig):
     own_step_weight: NonNegativeFloat = 1.0
     """The weight of the policy's own steps in an episode where a supervisor took over. Supervised data gets 0."""
 
+    @property
+    def weights_corrections(self) -> bool:
+        return (self.correction_weight, self.own_step_weight) != (1, 1)
+
     def idle_options(self, task: Task) -> dict[str, str]:
         reason = f"the demonstrations have no column '{INTERVENED}'"
         return super().idle_options(task) | idle_if(not _is_supervised(task), reason, *_CORRECTIONS)
@@ -73,7 +77,7 @@ class Cloning(Algorithm):
 
     def __init__(self, config: CloningConfig, model: Model) -> None:
         super().__init__(config, model)
-        self._weights_corrections = (config.correction_weight, config.own_step_weight) != (1, 1)
+        self._weights_corrections = config.weights_corrections
 
     @classmethod
     def episodes_to_learn(cls, config: CloningConfig, demos: Demos, seed: int) -> tuple[Demos, Demos | None]:
@@ -94,7 +98,8 @@ class Cloning(Algorithm):
         if not config.validation_fraction:
             return demos, None
         fraction, seed = config.validation_fraction, derive_seed(seed, "validation")
-        kept, held_out = split_keeping_tasks(demos, fraction, seed) if demos.episodes > 1 else (demos, None)
+        kinds = _tasks_and_corrections if config.weights_corrections else episodes_by_task
+        kept, held_out = split_keeping_tasks(demos, fraction, seed, kinds) if demos.episodes > 1 else (demos, None)
         if held_out is None:
             few = "One episode" + " of each kind" * (demos.episodes > 1)
             warn(f"{few} leaves none to validate on, so there is no validation loss.")
@@ -158,6 +163,12 @@ class Cloning(Algorithm):
         sums = (self.weighted_losses(model, batch) for batch in batches)
         total, weight = (sum(map(float, each)) for each in zip(*sums))
         return {"validation_loss": total / weight} if weight else {}
+
+
+def _tasks_and_corrections(demos: Demos) -> np.ndarray:
+    """`[kinds, episodes]`: whether the episode has each task, and whether it has a correction."""
+    corrected = [np.logical_or.reduceat(who_acted(x)[0], x.first_rows) for x in pools(demos, whole_episodes=True)]
+    return np.vstack([episodes_by_task(demos), np.concatenate(corrected)])
 
 
 def _weights_in(episodes: Dataset, name: str) -> np.ndarray:

@@ -37,8 +37,17 @@ def step_losses(model: Model, demos: Batch, fixed_spread: bool = False) -> Tenso
     if fixed_spread:
         distribution = distribution.with_fixed_spread()
     if isinstance(distribution, Chunks) and "cloned_ahead" in demos:
+        distribution.future_actions = _held_at_last_cloned(demos)
         return distribution.imitation_loss(demos["actions"], demos["cloned_ahead"])
     return distribution.imitation_loss(demos["actions"])
+
+
+def _held_at_last_cloned(demos: Batch) -> Tensor:
+    """The flow is shown the whole noisy chunk, so actions that do not count are replaced, as at an episode's end."""
+    chunks = torch.cat([demos["actions"][:, None], demos["future_actions"]], 1)
+    places = torch.arange(1, chunks.shape[1], device=chunks.device)
+    held = torch.minimum(places, (demos["cloned_ahead"][:, None] - 1).clamp(min=0)).long()
+    return chunks.gather(1, held.reshape(*held.shape, *[1] * (chunks.ndim - 2)).expand_as(demos["future_actions"]))
 
 
 def imitation_loss(model: Model, demos: Batch, fixed_spread: bool = False) -> Tensor:
