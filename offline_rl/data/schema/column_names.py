@@ -111,6 +111,8 @@ def _recipes(names: tuple[str, ...], mapping: tuple[tuple[str, str | tuple[str, 
         recipe = _recognized(ours, aliases, free)
         if recipe := recipe or (ours == "new_obs" and "obs" in found and _sequel(found["obs"], free)):
             found[ours], free = recipe, _without(free, recipe)
+    if "task" not in found and (task := _exact("task", free)) not in (None, "task"):  # as a spreadsheet spells it
+        found["task"], free = task, _without(free, task)
     return found | {f"source_{name}" if name in found or name == "new_obs" else name: name for name in free}
 
 
