@@ -86,6 +86,8 @@ def as_column(values: Any) -> Tree:
         return {key: as_column(member) for key, member in values.items()}
     if isinstance(values, tuple):
         return tuple(as_column(member) for member in values)
+    if getattr(values, "is_lazy", False):  # `Frames`
+        return values
     if not isinstance(values, list):
         array = np.asarray(values)
         if array.ndim == 0 or array.dtype.kind in "biuf" or (array.dtype == object and array.ndim == 1):

@@ -12,6 +12,7 @@ from gymnasium.spaces import Space
 from offline_rl.core import spaces
 from offline_rl.core.batch import Batch, Tree, as_column, leaves, object_column, take, tree_map
 from offline_rl.core.errors import DataError
+from offline_rl.core.frames import Frames, by_pieces
 from offline_rl.core.names import Names
 from offline_rl.data.schema import alignment, header, layout
 from offline_rl.data.schema.header import Header
@@ -237,8 +238,16 @@ def continues(batch: Batch, rows: np.ndarray, next_rows: np.ndarray) -> np.ndarr
     """Whether each row's `new_obs` is the other row's `obs`, up to rounding."""
     same = np.ones(len(rows), bool)
     for new, following in zip(leaves(take(batch["new_obs"], rows)), leaves(take(batch["obs"], next_rows))):
-        equal = new == following
-        if new.dtype.kind == "f" and not equal.all():
-            equal = np.isclose(new, following, rtol=1e-4, atol=1e-6) | ~np.isfinite(new + following)
-        same &= equal.all(axis=tuple(range(1, equal.ndim)))
+        if isinstance(new, Frames) and isinstance(following, Frames):  # mostly they are the very same frames
+            apart = np.flatnonzero((new.sources != following.sources) | (new.positions != following.positions))
+            same[apart] &= by_pieces(lambda pair: _are_close(*pair), (new[apart], following[apart]))
+        else:
+            same &= _are_close(new, following)
     return same
+
+
+def _are_close(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+    equal = ours == theirs
+    if ours.dtype.kind == "f" and not equal.all():
+        equal = np.isclose(ours, theirs, rtol=1e-4, atol=1e-6) | ~np.isfinite(ours + theirs)
+    return equal.all(axis=tuple(range(1, equal.ndim)))

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias, Unpack
 
 from offline_rl.core.addresses import without_credentials
 from offline_rl.core.errors import DataError
+from offline_rl.core.pictures import Shrinker
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.episode_set import DistinctIds, in_one_order
 from offline_rl.data.read_options import ReadKeywords, ReadOptions
@@ -31,8 +32,8 @@ class Stream:
     def __iter__(self) -> Iterator[Dataset]:
         return self.datasets(self.options.limits.memory_bytes)
 
-    def datasets(self, budget: float) -> Iterator[Dataset]:
-        reading = Reading(self.options)
+    def datasets(self, budget: float, **of_frames: Any) -> Iterator[Dataset]:
+        reading = Reading(self.options, **of_frames)
         chunks = read_chunks(self.paths, reading, budget)
         return map(Dataset.of, sound_datasets(chunks, reading, ", ".join(source_names(self))))
 
@@ -65,19 +66,26 @@ def source_names(sources: Sources) -> list[str]:
     return [without_credentials(name) for source in listed(sources) for name in paths_of(source) or ["(in memory)"]]
 
 
-def datasets_of(sources: Sources, options: Mapping[str, Any]) -> Iterator[Dataset]:
-    """Chunks of whole episodes, with distinct ids, from paths, streams and datasets in memory."""
+def datasets_of(
+    sources: Sources, options: Mapping[str, Any], lazy_frames: bool = False, shrinker: Shrinker | None = None
+) -> Iterator[Dataset]:
+    """Chunks of whole episodes, with distinct ids, from paths, streams and datasets in memory.
+
+    With `lazy_frames` or a `shrinker`, large pictures from files come as `Frames`.
+    """
+
+    def chunks(source: Stream) -> Iterator[Dataset]:
+        return source.datasets(source.options.limits.memory_bytes, lazy_frames=lazy_frames, shrinker=shrinker)
+
     parts = listed(sources)
     paths = [part for part in parts if not isinstance(part, Dataset | Stream)]
     if len(paths) == len(parts):
-        return iter(Stream(paths, **options))
+        return chunks(Stream(paths, **options))
     if options:
         raise DataError(
             f"Options for reading ({', '.join(options)}) apply to paths. Give them to load or stream instead."
         )
-    groups = [
-        [part] if isinstance(part, Dataset) else part if isinstance(part, Stream) else Stream(part) for part in parts
-    ]
+    groups = [[x] if isinstance(x, Dataset) else chunks(x if isinstance(x, Stream) else Stream(x)) for x in parts]
     return map(DistinctIds(), itertools.chain(*in_one_order(groups)))
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, SupportsInt
 
 from offline_rl.core.errors import DataError, warn
 from offline_rl.core.names import Names
+from offline_rl.core.pictures import Shrinker
 from offline_rl.data.checks.agreement import Agreement
 from offline_rl.data.checks.check import Check
 from offline_rl.data.read_options import ReadOptions
@@ -58,8 +59,17 @@ class Changes:
 class Reading:
     """One pass over a dataset. Unless it `tolerates` damage and notes it, the first ends the pass."""
 
-    def __init__(self, options: ReadOptions, tolerates: bool = False, quiet: bool = False) -> None:
-        self.options, self.limits, self.quiet = options, options.limits, quiet
+    def __init__(
+        self,
+        options: ReadOptions,
+        tolerates: bool = False,
+        quiet: bool = False,
+        lazy_frames: bool = False,
+        shrinker: Shrinker | None = None,
+    ) -> None:
+        self.options, self.limits, self.quiet, self.shrinker = options, options.limits, quiet, shrinker
+        self.lazy_frames = lazy_frames or shrinker is not None
+        """Whether large pictures wait in a temporary file, as `Frames`. Those that the `shrinker` changes do too."""
         self.tolerates = tolerates or options.salvage
         self.lists_failed_checks = tolerates
         """Instead of raising the first. Salvaging does not: leaving episodes out resolves no ambiguity."""

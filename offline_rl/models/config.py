@@ -1,6 +1,6 @@
 """The shape of a model."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from gymnasium.spaces import Box, Space
@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from offline_rl.core import imports, spaces
 from offline_rl.core.options import Options
+from offline_rl.core.pictures import Shrinker
 
 Activation = Literal["tanh", "relu", "elu", "silu"]
 _OF_PICTURES = ("conv_filters", "image_encoder", "image_channels", "pretrained_encoder")
@@ -49,12 +50,16 @@ class ModelConfig(Options):
     """Widths of further layers, after the encoder and the memory."""
     conv_filters: list[list[PositiveInt]] = Field(default=[])
     """`[channels, kernel, stride]` per convolution of an image; empty chooses by its size."""
+    image_size: list[Annotated[int, Field(ge=8)]] = Field(default=[])
+    """`[height, width]` to which larger pictures are shrunk, as they are read and inside the policy. Empty keeps their
+    size. It is [96, 128] by default if a camera has over 128x128 pixels, or [224, 224] for a pretrained encoder."""
     image_encoder: Literal["spatial_softmax", "flatten"] = "flatten"
     """How convolutions end: in the places of what they find, or flattened."""
     image_channels: PositiveInt = 16
     """Points that a spatial softmax finds, and the width of the first convolution before it."""
     random_shift: float = Field(default=0.0, ge=0, lt=0.5)
-    """In training, move pictures at random by up to this fraction of their shorter side."""
+    """In training, move pictures at random by up to this fraction of their shorter side. Above 0, a pretrained encoder
+    has to run at every update, and not once for each frame."""
     pretrained_encoder: str = ""
     """`module:name` of a function that gives a network for pictures, which stays frozen."""
     weight_init: Literal["orthogonal", "xavier"] = "orthogonal"
@@ -109,6 +114,8 @@ class ModelConfig(Options):
     def _check(self) -> Self:
         if any(len(layer) != 3 for layer in self.conv_filters):
             raise ValueError("each entry of model.conv_filters is [channels, kernel, stride]")
+        if len(self.image_size) not in (0, 2):
+            raise ValueError("model.image_size is [height, width], or [] to keep each camera's own")
         if self.custom_model_config and not self.custom_model:
             raise ValueError("model.custom_model_config needs model.custom_model")
         if (self.lstm_use_prev_action or self.lstm_use_prev_reward) and not (self.use_lstm or self.custom_model):
@@ -179,8 +186,12 @@ class ModelConfig(Options):
         return {} if self.replaced_part == "model" else {"model.vf_share_layers": "no state value is learned"}
 
     def _idle_for_observations(self, space: Space) -> dict[str, str]:
-        idle, tree = {}, spaces.space_tree(space)
-        sides = [sorted(leaf.shape)[-2] for leaf in spaces.leaf_spaces(space) if spaces.is_picture(leaf)]
+        idle, tree, shrinker = {}, spaces.space_tree(space), Shrinker(self.image_size, space)
+        sides = [
+            sorted(leaf.shape)[-2] for leaf in spaces.leaf_spaces(shrinker.space(space)) if spaces.is_picture(leaf)
+        ]
+        if not shrinker.small:
+            idle["image_size"] = "no picture is larger"
         if self.image_encoder == "flatten" and not self.pretrained_encoder:
             idle["image_channels"] = "model.image_encoder is flatten"
         if self.pretrained_encoder:
@@ -188,7 +199,7 @@ class ModelConfig(Options):
         if 0 < self.random_shift * max(sides, default=0) < 1:
             idle["random_shift"] = "it comes to less than a pixel"
         if not sides:
-            idle |= dict.fromkeys((*_OF_PICTURES, "random_shift"), "the observations hold no picture")
+            idle |= dict.fromkeys((*_OF_PICTURES, "random_shift", "image_size"), "the observations hold no picture")
         if not isinstance(tree, dict):
             idle["obs_keys"] = "the observation is no Dict"
         if not has_vectors(space):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from offline_rl.core import imports, spaces
 from offline_rl.core.batch import Tree, leaves
 from offline_rl.core.errors import OfflineRLError, located
+from offline_rl.core.pictures import Shrinker
 from offline_rl.models.config import ModelConfig
 from offline_rl.models.layers import MLP
 from offline_rl.models.pictures import ConvNet, KeypointNet, PretrainedNet
@@ -29,7 +30,10 @@ class Encoder(nn.Module):
     def __init__(self, space: Space, widths: Sequence[int], config: ModelConfig) -> None:
         super().__init__()
         pretrained = _pretrained(config) if config.pretrained_encoder and spaces.has_pictures(space) else None
-        parts = [_part(leaf, config, pretrained) for leaf in spaces.leaf_spaces(space)]
+        parts = [
+            _part(leaf, config, pretrained)
+            for leaf in spaces.leaf_spaces(Shrinker(config.image_size, space).space(space))
+        ]
         self.parts = nn.ModuleList(parts)
         self.mlp = MLP(sum(part.output_size for part in parts), widths, config)
 

@@ -1,12 +1,15 @@
 """Networks that read pictures, and the shifts that keep them from learning pixels by heart."""
 
+import functools
 import math
 from collections.abc import Sequence
 
 import torch
+from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 from offline_rl.core.errors import OfflineRLError, located
+from offline_rl.core.pictures import area_filter, height_axis, sides
 
 
 class Layout:
@@ -16,9 +19,8 @@ class Layout:
     """
 
     def __init__(self, shape: tuple[int, ...]) -> None:
-        frame = shape[-3:]
-        self.shape, self.channels_last = shape, len(frame) == 3 and frame[2] <= frame[0]
-        self.height, self.width = frame[:2] if self.channels_last else frame[-2:]
+        self.shape, self.channels_last = shape, height_axis(shape) == len(shape) - 3
+        self.height, self.width = sides(shape)
         self.channels = math.prod(shape) // (self.height * self.width)
         self.side = min(self.height, self.width)
 
@@ -36,6 +38,34 @@ class Layout:
             spread = [-1, *(size if each == axis else 1 for each in range(1, pictures.ndim))]
             pictures = pictures.gather(axis, sources.view(spread).expand_as(pictures))
         return pictures
+
+
+class Shrink(nn.Module):
+    """`core.pictures.shrink`, operation for operation. Pictures of any other shape pass as they are."""
+
+    def __init__(self, camera: Box, small: tuple[int, ...]) -> None:
+        super().__init__()
+        self.shape, self.small, self.is_whole = camera.shape, small, camera.dtype.kind != "f"
+        (down, across), self.factor = area_filter(self.shape, small)
+        self.views = down.view, across.view
+        self.rows, self.row_weights, self.columns, self.column_weights = (
+            nn.Buffer(torch.tensor(x), persistent=False)
+            for each in (down, across)
+            for x in (each.indices, each.weights)
+        )
+
+    def forward(self, pictures: Tensor) -> Tensor:
+        if pictures.shape[-len(self.shape) :] != self.shape:
+            return pictures
+        x = pictures
+        for view, indices, weights in zip(
+            self.views, (self.rows, self.columns), (self.row_weights, self.column_weights)
+        ):
+            x = x.reshape(view)
+            taps = (x.index_select(1, index).float() * weight for index, weight in zip(indices, weights))
+            x = functools.reduce(torch.add, taps)
+        x = (x * self.factor).round() if self.is_whole else x * self.factor
+        return x.to(pictures.dtype).reshape(*pictures.shape[: -len(self.shape)], *self.small)
 
 
 class SpatialSoftmax(nn.Module):
@@ -105,6 +135,11 @@ class ConvNet(nn.Module):
         return self.layers(self.layout.planes(pictures)).flatten(1)
 
 
+def are_features(leaf: Tensor) -> bool:
+    """Whether a picture's place holds what `PretrainedNet.frozen_features` gave for it, as `[..., 1, 1, F]`."""
+    return leaf.shape[-3:-1] == (1, 1)
+
+
 class PretrainedNet(nn.Module):
     """A frozen network on each frame in colour. Where it gives maps and not a vector, points are found in them."""
 
@@ -129,6 +164,7 @@ class PretrainedNet(nn.Module):
                 "Wrap the network in a module whose forward returns the features that you want."
             )
         (size, *grid), frames = features.shape[1:], self.layout.channels // self.colours
+        self.frame_features = (size, *grid)
         self.points = SpatialSoftmax(size, grid[0], grid[1], points) if len(grid) == 2 and min(grid) > 1 else None
         self.output_size = frames * (self.points.output_size if self.points else size * math.prod(grid))
 
@@ -136,6 +172,10 @@ class PretrainedNet(nn.Module):
         frames = self.layout.planes(pictures).reshape(-1, self.colours, self.layout.height, self.layout.width)
         return self.network(frames.expand(-1, 3, -1, -1))
 
+    def frozen_features(self, pictures: Tensor) -> Tensor:
+        """All that does not learn. `forward` takes the result in place of the pictures."""
+        return self._encoded(pictures).float().reshape(len(pictures), 1, 1, -1)
+
     def forward(self, pictures: Tensor) -> Tensor:
-        features = self._encoded(pictures)
+        features = pictures.reshape(-1, *self.frame_features) if are_features(pictures) else self._encoded(pictures)
         return (self.points(features) if self.points else features).reshape(-1, self.output_size)

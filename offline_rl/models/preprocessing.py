@@ -10,9 +10,12 @@ from torch import Tensor, nn
 from offline_rl.core import spaces
 from offline_rl.core.batch import Batch, Tree, leaves, with_leaves
 from offline_rl.core.errors import OfflineRLError
+from offline_rl.core.frames import Frames, loaded, pieces
+from offline_rl.core.pictures import Shrinker
 from offline_rl.models.angles import Angles
 from offline_rl.models.config import ModelConfig
-from offline_rl.models.pictures import Layout
+from offline_rl.models.pictures import Layout, Shrink, are_features
+from offline_rl.readers.tensors import to_tensors
 
 CLIP = 10.0
 _ROUNDING = 2.0**-23  # of a float32
@@ -62,7 +65,8 @@ class Standardize(nn.Module):
         self.update(winsorized(self.angles(torch.tensor(rows)).numpy() if self.angles else rows))
 
     def update(self, rows: np.ndarray) -> None:
-        self.moments.update(rows)
+        for piece in pieces(rows) if isinstance(rows, Frames) else [rows]:
+            self.moments.update(piece)
         std = self.moments.variance.sqrt()
         self.shift.copy_(self.moments.mean)
         # An input that varies only by rounding has no scale to go by. Any other counts, however small its unit.
@@ -127,13 +131,23 @@ class Floats(nn.Module):
 
 
 class Preprocessor(nn.Module):
-    """Keeps an observation's structure: vectors standardised, byte images in [0, 1], discrete leaves one-hot."""
+    """Keeps an observation's structure: vectors standardised, byte images in [0, 1], discrete leaves one-hot.
+
+    It takes pictures at the camera's size or at `model.image_size`, and gives the latter, which `space` describes.
+    """
 
     def __init__(self, space: Space, config: ModelConfig | None = None) -> None:
         super().__init__()
-        self.structure, config = spaces.space_tree(space), config or ModelConfig()
+        config = config or ModelConfig()
+        self.shrinker = Shrinker(config.image_size, space)
+        """For arrays. `shrunk` gives the same pixels for tensors."""
+        self.space = self.shrinker.space(space)
+        self.structure = spaces.space_tree(self.space)
+        sizes = enumerate(zip(spaces.leaf_spaces(space), leaves(self.structure)))
+        self.shrinks = nn.ModuleDict({str(i): Shrink(own, new.shape) for i, (own, new) in sizes if own is not new})
         self.parts = nn.ModuleList(self._part(leaf, config) for leaf in leaves(self.structure))
         self.layouts = [Layout(leaf.shape) if config.sees_picture(leaf) else None for leaf in leaves(self.structure)]
+        self._flattens_shrunk = not all(self.layouts[int(i)] for i in self.shrinks)
 
     @staticmethod
     def _part(leaf: Any, config: ModelConfig) -> nn.Module:
@@ -147,26 +161,40 @@ class Preprocessor(nn.Module):
 
     def fit(self, obs: Tree) -> None:
         """Take the statistics from demonstrations."""
-        for part, rows, layout in zip(self.parts, leaves(obs), self.layouts):
+        for part, rows, layout in zip(self.parts, leaves(self.shrinker(obs)), self.layouts):
             if isinstance(part, Standardize):
-                (part.update if layout else part.fit)(rows)
+                part.update(rows) if layout else part.fit(loaded(rows))
 
     def find_angles(self, obs: Tree, offsets: np.ndarray) -> None:
         for part, rows, layout in zip(self.parts, leaves(obs), self.layouts):
             if isinstance(part, Standardize) and not layout:
-                part.angles.fit(rows, offsets)
+                part.angles.fit(loaded(rows), offsets)
 
     def update(self, obs: Tree) -> None:
         """Take a column of raw observations into the statistics."""
-        for part, rows in zip(self.parts, leaves(obs)):
+        for part, rows in zip(self.parts, leaves(self.shrinker(obs))):
             if isinstance(part, Standardize):
                 part.update(rows)
+
+    def shrunk(self, obs: Tree) -> Tree:
+        """Raw observations with their pictures at `model.image_size`. Any leading axes stay, and so do the dtypes."""
+        if not self.shrinks:
+            return obs
+        parts = (self.shrinks[str(i)](x) if str(i) in self.shrinks else x for i, x in enumerate(leaves(obs)))
+        return with_leaves(self.structure, parts)
+
+    def without_pictures(self, obs: Tree) -> Tree:
+        """Arrays as tensors for `vectors` and `bearings`, which read no picture. So none is loaded."""
+        kept = (np.empty((len(x), 0)) if layout else x for x, layout in zip(leaves(obs), self.layouts))
+        return to_tensors(with_leaves(self.structure, kept))
 
     def jittered(self, obs: Tree, std: float) -> Tree:
         """Raw observations with Gaussian noise on the vectors, `std` being in standardised units."""
         noisy = (
-            x + torch.randn(x.shape, device=x.device) * (std / part.scale) if isinstance(part, Standardize) else x
-            for part, x in zip(self.parts, leaves(obs))
+            x + torch.randn(x.shape, device=x.device) * (std / part.scale)
+            if isinstance(part, Standardize) and not (layout and are_features(x))
+            else x
+            for part, x, layout in zip(self.parts, leaves(self.shrunk(obs)), self.layouts)
         )
         return with_leaves(self.structure, noisy)
 
@@ -179,7 +207,7 @@ class Preprocessor(nn.Module):
         def moved(name: str, column: Tree) -> Tree:
             if name == "burn_in":
                 return Batch(column, obs=moved("obs", column["obs"]))
-            parts = zip(leaves(column), self.layouts, offsets)
+            parts = zip(leaves(self.shrunk(column)), self.layouts, offsets)
             return with_leaves(
                 column, (x if by is None or not layout else layout.shifted(x, by) for x, layout, by in parts)
             )
@@ -189,7 +217,7 @@ class Preprocessor(nn.Module):
 
     def vectors(self, obs: Tree) -> list[Tensor]:
         """The preprocessed leaves that are not pictures, each flat behind its first axis."""
-        parts = zip(self.parts, leaves(obs), self.layouts)
+        parts = zip(self.parts, leaves(self.shrunk(obs) if self._flattens_shrunk else obs), self.layouts)
         return [part(x).reshape(x.shape[0], -1) for part, x, layout in parts if not layout]
 
     def bearings(self, obs: Tree) -> Tensor:
@@ -202,7 +230,8 @@ class Preprocessor(nn.Module):
         return torch.cat([ones, *self.vectors(obs), *(x.reshape(x.shape[0], -1) for x in circles)], 1)
 
     def forward(self, obs: Tree) -> Tree:
-        return with_leaves(self.structure, (part(x) for part, x in zip(self.parts, leaves(obs))))
+        parts = zip(self.parts, leaves(self.shrunk(obs)), self.layouts)
+        return with_leaves(self.structure, (x if layout and are_features(x) else part(x) for part, x, layout in parts))
 
 
 class ActionScale(nn.Module):

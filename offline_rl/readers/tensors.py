@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from offline_rl.core.batch import Tree, leaves, tree_map
+from offline_rl.core.frames import Frames, pieces
 
 # Torch computes in float32, and has few kernels for the wider unsigned integers.
 _DEVICE_DTYPES = {"f2": np.float32, "f8": np.float32, "u2": np.int64, "u4": np.int64, "u8": np.int64}
@@ -23,6 +24,22 @@ def to_tensors(tree: Tree, device: torch.device | str = "cpu") -> Tree:
             return leaf
         array = np.asarray(leaf, _DEVICE_DTYPES.get(leaf.dtype.str[1:], leaf.dtype), order="C")
         return send(torch.from_numpy(array if array.flags.writeable else array.copy()), device)
+
+    return tree_map(convert, tree)
+
+
+def to_stored(tree: Tree, device: torch.device) -> Tree:
+    """As `to_tensors`, for columns to `gather` from. `Frames` on the host stay in their store, each frame once."""
+
+    def convert(leaf: Any) -> Any:
+        if not isinstance(leaf, Frames):
+            return to_tensors(leaf, device)
+        if device.type == "cpu":
+            return leaf
+        stored, start = to_tensors(leaf[:0], device).new_empty(leaf.shape), 0
+        for piece in pieces(leaf):
+            stored[start : (start := start + len(piece))] = to_tensors(piece, device)
+        return stored
 
     return tree_map(convert, tree)
 
@@ -55,6 +72,8 @@ def gather(tree: Tree, rows: np.ndarray, device: torch.device) -> Tree:
     def pick(leaf: Any) -> Any:
         if isinstance(leaf, np.ndarray):
             return leaf[rows]
+        if isinstance(leaf, Frames):
+            return to_tensors(leaf[rows], device)
         picked = leaf.index_select(0, index)
         return picked if rows.ndim == 1 else picked.view(*rows.shape, *leaf.shape[1:])
 

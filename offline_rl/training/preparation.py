@@ -9,6 +9,7 @@ from offline_rl.algorithms.config import OnlineConfig
 from offline_rl.core.seeding import derive_seed
 from offline_rl.data.demos.gathering import Demos
 from offline_rl.learning.learner import Learner
+from offline_rl.models.frozen_features import with_features
 from offline_rl.models.model import Model, build_model
 from offline_rl.readers.demonstrations import sample
 from offline_rl.readers.reader import Reader
@@ -60,7 +61,7 @@ def reader_for(algorithm: Algorithm, demos: Demos, batch_size: int, seed: int, f
         device=model.device,
         shape=batch_shape(algorithm),
         columns=columns,
-        prepare=prepare,
+        prepare=with_features(model, prepare),
         transform=algorithm.batch_transform(),
     )
 

@@ -1,6 +1,7 @@
 """Gathering demonstrations for training: fitted to the spaces, checked, and in memory if they are small enough."""
 
 import collections
+import dataclasses
 import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
@@ -10,18 +11,20 @@ import numpy as np
 from gymnasium.spaces import Box, Space
 
 from offline_rl.core import spaces
-from offline_rl.core.batch import leaves, named_leaves
+from offline_rl.core.batch import Batch, leaves, named_leaves
 from offline_rl.core.errors import DataError, warn
+from offline_rl.core.frames import pieces
 from offline_rl.core.names import Names
+from offline_rl.core.pictures import Shrinker
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.demos.spikes import without_spikes
 from offline_rl.data.demos.spool import Spool
+from offline_rl.data.demos.stored_frames import StoredOnce, bytes_in_memory
 from offline_rl.data.episode_set import DistinctIds, aligned, in_one_order
 from offline_rl.data.loading import Sources, Stream, datasets_of, listed, options_of, source_names, with_defaults
 from offline_rl.data.read_options import Limits
 from offline_rl.data.reading.chunks import joined
 from offline_rl.data.reading.fitting import fit, with_obs_keys
-from offline_rl.data.schema import layout
 
 Demos: TypeAlias = Dataset | Spool
 
@@ -35,8 +38,12 @@ def gather(
     checks_units: bool = False,
     needs_rewards: bool = False,
     removes_spikes: bool = False,
+    shrinker: Shrinker | None = None,
 ) -> Demos:
-    """`both` is an observation space and an action space, and `names` are a run's. Datasets in memory stay there."""
+    """`both` is an observation space and an action space, and `names` are a run's. Datasets in memory stay there.
+
+    With a `shrinker`, the result has its pictures and their space. Those from files are then `Frames`, stored once.
+    """
     if isinstance(sources, Spool):
         return sources
     parts = listed(sources)
@@ -46,10 +53,12 @@ def gather(
     budget, in_memory = max(budgets, default=Limits().memory_bytes), all(isinstance(part, Dataset) for part in parts)
     if both and not obs_keys and not spaces.has_pictures(both[0]):
         parts = [with_defaults(part, {"observes_cameras": False}) for part in parts]
+    if both and shrinker:
+        shrinker.expect(both[0])
     # Spaces go by position, so the columns have to be in order before they are fitted to them.
-    sets = in_one_order([_aligned(part, names or Names()) for part in parts])
+    sets = in_one_order([_aligned(part, names or Names(), shrinker) for part in parts])
     fitted = [
-        _fitted(chunks, part, both, obs_keys, checks_units and not is_taken_as_is(part))
+        _fitted(chunks, part, both, obs_keys, checks_units and not is_taken_as_is(part), shrinker)
         for chunks, part in zip(sets, parts)
     ]
 
@@ -59,9 +68,10 @@ def gather(
         return _clipped(data)
 
     chunks, held, size = _agreeing_on_rewards(fitted, parts, needs_rewards), [], 0
+    chunks = map(StoredOnce(budget), chunks) if shrinker and not in_memory else chunks
     for chunk in chunks:
         held.append(chunk)
-        if (size := size + layout.size_in_bytes(chunk.batch)) > budget and not in_memory:
+        if (size := size + bytes_in_memory(chunk.batch)) > budget and not in_memory:
             emptied = (held.pop(0) for _ in range(len(held)))
             return Spool(map(DistinctIds(), map(finished, itertools.chain(emptied, chunks))), budget)
     return finished(joined(held, source_names(sources)), is_whole=True)
@@ -91,12 +101,13 @@ def digest(demos: Demos) -> str:
     for pool in pools(demos):
         for name, leaf in named_leaves(pool.batch.without("eps_id")):
             if leaf.dtype != object:
-                hashes[name].update(np.ascontiguousarray(leaf).data)
+                for piece in pieces(leaf):
+                    hashes[name].update(np.ascontiguousarray(piece).data)
     return hashlib.sha256(b"".join(hashes[name].digest() for name in sorted(hashes))).hexdigest()[:32]
 
 
-def _aligned(source: Sources, names: Names) -> Iterator[Dataset]:
-    for chunk in datasets_of(source, {}):
+def _aligned(source: Sources, names: Names, shrinker: Shrinker | None) -> Iterator[Dataset]:
+    for chunk in datasets_of(source, {}, shrinker=shrinker):
         try:
             yield aligned(chunk, names)
         except DataError as error:
@@ -109,12 +120,15 @@ def _fitted(
     both: tuple[Space, Space] | None,
     obs_keys: Sequence[str],
     checks_units: bool,
+    shrinker: Shrinker | None,
 ) -> Iterator[Dataset]:
     name, clipped = ", ".join(source_names(source)), 0
     for chunk in chunks:
         chunk = with_obs_keys(chunk, obs_keys)
+        if shrinker and not both and isinstance(source, Dataset):
+            chunk = _shrunk(chunk, shrinker)
         try:
-            chunk = fit(chunk, *both) if both else chunk
+            chunk = fit(chunk, *both, shrinker) if both else chunk
         except DataError as error:
             raise DataError(f"The demonstrations {name} do not fit the environment's spaces: {error}.") from None
         space = chunk.header.action_space
@@ -129,6 +143,18 @@ def _fitted(
         yield chunk
     if clipped:
         warn(f"{clipped:,} actions in {name} lie outside the action space. They are clipped, as they are in acting.")
+
+
+def _shrunk(data: Dataset, shrinker: Shrinker) -> Dataset:
+    """Of a dataset in memory. Files are shrunk as they are read."""
+    shrinker.expect(data.observation_space)
+    if not shrinker.small:
+        return data
+    declared = data.header.observation_space
+    header = dataclasses.replace(data.header, observation_space=None if declared is None else shrinker.space(declared))
+    return Dataset(
+        Batch(data.batch, obs=shrinker(data["obs"]), new_obs=shrinker(data["new_obs"])), data.offsets, header
+    )
 
 
 def _check_units(subject: str, space: Box, column: np.ndarray, are_samples: bool) -> None:

@@ -2,14 +2,15 @@
 
 import copy
 import dataclasses
-import pickle
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from offline_rl.core.batch import Batch, Tree
+from offline_rl.core.frames import Pickles
 from offline_rl.core.scratch import ScratchFile
 from offline_rl.data.dataset import Dataset
+from offline_rl.data.demos.stored_frames import bytes_in_memory
 from offline_rl.data.episode_set import choose_episodes
 from offline_rl.data.schema import layout
 from offline_rl.data.statistics.tally import Tally
@@ -22,17 +23,17 @@ class Spool:
     """Answers the questions that training asks of a `Dataset`. Its columns are those of one random pool."""
 
     def __init__(self, datasets: Iterable[Dataset], budget: int) -> None:
-        self.budget, self._file = budget, ScratchFile()
+        self.budget, self._file, self._pickles = budget, ScratchFile(), Pickles()
         tally, pieces, episode = Tally(), [], 0
         # Pickle is safe here: only this process's own arrays go in, and the file has no name to reach it by.
         file = self._file.file
         for dataset in tally.counting(datasets):
-            length = max(budget * dataset.steps // (_PIECES_PER_POOL * layout.size_in_bytes(dataset.batch)), 8)
+            length = max(budget * dataset.steps // (_PIECES_PER_POOL * bytes_in_memory(dataset.batch)), 8)
             found = []
             for start, stop in zip(dataset.first_rows.tolist(), dataset.offsets[1:].tolist()):
                 for first in range(start, stop, length):
                     piece = dataset.batch.rows(slice(first, min(first + length, stop)))
-                    found.append((episode, file.tell(), file.write(pickle.dumps(piece, 5)), piece.count))
+                    found.append((episode, file.tell(), file.write(self._pickles.dumps(piece)), piece.count))
                 episode += 1
             pieces.append(np.array(found, _PIECE))
         file.flush()
@@ -96,4 +97,5 @@ class Spool:
             yield Dataset(self._read(pieces[part]), np.append(offsets[starts], offsets[-1]), self.header)
 
     def _read(self, pieces: np.ndarray) -> Batch:
-        return layout.join([pickle.loads(self._file.read(offset, size)) for _, offset, size, _ in pieces.tolist()])
+        stored = (self._file.read(offset, size) for _, offset, size, _ in pieces.tolist())
+        return layout.join(list(map(self._pickles.loads, stored)))

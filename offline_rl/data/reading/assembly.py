@@ -19,6 +19,7 @@ from offline_rl.data.reading import dialects, endings, fillers, ordering, pairin
 from offline_rl.data.reading.actions import STABLE_BASELINES, WholeActions
 from offline_rl.data.reading.boundaries import BY_ID, FILE, NUMBER, SERIAL, Segmenter, group
 from offline_rl.data.reading.columns import LONE_DONE, MAYBE_DISCRETE, aligned, named
+from offline_rl.data.reading.frame_keeping import FrameKeeper
 from offline_rl.data.schema import layout
 from offline_rl.data.schema.header import Header
 
@@ -53,6 +54,7 @@ class Assembler:
         self.segmenter, self.time_limits = Segmenter(reading, env_horizon), endings.TimeLimits(reading, env_horizon)
         self.masks, self.resets = fillers.Masks(reading), fillers.Resets(reading)
         self.dummy_starts, self.next_observations = pairing.DummyStarts(reading), pairing.NextObservations()
+        self.frames = FrameKeeper(reading)
         self.files: list[Place] = []
         self.header: Header | None = None
         self.core: layout.Layout = {}
@@ -69,6 +71,7 @@ class Assembler:
             fragment = named(raw, self.reading)
             if (
                 fragment
+                and (fragment := self.frames(fragment))
                 and (fragment := self.masks(aligned(fragment, self.reading)))
                 and (batch := self._admit(fragment))
             ):
@@ -250,7 +253,8 @@ class Assembler:
         assert self.again
         for cameras in dict.fromkeys((False, self.reading.options.observes_cameras)):
             options = self.reading.options.replace(observes_cameras=cameras)
-            survey = Assembler(Reading(options, tolerates=True, quiet=True), self.budget, self.time_limits.horizon)
+            reading = Reading(options, tolerates=True, quiet=True, lazy_frames=True)
+            survey = Assembler(reading, self.budget, self.time_limits.horizon)
             collections.deque(survey(self.again(survey.reading)), maxlen=0)
             if survey.time_limits.lone_dones.longest:
                 break

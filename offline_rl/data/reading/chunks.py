@@ -22,6 +22,7 @@ from offline_rl.data.reading.assembly import Assembler, Chunk, Reread
 from offline_rl.data.reading.columns import check_actions, named
 from offline_rl.data.reading.faults import non_finite
 from offline_rl.data.reading.fitting import fit, in_env_units, with_keys_sorted, with_obs_keys
+from offline_rl.data.reading.frame_keeping import FrameKeeper
 from offline_rl.data.reading.logs import segments
 from offline_rl.data.schema import alignment
 
@@ -42,7 +43,10 @@ def read_chunks(paths: Sequence[str], reading: Reading, budget: float) -> Iterat
 
 
 def _fragments(path: str, reading: Reading) -> Iterator[Fragment]:
-    return segments.prepared(recognition.read(path, reading), reading, without_credentials(path))
+    fragments = recognition.read(path, reading)
+    if reading.options.takes_whole_files or reading.options.reward:  # its rows then wait for the end of their file
+        fragments = filter(None, map(FrameKeeper(reading).kept, fragments))
+    return segments.prepared(fragments, reading, without_credentials(path))
 
 
 def _all_names(paths: Sequence[str], options: ReadOptions) -> Names:
@@ -80,6 +84,8 @@ def assemble(
         check_actions(options.actions, env.action_space)
         horizon = getattr(env.spec, "max_episode_steps", None)
     units = Units(both[1], reading)
+    if reading.shrinker:
+        reading.shrinker.expect(both[0])
     for chunk in Assembler(reading, budget, horizon, again)(fragments):
         place = Place(chunk.place_of(0).file)
         if chunk.dataset.env_id is None or chunk.dataset.env_id != name:  # or else it was numbered for this one
@@ -87,7 +93,7 @@ def assemble(
                 reading.refuse(tables.LABELS_FOR_ENVIRONMENT, place, column=column, labels=", ".join(labels[:20]))
         try:
             dataset = with_obs_keys(chunk.dataset, environment.obs_keys)
-            chunk.dataset = fit(with_keys_sorted(dataset, both, place, reading), *both)
+            chunk.dataset = fit(with_keys_sorted(dataset, both, place, reading), *both, reading.shrinker)
         except DataError as error:
             reading.damage(place, f"it does not fit {environment}: {error}. Check --env", "spaces")
             continue

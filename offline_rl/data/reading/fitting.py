@@ -10,14 +10,21 @@ from gymnasium.spaces import Box, Dict, Space, Tuple
 from offline_rl.core import spaces
 from offline_rl.core.batch import Tree, leaves, take, tree_map
 from offline_rl.core.errors import DataError
+from offline_rl.core.pictures import Shrinker
 from offline_rl.data.checks import layouts
 from offline_rl.data.episode_set import AnySet
 from offline_rl.data.read_options import NO_ACTIONS
 from offline_rl.data.read_state import Place, Reading
 
 
-def fit(dataset: AnySet, observation_space: Space, action_space: Space) -> AnySet:
+def fit(dataset: AnySet, observation_space: Space, action_space: Space, shrinker: Shrinker | None = None) -> AnySet:
+    """With a `shrinker`, to the space that it makes of the observation space."""
     columns = {name: _unflattened(observation_space, dataset[name]) for name in ("obs", "new_obs")}
+    if shrinker:
+        columns, observation_space = (
+            {name: shrinker(x) for name, x in columns.items()},
+            shrinker.space(observation_space),
+        )
     columns["actions"] = _unflattened(action_space, dataset["actions"])
     if NO_ACTIONS in dataset:  # what stands in for them has to fit too
         zeros = tree_map(lambda leaf: np.clip(0, *spaces.bounds(leaf))[None], spaces.space_tree(action_space))

@@ -9,6 +9,7 @@ import numpy as np
 
 from offline_rl.core.batch import Tree
 from offline_rl.core.errors import DataError
+from offline_rl.core.frames import Frames, is_bulky
 from offline_rl.data.read_options import Limits
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".webp", ".bmp")
@@ -37,20 +38,32 @@ def decode(data: bytes, limits: Limits) -> np.ndarray:
     return picture.astype(picture.dtype.newbyteorder("="), copy=False)
 
 
-def stacked(files: Sequence[bytes], limits: Limits, name: str) -> np.ndarray:
-    """A picture for each row of the column `name`."""
-    first = decode(files[0], limits)
-    limits.check("unpacked_bytes", first.nbytes * len(files), f"the size of the pictures of {name}")
-    pictures = np.empty((len(files), *first.shape), first.dtype)
-    for row, data in enumerate(files):
-        picture = decode(data, limits) if row else first
-        if (picture.shape, picture.dtype) != (first.shape, first.dtype):
-            raise DataError(
-                f"the pictures of {name} change from {first.dtype} {list(first.shape)} to {picture.dtype} "
-                f"{list(picture.shape)}. Save them all in one size and kind"
-            )
-        pictures[row] = picture
-    return pictures
+def stacked(files: Sequence[bytes], limits: Limits, name: str) -> Tree:
+    """A picture for each row of the column `name`. Many large ones are `Frames`, which are decoded as they are read."""
+    decoder = _Decoder(files, limits, name)
+    frames = Frames.reading(decoder, (len(files), *decoder.first.shape), decoder.first.dtype)
+    if is_bulky(frames):
+        return frames
+    limits.check("unpacked_bytes", frames.nbytes, f"the size of the pictures of {name}")
+    return decoder.read(0, len(files))
+
+
+class _Decoder:
+    def __init__(self, files: Sequence[bytes], limits: Limits, name: str) -> None:
+        self.files, self.limits, self.name, self.first = files, limits, name, decode(files[0], limits)
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        first = self.first
+        pictures = np.empty((stop - start, *first.shape), first.dtype)
+        for row in range(start, stop):
+            picture = decode(self.files[row], self.limits) if row else first
+            if (picture.shape, picture.dtype) != (first.shape, first.dtype):
+                raise DataError(
+                    f"the pictures of {self.name} change from {first.dtype} {list(first.shape)} to {picture.dtype} "
+                    f"{list(picture.shape)}. Save them all in one size and kind"
+                )
+            pictures[row - start] = picture
+        return pictures
 
 
 def _cells(column: Tree) -> np.ndarray | None:
