@@ -118,7 +118,7 @@ class Shrinker:
         if not self.known and not self.size:
             pictures = filter(spaces.is_picture, spaces.leaf_spaces(spaces.narrowed(space, self._keys)))
             self.size = self._default if any(math.prod(sides(x.shape)) > LARGE_PIXELS for x in pictures) else []
-        for path, leaf in named_leaves(spaces.space_tree(space), "obs"):
+        for path, leaf in _named(spaces.space_tree(space)):
             is_new_picture = self.known.setdefault(path, leaf) is leaf and spaces.is_picture(leaf)
             if is_new_picture and (small := shrunk_shape(leaf.shape, self.size)) != leaf.shape:
                 self.small[path] = small
@@ -129,7 +129,7 @@ class Shrinker:
             return obs
         columns = (
             by_pieces(functools.partial(self.shrunk, path), x) if self.is_due(path, x.shape[1:]) else x
-            for path, x in named_leaves(obs, "obs")
+            for path, x in _named(obs)
         )
         return with_leaves(obs, columns)
 
@@ -155,9 +155,18 @@ class Shrinker:
         return _reshaped(space, "obs", {path: self.known[path].shape for path in self.small})
 
 
+def _named(tree: Tree) -> list[tuple[str, Any]]:
+    return [(_without_task(path), leaf) for path, leaf in named_leaves(tree, "obs")]
+
+
+def _without_task(path: str) -> str:
+    """A camera has the same path before and after the task joins the observation."""
+    return path.replace(f".{spaces.OBS}", "", 1)
+
+
 def _reshaped(space: Any, path: str, shapes: dict[str, Shape]) -> Space:
     if shapes and isinstance(space, Dict):
-        return Dict([(key, _reshaped(member, f"{path}.{key}", shapes)) for key, member in space.items()])
+        return Dict([(key, _reshaped(member, _without_task(f"{path}.{key}"), shapes)) for key, member in space.items()])
     if shapes and isinstance(space, Tuple):
         return Tuple([_reshaped(member, f"{path}.{i}", shapes) for i, member in enumerate(space)])
     if shapes.get(path, space.shape) == space.shape:

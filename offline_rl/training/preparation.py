@@ -39,6 +39,7 @@ def pretrain(algorithm: Algorithm, updates: int, demos: Demos, seed: int) -> dic
     log.info("Cloning the demonstrations for %s updates.", f"{updates:,}")
     started, averages = time.perf_counter(), Averages()
     algorithm.to(algorithm.model.device).eval()
+    algorithm.fit(demos)
     learner = Learner(algorithm, updates, demos, derive_seed(seed, "imitation"), hooks=False)
     reader = reader_for(algorithm, demos, algorithm.config.train_batch_size, derive_seed(seed, "clone"))
     for update in range(updates):

@@ -16,10 +16,12 @@ from offline_rl.core.errors import DataError, warn
 from offline_rl.core.frames import pieces
 from offline_rl.core.names import Names
 from offline_rl.core.pictures import Shrinker
+from offline_rl.core.tasks import tasks_of, without_task
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.demos.spikes import without_spikes
 from offline_rl.data.demos.spool import Spool
 from offline_rl.data.demos.stored_frames import StoredOnce, bytes_in_memory
+from offline_rl.data.demos.tasks import told, untold
 from offline_rl.data.episode_set import DistinctIds, aligned, in_one_order
 from offline_rl.data.loading import Sources, Stream, datasets_of, listed, options_of, source_names, with_defaults
 from offline_rl.data.read_options import Limits
@@ -49,6 +51,9 @@ def gather(
     parts = listed(sources)
     if not parts:
         raise DataError("Give at least one set of demonstrations.")
+    tasks = tasks_of(both[0]) if both else []
+    if both:  # the task joins the observations last, once they fit
+        parts, both = [untold(x) if isinstance(x, Dataset) else x for x in parts], (without_task(both[0]), both[1])
     budgets = [part.options.limits.memory_bytes for part in parts if isinstance(part, Stream)]
     budget, in_memory = max(budgets, default=Limits().memory_bytes), all(isinstance(part, Dataset) for part in parts)
     if both and not obs_keys and not spaces.has_pictures(both[0]):
@@ -73,8 +78,8 @@ def gather(
         held.append(chunk)
         if (size := size + bytes_in_memory(chunk.batch)) > budget and not in_memory:
             emptied = (held.pop(0) for _ in range(len(held)))
-            return Spool(map(DistinctIds(), map(finished, itertools.chain(emptied, chunks))), budget)
-    return finished(joined(held, source_names(sources)), is_whole=True)
+            return told(Spool(map(DistinctIds(), map(finished, itertools.chain(emptied, chunks))), budget), tasks)
+    return told(finished(joined(held, source_names(sources)), is_whole=True), tasks)
 
 
 def is_taken_as_is(sources: Sources) -> bool:
