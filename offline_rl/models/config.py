@@ -7,6 +7,7 @@ from gymnasium.spaces import Box, Space
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from offline_rl.core import imports, spaces
+from offline_rl.core.goals import has_continuous_goals
 from offline_rl.core.options import Options
 from offline_rl.core.pictures import Shrinker
 
@@ -79,6 +80,8 @@ class ModelConfig(Options):
     """Let networks read and write bounded actions in [-1, 1]. Batches hold environment units either way."""
     normalize_observations: bool = True
     """Standardise vectors: by the demonstrations if there are any, otherwise by running statistics."""
+    relative_goal: bool = False
+    """Show the networks `desired_goal` less `achieved_goal`, in place of the desired goal itself."""
     wrap_angles: bool = True
     """Find the inputs and actions that wrap around in the demonstrations, and learn them as angles."""
     remove_spikes: bool = True
@@ -200,6 +203,8 @@ class ModelConfig(Options):
             idle["random_shift"] = "it comes to less than a pixel"
         if not sides:
             idle |= dict.fromkeys((*_OF_PICTURES, "random_shift", "image_size"), "the observations hold no picture")
+        if not has_continuous_goals(space):
+            idle["relative_goal"] = "the observations hold no continuous achieved_goal and desired_goal"
         if not isinstance(tree, dict):
             idle["obs_keys"] = "the observation is no Dict"
         if not has_vectors(space):

@@ -8,9 +8,10 @@ from gymnasium.spaces import Box, Space
 from torch import Tensor, nn
 
 from offline_rl.core import spaces
-from offline_rl.core.batch import Batch, Tree, leaves, with_leaves
+from offline_rl.core.batch import Batch, Tree, leaves, named_leaves, with_leaves
 from offline_rl.core.errors import OfflineRLError
 from offline_rl.core.frames import Frames, loaded, pieces
+from offline_rl.core.goals import ACHIEVED, DESIRED, has_continuous_goals
 from offline_rl.core.pictures import Shrinker
 from offline_rl.models.angles import Angles
 from offline_rl.models.config import ModelConfig
@@ -125,6 +126,13 @@ class Brightness(Standardize):
         super().update(rows[:: -(-len(rows) // 256)].reshape(-1))
 
 
+class GoalOffset(Standardize):
+    """For the way from the achieved goal to the desired one. It is scaled and not shifted, so arriving stays 0."""
+
+    def update(self, rows: np.ndarray) -> None:
+        super().update(np.concatenate([rows, -rows]))
+
+
 class Floats(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return x.float()
@@ -148,6 +156,14 @@ class Preprocessor(nn.Module):
         self.parts = nn.ModuleList(self._part(leaf, config) for leaf in leaves(self.structure))
         self.layouts = [Layout(leaf.shape) if config.sees_picture(leaf) else None for leaf in leaves(self.structure)]
         self._flattens_shrunk = not all(self.layouts[int(i)] for i in self.shrinks)
+        self.relative_goal = config.relative_goal and has_continuous_goals(space)
+        if self.relative_goal:
+            names = [name for name, _ in named_leaves(self.structure)]
+            self.parts[names.index(DESIRED)] = GoalOffset(self.structure[DESIRED].shape)
+
+    def inputs(self, obs: Tree) -> list[Any]:
+        """The leaves of raw `obs`, one for each of the `parts`."""
+        return leaves({**obs, DESIRED: obs[DESIRED] - obs[ACHIEVED]} if self.relative_goal else obs)
 
     @staticmethod
     def _part(leaf: Any, config: ModelConfig) -> nn.Module:
@@ -161,18 +177,18 @@ class Preprocessor(nn.Module):
 
     def fit(self, obs: Tree) -> None:
         """Take the statistics from demonstrations."""
-        for part, rows, layout in zip(self.parts, leaves(self.shrinker(obs)), self.layouts):
+        for part, rows, layout in zip(self.parts, self.inputs(self.shrinker(obs)), self.layouts):
             if isinstance(part, Standardize):
                 part.update(rows) if layout else part.fit(loaded(rows))
 
     def find_angles(self, obs: Tree, offsets: np.ndarray) -> None:
         for part, rows, layout in zip(self.parts, leaves(obs), self.layouts):
-            if isinstance(part, Standardize) and not layout:
+            if isinstance(part, Standardize) and not (layout or isinstance(part, GoalOffset)):
                 part.angles.fit(loaded(rows), offsets)
 
     def update(self, obs: Tree) -> None:
         """Take a column of raw observations into the statistics."""
-        for part, rows in zip(self.parts, leaves(self.shrinker(obs))):
+        for part, rows in zip(self.parts, self.inputs(self.shrinker(obs))):
             if isinstance(part, Standardize):
                 part.update(rows)
 
@@ -217,7 +233,7 @@ class Preprocessor(nn.Module):
 
     def vectors(self, obs: Tree) -> list[Tensor]:
         """The preprocessed leaves that are not pictures, each flat behind its first axis."""
-        parts = zip(self.parts, leaves(self.shrunk(obs) if self._flattens_shrunk else obs), self.layouts)
+        parts = zip(self.parts, self.inputs(self.shrunk(obs) if self._flattens_shrunk else obs), self.layouts)
         return [part(x).reshape(x.shape[0], -1) for part, x, layout in parts if not layout]
 
     def bearings(self, obs: Tree) -> Tensor:
@@ -230,7 +246,7 @@ class Preprocessor(nn.Module):
         return torch.cat([ones, *self.vectors(obs), *(x.reshape(x.shape[0], -1) for x in circles)], 1)
 
     def forward(self, obs: Tree) -> Tree:
-        parts = zip(self.parts, leaves(self.shrunk(obs)), self.layouts)
+        parts = zip(self.parts, self.inputs(self.shrunk(obs)), self.layouts)
         return with_leaves(self.structure, (x if layout and are_features(x) else part(x) for part, x, layout in parts))
 
 

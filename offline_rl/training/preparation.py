@@ -12,6 +12,7 @@ from offline_rl.learning.learner import Learner
 from offline_rl.models.frozen_features import with_features
 from offline_rl.models.model import Model, build_model
 from offline_rl.readers.demonstrations import sample
+from offline_rl.readers.hindsight import Hindsight
 from offline_rl.readers.reader import Reader
 from offline_rl.training import chunks
 from offline_rl.training.averages import Averages
@@ -34,7 +35,9 @@ def prepare_model(plan: Plan, demos: Demos | None) -> Model:
     return model.to(plan.device)
 
 
-def pretrain(algorithm: Algorithm, updates: int, demos: Demos, seed: int) -> dict[str, float]:
+def pretrain(
+    algorithm: Algorithm, updates: int, demos: Demos, seed: int, hindsight: Hindsight | None = None
+) -> dict[str, float]:
     """Fit the policy to the demonstrations alone. Gives the loss over the last tenth, and the seconds spent."""
     log.info("Cloning the demonstrations for %s updates.", f"{updates:,}")
     started, averages = time.perf_counter(), Averages()
@@ -42,6 +45,7 @@ def pretrain(algorithm: Algorithm, updates: int, demos: Demos, seed: int) -> dic
     algorithm.fit(demos)
     learner = Learner(algorithm, updates, demos, derive_seed(seed, "imitation"), hooks=False)
     reader = reader_for(algorithm, demos, algorithm.config.train_batch_size, derive_seed(seed, "clone"))
+    reader.relabel(hindsight)
     for update in range(updates):
         learner.advance(0, rates_at=update)
         loss = learner.update(reader.next()).metrics.get("policy_loss")

@@ -10,12 +10,9 @@ from gymnasium.spaces import Box
 from offline_rl.core.batch import Batch, Tree, leaves, named_leaves, with_leaves
 from offline_rl.core.errors import warn
 from offline_rl.data.episode_set import AnySet
+from offline_rl.data.statistics.spikes import FACTORS, NEIGHBOURS, find_spikes
 
-_NEIGHBOURS = 5
-_FEWEST_CHANGES = 40  # an entry that moves less often is a switch, and has no usual change to compare with
 _MOST_ENTRIES = 1000  # more are a picture
-# How many times the largest recurring change a spike is at least. Rewards may rightly be far more uneven.
-_FACTORS = {"obs": 4, "actions": 4, "rewards": 20}
 
 
 def without_spikes(data: AnySet, starts: np.ndarray, fits_bounds: bool) -> AnySet:
@@ -23,13 +20,13 @@ def without_spikes(data: AnySet, starts: np.ndarray, fits_bounds: bool) -> AnySe
 
     With `fits_bounds`, a bound of the actions that a spike had set is drawn in too.
     """
-    is_sequence = data.steps >= _NEIGHBOURS * len(starts)  # steps that stand alone are compared with one another
+    is_sequence = data.steps >= NEIGHBOURS * len(starts)  # steps that stand alone are compared with one another
     offsets = np.append(starts if is_sequence else 0, data.steps)
     batch, found = Batch(data.batch), []
-    for name in (name for name in _FACTORS if name in batch):
+    for name in (name for name in FACTORS if name in batch):
         mended = []
         for path, leaf in named_leaves(batch[name], name):
-            spikes = _spikes(leaf, offsets, _FACTORS[name])
+            spikes = _spikes(leaf, offsets, FACTORS[name])
             if name == "rewards" and is_sequence:  # the outcome of an episode may be as rare and large as it likes
                 spikes = {place: x for place, x in spikes.items() if place[0] + 1 not in data.offsets}
             mended.append(leaf.copy() if spikes else leaf)
@@ -58,29 +55,10 @@ def _spikes(column: np.ndarray, offsets: np.ndarray, factor: float) -> dict[tupl
         return {}
     spikes = {}
     for entry in np.ndindex(column.shape[1:]):
-        values = column[:, *entry].astype(np.float64)
-        changes = np.abs(np.diff(values))
-        changes[offsets[1:-1] - 1] = 0
-        limit = _largest_plausible(changes[changes > 0], factor)
-        leaps = np.flatnonzero(changes > limit)
-        for row in np.union1d(leaps, leaps + 1).tolist():
-            start, stop = offsets[np.searchsorted(offsets, row, "right") - 1 :][:2]
-            first = max(min(row - _NEIGHBOURS // 2, stop - _NEIGHBOURS), start)
-            usual = np.median(values[first : min(first + _NEIGHBOURS, stop)])
-            if stop - start > 2 and (excess := abs(values[row] - usual) / limit) > 1:
-                # It fades out between once and twice the limit, so that the result changes smoothly with the data.
-                spikes[row, *entry] = usual + (values[row] - usual) / excess * max(2 - excess, 0)
+        for row, usual, excess in find_spikes(column[:, *entry], offsets, factor):
+            # It fades out between once and twice the limit, so that the result changes smoothly with the data.
+            spikes[row, *entry] = usual + (column[row, *entry] - usual) / excess * max(2 - excess, 0)
     return spikes
-
-
-def _largest_plausible(changes: np.ndarray, factor: float) -> float:
-    """A multiple of the largest change that recurs. It is higher where the changes have a heavy tail."""
-    if len(changes) < _FEWEST_CHANGES:
-        return math.inf
-    rank = 7 + math.isqrt(len(changes)) // 10  # a spike makes two changes
-    ranks = [-min(10 * rank, len(changes) // 2), -rank]
-    common, recurring = np.partition(changes, ranks)[ranks]
-    return recurring * min(factor * (recurring / common) ** 2, 100)
 
 
 def _following(new_obs: np.ndarray, obs: np.ndarray, mended: np.ndarray) -> np.ndarray:

@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from offline_rl.core.batch import Batch, Tree, leaves, named_leaves, with_leaves
 from offline_rl.core.errors import DataError
+from offline_rl.core.frames import loaded
 from offline_rl.data.decoding import arrow
 from offline_rl.data.read_state import Reading
 from offline_rl.data.schema import header, layout
@@ -49,12 +50,22 @@ def _has_bytes(kind: pa.DataType) -> bool:
 
 def to_table(batch: Batch, description: dict[str, Any]) -> pa.Table:
     """As `arrow.to_table`, with any pictures as cells."""
-    columns = layout.from_json({"dict": description["columns"]})
+    columns, batch = layout.from_json({"dict": description["columns"]}), loaded(batch)
     if not (chains := _chains(columns)):
         return arrow.to_table(batch, description)
     follows = np.append(False, _follows(batch["eps_id"], batch["t"]))
     batch = _converted(batch, columns, chains, lambda path, leaf, arrays: _cells(arrays, follows))
     return arrow.to_table(batch, description | {"format_version": header.PICTURES_VERSION})
+
+
+def to_tables(batch: Batch, description: dict[str, Any], rows: int) -> Iterator[pa.Table]:
+    """`to_table`, and where there are pictures, so many rows at a time."""
+    if all(leaf.ndim <= 2 for leaf in leaves(batch)):
+        yield to_table(batch, description)
+        return
+    for start in range(0, batch.count, rows):
+        before = min(start, 1)  # the first cell goes on from the row before
+        yield to_table(batch.rows(slice(start - before, start + rows)), description).slice(before)
 
 
 def _converted(batch: Batch, columns: Layout, chains: list[tuple[str, ...]], convert: Callable[..., list]) -> Batch:
