@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 DOOR = "gymnasium_robotics:AdroitHandDoorSparse-v1"
+PICK_AND_PLACE, MAZE = "fetch:FetchPickAndPlace-v4", "gymnasium_robotics:PointMaze_Open-v3"
 LSTM = {"model.use_lstm": True}
 
 # Sets that the benchmark records for itself: environment, policy, share of random actions, episodes.
@@ -13,6 +14,8 @@ RECORDED = {
     "cartpole-random": ("CartPole-v1", "random", 0, 500),
     "pendulum-random": ("Pendulum-v1", "random", 0, 200),
     "reach": ("pixel_envs:Reach-v0", "pixel_envs:expert", 0, 50),
+    "fetch-careless": (PICK_AND_PLACE, "fetch:teacher", 0.08, 25),
+    "maze-play": (MAZE, "random", 0, 60),
     "cue": ("memory_tasks:Cue", "memory_tasks:CueExpert", 0, 200),
 }
 
@@ -167,7 +170,16 @@ OUTGROWING = [
     Row("ppo", "sparse_tasks:pusht", None, 300_000, 0.9, label="from flow", init=LONG_PUSHT),
 ]
 
+MAZE_PLAY = from_logs("bc", MAZE, "maze-play", 3000, 0.9)
+GOALS = [
+    Row("td3", PICK_AND_PLACE, "fetch-careless", 100_000, 0.9),
+    Row("sac", "fetch:FetchReach-v4", None, 10_000, 1.0),
+    MAZE_PLAY,
+    without(MAZE_PLAY, "hindsight", {"hindsight.share": 0.0}),
+]
+
 SUITES = {
+    "goals": GOALS,
     "outgrowing": OUTGROWING,
     "cloning": CLONING,
     "demonstrations": DEMONSTRATIONS,

@@ -1,5 +1,6 @@
 """What a goal environment pays, and whether it ends, for goals other than the one that it set."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -12,7 +13,8 @@ from offline_rl.core.environments import environment_failure, layers
 from offline_rl.core.errors import OfflineRLError
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
-_NUDGE = 1e-4  # of the way to a goal: more than float32 rounds away
+_NUDGE = 0.01  # of the way to a goal: more than a file rounds away
+_TOLERANCE = 1e-4
 
 
 def has_goals(space: Space) -> bool:
@@ -49,20 +51,24 @@ class _GoalFunction:
 
     def __init__(self, method: Callable[..., Any]) -> None:
         self.method = method
-        self._takes_columns: bool | None = None
+        self._takes_columns = False
 
     def __call__(self, *columns: np.ndarray) -> np.ndarray:
         count = len(columns[0])
         with environment_failure():
             if self._takes_columns and count > 1:
                 return np.array(self.method(*columns), float).reshape(count)
-            by_row = np.array(list(map(self.method, *columns)), float).reshape(count)
-        if self._takes_columns is None and count > 1 and np.ptp(by_row):  # equal answers would prove nothing
-            try:
-                self._takes_columns = np.allclose(np.reshape(self.method(*columns), count), by_row)
-            except Exception:  # Gymnasium asks only for single steps
-                self._takes_columns = False
-        return by_row
+            return np.array(list(map(self.method, *columns)), float).reshape(count)
+
+    def try_columns(self, achieved: np.ndarray, desired: np.ndarray, infos: np.ndarray) -> None:
+        """Find out whether it takes columns, on rows that are at their goal and rows that are not."""
+        rows, is_there = np.arange(7) % len(achieved), np.arange(7) % 2 == 0
+        goals = desired[rows]
+        goals[is_there] = achieved[rows][is_there]
+        columns = achieved[rows], goals, infos[rows]
+        by_row = self(*columns)
+        with contextlib.suppress(Exception):  # Gymnasium asks only for single steps
+            self._takes_columns = np.allclose(np.reshape(self.method(*columns), len(rows)), by_row)
 
 
 class GoalRules:
@@ -73,26 +79,25 @@ class GoalRules:
 
     Args:
         env: It has a `compute_reward`. Any `RewardWrapper` around that is applied too.
-        goal: Any goal, on which the two methods are tried.
-        other_goal: One that differs from it.
+        steps: A few real ones, on whose `new_obs` and `infos` the two methods are tried.
     """
 
-    def __init__(self, env: gymnasium.Env, goal: np.ndarray, other_goal: np.ndarray) -> None:
+    def __init__(self, env: gymnasium.Env, steps: Batch) -> None:
         stack = [*layers(env), env.unwrapped]
         self.wrappers = stack[: [hasattr(layer, "compute_reward") for layer in stack].index(True)]
         """Those around the layer that has `compute_reward`, the outermost first."""
         self._reward = _GoalFunction(env.get_wrapper_attr("compute_reward"))
-        self._terminated: _GoalFunction | None = None
-        self.reads_infos = any(_reads_info(self._reward.method, goal, x) for x in (goal, other_goal))
-        if env.has_wrapper_attr("compute_terminated"):
-            method = env.get_wrapper_attr("compute_terminated")
-            try:
-                self.reads_infos |= any(_reads_info(method, goal, x) for x in (goal, other_goal))
-                self._terminated = _GoalFunction(method)
-            except OfflineRLError as error:
-                if not isinstance(error.__cause__, NotImplementedError):  # as GoalEnv leaves it
-                    raise
-        self._may_end = bool(self._terminated and (self.reads_infos or self._ends(goal[None], goal[None], None)[0]))
+        achieved, desired = steps["new_obs"][ACHIEVED][:7], steps["new_obs"][DESIRED][:7]
+        self._terminated = _compute_terminated(env, achieved[0])
+        functions = [self._reward, *([self._terminated] if self._terminated else [])]
+        self.reads_infos = any(_reads_info(f.method, achieved[0], x[0]) for f in functions for x in (achieved, desired))
+        """Whether either method looks at its `info`, which then has to be stored with each step."""
+        if self.reads_infos and "infos" not in steps:
+            raise OfflineRLError("compute_reward reads `info`, and the logs have no infos. Record those too.")
+        infos = self._infos(steps.get("infos"), len(achieved))[:7]
+        for function in functions:
+            function.try_columns(achieved, desired, infos)
+        self._may_end = self.reads_infos or bool(self._ends(achieved, achieved, infos).any())
         self._least_shortfall = {"going_on": np.inf, "ending": np.inf}
 
     def rewards(self, achieved: np.ndarray, desired: np.ndarray, infos: np.ndarray | None) -> np.ndarray:
@@ -151,15 +156,15 @@ class GoalRules:
         rewards, ends = self.rewards(achieved, desired, infos), np.zeros(len(paid), bool)
         if with_endings and self._may_end:
             ends = self._ends(achieved, desired, infos) & ~steps["terminateds"]
-        differs = ~np.isclose(paid, rewards, rtol=1e-4, atol=1e-5)
+        differs = ~np.isclose(paid, rewards, _TOLERANCE, _TOLERANCE)
         if not (differs.any() or ends.any()):
             return None
         # A step may have been judged by the goal before it, and rounding may have moved it over a threshold.
         for goal in (desired, steps["obs"][DESIRED]):
-            nudges = (-_NUDGE, _NUDGE) if achieved.dtype.kind == "f" else (0,)
-            nearby = [(achieved + nudge * (goal - achieved)).astype(achieved.dtype) for nudge in nudges]
+            is_real = achieved.dtype.kind == "f"
+            nearby = [achieved + nudge * (goal - achieved) for nudge in (-_NUDGE, _NUDGE)] if is_real else [achieved]
             possible = np.array([self.rewards(x, goal, infos) for x in nearby])
-            differs &= ~np.isclose(paid, paid.clip(possible.min(0), possible.max(0)), rtol=1e-4, atol=1e-5)
+            differs &= ~np.isclose(paid, paid.clip(possible.min(0), possible.max(0)), _TOLERANCE, _TOLERANCE)
             ends &= self._ends(nearby[0], goal, infos) if ends.any() else False
         if differs.any():
             return f"a step has the reward {paid[differs][0]:.4g} where compute_reward gives {rewards[differs][0]:.4g}"
@@ -174,8 +179,8 @@ class GoalRules:
         self._least_shortfall, self._may_end = dict(state["least_shortfall"]), state["may_end"]
 
     def _ends_by_goal(self, achieved: np.ndarray, desired: np.ndarray, infos: np.ndarray | None) -> np.ndarray:
-        ends, limit = self._ends(achieved, desired, infos), (1 - _NUDGE) * self._least_shortfall["going_on"]
-        if self._least_shortfall["ending"] < limit > _NUDGE:
+        ends, limit = self._ends(achieved, desired, infos), (1 - _TOLERANCE) * self._least_shortfall["going_on"]
+        if self._least_shortfall["ending"] < limit > _TOLERANCE:
             ends |= self.rewards(achieved, achieved, infos) - self.rewards(achieved, desired, infos) < limit
         return ends
 
@@ -186,6 +191,18 @@ class GoalRules:
 
     def _infos(self, infos: np.ndarray | None, count: int) -> np.ndarray:
         return infos if self.reads_infos and infos is not None else object_column([_UnstoredInfo()]).repeat(count)
+
+
+def _compute_terminated(env: gymnasium.Env, goal: np.ndarray) -> _GoalFunction | None:
+    if not env.has_wrapper_attr("compute_terminated"):
+        return None
+    try:
+        _reads_info(method := env.get_wrapper_attr("compute_terminated"), goal, goal)
+    except OfflineRLError as error:
+        if isinstance(error.__cause__, NotImplementedError):  # as GoalEnv leaves it
+            return None
+        raise
+    return _GoalFunction(method)
 
 
 def _reads_info(method: Callable[..., Any], achieved: np.ndarray, desired: np.ndarray) -> bool:

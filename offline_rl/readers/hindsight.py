@@ -32,11 +32,9 @@ class Hindsight:
         return ("new_obs", "infos") if self.rules and self.rules.reads_infos else ("new_obs",)
 
     def __call__(self, window: Window) -> Batch:
-        steps, left = window.steps, window.steps_left()
-        # Values can be learned from steps that follow a goal, but their actions are not worth cloning.
-        earliest = 0 if "terminateds" in steps else np.minimum(max(window.shape.seq_len - 1, 0), left)
-        later = window.ahead(window.rng.integers(earliest, left + 1), "new_obs")
-        chosen = to_tensors(window.rng.random(len(left)) < self.share, steps["mask"].device)
+        steps = window.steps
+        later = window.ahead(_for_values(window) if "terminateds" in steps else _for_cloning(window), "new_obs")
+        chosen = to_tensors(window.rng.random(steps.count) < self.share, steps["mask"].device)
         if "has_new_obs" in steps:
             chosen = chosen & steps["has_new_obs"][:, window.start]
         original = steps["new_obs"][DESIRED]
@@ -46,6 +44,21 @@ class Hindsight:
         if self.rules and "rewards" in steps:
             steps.update(_outcomes(self.rules, steps, original, chosen))
         return steps
+
+
+def _for_values(window: Window) -> np.ndarray:
+    """Offsets to any later step, all equally likely: the paper's strategy `future`."""
+    return window.rng.integers(window.steps_left() + 1)
+
+
+def _for_cloning(window: Window) -> np.ndarray:
+    """Offsets that are uniform in their logarithm, since an action says most about where the next few steps lead.
+
+    They reach past a whole sequence, whose later actions would otherwise lead away from the goal.
+    """
+    left = window.steps_left()
+    earliest = np.minimum(max(window.shape.seq_len - 1, 0), left)
+    return earliest + ((left - earliest + 2) ** window.rng.random(len(left))).astype(np.int64) - 1
 
 
 def _outcomes(rules: GoalRules, steps: Batch, original: torch.Tensor, chosen: torch.Tensor) -> Batch:

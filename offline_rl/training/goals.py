@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import logging
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium
 import numpy as np
@@ -24,15 +24,15 @@ from offline_rl.readers.demonstrations import sample
 from offline_rl.readers.hindsight import Hindsight
 from offline_rl.training.teacher import changed, trial
 
+if TYPE_CHECKING:
+    from offline_rl.training.plan import Plan
+
 log = logging.getLogger(__name__)
 
 SHARE = "hindsight.share"
 _USUAL_SHARE = 0.8
 _TRIAL_STEPS = 50
-
-
-class _CannotRelabel(OfflineRLError):
-    pass
+_AGREE = "Make the environment, with its wrappers, agree with that method"
 
 
 def judged(
@@ -62,10 +62,10 @@ def judged(
         return demos, {}
     try:
         demos = _fit_for_relabelling(kind, env, space, demos, given)
-    except _CannotRelabel as cause:
+    except OfflineRLError as cause:
         if is_asked:
-            raise OfflineRLError(f"{SHARE} cannot be used, because {cause}, or leave the option out.") from None
-        log.info("Goals are not relabelled, because %s.", cause)
+            raise OfflineRLError(f"{SHARE} cannot be used. {cause}") from cause
+        log.info("Goals are not relabelled in hindsight. %s", cause)
         return demos, {}
     return demos, {} if is_asked else {SHARE: (_USUAL_SHARE, "The environment can pay for goals other than its own.")}
 
@@ -84,39 +84,49 @@ def _fit_for_relabelling(
 ) -> Demos | None:
     if not has_goals(space):
         remedy = "Keep both in model.obs_keys" if given.get("model.obs_keys") else "Give them as entries of a Dict"
-        raise _CannotRelabel(f"the observations lack the arrays {ACHIEVED} and {DESIRED}, of one shape. {remedy}")
+        raise OfflineRLError(f"The observations lack the arrays {ACHIEVED} and {DESIRED}, of one shape. {remedy}.")
     if given.get("imitation.reward") == "nearest":
-        raise _CannotRelabel("imitation.reward=nearest pays for no goal. Use the environment's reward")
+        raise OfflineRLError("imitation.reward=nearest pays for no goal. Use the environment's reward.")
     if "rewards" not in kind.columns:
         if given.get("model.lstm_use_prev_reward"):
-            raise _CannotRelabel("model.lstm_use_prev_reward would show the old goals' rewards. Turn that off")
+            raise OfflineRLError("model.lstm_use_prev_reward would show the old goals' rewards. Turn that off.")
         return demos
     if env is None:
-        raise _CannotRelabel("new goals need the environment's compute_reward. Name one with --env")
+        raise OfflineRLError("New goals need the environment's compute_reward. Name one with --env.")
     with contextlib.closing(make_env(env)) as made:
         if not made.has_wrapper_attr("compute_reward"):
-            raise _CannotRelabel("the environment has no compute_reward(achieved_goal, desired_goal, info). Add one")
+            raise OfflineRLError("The environment has no compute_reward(achieved_goal, desired_goal, info). Add one.")
+        steps = _real_steps(kind, made, demos)
+        rules = GoalRules(made, steps)
         if kind.source.is_online:
-            _try_environment(made)
-        rules = _rules(made)
+            _check_environment(rules, steps)
+        _check_goal_counts(rules, steps)
         return None if demos is None else _with_rewards(demos, rules, kind.source.is_online)
 
 
-def _try_environment(env: gymnasium.Env) -> None:
-    """Its steps have to agree with its compute_reward, and that has to go by the goal that it is given."""
-    steps, rules = trial(env, RandomActions(env.action_space), _TRIAL_STEPS).batch, _rules(env)
+def _real_steps(kind: type[Algorithm], env: gymnasium.Env, demos: Demos | None) -> Batch:
+    """Random ones in the environment, or for an offline learner the logged ones."""
+    if kind.source.is_online or demos is None:
+        return trial(env, RandomActions(env.action_space), _TRIAL_STEPS).batch
+    return _with_outcomes(sample(demos).batch)
+
+
+def _check_environment(rules: GoalRules, steps: Batch) -> None:
     for wrapper in rules.wrappers:
         if isinstance(wrapper, gymnasium.ObservationWrapper) and _changes_goals(wrapper):
             name = type(wrapper).__name__
-            raise _CannotRelabel(f"{name} changes the goals. Give that wrapper a compute_reward in their new units")
+            raise OfflineRLError(f"{name} changes the goals. Give that wrapper a compute_reward in their new units.")
     if cause := rules.disagreement(steps):
-        raise _CannotRelabel(f"{cause}. Make the environment, with its wrappers, agree with that method")
-    achieved, infos = steps["new_obs"][ACHIEVED], steps["infos"]
-    ignores_goal = np.allclose(rules.rewards(achieved, achieved, infos), steps["rewards"])
-    may_need_more = rules.reads_infos and not {"is_success", "success"} & infos[0].keys()
-    is_there = (achieved == steps["new_obs"][DESIRED]).all()
-    if ignores_goal and not (may_need_more or is_there):
-        raise _CannotRelabel("compute_reward pays no more at a goal than away from it. Let it compare its arguments")
+        raise OfflineRLError(f"In a trial, {cause}. {_AGREE}.")
+
+
+def _check_goal_counts(rules: GoalRules, steps: Batch) -> None:
+    """A compute_reward that goes by the environment's own goal, or by `is_success`, cannot pay for another."""
+    achieved, desired, infos = steps["new_obs"][ACHIEVED], steps["new_obs"][DESIRED], steps.get("infos")
+    ignores_goal = np.allclose(rules.rewards(achieved, achieved, infos), rules.rewards(achieved, desired, infos))
+    may_need_more = rules.reads_infos and not {"is_success", "success"} & steps["infos"][0].keys()
+    if ignores_goal and not (may_need_more or np.array_equal(achieved, desired)):
+        raise OfflineRLError("compute_reward pays no more at a goal than away from it. Let it compare its arguments.")
 
 
 def _changes_goals(wrapper: gymnasium.ObservationWrapper) -> bool:
@@ -134,13 +144,13 @@ def _changes_goals(wrapper: gymnasium.ObservationWrapper) -> bool:
 def _with_rewards(demos: Demos, rules: GoalRules, is_online: bool) -> Demos:
     """A row that keeps its goal has to be paid as one that gets another."""
     if rules.reads_infos and "infos" not in demos:
-        raise _CannotRelabel("compute_reward reads `info`, and the demonstrations have no infos. Record those too")
+        raise OfflineRLError("compute_reward reads `info`, and the demonstrations have no infos. Record those too.")
     steps = sample(demos).batch
     if "rewards" in demos:
         if not (cause := rules.disagreement(_with_outcomes(steps), with_endings=False)):
             return demos
         if not is_online:
-            raise _CannotRelabel(f"in the logs {cause}. Give the --env and --env-arg that they were recorded with")
+            raise OfflineRLError(f"In the logs, {cause}. Give the --env and --env-arg that they were recorded with.")
         log.info("The demonstrations get the environment's rewards, because %s.", cause)
     if (steps["terminateds"] & ~steps.get("has_new_obs", np.True_)).any():  # nothing says what such a step earned
         return changed(demos, lambda part: Dataset(part.batch.without("rewards"), part.offsets, part.header))
@@ -159,28 +169,20 @@ def _with_outcomes(steps: Batch) -> Batch:
     return light.rows(steps["has_new_obs"]) if "has_new_obs" in steps else light
 
 
-def _rules(env: gymnasium.Env) -> GoalRules:
-    space: Any = env.observation_space
-    space.seed(0)
-    return GoalRules(env, *(np.asarray(space[ACHIEVED].sample()) for _ in range(2)))
-
-
-def open_hindsight(plan: Any, resources: contextlib.ExitStack) -> Hindsight | None:
+def open_hindsight(plan: "Plan", resources: contextlib.ExitStack) -> Hindsight | None:
     """The transform of a run that relabels goals.
 
     Args:
-        plan: The run's `Plan`.
+        plan: That of the run.
         resources: They close the copy of the environment that computes rewards.
     """
     if not (hasattr(plan.config, "hindsight") and (share := plan.config.hindsight.share)):
         return None
     if "rewards" not in plan.kind.columns:
         return Hindsight(share)
+    assert plan.env
     env = resources.enter_context(contextlib.closing(make_env(plan.env)))
-    if plan.kind.source.is_online:
-        with environment_failure():
-            env.reset(seed=0)  # which may set what compute_reward reads
-    rules = _rules(env)
+    rules = GoalRules(env, _real_steps(plan.kind, env, plan.task.demos))
     if plan.task.demos is not None and "rewards" in plan.task.demos:
         rules.observe(_with_outcomes(sample(plan.task.demos).batch))
     return Hindsight(share, rules)
@@ -189,8 +191,5 @@ def open_hindsight(plan: Any, resources: contextlib.ExitStack) -> Hindsight | No
 def follow(rules: GoalRules, collected: Batch) -> None:
     """Hold `rules` to the steps just `collected`, since a short trial seldom comes to a goal."""
     if cause := rules.disagreement(collected):
-        raise OfflineRLError(
-            f"Relabelled goals would be learned wrongly, because {cause}. Make the environment, with its wrappers, "
-            f"agree with that method, or start a run with --set {SHARE}=0."
-        )
+        raise OfflineRLError(f"Goals cannot be relabelled, since {cause}. {_AGREE}, or start anew with {SHARE}=0.")
     rules.observe(collected)
