@@ -24,6 +24,7 @@ BY_THE_TASK = {
 SECTIONS = {
     "model": "Model",
     "imitation": "Imitation",
+    "hindsight": "Hindsight",
     "exploration_config": "Exploration",
     "replay_buffer_config": "Replay",
 }

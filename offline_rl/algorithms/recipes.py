@@ -5,7 +5,7 @@ the spaces and units, and under those the defaults of its config. The recipe `no
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -109,7 +109,10 @@ _RELATIVE_GOAL = If(
 # Cloning
 
 _PLAY = {"hindsight.share": (1.0, "Play pursues none of its logged goals, and shows the way to where it went.")}
+_SMOOTH = "Random actions are mostly noise, which a small and smooth network does not learn by heart."
+_RANDOM_PLAY = {"model.fcnet_hiddens": ([64, 64], _SMOOTH), "model.fcnet_activation": ("tanh", _SMOOTH)}
 CLONING = (Recipe("play", tasks.clones_play, [_PLAY, _RELATIVE_GOAL], needs=tasks.has_goals),)
+BC = (replace(CLONING[0], options=[_PLAY, _RELATIVE_GOAL, If(tasks.has_random_teacher, _RANDOM_PLAY)]),)
 
 # PPO and A3C
 

@@ -3,12 +3,13 @@ import pytest
 import torch
 
 import offline_rl
-from examples.goal_relabelling import Reach, relabel
+from examples.mirroring import mirror
 from offline_rl import Batch, BatchShape, OfflineRLError, Reader
 from offline_rl.algorithms import TD3
 from offline_rl.core.batch import named_leaves
 from offline_rl.readers.replay import ReplayBuffer
 from tests.helpers import columns, small_dataset
+from tests.learners import sample_task
 
 SHAPES = [
     BatchShape(),
@@ -105,27 +106,15 @@ def test_a_faulty_transform_is_named(transform, message):
         Reader(small_dataset([5]), 4, transform=transform).next()
 
 
-def walk():
-    """Five steps to the right, towards a goal that is never reached."""
-    places = np.array([[0.1 * t, 0, -1, -1] for t in range(6)], np.float32)
-    steps = {"obs": places[:-1], "new_obs": places[1:], "actions": np.tile(np.float32([0.1, 0]), (5, 1))}
-    ends = {"rewards": -np.ones(5), "terminateds": np.zeros(5, bool), "truncateds": np.arange(5) == 4}
-    return offline_rl.Dataset.from_arrays(steps | ends)
-
-
-def test_the_example_relabels_goals_with_the_right_n_step_sums():
-    batch = Reader(walk(), 400, seed=0, shape=BatchShape(n_step=3, gamma=0.5), transform=relabel).next()
-    now, goal, then = ((10 * x).round() for x in (batch["obs"][:, 0], batch["obs"][:, 2], batch["new_obs"][:, 0]))
-    assert torch.equal(batch["obs"][:, 2:], batch["new_obs"][:, 2:])
-    found = torch.stack([goal - now, then - now, batch["rewards"], batch["discounts"]], 1)
-    assert set(map(tuple, found[goal > 0].tolist())) == {
-        (1, 1, 0, 0),
-        (2, 2, -1, 0),
-        (3, 3, -1.5, 0),
-        (4, 3, -1.75, 0.125),
-        (5, 3, -1.75, 0.125),
-    }
-    assert set(map(tuple, found[goal < 0, 1:].tolist())) == {(3, -1.75, 0.125), (2, -1.5, 0.25), (1, -1, 0.5)}
+def test_the_example_mirrors_whole_windows():
+    shape, demos = BatchShape(n_step=3, gamma=0.5), sample_task("td3")["demos"]
+    plain, mirrored = (Reader(demos, 50, seed=0, shape=shape, transform=x).next() for x in (None, mirror))
+    signs = (mirrored["obs"][:, 2:] / plain["obs"][:, 2:]).round()
+    assert set(signs.flatten().tolist()) == {-1, 1}
+    plain["actions"] *= signs
+    plain["obs"][:, 1:] *= signs
+    plain["new_obs"][:, 1:] *= signs
+    assert_same(mirrored, plain)
 
 
 @pytest.mark.parametrize("memory", [{}, {"model.use_lstm": True, "model.max_seq_len": 4}], ids=["steps", "sequences"])
@@ -141,5 +130,5 @@ def test_an_algorithm_s_transform_reaches_replayed_and_demonstrated_rows(memory)
             return super().losses(batch, wanted)
 
     options = {"demo_fraction": 0.5, "train_batch_size": 16, "num_steps_sampled_before_learning_starts": 10} | memory
-    offline_rl.train(Marking, env=Reach, demos=walk(), steps=16, out="run", recipe="none", options=options)
+    offline_rl.train(Marking, **sample_task("td3"), steps=16, out="run", recipe="none", options=options)
     assert set(seen) == {2}

@@ -11,13 +11,14 @@ import torch
 
 import offline_rl
 from examples.autoencoder_loss import AutoencoderModel
-from examples.goal_relabelling import Reach, RelabellingTD3
 from examples.gru import GRU
+from examples.mirroring import MirroringTD3
 from offline_rl import OfflineRLError
 from offline_rl.algorithms import ALGORITHMS
 from offline_rl.readers import tensors
 from offline_rl.tracing import acceleration
 from tests.envs import Spaces
+from tests.goal_envs import Tolled
 from tests.helpers import cli_json, process
 from tests.learners import TORQUE, VECTOR, can_remember, continuous_if_possible, flat, tiny
 from tests.learning.test_acceleration import learner_on
@@ -38,11 +39,12 @@ def _gpu():
         yield
 
 
-def test_a_batch_transform_runs_on_the_gpu_and_resumes():
+@pytest.mark.parametrize(("algorithm", "env"), [(MirroringTD3, "Pendulum-v1"), ("td3", Tolled)])
+def test_a_batch_transform_and_hindsight_run_on_the_gpu_and_resume(algorithm, env):
     options = {"n_step": 2, "train_batch_size": 8, "num_steps_sampled_before_learning_starts": 5}
     for steps in (8, 12):
-        arguments = {"env": Reach, "device": "cuda", "options": options | {"evaluation_interval": 0}, "resume": True}
-        run = offline_rl.train(RelabellingTD3, steps=steps, out="run", **arguments)
+        arguments = {"env": env, "device": "cuda", "options": options | {"evaluation_interval": 0}, "resume": True}
+        run = offline_rl.train(algorithm, steps=steps, out="run", **arguments)
     assert run.metrics()[-1]["updates"] == 7
 
 

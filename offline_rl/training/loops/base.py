@@ -155,7 +155,7 @@ class OnlineLoop(LearnerLoop):
         in_imitation = self.hindsight if self.hindsight and self.config.hindsight.in_imitation else None
         if demos is not None and plan.resumed_at is None and (first := plan.kind.pretraining(self.config, self.model)):
             algorithm, updates = first
-            cloning = pretrain(algorithm, updates, demos, plan.seed)
+            cloning = pretrain(algorithm, updates, demos, plan.seed, in_imitation)
             self.seconds, self.starts_trained = cloning.pop("seconds"), True
             self.averages.add(cloning)
         elif demos is not None and plan.resumed_at is None and plan.task.given.get("imitation.clone_updates"):
