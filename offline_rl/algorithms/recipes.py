@@ -90,7 +90,10 @@ def _picture_batches(key: str) -> If:
 
 _PICTURES = {
     "model.image_encoder": ("spatial_softmax", "Control depends on where things are in a picture."),
-    "model.random_shift": (0.045, "Shifted pictures are not learned by heart."),
+    "model.random_shift": (
+        lambda t: 0.0 if t.given.get("model.pretrained_encoder") else 0.045,
+        "Shifted pictures are not learned by heart. But a pretrained encoder sees each frame only once.",
+    ),
     "model.image_channels": (lambda t: 32 if t.has_gpu else 16, "A GPU can afford wider convolutions."),
 }
 FITTED: Parts = [If(tasks.has_pictures, _PICTURES)]

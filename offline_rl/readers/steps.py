@@ -12,7 +12,7 @@ from offline_rl.core.batch import Batch, Tree, named_leaves, tree_map
 from offline_rl.core.errors import OfflineRLError
 from offline_rl.core.returns import n_step
 from offline_rl.readers.episode_index import NO_ROW, EpisodeIndex
-from offline_rl.readers.tensors import gather, home_for, to_numpy, to_tensors
+from offline_rl.readers.tensors import gather, home_for, to_numpy, to_stored, to_tensors
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ class Steps:
     def __init__(self, columns: Batch, device: torch.device, home: torch.device | None = None) -> None:
         count, on_host = columns.count, to_numpy(columns.select("rewards", "terminateds", "has_new_obs"))
         self.device, self.home = device, home or home_for(columns, device)
-        self.columns: Batch = to_tensors(columns, self.home)
+        self.columns: Batch = to_stored(columns, self.home)
         self.next_row = np.full(count, NO_ROW)
         self.previous_row = np.full(count, NO_ROW)
         self.rewards = np.array(on_host.get("rewards", np.zeros(count)), np.float32)

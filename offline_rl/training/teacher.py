@@ -15,6 +15,7 @@ from offline_rl.algorithms.sources import Source
 from offline_rl.core import spaces
 from offline_rl.core.batch import Batch, concatenate, object_column, take
 from offline_rl.core.environments import Environment, environment_failure, make_env
+from offline_rl.core.pictures import Shrinker
 from offline_rl.core.returns import typical_size
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.demos.gathering import Demos, pools
@@ -29,6 +30,7 @@ log = logging.getLogger(__name__)
 _LEAST_STEPS, _MOST_STEPS = 100, 2000  # of each policy that is tried
 _LEAST_EPISODES, _MOST_EPISODES = 5, 100
 _LEAST_PAIRS = 10
+_GLIMPSE = (64, 64)  # no trial goes by pictures, and at a camera's size they would fill the memory
 _OF_IMITATING = ("imitation.weight", "imitation.clone_updates", "trust_radius", "demo_fraction")
 
 
@@ -108,15 +110,15 @@ def _returns_if_useless(
 def trial(env: gymnasium.Env, act: Callable[[Any], Any], steps: int | Sequence[int]) -> Dataset:
     """Episodes from the same seeds every time, within so many steps in all, or so many each."""
     rows: list[Batch] = []
-    offsets = [0]
+    offsets, shrink = [0], Shrinker(_GLIMPSE, env.observation_space)
     for episode in range(_MOST_EPISODES if isinstance(steps, int) else len(steps)):
         with environment_failure():
-            obs = spaces.stack(env.observation_space, [env.reset(seed=episode)[0]])
+            obs = shrink(spaces.stack(env.observation_space, [env.reset(seed=episode)[0]]))
         for _ in range(steps - len(rows) if isinstance(steps, int) else steps[episode]):
             action = act(take(obs, 0))
             with environment_failure():
                 seen, reward, terminated, truncated, info = env.step(action)
-                new_obs = spaces.stack(env.observation_space, [seen])
+                new_obs = shrink(spaces.stack(env.observation_space, [seen]))
             row = Batch(obs=obs, actions=spaces.stack(env.action_space, [action]), new_obs=new_obs)
             row.update(rewards=np.array([float(reward)], np.float32), eps_id=np.array([episode]))
             row["infos"] = object_column([copy.copy(info)])
@@ -127,7 +129,7 @@ def trial(env: gymnasium.Env, act: Callable[[Any], Any], steps: int | Sequence[i
         offsets.append(len(rows))
         if len(rows) == steps:
             break
-    return Dataset(concatenate(rows), np.array(offsets), Header(env.observation_space, env.action_space))
+    return Dataset(concatenate(rows), np.array(offsets), Header(shrink.space(env.observation_space), env.action_space))
 
 
 def _acting(clone: Regression, demos: Dataset) -> Callable[[Any], Any]:

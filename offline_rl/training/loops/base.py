@@ -20,6 +20,7 @@ from offline_rl.core.batch import Batch
 from offline_rl.core.errors import OfflineRLError, warn
 from offline_rl.core.seeding import derive_seed
 from offline_rl.learning.learner import Learner
+from offline_rl.models.frozen_features import encoded
 from offline_rl.models.model import Model, build_model
 from offline_rl.models.targets import Targets
 from offline_rl.training import chunks, goals
@@ -189,7 +190,7 @@ class OnlineLoop(LearnerLoop):
     def collect(self, steps: int) -> Batch:
         if hasattr(self.explorer, "advance"):
             self.latest |= self.explorer.advance(self.steps)
-        collected = super().collect(steps)
+        collected = encoded(self.model, super().collect(steps), scales_move=tracks_observations(self.plan))
         self.track_rewards(collected)
         return collected
 
