@@ -1,7 +1,7 @@
 """Stepping environments to gather training batches."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from offline_rl.core import spaces
 from offline_rl.core.batch import Batch, Tree, as_column, leaves, object_column, tree_map
 from offline_rl.core.environments import EnvLike, environment_failure
 from offline_rl.core.errors import OfflineRLError
+from offline_rl.core.pictures import Shrinker
 from offline_rl.core.seeding import derive_seed
 from offline_rl.data.schema.layout import CORE
 
@@ -23,7 +24,7 @@ class Collector(Rollout):
     """Runs `num_envs` environments with one policy. Episodes carry on from one `collect` to the next.
 
     Every row is a real transition, and `new_obs` the true final observation. A `reward` of that observation replaces
-    the environment's in the batches, though not in `finished`.
+    the environment's in the batches, though not in `finished`. Pictures are shrunk to `image_size` as they come.
     """
 
     def __init__(
@@ -36,10 +37,12 @@ class Collector(Rollout):
         first_id: int = 0,
         keep_infos: bool = True,
         reward: Callable[[Tree, np.ndarray], np.ndarray] | None = None,
+        image_size: Sequence[int] = (),
     ) -> None:
         envs = make_vector_env(env, num_envs)
         super().__init__(envs, policy, [derive_seed(seed, "env", i) for i in range(envs.num_envs)])
         self.policy, self.keep_infos, self.reward = policy, keep_infos, reward
+        self._shrink = Shrinker(image_size, envs.observation_space)
         self.finished: list[tuple[float, int]] = []  # return and length of each episode
         self._ids, self._next_id = first_id + np.arange(envs.num_envs), first_id + envs.num_envs
         self._starts = np.zeros(envs.num_envs, np.int64)  # the step at which each episode began
@@ -75,11 +78,12 @@ class Collector(Rollout):
         self.envs.close()
 
     def _step(self) -> Batch:
-        row, state_in = Batch(self.memory.previous, obs=self.obs), self.memory.state
+        row, state_in = Batch(self.memory.previous, obs=self._shrink(self.obs)), self.memory.state
         actions, state, extras = self.policy.compute_actions(row, state_in, True)
         actions, t = self._checked_actions(actions), self.steps - self._starts
         step = self.advance(spaces.clip(self.envs.action_space, actions), state)
-        row["new_obs"], row["rewards"], row["terminateds"], row["truncateds"], infos = step
+        _, row["rewards"], row["terminateds"], row["truncateds"], infos = step
+        row["new_obs"] = self.obs = self._shrink(step.new_obs)
         row["actions"], row["eps_id"], row["t"] = actions, self._ids, t
         if self.keep_infos:
             row["infos"] = object_column([copy.deepcopy(info) if info else {} for info in infos])

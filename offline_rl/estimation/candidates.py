@@ -9,6 +9,7 @@ from pathlib import Path
 from offline_rl.acting.policy import Actor, Agent
 from offline_rl.core import files, imports, spaces
 from offline_rl.core.errors import OfflineRLError
+from offline_rl.core.pictures import Shrinker
 from offline_rl.core.tasks import tasks_of
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.demos.gathering import gather, pools
@@ -60,9 +61,8 @@ def logs_for(policy: Model | Actor, demos: Sources) -> Dataset:
     Where the task varies, it is part of the estimators' states, even for a policy that is not told it.
     """
     if isinstance(policy, Model):
-        logs = gather(
-            demos, (policy.observation_space, policy.action_space), policy.config.kept_keys, policy.data_names
-        )
+        both, shrinker = (policy.observation_space, policy.action_space), Shrinker(policy.config.image_size)
+        logs = gather(demos, both, policy.config.kept_keys, policy.data_names, shrinker=shrinker)
     elif isinstance(policy, Agent):
         seen = policy.observation_space
         logs = gather(demos, (policy.input_space, policy.action_space), spaces.entry_paths(seen), policy.names)

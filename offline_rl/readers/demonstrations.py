@@ -38,7 +38,7 @@ class Demonstrations:
         names: Names,
         needs_actions: bool = True,
         finds_tasks: bool = True,
-        **treatment: bool,
+        **treatment: Any,
     ) -> Self:
         """A source that names no environment of its own is read for `env`. `treatment` has the keywords of `gather`.
 

@@ -20,6 +20,7 @@ from offline_rl.core.environments import Environment, env_spaces
 from offline_rl.core.errors import OfflineRLError, warn
 from offline_rl.core.names import Names
 from offline_rl.core.options import dotted
+from offline_rl.core.pictures import Shrinker
 from offline_rl.core.seeding import derive_seed
 from offline_rl.core.tasks import tasks_of, with_tasks, without_task
 from offline_rl.data.demos.gathering import Demos, check_legal, check_rewards_have_targets, is_taken_as_is
@@ -31,6 +32,7 @@ from offline_rl.readers.demonstrations import Demonstrations, sample
 from offline_rl.readers.nearest import NearestReward
 from offline_rl.runs.run import Run
 from offline_rl.training import goals, hardware, rewards, teacher
+from offline_rl.training.image_size import chosen_size, shrinker_for
 from offline_rl.training.request import Request
 from offline_rl.training.tasks import check_tasks, telling
 from offline_rl.training.transfer import inherited_options
@@ -104,7 +106,9 @@ def make_plan(request: Request, replicas: Replicas = ALONE) -> Plan:
     given = _because(inherited_options(kind, init) if init else {}, "The run of --init has it.")
     given |= _because(request.options, "You set it.")
     names = request.names or (init.names if init else Names())
-    env, both, demos, read = _read_inputs(request, kind, names, _values(given))
+    shrinker = shrinker_for(kind, _values(given))
+    env, both, demos, read = _read_inputs(request, kind, names, _values(given), shrinker)
+    given = chosen_size(shrinker, both[0]) | given
     data, reward = demos.data if demos else None, None
     if _values(given).get("imitation.reward") == "nearest":
         demos, reward, ending = rewards.nearest(demos, env if kind.source.is_online else None, _values(given), read)
@@ -146,7 +150,7 @@ def make_plan(request: Request, replicas: Replicas = ALONE) -> Plan:
 
 
 def _read_inputs(
-    request: Request, kind: type[Algorithm], names: Names, given: Mapping[str, Any]
+    request: Request, kind: type[Algorithm], names: Names, given: Mapping[str, Any], shrinker: Shrinker | None
 ) -> tuple[Environment | None, tuple[Space, Space], Demonstrations | None, Callable[..., Demonstrations]]:
     """The spaces are the environment's, or else those of --init, or else the data's. Last comes a way to read more."""
     name, init, is_online = request.algorithm, request.init, kind.source.is_online
@@ -166,6 +170,7 @@ def _read_inputs(
         obs_keys=seeing.kept_keys,
         removes_spikes=seeing.remove_spikes and kind.source is not Source.OWN_POLICY,
         checks_units=request.spaces is None,
+        shrinker=shrinker,
     )
     makes_reward = given.get("imitation.reward") == "nearest"
     needs: dict[str, Any] = {
@@ -176,7 +181,8 @@ def _read_inputs(
     demos = None if request.demos is None else read(request.demos, both=both, names=names, **needs)
     if both is None:
         assert demos
-        both = demos.data.observation_space, demos.data.action_space
+        seen = demos.data.observation_space
+        both = shrinker.camera_space(seen) if shrinker else seen, demos.data.action_space
         _check_spaces(name, kind, seeing, both, is_read_as_choices=spaces.is_categorical(both[1]))
     if demos:
         tasks = tasks_of(demos.data.observation_space)
