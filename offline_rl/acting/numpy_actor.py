@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete
 from torch import nn
 
-from offline_rl.core.batch import Batch
+from offline_rl.core.batch import Batch, Tree
 from offline_rl.models.heads import BoxHead, CategoricalHead, GaussianHead, SquashedHead
 from offline_rl.models.model import Model
 from offline_rl.tracing.acceleration import Accelerator
@@ -23,6 +23,19 @@ _ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 def _view(tensor: torch.Tensor) -> np.ndarray:
     return tensor.detach().numpy()
+
+
+def _standardized(x: np.ndarray, scaling: list[np.ndarray]) -> np.ndarray:
+    shift, scale, limit = scaling
+    return np.minimum(np.maximum((x - shift) * scale, -limit), limit)
+
+
+def _has_only_vectors(model: Model) -> bool:
+    """Whether the observation is a Dict of plain vectors, as that of a goal environment is."""
+    space = model.observation_space
+    is_plain = isinstance(space, Dict) and all(isinstance(x, Box) and len(x.shape) == 1 for x in space.values())
+    has_angles = is_plain and any((*model.action_angles, *(part.angles for part in model.preprocess.parts)))
+    return is_plain and not has_angles and model.traceability is Traceability.BUILT_IN and not any(model.head.choices)
 
 
 class NumpyActor:
@@ -49,8 +62,7 @@ class NumpyActor:
             model.device.type == "cpu"
             and not model.is_recurrent
             and model.config.fcnet_activation in _ACTIVATIONS
-            and isinstance(obs, Box)
-            and not model.config.sees_picture(obs)
+            and (_has_only_vectors(model) or (isinstance(obs, Box) and not model.config.sees_picture(obs)))
             and (plain_box or isinstance(action, Discrete))
         )
 
@@ -59,7 +71,7 @@ class NumpyActor:
         self.input_angles: Any = standardize.angles
         self.action_angles: Any = model.action_angles[0]
         self.model = model
-        self.shift, self.scale, self.limit = (_view(standardize.get_buffer(x)) for x in ("shift", "scale", "limit"))
+        self.scalings = [[_view(x) for x in (part.shift, part.scale, part.limit)] for part in model.preprocess.parts]
         output = self.head.logits if isinstance(self.head, CategoricalHead) else self.head.mean
         self.encode = None if model.traceability is Traceability.BUILT_IN else self._encoded
         self.accelerator = Accelerator(model.actor.encoder, declared=True)
@@ -76,19 +88,21 @@ class NumpyActor:
             self.log_std_by_state = by_state and (_view(by_state.weight).T, _view(by_state.bias))
         self.start = int(model.action_space.start) if isinstance(model.action_space, Discrete) else None
 
-    def __call__(self, obs: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
+    def __call__(self, obs: Tree, rng: np.random.Generator | None) -> np.ndarray:
         """Actions sampled with `rng`, or without it the modes. Angles are rare enough to be left to torch."""
+        if isinstance(obs, dict):
+            vectors = self.model.preprocess.inputs({key: x.astype(np.float32) for key, x in obs.items()})
+            return self._actions(np.concatenate(list(map(_standardized, vectors, self.scalings)), 1), rng)
         obs = obs.astype(np.float32, copy=False)
-        actions = self._actions(_view(self.input_angles(torch.tensor(obs))) if self.input_angles else obs, rng)
+        turned = _view(self.input_angles(torch.tensor(obs))) if self.input_angles else obs
+        actions = self._actions(_standardized(turned, self.scalings[0]), rng)
         if not self.action_angles:
             return actions
         bearings = self.model.bearings(Batch(obs=torch.tensor(obs)))
         return _view(self.action_angles.inverse(torch.from_numpy(actions), bearings))
 
-    def _actions(self, obs: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
-        x = (obs - self.shift) * self.scale
-        x = np.minimum(np.maximum(x, -self.limit), self.limit)
-        x = _view(self.accelerator(self.encode, torch.from_numpy(x), ())) if self.encode else x.reshape(len(obs), -1)
+    def _actions(self, x: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
+        x = _view(self.accelerator(self.encode, torch.from_numpy(x), ())) if self.encode else x.reshape(len(x), -1)
         for weight, bias in self.hidden:
             x = x.dot(weight) + bias
             if self.layer_norm:
