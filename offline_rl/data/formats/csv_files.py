@@ -23,8 +23,8 @@ from offline_rl.data.decoding.rows.csv_cells import CellParser, escaped, holds_d
 from offline_rl.data.decoding.source import Source
 from offline_rl.data.episode_set import EpisodeSet
 from offline_rl.data.formats.base import Format
+from offline_rl.data.formats.late_columns import LateColumns
 from offline_rl.data.formats.limited import header_of, same_columns
-from offline_rl.data.formats.task_column import TaskColumn
 from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.schema import column_names, objects
 
@@ -196,8 +196,8 @@ def _is_text(source: Source, reading: Reading) -> bool:
 
 def write(datasets: Iterable[EpisodeSet], path: Path) -> None:
     """A row per step, with vectors spread over columns and anything deeper as JSON in a cell."""
-    tasks = TaskColumn()
-    header, datasets = header_of(tasks.taken_from(datasets))
+    late = LateColumns()
+    header, datasets = header_of(late.taken_from(datasets))
     warn(
         "CSV cannot hold spaces, dtypes or the environment's id, and a Tuple comes back as a Dict. Read it with --env."
     )
@@ -210,8 +210,7 @@ def write(datasets: Iterable[EpisodeSet], path: Path) -> None:
             for start in range(0, batch.count, rows):
                 columns = _cells(batch.rows(slice(start, start + rows)), header.names)
                 writer.writerows(zip(*(cells for _, cells in columns)))
-    if tasks:
-        tasks.add_to_csv(path)
+    late.add_to_csv(path)
 
 
 def _named_cells(part: str, rows: np.ndarray, names: Names) -> Iterator[tuple[str, list[str]]]:

@@ -23,7 +23,7 @@ from offline_rl.data.decoding.source import Source
 from offline_rl.data.episode_set import EpisodeSet
 from offline_rl.data.formats import limited
 from offline_rl.data.formats.base import Contents, Facts, Format
-from offline_rl.data.formats.task_column import TaskColumn
+from offline_rl.data.formats.late_columns import LateColumns
 from offline_rl.data.read_options import Limits
 from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.schema import column_names
@@ -221,8 +221,8 @@ def _per_step(batch: Batch, place: Place, reading: Reading) -> Batch:
 
 def write(datasets: Iterable[EpisodeSet], path: Path) -> None:
     """D4RL's layout."""
-    tasks = TaskColumn()
-    header, datasets = limited.header_of(tasks.taken_from(datasets))
+    late = LateColumns()
+    header, datasets = limited.header_of(late.taken_from(datasets))
     with created(path) as root:
         if stated := limited.stated(header):
             root.attrs[limited.NAMES_KEY] = json.dumps(stated)
@@ -235,8 +235,7 @@ def write(datasets: Iterable[EpisodeSet], path: Path) -> None:
                 else:
                     root[name].resize(len(root[name]) + len(array), axis=0)
                     root[name][-len(array) :] = array
-        if tasks:
-            tasks.add_to_hdf5(root)
+        late.add_to_hdf5(root)
 
 
 def _is_hdf5(source: Source, reading: Reading) -> bool:

@@ -73,8 +73,7 @@ def of_steps(batch: Batch, header: Header, omit: limited.Omissions) -> dict[Feat
     if {"index", "timestamp"} <= columns.keys():  # they come from LeRobot
         columns = columns.without(*_LEFT_BEHIND)
     terminated, truncated = batch["terminateds"], batch["truncateds"]
-    intervened = np.ravel(batch.get("intervened", np.zeros(batch.count))) == 1
-    columns.update(dones=terminated | truncated, truncateds=truncated & ~terminated, intervened=intervened)
+    columns.update(dones=terminated | truncated, truncateds=truncated & ~terminated)
     if "infos" in columns:
         columns["infos"] = limited.numeric_infos(columns["infos"], omit)
     found: dict[Feature, np.ndarray] = {}

@@ -22,8 +22,8 @@ from offline_rl.core.batch import Batch, leaves, object_column
 from offline_rl.core.environments import is_registered, make_env
 from offline_rl.core.errors import DataError, OfflineRLError, warn
 from offline_rl.data.episode_set import EpisodeSet, continues
+from offline_rl.data.formats import late_columns, lerobot_notes, lerobot_tables, limited
 from offline_rl.data.formats import lerobot_features as features
-from offline_rl.data.formats import lerobot_notes, lerobot_tables, limited, task_column
 from offline_rl.data.formats.lerobot_features import Feature
 from offline_rl.data.formats.lerobot_statistics import Statistics, pixels
 from offline_rl.data.formats.lerobot_tables import Episode
@@ -90,13 +90,14 @@ class _Folder:
         self.breaks += len(starts) - dataset.episodes
         self.final_observations += int(known[lasts].sum())
         self.unstated_flags -= {"dones", "truncateds"} if dataset.header.has_end_flags else set()
-        self.unstated_flags -= {"intervened"} & set(dataset.columns)
-        batch = Batch(dataset.batch, truncateds=dataset["truncateds"].copy())
+        late = late_columns.of_steps(dataset.batch)
+        for name in (late_columns.BLANKS.keys() & dataset.batch) - late.keys():
+            self.omit(name, "which holds other values than its name says")
+        self.unstated_flags -= late.keys()
+        tasks, intervened = (late.get(name, [blank] * dataset.steps) for name, blank in late_columns.BLANKS.items())
+        batch = Batch(dataset.batch, truncateds=dataset["truncateds"].copy(), intervened=np.array(intervened))
         batch["truncateds"][np.setdiff1d(lasts, dataset.last_rows)] = True
         columns = self._in_common(features.of_steps(batch, dataset.header, self.omit))
-        tasks = task_column.texts(layout.as_objects(batch.get("task", np.full(dataset.steps, None))))
-        if "task" in batch and not any(tasks) and layout.leaf_of(batch["task"]).dtype != layout.TEXT:
-            self.omit("task", "which holds no text")
         for rows in map(slice, starts, lasts + 1):
             self._add_episode({feature: column[rows] for feature, column in columns.items()}, tasks[rows])
 

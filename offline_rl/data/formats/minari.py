@@ -22,7 +22,7 @@ from offline_rl.data.decoding.fragments import Fragment, check_lengths
 from offline_rl.data.decoding.pictures import encoded_pictures
 from offline_rl.data.decoding.source import Source, folders
 from offline_rl.data.episode_set import EpisodeSet, continues
-from offline_rl.data.formats import hdf5, limited, parquet, task_column
+from offline_rl.data.formats import hdf5, late_columns, limited, parquet
 from offline_rl.data.formats.base import Contents, Format
 from offline_rl.data.read_options import Limits
 from offline_rl.data.read_state import Place, Reading
@@ -69,8 +69,7 @@ def read(source: Source, reading: Reading) -> Contents:
         )
         if episode.get(_UNKNOWN_FINAL):
             batch["has_new_obs"] = np.arange(steps) < steps - 1
-        if isinstance(tasks := episode.get("task"), np.ndarray) and tasks.shape == (steps,):
-            batch["task"] = tasks
+        batch.update({name: episode[name] for name in late_columns.BLANKS if np.shape(episode.get(name)) == (steps,)})
         infos = episode.get("infos")
         if isinstance(infos, dict) and leaves(infos):  # the first row is the reset's
             batch["infos"] = layout.as_objects(tree_map(lambda x: x[len(x) - steps :], as_column(infos)))  # noqa: B023
@@ -143,7 +142,9 @@ def write(datasets: Iterable[EpisodeSet], path: Path) -> None:
     omit, tally, count, steps, shortened = limited.Omissions("Minari"), Tally(), 0, 0, 0
     with hdf5.created(path / "data/main_data.hdf5") as root:
         for dataset in tally.counting(datasets):
-            for column in dataset.batch.without(*layout.CORE, "infos", "has_new_obs", "task"):
+            for column in dataset.batch.without(
+                *layout.CORE, "infos", "has_new_obs", *late_columns.of_steps(dataset.batch)
+            ):
                 omit(column, "since it stores no extra columns")
             if "rewards" not in dataset:
                 raise DataError("Minari needs rewards, and this dataset has none. Write Parquet instead.")
@@ -216,17 +217,24 @@ def _episode(episode: Batch, omit: limited.Omissions) -> dict[str, Tree]:
             f"Minari keeps one unbroken run of observations, but in episode {episode['eps_id'][0]} the step at "
             f"t={episode['t'][breaks[0]]} does not lead to the next. Write Parquet, HDF5 or NPZ instead."
         )
-    tasks = task_column.texts(layout.as_objects(episode["task"])) if "task" in episode else []
-    if "task" in episode and not any(tasks) and any(x is not None for x in layout.as_objects(episode["task"])):
-        omit("task", "which holds no text")
-    return ({"task": object_column(tasks)} if any(tasks) else {}) | {
-        "observations": tree_map(lambda obs, new: np.concatenate([obs, new[-1:]]), episode["obs"], episode["new_obs"]),
-        "actions": episode["actions"],
-        "rewards": episode["rewards"],
-        "terminations": episode["terminateds"],
-        "truncations": episode["truncateds"],
-        "infos": tree_map(lambda x: np.concatenate([np.zeros_like(x[:1]), x]), infos),  # no reset's info was recorded
-    }
+    late = late_columns.of_steps(episode)
+    extras = {"intervened": np.array(late["intervened"])} if "intervened" in late else {}
+    return (
+        extras
+        | ({"task": object_column(late["task"])} if any(late.get("task", ())) else {})
+        | {
+            "observations": tree_map(
+                lambda obs, new: np.concatenate([obs, new[-1:]]), episode["obs"], episode["new_obs"]
+            ),
+            "actions": episode["actions"],
+            "rewards": episode["rewards"],
+            "terminations": episode["terminateds"],
+            "truncations": episode["truncateds"],
+            "infos": tree_map(
+                lambda x: np.concatenate([np.zeros_like(x[:1]), x]), infos
+            ),  # no reset's info was recorded
+        }
+    )
 
 
 def _store(group: Any, members: dict[str, Tree]) -> None:

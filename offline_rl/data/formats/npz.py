@@ -22,7 +22,7 @@ from offline_rl.data.decoding.source import ZIP, Source, guarded
 from offline_rl.data.episode_set import EpisodeSet
 from offline_rl.data.formats import limited
 from offline_rl.data.formats.base import Contents, Format
-from offline_rl.data.formats.task_column import TaskColumn
+from offline_rl.data.formats.late_columns import LateColumns
 from offline_rl.data.read_state import Place, Reading
 from offline_rl.data.schema import column_names
 
@@ -83,8 +83,8 @@ def write(datasets: Iterable[EpisodeSet], path: Path) -> None:
     """An array's header states its length, so each is gathered in a temporary file first."""
     known, datasets = limited.header_of(datasets)
     with contextlib.ExitStack() as stack:
-        spools, empties, steps, tasks = {}, {}, 0, TaskColumn()
-        for arrays in limited.flat_arrays(tasks.taken_from(datasets), "NPZ"):
+        spools, empties, steps, late = {}, {}, 0, LateColumns()
+        for arrays in limited.flat_arrays(late.taken_from(datasets), "NPZ"):
             for name, array in arrays.items():
                 if name not in spools:
                     spools[name] = stack.enter_context(tempfile.TemporaryFile(dir=path.parent))
@@ -98,8 +98,7 @@ def write(datasets: Iterable[EpisodeSet], path: Path) -> None:
                     np.lib.format.write_array_header_1_0(member, header | {"shape": (steps, *empties[name].shape[1:])})
                     spool.seek(0)
                     shutil.copyfileobj(spool, member)
-            if tasks:
-                tasks.add_to_npz(archive)
+            late.add_to_npz(archive)
             if stated := limited.stated(known):
                 with archive.open(f"{limited.NAMES_KEY}.npy", "w") as member:
                     np.save(member, [json.dumps(stated)])

@@ -1,5 +1,6 @@
 """Giving a fragment our column names and types."""
 
+import contextlib
 import dataclasses
 import re
 from typing import Any
@@ -109,6 +110,9 @@ def _standard(fragment: Fragment, reading: Reading) -> Fragment:
         batch["rewards"] = rewards if rewards.dtype.kind == "f" else rewards.astype(np.float64)
     for name in batch.keys() & {*column_names.FLAGS, "has_new_obs"}:
         batch[name] = values.flags(_unset_where_no_action(batch[name], batch["actions"]), name)
+    if isinstance(takeovers := batch.get("intervened"), np.ndarray) and takeovers.dtype == object:
+        with contextlib.suppress(ValueError, BadRows):  # a table has True and False as text, and blanks for False
+            batch["intervened"] = values.flags(np.where(takeovers.astype(bool), takeovers, False), "intervened")
     if "eps_id" in batch:
         batch["eps_id"] = values.ids(batch["eps_id"], "eps_id")
     if "t" in batch:
