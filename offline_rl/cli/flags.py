@@ -99,7 +99,7 @@ class _FormatFlag(click.Option):
         return super().get_help_record(ctx)
 
 
-writing = stacked(
+output = stacked(
     click.option("--format", "file_format", metavar="FORMAT", cls=_FormatFlag),
     click.option(
         "--shard-bytes",
@@ -107,9 +107,12 @@ writing = stacked(
         callback=lambda _, __, text: text and _size(text),
         help="Size of each shard in a folder.  [default: 64M]",
     ),
+    overwrite,
+)
+writing = stacked(
+    output,
     click.option("--fps", type=float, help="Steps per second, for data that does not state them."),
     click.option("--task", metavar="TEXT", help="Give every step this task."),
-    overwrite,
 )
 
 
