@@ -82,7 +82,9 @@ class ReadKeywords(TypedDict, total=False):
         Literal["day-first", "month-first", "year-first", None],
         Option("--dates", "How to read dates such as 01/02/2026, where the column does not show it."),
     ]
-    every: Annotated[str | float | None, Option("--every DURATION", "With --time: resample to an interval, as 5min.")]
+    every: Annotated[
+        str | float | None, Option("--every DURATION", "With --time, or for a bag: resample to an interval, as 50ms.")
+    ]
     missing: Annotated[
         Literal["refuse", "cut", "hold"],
         Option("--missing", "For a cell that is no number: fail, cut its row out, or repeat the last value.", "refuse"),
@@ -137,8 +139,8 @@ class ReadOptions(types.SimpleNamespace):
                 raise DataError(f"{name} is {' or '.join(map(repr, option.choices))}, not {value!r}.")
         if set(_AXES) <= set(self.assume):
             raise DataError("--assume time-first and --assume time-second contradict each other. Choose one.")
-        if not self.time and (self.every is not None or self.dates):
-            raise DataError("--every and --dates need the column of times. Name it with --time.")
+        if self.dates and not self.time:
+            raise DataError("--dates needs the column of times. Name it with --time.")
         if self.every is not None and not self.interval[0]:
             raise DataError(f"--every {self.every} is not a duration above 0, such as 500ms, 30s, 5min, 1h or 1d.")
         if self.every is not None and self.horizon:

@@ -26,6 +26,12 @@ MISSING_CAMERAS = Check(
     "it was copied without its videos or images, so it lacks {cameras}",
     "Copy or download them. To go without, use --map obs=observation.state",
 )
+MISSING_BAG_FILE = Check(
+    "missing bag file",
+    "A ROS 2 bag lacks a file that its `metadata.yaml` lists.",
+    "the bag is incomplete: it lacks {file}",
+    "Copy it again. To read the files that are there, use --assume as-is",
+)
 MULTI_STEP = Check(
     "multi-step",
     "The column `steps_to_next_obs`, which TorchRL's `MultiStep` adds, is above 1.",

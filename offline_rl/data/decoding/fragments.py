@@ -32,6 +32,8 @@ class Fragment:
     from_stable_baselines: bool = False
     starts_anew: bool = False
     """Whether its rows are another environment's than those before it in the file."""
+    is_resampled: bool = False
+    """Whether its reader has made the steps itself, and applied `--every`, `--missing` and `--reward`."""
 
     def place_of(self, row: int) -> Place:
         return self.place if self.numbers is None else self.place._replace(number=int(self.numbers[row]))

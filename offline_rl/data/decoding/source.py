@@ -10,7 +10,7 @@ from typing import IO, Any
 from offline_rl.data.read_options import Limits
 
 LFS_POINTER = b"version https://git-lfs"
-COMPRESSED = (".gz", ".zst", ".xz", ".bz2", ".lz4")
+COMPRESSED = (".gz", ".zst", ".zstd", ".xz", ".bz2", ".lz4")
 ZIP = rb"PK(\x03\x04|\x05\x06|\x07\x08)"
 _MAX_GROWTH = 200
 

@@ -20,6 +20,7 @@ from offline_rl.data.formats import (
     minari,
     npz,
     parquet,
+    ros_bags,
     tensordicts,
     workbooks,
     zarr_stores,
@@ -28,7 +29,8 @@ from offline_rl.data.formats.base import Format
 
 ENTRY_POINTS = "offline_rl.formats"
 # In the order in which they are tried: any text passes for CSV, and any zip file for NPZ.
-_MODULES = (parquet, hdf5, workbooks, npz, journal, minari, lerobot, tensordicts, zarr_stores, json_files, csv_files)
+_FOLDERS = (minari, lerobot, tensordicts, zarr_stores, ros_bags)
+_MODULES = (parquet, hdf5, workbooks, npz, journal, *_FOLDERS, json_files, csv_files)
 _BUILT_IN = [module.FORMAT for module in _MODULES]
 _CODECS = {"": None, ".gz": "gzip", ".zst": "zstd"}
 _added: dict[str, Format] = {}

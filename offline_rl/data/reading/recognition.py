@@ -21,8 +21,7 @@ _REFUSED = {
     LFS_POINTER: "it is a Git LFS pointer, not the data. Fetch that with `git lfs pull`",
     rb"\x93NUMPY": "it is a single array. Save observations, actions and the rest together, with numpy.savez",
     rb"\x80[\x02-\x05]": "it is a pickle, which could run code. Save it as NPZ or Parquet",
-    rb"#ROSBAG V|\x89MCAP": "it is a ROS bag or an MCAP file. Export its topics as one table, in CSV or Parquet",
-    rb"SQLite format 3": "it is an SQLite database, such as a ROS 2 bag. Export its steps as CSV or Parquet",
+    rb"SQLite format 3": "it is an SQLite database, and no ROS 2 bag. Export its steps as CSV or Parquet",
     rb"7z\xbc\xaf|Rar!\x1a|\x1f\x9d|LZIP\x01": "it is packed with 7-Zip, RAR, compress or lzip. Unpack it first",
 }
 _UNKNOWN = "its format is not recognised. docs/datasets.md lists those that can be read"

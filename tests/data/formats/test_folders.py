@@ -51,8 +51,7 @@ def test_a_title_is_not_a_signature(title):
         ("b.tfrecord", b"\x10\0\0\0\0\0\0\0", "not recognised"),
         ("b.txt", b"2026-01-15 00:00\t1.5\t0.5\n2026-01-15 01:00\t2.5\t0.25\n", "table of numbers"),
         ("b.dat", b"version https://git-lfs.github.com/spec/v1\n", "LFS"),
-        ("b.db3", b"SQLite format 3\0", "ROS 2"),
-        ("b.mcap", b"\x89MCAP0\r\n", "MCAP"),
+        ("b.sqlite", b"SQLite format 3\0", "SQLite"),
     ],
 )
 def test_a_file_that_may_hold_steps_is_not_passed_over(name, content, cause):

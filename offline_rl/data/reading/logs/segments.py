@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -23,13 +24,17 @@ def prepared(fragments: Iterable[Fragment], reading: Reading, name: str) -> Iter
     """Passes fragments on, changed as the options ask. One line then tells of all that was dropped or cut."""
     options, kept = reading.options, collections.Counter[str]()
     fragments = (part for fragment in fragments for part in picture_files.loaded(fragment, reading))
-    if options.takes_whole_files or options.reward:
-        fragments = _logs((dialects.translate(part, reading) for part in fragments), reading, kept)
-    for fragment in fragments:
-        yield from labels.in_parts(fragment, reading)
+    for are_resampled, group in itertools.groupby(fragments, lambda fragment: fragment.is_resampled):
+        if not are_resampled and options.every is not None and not options.time:
+            raise DataError("--every needs the column of times. Name it with --time.")
+        if not are_resampled and (options.takes_whole_files or options.reward):
+            group = _logs((dialects.translate(part, reading) for part in group), reading, kept)
+        for fragment in group:
+            yield from labels.in_parts(fragment, reading)
     labels.check_recurrence(Place(name), reading)
     if changes := str(reading.changes):
-        total = f"kept {kept['rows']:,} rows in {kept['segments']:,} segments. " if options.takes_whole_files else ""
+        is_cut_up = kept and options.takes_whole_files
+        total = f"kept {kept['rows']:,} rows in {kept['segments']:,} segments. " if is_cut_up else ""
         reading.note(Place(name), f"changes to {name}", total + changes[0].upper() + changes[1:])
     reading.changes = Changes()
 
