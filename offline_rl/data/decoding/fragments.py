@@ -40,7 +40,7 @@ class Fragment:
 
     def rows(self, index: np.ndarray) -> "Fragment":
         """Its column of times may still be in Arrow."""
-        batch = tree_map(lambda x: x[index] if isinstance(x, np.ndarray) else x.take(arrow.wrap(index)), self.batch)
+        batch = tree_map(lambda x: x[index] if hasattr(x, "dtype") else x.take(arrow.wrap(index)), self.batch)
         numbers = None if self.numbers is None else self.numbers[index]
         return replace(self, batch=batch, numbers=numbers, starts_anew=self.starts_anew and not index[0])
 

@@ -71,6 +71,8 @@ class Format:
     """Whether `write` made this file, or this description of a folder. Only such are added to, or emptied."""
     is_lossless: bool = False
     """Whether all of a dataset comes back, so that it can be recorded in this format and replace its own source."""
+    takes_frames: bool = False
+    """Whether `write` takes large pictures as `Frames`, and reads them a piece at a time. Otherwise it gets arrays."""
 
     def recognises(self, source: Source, reading: Reading) -> bool:
         if isinstance(self.known_by, bytes):

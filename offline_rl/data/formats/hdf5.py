@@ -13,6 +13,7 @@ import numpy as np
 
 from offline_rl.core.batch import Batch, Tree, as_column, leaves, object_column, tree_map
 from offline_rl.core.errors import DataError
+from offline_rl.core.frames import Frames, is_bulky
 from offline_rl.core.imports import optional
 from offline_rl.data.decoding.array_columns import Column
 from offline_rl.data.decoding.arrays import buffers, flat
@@ -96,6 +97,8 @@ def load(node: Any, limits: Limits, depth: int = 0) -> Tree:
     if is_group(node):
         members = {name: load(child, limits, depth + 1) for name, child in children(node).items()}
         return tuple(members.values()) if members and all(name.startswith("_index_") for name in members) else members
+    if is_bulky(node):
+        return Frames.of(node)
     if math.prod(node.shape or ()) * node.dtype.itemsize > limits.unpacked_bytes:
         raise limits.exceeded("unpacked_bytes", f"the size of {node.name}")
     return _readable(node)[()]
@@ -244,4 +247,4 @@ def _is_hdf5(source: Source, reading: Reading) -> bool:
     return any(head.startswith(b"\x89HDF", start) for start in (0, *(2**power for power in range(9, 21))))
 
 
-FORMAT: Format = Format("hdf5", read, (".hdf5", ".h5"), known_by=_is_hdf5, write=write)
+FORMAT: Format = Format("hdf5", read, (".hdf5", ".h5"), known_by=_is_hdf5, write=write, takes_frames=True)

@@ -260,4 +260,5 @@ FORMAT = Format(
     write=lerobot_writing.write,
     written_files=lerobot_writing.FILES,
     is_ours=lerobot_notes.is_ours,
+    takes_frames=True,
 )

@@ -8,6 +8,7 @@ import numpy as np
 
 from offline_rl.core.batch import Batch, Tree, object_column
 from offline_rl.core.errors import DataError, warn
+from offline_rl.core.frames import pieces
 from offline_rl.core.names import Names
 from offline_rl.data.decoding.cells import values
 from offline_rl.data.episode_set import EpisodeSet
@@ -116,11 +117,11 @@ def flat_arrays(datasets: Iterable[EpisodeSet], target: str) -> Iterator[dict[st
                 raise DataError(f"{cause}. Write Parquet instead.")
         for name in arrays.keys() - first.keys():
             omit(name, "which only later episodes have")
-        yield {name: arrays[name].astype(dtype, copy=False) for name, (dtype, _) in first.items()}
+        yield from pieces({name: arrays[name].astype(dtype, copy=False) for name, (dtype, _) in first.items()})
 
 
 def _paths(tree: Tree, path: str) -> Iterator[tuple[str, np.ndarray]]:
-    if isinstance(tree, np.ndarray):
+    if not isinstance(tree, dict | tuple):
         yield path, tree
     else:
         for key, member in tree.items() if isinstance(tree, dict) else enumerate(tree):

@@ -17,6 +17,7 @@ from offline_rl.core import files, spaces
 from offline_rl.core.batch import Batch, Tree, as_column, leaves, object_column, take, tree_map
 from offline_rl.core.environments import is_registered
 from offline_rl.core.errors import DataError, warn
+from offline_rl.core.frames import Frames
 from offline_rl.data.decoding import arrow
 from offline_rl.data.decoding.fragments import Fragment, check_lengths
 from offline_rl.data.decoding.pictures import encoded_pictures
@@ -243,6 +244,10 @@ def _store(group: Any, members: dict[str, Tree]) -> None:
             member = {f"_index_{i}": part for i, part in enumerate(member)}
         if isinstance(member, dict):
             _store(group.create_group(name), member)
+        elif isinstance(member, Frames):
+            stored = group.create_dataset(name, member.shape, member.dtype)
+            for row, frame in enumerate(member):
+                stored[row] = frame
         else:
             group.create_dataset(name, data=member)
 
@@ -252,6 +257,7 @@ FORMAT = Format(
     read,
     find_folders=_find_folders,
     write=write,
+    takes_frames=True,
     written_files=("data/metadata.json", "data/main_data.hdf5"),
     is_ours=_is_ours,
 )

@@ -104,4 +104,4 @@ def write(datasets: Iterable[EpisodeSet], path: Path) -> None:
                     np.save(member, [json.dumps(stated)])
 
 
-FORMAT = Format("npz", read, (".npz",), known_by=ZIP, find_folders=_find_folders, write=write)
+FORMAT = Format("npz", read, (".npz",), known_by=ZIP, find_folders=_find_folders, write=write, takes_frames=True)

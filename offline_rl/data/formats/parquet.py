@@ -85,7 +85,8 @@ def write(datasets: Iterable[EpisodeSet], path: Path) -> None:
                 writer, columns = _rewritten(path, columns, wider, description), wider
             batch = dataset.batch if own == columns else layout.cast(dataset.batch, columns)
             rows = max(_ROW_GROUP_BYTES * dataset.steps // max(layout.size_in_bytes(batch), 1), 1)
-            writer.write_table(pictures.to_table(batch, description), row_group_size=rows)
+            for table in pictures.to_tables(batch, description, rows):
+                writer.write_table(table, row_group_size=rows)
     finally:
         if writer is not None:
             writer.close()
@@ -149,4 +150,5 @@ FORMAT = Format(
     write=write,
     is_ours=_is_ours,
     is_lossless=True,
+    takes_frames=True,
 )

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from offline_rl.core import files
 from offline_rl.core.errors import DataError, summary, warn
+from offline_rl.core.frames import loaded
 from offline_rl.data.episode_set import EpisodeSet
 from offline_rl.data.formats import (
     csv_files,
@@ -74,6 +75,8 @@ class Output(NamedTuple):
 
     def write(self, datasets: Iterable[EpisodeSet], path: Path) -> None:
         assert self.format.write
+        if not self.format.takes_frames:
+            datasets = (type(x)(loaded(x.batch), x.offsets, x.header) for x in datasets)
         if self.codec and self.format.write_compressed:
             self.format.write_compressed(datasets, path, self.codec)
         elif self.codec:

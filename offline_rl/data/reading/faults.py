@@ -1,11 +1,13 @@
 """Faults in data that can be read. Each check gives the episodes that have the fault, with its first place in each."""
 
+import functools
 from collections.abc import Iterator
 
 import numpy as np
 
 from offline_rl.core import spaces
 from offline_rl.core.batch import Batch, named_leaves
+from offline_rl.core.frames import by_pieces
 from offline_rl.data.episode_set import continues, ends, marked
 from offline_rl.data.read_state import Problem
 from offline_rl.data.reading.assembly import Chunk
@@ -22,14 +24,18 @@ def _first_in_each_episode(chunk: Chunk, faulty: np.ndarray) -> Iterator[tuple[i
         yield episode, row, f"episode {dataset['eps_id'][row]}, t={dataset['t'][row]}{more}"
 
 
+def _are_finite(rows: np.ndarray) -> np.ndarray:
+    return np.isfinite(rows).reshape(len(rows), -1).all(axis=1)
+
+
 def non_finite(chunk: Chunk) -> Findings:
     for name, column in named_leaves(chunk.dataset.batch.select("obs", "actions", "rewards", "new_obs")):
         if column.dtype.kind == "f" and not np.isfinite([column.min(initial=0), column.max(initial=0)]).all():
-            faulty = ~np.isfinite(column).reshape(len(column), -1).all(axis=1)
+            faulty = ~by_pieces(_are_finite, column)
             if name.startswith("new_obs"):  # the same value is the next step's obs, and is reported there
                 last = marked(chunk.dataset, chunk.dataset.last_rows)
                 obs = dict(named_leaves(chunk.dataset["obs"], "new_obs"))[name]
-                faulty &= last | np.roll(np.isfinite(obs).reshape(len(obs), -1).all(axis=1), -1)
+                faulty &= last | np.roll(by_pieces(_are_finite, obs), -1)
             at_resets = name in ("actions", "rewards") and np.isin(np.flatnonzero(faulty), chunk.dataset.offsets).all()
             for episode, row, step in _first_in_each_episode(chunk, faulty):
                 value = "NaN, or a missing value," if np.isnan(column[row]).any() else "an infinite value"
@@ -50,7 +56,7 @@ def outside_spaces(chunk: Chunk) -> Findings:
         if space is None:
             continue
         for (name, values), leaf in zip(named_leaves(dataset[column], column), spaces.leaf_spaces(space)):
-            faulty = spaces.outside(leaf, values)
+            faulty = by_pieces(functools.partial(spaces.outside, leaf), values)
             if column == "new_obs":
                 faulty &= marked(dataset, dataset.last_rows)
             for episode, row, step in _first_in_each_episode(chunk, faulty):

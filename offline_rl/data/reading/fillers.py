@@ -6,6 +6,7 @@ import numpy as np
 
 from offline_rl.core.batch import Batch, Tree, leaves, take
 from offline_rl.core.errors import DataError
+from offline_rl.core.frames import by_pieces
 from offline_rl.data.checks import layouts, motion
 from offline_rl.data.decoding.cells import values
 from offline_rl.data.decoding.fragments import Fragment
@@ -102,7 +103,8 @@ def _are_filler(batch: Batch, padding: np.ndarray) -> bool:
 
 def are_blank(column: Tree) -> np.ndarray:
     """Which rows hold only zeros or NaN."""
-    return np.logical_and.reduce([~np.nan_to_num(x).any(axis=tuple(range(1, x.ndim))) for x in leaves(column)])
+    blank = [by_pieces(lambda x: ~np.nan_to_num(x).any(axis=tuple(range(1, x.ndim))), leaf) for leaf in leaves(column)]
+    return np.logical_and.reduce(blank)
 
 
 def _are_blank_steps(batch: Batch) -> np.ndarray:

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import itertools
-import pickle
 import re
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -11,6 +10,7 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
+from offline_rl.core.frames import Pickles
 from offline_rl.data.checks.tables import CONFLICTING_FILES
 from offline_rl.data.decoding.cells.times import Clock
 from offline_rl.data.decoding.fragments import Fragment
@@ -69,18 +69,19 @@ class _Folder:
     def __init__(self, clock: Clock, reading: Reading, waiting: IO[bytes]) -> None:
         self.clock, self.reading, self._waiting = clock, reading, waiting
         self.files: list[_File] = []
+        self._pickles = Pickles()
 
     def add(self, parts: list[Fragment]) -> None:
         with reporting(parts, self.reading):
             names = column_names.find_all(self.reading.options.time, list(parts[0].batch), "--time")
             self.clock.see(clock_cells(parts, names))
             offset = self._waiting.seek(0, 2)
-            pickle.dump(parts, self._waiting, pickle.HIGHEST_PROTOCOL)
+            self._waiting.write(self._pickles.dumps(parts))
             self.files.append(_File(parts[0].place.file, offset, self._waiting.tell() - offset))
 
     def parts(self, file: _File) -> list[Fragment]:
         self._waiting.seek(file.offset)
-        return pickle.load(self._waiting)  # only what `add` wrote, to a file that has no name
+        return self._pickles.loads(self._waiting.read(file.size))  # only what `add` wrote, to a file that has no name
 
     def logs(self) -> Iterator[list[_File]]:
         alike = collections.defaultdict(list)

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from offline_rl.core.batch import Batch, Tree, leaves, object_column
 from offline_rl.core.errors import DataError
+from offline_rl.core.frames import by_pieces
 from offline_rl.data.checks.tables import MISSING_CODE
 from offline_rl.data.decoding.cells import missing_codes, numerals, times, values
 from offline_rl.data.decoding.fragments import BadRows, Fragment
@@ -235,7 +236,7 @@ def _lacking(column: Tree) -> np.ndarray:
         if leaf.dtype.kind in "biu":
             return np.zeros(len(leaf), bool)
         if leaf.dtype != object:
-            return ~np.isfinite(leaf).reshape(len(leaf), -1).all(axis=1)
+            return by_pieces(lambda x: ~np.isfinite(x).reshape(len(x), -1).all(axis=1), leaf)
         if found := values.categories(leaf):
             return found[1] < 0
         arrays = (np.zeros(0) if isinstance(cell, dict) else values.numeric_array(cell) for cell in leaf)
