@@ -8,6 +8,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from offline_rl.core.errors import DataError
+from offline_rl.core.frames import PIECE_BYTES, Camera, is_bulky
 from offline_rl.data.read_options import Limits
 from offline_rl.data.read_state import Reading
 
@@ -57,6 +58,13 @@ class Column(NamedTuple):
 
     def whole(self) -> np.ndarray:
         return self.read(self.shape[0])
+
+    def episode(self, rows: int) -> Any:
+        """The next rows, which have to stay together. Many large pictures go to a temporary file, as `Frames`."""
+        if not is_bulky(np.broadcast_to(np.zeros((), self.dtype), (rows, *self.shape[1:]))):
+            return self.read(rows)
+        camera, size = Camera(), max(PIECE_BYTES // self.row_bytes, 1)
+        return np.concatenate([camera.keep([self.read(min(size, rows - start))])[0] for start in range(0, rows, size)])
 
     def buffered(self, first: np.ndarray | None = None) -> "Column":
         """Keeps the rows that `read` gives beyond those asked for. It begins with any that were read `first`."""

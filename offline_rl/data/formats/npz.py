@@ -73,7 +73,7 @@ def _imitation(arrays: dict[str, Column], name: str) -> Iterator[Fragment]:
     others = [key for key in arrays if key not in ("obs", "indices", "terminal")]
     per_step = [key for key in others if arrays[key].shape[:1] == (sum(lengths),)]
     for episode, length in enumerate(lengths):
-        obs = as_column(arrays["obs"].read(length + 1))
+        obs = as_column(arrays["obs"].episode(length + 1))
         batch = Batch(as_column({key: arrays[key].read(length) for key in per_step}), obs=obs[:-1], new_obs=obs[1:])
         batch["dones"] = (np.arange(length) == length - 1) & bool(terminal[episode])  # true at time limits too
         yield Fragment(batch, Place(name, "episode", episode), is_episode=True)

@@ -43,7 +43,7 @@ def read(columns: dict[str, Column], file: str, reading: Reading) -> Iterator[Fr
         for fragment in grid.fragments(is_ring="full" in counters):
             yield dataclasses.replace(fragment, from_stable_baselines=is_scaled)
     elif observations == steps + 1:  # one recording, with its final observation
-        whole = nested({name: column.whole() for name, column in columns.items()})
+        whole = nested({name: column.episode(column.shape[0]) for name, column in columns.items()})
         yield records.episode_fragment(whole, Place(file), reading, alone=True)
     else:
         for numbers, part in parts(columns, reading):
@@ -94,6 +94,6 @@ def _with_final_observations(
     for name in (name for name, column in columns.items() if column.shape[0] not in more):
         reading.note(Place(file), f"left out {name}", f"{name} does not have a row per step, and is left out")
     for number, length in enumerate(lengths):
-        record = {name: x.read(length + more[x.shape[0]]) for name, x in columns.items() if x.shape[0] in more}
+        record = {name: x.episode(length + more[x.shape[0]]) for name, x in columns.items() if x.shape[0] in more}
         if length:
             yield records.episode_fragment(nested(record), Place(file, "episode", number), reading)
