@@ -138,6 +138,10 @@ def restated(names: Names, stated: Names, recipes: Mapping[str, Recipe], batch: 
         for path, column in _origins(recipes.get(part, {}), batch[part], part).items():
             inside = (key for key in stated.vectors if f"{key}.".startswith(f"{column}."))
             found |= {path + key.removeprefix(column): stated.vectors[key] for key in inside}
+    for key, listed in recipes["obs"].items() if isinstance(recipes.get("obs"), dict) else ():
+        if isinstance(listed, list) and any(column in stated.vectors for column in listed):
+            joined = tuple(entry for column in listed for entry in stated.vectors.get(column, [column]))
+            found |= {f"obs.{key}": joined} if len(set(joined)) == len(joined) else {}
     whole = {part: getattr(names, part) or entries for part in _PARTS if (entries := found.pop(part, None))}
     side_by_side = {key: x for key, x in stated.vectors.items() if f"{key}[0]" in names.obs + names.actions}
     return Names(whole.get("obs", names.obs), whole.get("actions", names.actions), names.labels, found | side_by_side)
@@ -149,7 +153,12 @@ def _origins(recipe: Recipe, made: Tree, path: str) -> dict[str, str]:
         return {k: x for key in recipe for k, x in _origins(recipe[key], made[key], f"{path}.{key}").items()}
     if isinstance(recipe, list):  # kept apart in a Dict, under the ends of their names
         ends = [name for name, _ in named_leaves(made, path) if name != path]
-        return {end: name for end in ends for name in recipe if f".{name}".endswith(end.removeprefix(path))}
+        return {
+            end: name
+            for end in ends
+            for name in recipe
+            if f".{name}".replace("/", ".").endswith(end.removeprefix(path))
+        }
     return {path: recipe}
 
 
