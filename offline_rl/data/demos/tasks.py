@@ -55,7 +55,7 @@ def told(demos: AnyDemos, tasks: Sequence[str]) -> AnyDemos:
     if not counts or None in counts:
         raise DataError(
             f"The policy is told its task, and {counts.get(None, demos.episodes):,} of {demos.episodes:,} episodes "
-            "have steps that name none. Give them a column 'task', as `record --task` does. "
+            "have steps that name none. Label their file with `convert --task`, or leave them out. "
             f"The tasks are {listed(tasks)}."
         )
     for task in counts:
