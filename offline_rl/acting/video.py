@@ -1,4 +1,4 @@
-"""Filming the first episodes that an environment plays."""
+"""Writing videos, and filming the first episodes that an environment plays."""
 
 import contextlib
 import itertools
@@ -17,7 +17,10 @@ from offline_rl.core.errors import OfflineRLError
 
 EPISODES = 3
 _AddFrame = Callable[[np.ndarray], None]
-_CODECS = {".mp4": "libx264", ".webm": "libvpx-vp9"}
+_CODECS = {
+    ".mp4": ("libx264", {"preset": "veryfast"}),
+    ".webm": ("libvpx-vp9", {"deadline": "realtime", "cpu-used": "8", "crf": "30"}),
+}
 
 
 def check_video_path(path: Path, overwrite: bool) -> None:
@@ -31,11 +34,27 @@ def check_video_path(path: Path, overwrite: bool) -> None:
 @contextlib.contextmanager
 def filming(env: gymnasium.Env, path: Path) -> Iterator[gymnasium.Env]:
     """The same environment. The video appears at `path` when the block succeeds."""
+    with writing_video(path, frames_per_second(env)) as add:
+        yield _Camera(env, add)
+
+
+@contextlib.contextmanager
+def writing_video(path: Path, fps: float) -> Iterator[_AddFrame]:
+    """Writes a video, which appears at `path` when the block succeeds.
+
+    Args:
+        path: It ends in .gif, .mp4 or .webm.
+        fps: Frames per second.
+
+    Returns:
+        A function to call with each frame, `[height, width, 3]` in bytes.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
-    with files.replacing(path) as partial:
-        fps = frames_per_second(env)
-        with _gif(partial, fps) if path.suffix == ".gif" else _movie(partial, fps, path.suffix) as add:
-            yield _Camera(env, add)
+    with (
+        files.replacing(path) as partial,
+        _gif(partial, fps) if path.suffix == ".gif" else _movie(partial, fps, path.suffix) as add,
+    ):
+        yield add
 
 
 class _Camera(gymnasium.Wrapper):
@@ -82,6 +101,7 @@ def _movie(path: Path, fps: float, suffix: str) -> Iterator[_AddFrame]:
         container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
 
     with av.open(str(path), "w", format=suffix[1:]) as container:
-        stream = container.add_stream(_CODECS[suffix], rate=Fraction(fps).limit_denominator(1000))
+        codec, options = _CODECS[suffix]
+        stream = container.add_stream(codec, Fraction(fps).limit_denominator(1000), options=options)
         yield add
         container.mux(stream.encode())

@@ -1,5 +1,7 @@
 """The commands that work on datasets. None of them imports torch."""
 
+import json
+import shlex
 import sys
 from typing import Any
 
@@ -8,7 +10,18 @@ import click
 import offline_rl
 from offline_rl.cli import flags
 from offline_rl.cli.shell import Result, command, note, number, printable, show_totals, table
+from offline_rl.core import private
+from offline_rl.core.addresses import without_credentials
 from offline_rl.core.progress import progress_bar
+from offline_rl.data.read_options import OPTIONS
+from offline_rl.data.tools.episode_numbers import places_as_text
+
+_LISTED = 20
+
+
+def _places(places: list[int]) -> str:
+    text = places_as_text(places)
+    return text if len(text) <= 60 else text[: text.rindex(",", 0, 57)] + ",..."
 
 
 def _show_summary(result: Result) -> None:
@@ -21,13 +34,21 @@ def _show_summary(result: Result) -> None:
         "Observations": " ".join(result["observation_space"].split()) + inferred,
         "Actions": " ".join(result["action_space"].split()) + inferred,
         **{f"Names of {part}": ", ".join(names[part]) for part in ("obs", "actions") if names[part]},
+        **{f"Names of {path}": ", ".join(own) for path, own in names.get("vectors", {}).items()},
         **{f"Labels of {name}": ", ".join(labels) for name, labels in names.get("labels", {}).items()},
         "Steps": result["steps"],
         "Episodes": f"{result['episodes']:,} ({ends})",
+        **({"Rate": f"{result['rate']:g} steps a second"} if result["rate"] else {}),
         "Length": f"{number(result['length_mean'])}, from {result['length_min']:,} to {result['length_max']:,}",
         "Return": "no rewards" if result["return_mean"] is None else f"{number(result['return_mean'])} {spread}",
     }
     table(facts.items())
+    if tasks := result["tasks"]:
+        click.echo()
+        rows = ([x["task"], x["episodes"], x["steps"], x["return_mean"], _places(x["places"])] for x in tasks[:_LISTED])
+        table(rows, ("Task", "episodes", "steps", "mean return", "their numbers"))
+        if len(tasks) > _LISTED:
+            click.echo(f"and {len(tasks) - _LISTED:,} more. --list-episodes shows the task of every episode.")
     click.echo()
     statistics = ("min", "mean", "std", "max")
     columns = result["column_statistics"].items()
@@ -44,20 +65,31 @@ def _show_summary(result: Result) -> None:
         bars = (block * -(-40 * count // max(counts)) for count in counts)
         click.echo()
         table(zip(edges, edges[1:], counts, bars), ("Return from", "to", "episodes", ""))
+    if "episode_list" in result:
+        click.echo()
+        rows = ([str(x["episode"]), str(x["eps_id"]), *list(x.values())[2:]] for x in result["episode_list"])
+        table(rows, ("Episode", "eps_id", "steps", "return", "end", "task"))
+    if "video" in result:
+        click.echo(f"\nWrote the video {result['video']}")
 
 
 @command(_show_summary)
 @click.argument("path")
+@click.option("--list-episodes", is_flag=True, help="List each episode's number, length, return, end and task.")
+@click.option("--episode", metavar="N", type=int, help="Show only this episode, by its place in the data from 0.")
+@click.option("--video", metavar="FILE", help="Write that episode's cameras and plots to an .mp4, .webm or .gif file.")
+@flags.overwrite
 @flags.reading_with_env
 @flags.salvage
 def inspect(path: str, **options: Any) -> Result:
-    """Show a dataset's spaces, columns and returns.
+    """Show a dataset's spaces, tasks, columns and returns, or one episode as a video.
 
     PATH is a file, folder, glob, archive or URI, in any format.
 
     \b
-    Example:
-      offline-rl inspect demos.parquet
+    Examples:
+      offline-rl inspect demos.parquet --list-episodes
+      offline-rl inspect demos.parquet --episode 3 --video three.mp4
     """
     return offline_rl.inspect(path, **flags.given(options))
 
@@ -74,6 +106,31 @@ def _show_faults(result: Result) -> None:
             click.echo(f"  and {count - len(faults):,} more")
     found = "No faults" if result["valid"] else f"Faults: {sum(result['counts'].values()):,},"
     click.echo(f"{found} in {result['episodes']:,} readable episodes ({result['steps']:,} steps).")
+    if result["drop_command"]:
+        click.echo("To leave out the episodes with frozen sensors, spikes or no motion:")
+        click.echo(f"  {printable(result['drop_command'])}")
+    elif result["drop"] is None and result["counts"].keys() & {"frozen", "spike", "motionless"}:
+        click.echo("Put right what keeps the data from loading, and validate again to learn which episodes to drop.")
+
+
+def _drop_command(path: str, drop: list[int], options: dict[str, Any]) -> str:
+    """It reads the data as `validate` did, so that the numbers mean the same episodes."""
+    words = ["offline-rl", "filter", without_credentials(path), "--drop", places_as_text(drop)]
+    for name, value in private.without_secrets(options).items():
+        flag = OPTIONS[name].usage.split()[0]
+        if isinstance(value, dict):
+            spelt = _as_toml if name == "env_args" else str
+            words += [word for key, each in value.items() for word in (flag, f"{key}={spelt(each)}")]
+        else:
+            values = value if isinstance(value, list) else [value]
+            words += [flag] if value is True else [word for each in values for word in (flag, str(each))]
+    return shlex.join([*words, "--out", "clean.parquet"])
+
+
+def _as_toml(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{json.dumps(key)} = {_as_toml(each)}" for key, each in value.items()) + "}"
+    return json.dumps(value, default=str)
 
 
 @command(_show_faults)
@@ -83,13 +140,16 @@ def validate(path: str, **options: Any) -> Result:
     """Check a dataset, and exit with 1 if it has a fault.
 
     Finds damage, non-finite values, values outside the spaces, observations that do not continue, missing or
-    misplaced end flags, duplicate episodes, and every check that would keep the file from loading.
+    misplaced end flags, duplicate episodes, frozen sensors, spikes, motionless episodes, and every check that would
+    keep the file from loading.
 
     \b
     Example:
       offline-rl validate log.csv --env Pendulum-v1
     """
-    return offline_rl.validate(path, **flags.given(options))
+    result = offline_rl.validate(path, **flags.given(options))
+    leaves_some = 0 < len(result["drop"] or ()) < result["episodes"]
+    return result | {"drop_command": _drop_command(path, result["drop"], flags.given(options)) if leaves_some else None}
 
 
 @command(show_totals)
@@ -109,6 +169,7 @@ def convert(src: str, dst: str, **options: Any) -> Result:
       offline-rl convert demos.jsonl demos.parquet
       offline-rl convert log.csv log.parquet --map obs=x,y --map actions=throttle --map eps_id=lap
       offline-rl convert demos.parquet demos-v0 --format minari
+      offline-rl convert demos.parquet arm --format lerobot --fps 30 --task "stack the cups"
     """
     with progress_bar("steps") as progress:
         return offline_rl.convert(src, dst, progress=progress, **flags.given(options))
@@ -143,7 +204,7 @@ def _show_parts(result: Result) -> None:
 @click.option("--fraction", type=float, default=0.1, show_default=True, help="Share of the episodes to hold out.")
 @flags.seed
 @flags.reading_with_env
-@flags.overwrite
+@flags.writing
 def split(src: str, out: str, held_out: str, **options: Any) -> Result:
     """Divide a dataset in two, by whole episodes.
 
@@ -156,21 +217,49 @@ def split(src: str, out: str, held_out: str, **options: Any) -> Result:
     return dict(zip(("out", "held_out"), parts))
 
 
-@command(show_totals, "filter")
+def _show_filtered(result: Result) -> None:
+    if result["left_out"]:
+        click.echo(f"Left out {len(result['left_out']):,} episodes: {_places(result['left_out'])}")
+    if result.get("motionless"):
+        click.echo(f"Of those, these never move: {_places(result['motionless'])}")
+    if trimmed := result.get("trimmed"):
+        start, end = (sum(cut[side] for cut in trimmed) for side in ("start", "end"))
+        click.echo(f"Cut {start:,} still steps from the starts and {end:,} from the ends of {len(trimmed):,} episodes.")
+        longest = sorted(trimmed, key=lambda cut: -cut["start"] - cut["end"])[:10]
+        table(
+            ([str(x["episode"]), x["start"], x["end"]] for x in longest), ("Episode", "from the start", "from the end")
+        )
+        if len(trimmed) > len(longest):
+            click.echo(f"and {len(trimmed) - len(longest):,} shorter cuts, which --json lists.")
+    elif "trimmed" in result:
+        click.echo("No written episode starts or ends with still steps, so none were cut.")
+    show_totals(result)
+
+
+@command(_show_filtered, "filter")
 @click.argument("src")
 @click.option("--out", metavar="PATH", required=True, help="Where to write.")
+@click.option("--drop", metavar="N,N-N", multiple=True, help="Leave out these episodes, by their place from 0.")
+@click.option("--where", metavar="FORMULA", help="Keep the episodes that meet this, as in 'max(rewards) > 0'.")
+@click.option("--trim-idle", is_flag=True, help="Cut the still steps at either end of each episode.")
 @click.option("--min-return", type=float, help="Least return to keep.")
 @click.option("--max-return", type=float, help="Greatest return to keep.")
 @click.option("--min-length", type=int, help="Fewest steps to keep.")
 @click.option("--max-length", type=int, help="Most steps to keep.")
 @click.option("--best-fraction", type=float, help="Of those that pass, keep this share with the highest returns.")
 @flags.reading_with_env
-@flags.overwrite
+@flags.writing
 def filter_episodes(src: str, out: str, **options: Any) -> Result:
-    """Keep episodes by their return or length.
+    """Drop episodes, keep those that meet a condition, or trim their still ends.
+
+    The formula of --where may use length, return, terminated, truncated, task, and any column or entry inside any,
+    all, first, last, min, max, mean or sum. It and the bounds judge an episode after trimming.
 
     \b
-    Example:
+    Examples:
+      offline-rl filter arm --out clean --format lerobot --drop 3,17,20-25 --trim-idle
+      offline-rl filter all.parquet --out drawer.parquet --where 'task == "open the drawer" and length < 300'
+      offline-rl filter all.parquet --out gentle.parquet --where 'max(abs(actions[0])) < 1.5'
       offline-rl filter all.parquet --out best.parquet --best-fraction 0.25
     """
     with progress_bar("steps") as progress:

@@ -28,7 +28,7 @@ class _Sample:
     def add(self, rows: np.ndarray) -> None:
         keys = self.rng.random(len(rows))
         new = np.argsort(keys)[: self.size]
-        keys, rows = np.append(self.keys, keys[new]), np.concatenate([*self.parts, rows[new]])
+        keys, rows = np.append(self.keys, keys[new]), np.concatenate([*self.parts, np.asarray(rows[new])])
         kept = np.argsort(keys)[: self.size]
         self.keys, self.parts = keys[kept], [rows[kept]]
 
@@ -57,7 +57,7 @@ class _Leaf:
 
 def dataset_section(source: Source, options: Mapping[str, Any]) -> Section:
     tally, found = Tally(), {"actions": dict[str, _Leaf](), "obs": dict[str, _Leaf]()}
-    for dataset in tally.counting(datasets_of(source, options)):
+    for dataset in tally.counting(datasets_of(source, options, lazy_frames=True)):
         _take_samples(dataset, found)
     assert tally.header
     episodes = {"Returns": tally.returns, "Lengths": tally.lengths}
@@ -76,11 +76,13 @@ def dataset_section(source: Source, options: Mapping[str, Any]) -> Section:
     facts |= {f"Labels of {name}": ", ".join(labels) for name, labels in tally.header.names.labels.items()}
     metadata = private.without_paths(private.without_secrets(tally.header.metadata))
     facts |= {"Columns": ", ".join(tally.layout)} | {f"Metadata: {key}": x for key, x in metadata.items()}
+    by_task = [[row[key] for key in ("task", "episodes", "steps", "return_mean")] for row in tally.by_task()]
+    tables = [Table(["Task", "Episodes", "Steps", "Mean return"], by_task, "By task")] if by_task else []
     return Section(
         ", ".join(short_names(source_names(source)).values()),
         Table(["Episodes", "Steps", "Mean return", "Terminated", "Truncated"], [counts]),
         galleries,
-        tables=[Table([], [list(fact) for fact in facts.items()], "Description")],
+        tables=[*tables, Table([], [list(fact) for fact in facts.items()], "Description")],
     )
 
 

@@ -1,10 +1,12 @@
 """Knowing an episode when it comes again."""
 
 import hashlib
+import zlib
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from offline_rl.core import frames
 from offline_rl.core.batch import leaves
 from offline_rl.data.checks import motion
 from offline_rl.data.episode_set import EpisodeSet
@@ -16,9 +18,18 @@ def fingerprints(dataset: EpisodeSet) -> Iterator[bytes]:
     """Of each episode's observations, actions and rewards."""
     compared = leaves(dataset.batch.select("obs", "actions", "rewards"))
     with np.errstate(over="ignore"):
-        columns = [np.ascontiguousarray(x, _COMPARED_AS.get(x.dtype.kind)) for x in compared]
+        columns = [_digests(x) if frames.is_large(x) else _comparable(x) for x in compared]
     for start, stop in zip(dataset.first_rows, dataset.offsets[1:]):
         yield hashlib.blake2b(b"".join(x[start:stop].tobytes() for x in columns), digest_size=16).digest()
+
+
+def _comparable(column: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(column, _COMPARED_AS.get(column.dtype.kind))
+
+
+def _digests(pictures: np.ndarray) -> np.ndarray:
+    """A checksum for each frame, so that the frames need not be held."""
+    return np.array([zlib.crc32(_comparable(frame).data) for frame in pictures], np.uint32)
 
 
 def originals(datasets: Iterable[EpisodeSet]) -> np.ndarray:

@@ -41,14 +41,28 @@ def refuse_overlap(sources: Sources, out: PathLike, file_format: str | None = No
             )
 
 
+def refuse_replacing(sources: Sources, file: PathLike) -> None:
+    """Refuses a file that is no dataset, such as a video, where it would replace a part of a source.
+
+    Args:
+        sources: What is read.
+        file: What is to be written.
+    """
+    for path in paths_of(sources):
+        if Path(file).exists() and overlaps(path, file, "parquet"):
+            raise DataError(f"{file} is a part of the source {source_names(path)[0]}. Choose a path outside it.")
+
+
 def _refuse_doubling(out: PathLike, others: list[Source], options: ReadKeywords) -> None:
     """Run a second time, `merge data/* --out data/all.parquet` names its earlier result among the sources."""
     held, by_chance = set[bytes](), False
-    for dataset in datasets_of(out, options):
+    for dataset in datasets_of(out, options, lazy_frames=True):
         held.update(fingerprints(dataset))
         by_chance = has_few_states(dataset)
     for other in others:
-        coming = {digest for dataset in datasets_of(other, options) for digest in fingerprints(dataset)}
+        coming = {
+            digest for dataset in datasets_of(other, options, lazy_frames=True) for digest in fingerprints(dataset)
+        }
         if (shared := held & coming) and (not by_chance or shared in (held, coming)):
             raise DataError(
                 f"The output {source_names(out)[0]} overlaps the source {', '.join(source_names(other))}: both hold "

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Unpack
 
 import numpy as np
@@ -25,6 +25,8 @@ class ConvertKeywords(ReadKeywords, total=False):
     overwrite: bool
     file_format: str | None
     shard_bytes: int | None
+    fps: float | None
+    task: str | None
     progress: Progress | None
 
 
@@ -36,19 +38,52 @@ def convert(
     overwrite: bool = False,
     file_format: str | None = None,
     shard_bytes: int | None = None,
+    fps: float | None = None,
+    task: str | None = None,
     progress: Progress | None = None,
     **options: Unpack[ReadKeywords],
 ) -> Totals:
-    """Write `source` in the format that `file_format`, or else the suffix of `out`, names."""
+    """Write a dataset in another format.
+
+    Args:
+        source: A path, a `Dataset` or a stream, or a list of them.
+        out: Where to write. Its suffix names the format, and `/` makes it a folder of shards.
+        overwrite: Whether to replace what is there, once its successor is whole.
+        file_format: The format, such as `lerobot` or `minari`, where the suffix does not say.
+        shard_bytes: The size of each shard in a folder.
+        fps: Steps per second, for data that does not state them.
+        task: A text to give every step as its task.
+        progress: Is called with the number of steps of each chunk that has been read.
+        **options: Those of `load`.
+
+    Returns:
+        The `path`, `episodes`, `steps` and `return_mean` of what was written.
+
+    Example:
+        `offline_rl.convert("demos.parquet", "arm", file_format="lerobot", fps=30, task="stack the cups")`
+    """
     check_output(source, out, file_format, options)
-    return _copy(
-        source, options, None, out, progress, overwrite=overwrite, file_format=file_format, shard_bytes=shard_bytes
+    datasets = (dataset for dataset, _ in numbered_chunks(source, options, progress))
+    return write_counted(
+        datasets, out, overwrite=overwrite, file_format=file_format, shard_bytes=shard_bytes, fps=fps, task=task
     )
 
 
 @suggests_keywords
 def merge(sources: Sources, out: PathLike, **options: Unpack[ConvertKeywords]) -> Totals:
-    """Join datasets. Episodes stay apart, and an id that is taken is replaced. Takes the keywords of `convert`."""
+    """Join datasets. Episodes stay apart, and an id that is taken is replaced.
+
+    Args:
+        sources: Paths, datasets or streams.
+        out: Where to write.
+        **options: Those of `convert`.
+
+    Returns:
+        The totals of what was written, as `convert` gives them.
+
+    Example:
+        `offline_rl.merge(["monday.jsonl", "tuesday.parquet"], "all.parquet")`
+    """
     return convert(sources, out, **options)
 
 
@@ -61,61 +96,50 @@ def split(
     fraction: float = 0.1,
     seed: int = 0,
     overwrite: bool = False,
+    file_format: str | None = None,
+    shard_bytes: int | None = None,
+    fps: float | None = None,
+    task: str | None = None,
     progress: Progress | None = None,
     **options: Unpack[ReadKeywords],
 ) -> tuple[Totals, Totals]:
-    """Write a random `fraction` of the episodes to `held_out`, and the others to `out`. Copies stay together."""
-    if overlaps(os.fspath(out), held_out) or overlaps(os.fspath(held_out), out):
+    """Divide a dataset in two at random, by whole episodes. Copies of an episode stay together.
+
+    Args:
+        source: A path, a `Dataset` or a stream, or a list of them.
+        out: Where to write the remaining episodes.
+        held_out: Where to write the chosen ones.
+        fraction: The share of the episodes to choose.
+        seed: For the choice.
+        overwrite: Whether to replace what is there.
+        file_format: The format of both parts, where their suffixes do not say.
+        shard_bytes: The size of each shard in a folder.
+        fps: Steps per second, for data that does not state them.
+        task: A text to give every step as its task.
+        progress: Is called with the number of steps of each chunk that has been read.
+        **options: Those of `load`.
+
+    Returns:
+        The totals of `out` and of `held_out`, as `convert` gives them.
+
+    Example:
+        `offline_rl.split("all.parquet", "train.parquet", "test.parquet", fraction=0.2)`
+    """
+    if overlaps(os.fspath(out), held_out, file_format) or overlaps(os.fspath(held_out), out, file_format):
         raise DataError("The two parts of a split need different paths, neither inside the other.")
     for path in (out, held_out):
-        refuse_overlap(source, path)
-        check_writable(path, overwrite)
-    originals = duplicates.originals(datasets_of(source, options))
+        refuse_overlap(source, path, file_format)
+        check_writable(path, overwrite, file_format)
+    originals = duplicates.originals(dataset for dataset, _ in numbered_chunks(source, options))
     chosen = choose_episodes(originals.max() + 1, fraction, seed)[originals]
-    return (
-        _copy(source, options, ~chosen, out, progress, overwrite=overwrite),
-        _copy(source, options, chosen, held_out, progress, overwrite=overwrite),
-    )
 
+    def part(keep: np.ndarray, path: PathLike) -> Totals:
+        datasets = (dataset.select(keep[places]) for dataset, places in numbered_chunks(source, options, progress))
+        return write_counted(
+            datasets, path, overwrite=overwrite, file_format=file_format, shard_bytes=shard_bytes, fps=fps, task=task
+        )
 
-@suggests_keywords
-def filter_episodes(
-    source: Sources,
-    out: PathLike,
-    *,
-    min_return: float | None = None,
-    max_return: float | None = None,
-    min_length: int | None = None,
-    max_length: int | None = None,
-    best_fraction: float | None = None,
-    overwrite: bool = False,
-    progress: Progress | None = None,
-    **options: Unpack[ReadKeywords],
-) -> Totals:
-    """Keep the episodes within the bounds, which are inclusive, and of those the `best_fraction` by return."""
-    by_return = (min_return, max_return, best_fraction) != (None, None, None)
-    if not by_return and min_length is None and max_length is None:
-        raise DataError("Say what to keep: --min-return, --max-return, --min-length, --max-length or --best-fraction.")
-    if best_fraction is not None and not 0 < best_fraction <= 1:
-        raise DataError(f"--best-fraction must be above 0 and at most 1, not {best_fraction}.")
-    check_output(source, out, None, options)
-    check_writable(out, overwrite)
-    tally = Tally()
-    for dataset in datasets_of(source, options):
-        tally.add(dataset)
-    lengths, returns = tally.lengths, tally.returns
-    keep = _within(lengths, min_length, max_length)
-    if by_return:
-        if returns is None:
-            raise DataError("The dataset has no rewards, so it can be filtered by length only.")
-        keep &= _within(returns, min_return, max_return)
-        if best_fraction is not None:
-            keep = best_episodes(returns, best_fraction, keep)
-    if not keep.any():
-        spans = f"Lengths span {lengths.min()} to {lengths.max()}"
-        spans += "" if returns is None else f", and returns {returns.min():.6g} to {returns.max():.6g}"
-        raise DataError(f"No episode passes the filter, so nothing was written. {spans}.")
-    return _copy(source, options, keep, out, progress, overwrite=overwrite)
+    return part(~chosen, out), part(chosen, held_out)
 
 
 def best_episodes(returns: np.ndarray, fraction: float, among: np.ndarray | None = None) -> np.ndarray:
@@ -125,28 +149,45 @@ def best_episodes(returns: np.ndarray, fraction: float, among: np.ndarray | None
     return np.isin(np.arange(len(returns)), ranked[: math.ceil(round(fraction * len(candidates), 9))])
 
 
-def _within(values: np.ndarray, low: float | None, high: float | None) -> np.ndarray:
-    return (values >= (-np.inf if low is None else low)) & (values <= (np.inf if high is None else high))
+def numbered_chunks(
+    source: Sources, options: ReadKeywords, progress: Progress | None = None
+) -> Iterator[tuple[Dataset, np.ndarray]]:
+    """One pass over the data, in which large pictures stay out of memory.
+
+    Args:
+        source: The data.
+        options: Those of `load`.
+        progress: Is called with the number of steps of each chunk.
+
+    Returns:
+        Each chunk, with the places of its episodes in the data.
+    """
+    count = 0
+    for dataset in datasets_of(source, options, lazy_frames=True):
+        if progress:
+            progress(dataset.steps)
+        yield dataset, count + np.arange(dataset.episodes)
+        count += dataset.episodes
 
 
-def _copy(
-    source: Sources,
-    options: ReadKeywords,
-    keep: np.ndarray | None,
-    out: PathLike,
-    progress: Progress | None,
-    **writing: Any,
-) -> Totals:
-    def chosen() -> Iterator[Dataset]:
-        position = 0
-        for dataset in datasets_of(source, options):
-            part = dataset if keep is None else dataset.select(keep[position : position + dataset.episodes])
-            position += dataset.episodes
-            if progress:
-                progress(dataset.steps)
-            if part.episodes:
-                yield part
+def write_counted(datasets: Iterable[Dataset], out: PathLike, **writing: Any) -> Totals:
+    """Writes chunks, of which none is asked for before `out` has been found writable.
 
+    Args:
+        datasets: The chunks.
+        out: Where to write.
+        **writing: The keywords of `saving.write`.
+
+    Returns:
+        The totals of what was written.
+    """
     tally = Tally()
-    write(tally.counting(chosen()), out, **writing)
+    write(tally.counting(dataset for dataset in datasets if dataset.episodes), out, **writing)
     return {"path": source_names(out)[0], **tally.totals()}
+
+
+def filter_episodes(source: Sources, out: PathLike, **options: Any) -> Totals:
+    """See `filtering`."""
+    from offline_rl.data.tools import filtering
+
+    return filtering.filter_episodes(source, out, **options)

@@ -1,22 +1,27 @@
 """What a dataset holds, found in one pass over it."""
 
 import collections
-from collections.abc import Iterator
-from typing import Any, Unpack
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
+from PIL import Image
 
+from offline_rl.core import frames
 from offline_rl.core.batch import named_leaves
-from offline_rl.data.loading import Sources, datasets_of
-from offline_rl.data.read_options import ReadKeywords
+from offline_rl.data.episode_set import EpisodeSet
 from offline_rl.data.schema import layout, objects
-from offline_rl.data.statistics.tally import Tally
+from offline_rl.data.statistics.tally import Tally, first_tasks
 
 
 def _moments(column: np.ndarray) -> Iterator[tuple[float, ...]]:
     """Of the finite numbers, a block at a time, since images grow eightfold as float64."""
-    for block in np.array_split(column.reshape(-1), column.size // 2**20 + 1):
-        if (x := block[np.isfinite(block)].astype(np.float64)).size:
+    for block in (x for piece in frames.pieces(column) for x in np.array_split(piece.ravel(), piece.size // 2**20 + 1)):
+        if block.dtype == np.uint8 and block.size:  # counting bytes is many times faster
+            counts, levels = Image.fromarray(block[None]).histogram(), np.arange(256)
+            mean, seen = np.average(levels, weights=counts), np.flatnonzero(counts)
+            yield block.size, seen[0], mean, np.average((levels - mean) ** 2, weights=counts), seen[-1]
+        elif (x := block[np.isfinite(block)].astype(np.float64)).size:
             yield x.size, x.min(), x.mean(), x.var(), x.max()
 
 
@@ -27,10 +32,19 @@ def _pooled(moments: list[tuple[float, ...]]) -> dict[str, float]:
     return {"min": float(lows.min()), "mean": float(mean), "std": float(std), "max": float(highs.max())}
 
 
-def inspect(path: Sources, **options: Unpack[ReadKeywords]) -> dict[str, Any]:
-    """Sizes, spaces, returns and column statistics, as `inspect --json` prints them. Takes the options of `load`."""
+def summarize(chunks: Iterable[tuple[EpisodeSet, np.ndarray]], lists_episodes: bool = False) -> dict[str, Any]:
+    """Sizes, spaces, tasks, returns and column statistics, as `inspect --json` prints them.
+
+    Args:
+        chunks: Episodes, with their places in the data.
+        lists_episodes: Whether to add `episode_list`, with a row for each episode.
+    """
     tally, moments = Tally(), collections.defaultdict[str, list[tuple[float, ...]]](list)
-    for dataset in tally.counting(datasets_of(path, options)):
+    places, rows = list[int](), list[dict[str, Any]]()
+    for dataset, own_places in chunks:
+        tally.add(dataset)
+        places += own_places.tolist()
+        rows += _episode_rows(dataset, own_places) if lists_episodes else []
         for name, leaf in named_leaves(dataset.batch):
             if leaf.dtype != object:
                 moments[name] += _moments(leaf)
@@ -52,6 +66,7 @@ def inspect(path: Sources, **options: Unpack[ReadKeywords]) -> dict[str, Any]:
         "spaces_inferred": tally.header.observation_space is None,
         "names": tally.header.names.to_json(),
         "rate": tally.header.rate,
+        "tasks": [row | {"places": [places[i] for i in row["places"]]} for row in tally.by_task()],
         "metadata": objects.encode(tally.header.metadata),
         "columns": list(tally.layout),
         "column_statistics": {
@@ -65,7 +80,20 @@ def inspect(path: Sources, **options: Unpack[ReadKeywords]) -> dict[str, Any]:
         },
         "return_histogram": None if returns is None else histogram(returns),
     }
-    return result
+    return result | ({"episode_list": rows} if lists_episodes else {})
+
+
+def _episode_rows(dataset: EpisodeSet, places: np.ndarray) -> list[dict[str, Any]]:
+    terminated, truncated = (dataset[name][dataset.last_rows] for name in ("terminateds", "truncateds"))
+    columns = {
+        "episode": places.tolist(),
+        "eps_id": dataset["eps_id"][dataset.first_rows].tolist(),
+        "steps": dataset.lengths.tolist(),
+        "return": dataset.returns.tolist() if "rewards" in dataset else [None] * dataset.episodes,
+        "end": ["terminated" if one else "truncated" if other else None for one, other in zip(terminated, truncated)],
+        "task": first_tasks(dataset),
+    }
+    return [dict(zip(columns, row)) for row in zip(*columns.values())]
 
 
 def histogram(values: np.ndarray, bins: int = 10) -> dict[str, list[float]]:
@@ -74,3 +102,10 @@ def histogram(values: np.ndarray, bins: int = 10) -> dict[str, list[float]]:
         return {"edges": [low, high], "counts": [len(values)]}
     counts, edges = np.histogram(values, min(bins, len(values)))
     return {"edges": edges.tolist(), "counts": counts.tolist()}
+
+
+def inspect(path: Any, **options: Any) -> dict[str, Any]:
+    """See `summarize`."""
+    from offline_rl.data.tools.reshaping import numbered_chunks
+
+    return summarize(numbered_chunks(path, options))

@@ -2,52 +2,93 @@
 
 import collections
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Unpack
+
+import numpy as np
 
 from offline_rl.data.loading import PathLike, Stream
 from offline_rl.data.read_options import ReadKeywords
 from offline_rl.data.read_state import Place, Problem, Reading
 from offline_rl.data.reading.assembly import Chunk
+from offline_rl.data.reading.boundaries import FILE, NUMBER
 from offline_rl.data.reading.chunks import read_chunks
 from offline_rl.data.reading.faults import Findings, broken_episodes, non_finite, outside_spaces
 from offline_rl.data.statistics.duplicates import fingerprints, has_few_states
+from offline_rl.data.statistics.signals import Signals, pooled, signals_of
+from offline_rl.data.tools.sensors import Fault, sensor_faults
 
 LISTED_PER_KIND = 100
 
 
 def validate(path: PathLike | Sequence[PathLike], **options: Unpack[ReadKeywords]) -> dict[str, Any]:
-    """Find every fault, as `offline-rl validate --json` prints them. `valid` says whether there is none.
+    """Find every fault of a dataset, as `offline-rl validate --json` prints them.
 
-    `counts` covers all faults, and `faults` lists the first hundred of each kind. Takes the options of `load`.
+    Args:
+        path: A file, folder, glob, archive or URI, or a list of them.
+        **options: Those of `load`.
+
+    Returns:
+        `valid`, which says whether there is no fault; `counts` by kind; `faults`, the first hundred of each kind; and
+        `warnings`. A frozen sensor, a spike or a motionless episode also has its `episode`, `step` and `entries`.
+        `drop` has the places of all such episodes, for `filter_episodes`. It is None while other faults keep the data
+        from loading, since putting those right may move the episodes.
+
+    Example:
+        `offline_rl.filter_episodes("arm", "clean.parquet", drop=offline_rl.validate("arm")["drop"])`
     """
     source = Stream(path, **options)
-    reading = Reading(source.options, tolerates=True, quiet=True)
+    reading = Reading(source.options, tolerates=True, quiet=True, lazy_frames=True)
     counts: collections.Counter[str] = collections.Counter()
-    listed: list[Problem] = []
+    listed: list[tuple[Problem, dict[str, Any]]] = []
 
-    def note(problem: Problem) -> None:
+    def note(problem: Problem, **details: Any) -> None:
         counts[problem.kind] += 1
         if counts[problem.kind] <= LISTED_PER_KIND:
-            listed.append(problem)
+            listed.append((problem, details))
 
     steps = episodes = 0
     all_checks = (non_finite, outside_spaces, broken_episodes, functools.partial(_duplicates, seen={}))
-    for chunk in read_chunks(source.paths, reading, source.options.limits.memory_bytes):
-        steps, episodes = steps + chunk.dataset.steps, episodes + chunk.dataset.episodes
-        for _, problem in (finding for check in all_checks for finding in check(chunk)):
-            note(problem)
-    for problem in (*reading.problems, *reading.failed_checks.values()):
+    files: list[list[Place]] = []
+
+    def checked_chunks() -> Iterator[Signals | None]:
+        nonlocal steps, episodes
+        for chunk in read_chunks(source.paths, reading, source.options.limits.memory_bytes):
+            dataset = chunk.dataset
+            for _, problem in (finding for check in all_checks for finding in check(chunk)):
+                note(problem)
+            files.append(chunk.files)
+            origins = chunk.origins | {"chunk": np.full(dataset.steps, len(files) - 1, np.int32)}
+            yield signals_of(dataset, episodes, dataset.batch.select("eps_id", "t") | origins)
+            steps, episodes = steps + dataset.steps, episodes + dataset.episodes
+
+    drop = set[int]()
+    for signals in pooled(checked_chunks()):
+        for fault in sensor_faults(signals):
+            problem, details = _located(fault, signals, files)
+            note(problem, **details)
+            drop.add(details["episode"])
+    unreadable = [*reading.problems, *reading.failed_checks.values()]
+    for problem in unreadable:
         note(problem)
-    listed.sort(key=lambda problem: (problem.kind != "damaged", problem.place))
+    listed.sort(key=lambda fault: (fault[0].kind != "damaged", fault[0].place))
     return {
         "valid": not counts,
         "steps": steps,
         "episodes": episodes,
         "counts": dict(counts),
-        "faults": [_as_dict(problem) for problem in listed],
+        "faults": [_as_dict(problem) | details for problem, details in listed],
         "warnings": [_as_dict(each) for each in reading.notes],
+        "drop": None if unreadable or "not finite" in counts else sorted(drop),
     }
+
+
+def _located(fault: Fault, signals: Signals, files: list[list[Place]]) -> tuple[Problem, dict[str, Any]]:
+    row, episode = signals.columns.rows(slice(fault.row, fault.row + 1)), int(signals.numbers[fault.episode])
+    place = files[row["chunk"][0]][row[FILE][0]]._replace(number=int(row[NUMBER][0]))
+    step, own_id = int(row["t"][0]), "" if row["eps_id"][0] == episode else f" (eps_id {row['eps_id'][0]})"
+    problem = Problem(place, fault.kind, f"episode {episode}{own_id}, step {step}: {fault.message}")
+    return problem, {"episode": episode, "step": step, "entries": fault.entries}
 
 
 def _as_dict(problem: Problem) -> dict[str, Any]:
