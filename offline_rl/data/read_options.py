@@ -108,6 +108,7 @@ _DEFAULTS = {name: option.default for name, option in OPTIONS.items()} | {
     # Training sets these two.
     "needs_actions": True,  # otherwise a file that lacks them gets zeros, and the column `NO_ACTIONS`
     "observes_cameras": True,  # otherwise a robot's pictures are left out, unless `columns` names them
+    "minari_episodes": None,  # the numbers of those that a filtered or split `MinariDataset` has
 }
 
 

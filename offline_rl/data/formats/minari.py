@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -39,6 +40,23 @@ _WRITTEN_KEYS = {
 }
 
 
+def in_store(name: str) -> Path | None:
+    """Where Minari keeps the dataset, if `name` has the form of an id."""
+    store = os.environ.get("MINARI_DATASETS_PATH") or "~/.minari/datasets"
+    return Path(store, name).expanduser() if re.fullmatch(r"([-\w]+/)*[-\w]+-v\d+", name) else None
+
+
+def is_dataset(thing: object) -> bool:
+    return any(kind.__name__ == "MinariDataset" for kind in type(thing).__mro__)
+
+
+def located(dataset: Any) -> tuple[str, list[int] | None]:
+    """The folder of a `MinariDataset`, and the numbers of its episodes unless it has them all."""
+    episodes = [int(number) for number in dataset.episode_indices]
+    is_whole = episodes == list(range(dataset.storage.total_episodes))
+    return str(dataset.storage.data_path), None if is_whole else episodes
+
+
 def _find_folders(found: list[Source], reading: Reading) -> list[Source]:
     heads = ((source, source.head(2**24)) for source in found if source.path.name == "metadata.json")
     return folders({x.path.parent: x for x, head in heads if b'"total_episodes"' in head and b'_space"' in head}, found)
@@ -48,6 +66,7 @@ def read(source: Source, reading: Reading) -> Contents:
     metadata = json.loads(source.read(reading.limits))
     obs_space, action_space = (_space(json.loads(metadata[name])) for name in ("observation_space", "action_space"))
     spec = json.loads(metadata.get("env_spec") or "{}")
+    chosen = reading.options.minari_episodes
     made = {"env_args": _env_args(spec), "env_wrappers": _wrappers(spec, metadata)}
     yield limited.facts(
         metadata.get(limited.NAMES_KEY, {}),
@@ -55,9 +74,9 @@ def read(source: Source, reading: Reading) -> Contents:
         action_space=action_space,
         env_id=spec.get("id"),
         metadata={key: x for key, x in made.items() if x},
-        episodes=metadata["total_episodes"],
+        episodes=metadata["total_episodes"] if chosen is None else len(chosen),
     )
-    for count, (file, episode) in enumerate(_episodes(source.files.values(), reading)):
+    for count, (file, episode) in enumerate(_episodes(source.files, chosen, reading)):
         steps = len(episode["rewards"])
         obs = _shaped(obs_space, episode["observations"], "observations", reading.limits)
         batch = Batch(
@@ -95,11 +114,15 @@ def _env_args(spec: dict[str, Any]) -> dict[str, Any]:
     return {key: x for key, x in settings.items() if key != "render_mode" and x is not None and x != usual.get(key)}
 
 
-def _episodes(parts: Iterable[Source], reading: Reading) -> Iterator[tuple[str, dict[str, Tree]]]:
-    for file in parts:
+def _episodes(
+    parts: dict[str, Source], chosen: list[int] | None, reading: Reading
+) -> Iterator[tuple[str, dict[str, Tree]]]:
+    by_number = {int(x.path.parent.name): x for name, x in parts.items() if re.match(r"\d+/part-", name)}
+    for file in [by_number[number] for number in chosen] if by_number and chosen is not None else parts.values():
         if hdf5.FORMAT.recognises(file, reading):
             with hdf5.opened(file, reading.limits) as root:
-                for group in hdf5.children(root).values():
+                groups = hdf5.children(root)
+                for group in groups.values() if chosen is None else (groups[f"episode_{i}"] for i in chosen):
                     yield file.name, hdf5.load(group, reading.limits) | {_UNKNOWN_FINAL: _UNKNOWN_FINAL in group.attrs}
         elif file.path.name.startswith("part-"):
             with parquet.open_tables(file, reading) as (schema, tables):

@@ -23,7 +23,7 @@ from offline_rl.core import addresses
 from offline_rl.core.errors import DataError, suggestion
 from offline_rl.core.files import is_left_by_a_file_manager
 from offline_rl.data.decoding.source import COMPRESSED, ZIP, Source, guarded
-from offline_rl.data.formats import formats, journal, zarr_stores
+from offline_rl.data.formats import formats, journal, minari, zarr_stores
 from offline_rl.data.read_options import Limits
 from offline_rl.data.read_state import Reading
 from offline_rl.data.schema.column_names import natural_order
@@ -74,6 +74,12 @@ def local_path(text: str) -> Path:
     return Path(urllib.parse.unquote(addresses.parse(text).place) if text.startswith("file://") else text).expanduser()
 
 
+def source_path(text: str) -> Path:
+    """Likewise, or the folder in Minari's store if the text is an id there and no path."""
+    path, stored = local_path(text), minari.in_store(text)
+    return stored if stored and not path.exists() and stored.is_dir() else path
+
+
 def _refuse_unfinished(folder: object) -> NoReturn:
     raise DataError(
         f"{folder} is incomplete: its upload is still running or was interrupted, as {UNFINISHED_UPLOAD} in it shows. "
@@ -102,7 +108,7 @@ def is_hidden(relative: str) -> bool:
 
 
 def _local(text: str) -> list[Source]:
-    path = Path(text).expanduser()
+    path = source_path(text)
     names = [str(path), f"{path}{journal.SUFFIX}"]
     matches = [Path(name) for name in names if Path(name).exists()]
     if searched := not matches and glob.has_magic(text):
@@ -112,7 +118,10 @@ def _local(text: str) -> list[Source]:
     if not matches:
         siblings = [str(other) for other in path.parent.iterdir()] if path.parent.is_dir() else []
         problem = "matches no file" if searched else "does not exist"
-        raise DataError(f"{text} {problem}.{suggestion(str(path), siblings) or ' Check the path.'}")
+        advice = suggestion(str(path), siblings) or " Check the path."
+        if stored := minari.in_store(text):
+            advice += f" Nor is it in Minari's store, at {stored}. If it is an id, run `minari download {text}`."
+        raise DataError(f"{text} {problem}.{advice}")
     found: dict[str, Source] = {}
     entered = {match.resolve() for match in matches if match.is_dir() and not match.is_symlink()}
     for match in matches:
