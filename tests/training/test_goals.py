@@ -36,7 +36,7 @@ def without(data, *columns):
 def loop_of(name, steps=1, options=None, **arguments):
     trainer = offline_rl.Trainer(name, steps=steps, out="run", options=options, **arguments)
     with contextlib.closing(make_loop(trainer._plan)) as loop:
-        while loop.remaining and trainer._plan.kind.source.is_online:
+        while loop.remaining > 0 and trainer._plan.kind.source.is_online:
             loop.iterate()
     return loop
 
@@ -129,7 +129,7 @@ def test_a_sequence_has_one_goal_from_its_burn_in_on_and_shows_the_rewards_of_th
     for part in (batch["obs"], batch["new_obs"], batch["burn_in"]["obs"]):
         assert (part["desired_goal"] == goals).all()
     shown = (batch["mask"] > 0) & ~batch["is_first"]
-    assert torch.equal(batch["prev_rewards"][shown], ((batch["obs"]["achieved_goal"] == goals)[..., 0] - 1.0)[shown])
+    assert torch.equal(batch["prev_rewards"][shown], ((batch["obs"]["achieved_goal"] == goals)[..., 0].float() - 1)[shown])
 
 
 def test_a_chunk_and_its_history_have_one_goal_and_a_cloned_sequence_leads_up_to_its_own():
@@ -185,9 +185,9 @@ class Penalised(gymnasium.Wrapper):
         return obs, reward - 0.5 * (self.after < 0), *rest
 
 
-class OwnGoal(Drift):
+class OwnGoal(Continuing):
     def compute_reward(self, achieved_goal, desired_goal, info):
-        return super().compute_reward(achieved_goal, self.goal, info)
+        return super().compute_reward(achieved_goal, np.float32([9]), info)
 
 
 class Unstopped(StatedEnd):
