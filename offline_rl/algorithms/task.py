@@ -12,6 +12,7 @@ from pydantic import PositiveFloat
 
 from offline_rl.core import goals, spaces
 from offline_rl.core.options import Fraction, Options
+from offline_rl.core.pictures import Shrinker
 from offline_rl.core.returns import discounted_sums, typical_size
 from offline_rl.core.seeding import borrowed_globals
 from offline_rl.data.demos.gathering import Demos, unbroken
@@ -183,7 +184,8 @@ def has_chunks(task: Task) -> bool:
 def has_pictures(task: Task) -> bool:
     """the observations hold pictures, and the user has not shaped their encoder"""
     is_shaped = task.given.get("model.conv_filters") or replaced_part(task.given.get("model.custom_model")) == "encoder"
-    return spaces.has_pictures(task.observation_space) and not is_shaped
+    shrinker = Shrinker(task.given.get("model.image_size", ()), task.observation_space)  # it knows depth maps too
+    return bool(shrinker.small or spaces.has_pictures(task.observation_space)) and not is_shaped
 
 
 def is_discrete(task: Task) -> bool:

@@ -20,9 +20,9 @@ def local_collector(plan: Plan, policy: TrainablePolicy, number: int, infos: boo
     """The collector of process `number`, with seeds and episode ids that no other process has."""
     assert plan.env
     seed, first_id = derive_seed(plan.acting_seed, "collector", number), plan.first_episode_id(number)
-    return Collector(
-        plan.env, policy, plan.config.num_envs, seed, first_id=first_id, keep_infos=infos, reward=plan.reward
-    )
+    size = plan.config.model.image_size if hasattr(plan.config, "model") else ()
+    settings: dict[str, Any] = {"keep_infos": infos, "reward": plan.reward, "image_size": size}
+    return Collector(plan.env, policy, plan.config.num_envs, seed, first_id=first_id, **settings)
 
 
 class _CollectingWorker:
