@@ -253,6 +253,7 @@ _GOAL_REPLAY: Parts = [
     If(has_rewards, {"demo_fraction": (0.25, "The critics learn from demonstrated steps at once.")}),
     If(tasks.has_random_teacher, {"hindsight.in_imitation": (True, "Play shows only the way to where it went.")}),
 ]
+_FAST_TARGETS = {"tau": (0.04, "Values that look only a short way ahead can follow fast.")}
 _MANY_UPDATES = "Many small updates spread values further than few large ones."
 _GOAL_CRITICS: Parts = [
     _FROM_SCRATCH,
@@ -263,7 +264,7 @@ _GOAL_CRITICS: Parts = [
     {
         "updates_per_step": (lambda t: float(np.clip(round(60_000 / t.steps, 2), 0.5, 1)), "Long runs need fewer."),
         "rollout_fragment_length": (lambda t: 32 if t.steps > 1000 else 8, "Large draws are cheaper to relabel."),
-        "tau": (0.04, "Values that look only a short way ahead can follow fast."),
+        **_FAST_TARGETS,
         "critic_layer_norm": (True, "It keeps the values of unseen goals in bounds."),
         "average_critics": (True, "The lower of two critics would talk down rare rewards."),
         "model.layer_norm": (True, "It keeps the actor from saturating early."),
@@ -395,7 +396,17 @@ _DQFD: Parts = [
     {"imitation.batch_size": (32, "A small batch is enough beside the demonstrated rows.")},
     If(has_rewards, {"demo_fraction": (0.25, "Q learns from demonstrated steps at once.")}),
 ]
-_GOAL_DQN: Parts = [_FROM_SCRATCH | _EPSILON, If(starts_skilled, _SKILLED_DQN), If(has_demos, _DQFD), *_GOAL_REPLAY]
+_GOAL_DQN: Parts = [
+    _FROM_SCRATCH | _EPSILON,
+    If(starts_skilled, _SKILLED_DQN),
+    If(has_demos, _DQFD),
+    *_GOAL_REPLAY,
+    _FAST_TARGETS,
+    {
+        "n_step": (1, "The later actions of a window went for another goal, or were random."),
+        "dueling": (False, "A separate value's errors would drown the small gaps between actions."),
+    },
+]
 DQN = (
     Recipe("goals", tasks.relabels_goals, _GOAL_DQN, needs=tasks.relabels_goals),
     Recipe("imitate", has_demos, [*_SKILLED_DQN, *_DQFD], needs=has_demos),

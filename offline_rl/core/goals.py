@@ -98,7 +98,8 @@ class GoalRules:
         for function in functions:
             function.try_columns(achieved, desired, infos)
         self._may_end = self.reads_infos or bool(self._ends(achieved, achieved, infos).any())
-        self._least_shortfall = {"going_on": np.inf, "ending": np.inf}
+        # In shortfalls from the reward at the goal: the least of a step that went on, and the most of one that arrived.
+        self._nearest_miss, self._farthest_arrival = np.inf, -np.inf
 
     def rewards(self, achieved: np.ndarray, desired: np.ndarray, infos: np.ndarray | None) -> np.ndarray:
         """The reward of each step.
@@ -140,8 +141,9 @@ class GoalRules:
         shortfalls = self.rewards(achieved, achieved, infos) - steps["rewards"]
         ended = np.flatnonzero(steps["terminateds"])
         unexplained = ended[~self._ends(achieved[ended], desired[ended], None if infos is None else infos[ended])]
-        for kind, rows in (("going_on", ~steps["terminateds"]), ("ending", unexplained)):
-            self._least_shortfall[kind] = float(shortfalls[rows].min(initial=self._least_shortfall[kind]))
+        self._nearest_miss = float(shortfalls[~steps["terminateds"]].min(initial=self._nearest_miss))
+        endings = np.append(shortfalls[unexplained], self._farthest_arrival)
+        self._farthest_arrival = float(endings[endings < self._nearest_miss - _TOLERANCE].max(initial=-np.inf))
         self._may_end |= bool(len(ended))
 
     def disagreement(self, steps: Batch, with_endings: bool = True) -> str | None:
@@ -172,16 +174,17 @@ class GoalRules:
 
     def state_dict(self) -> dict[str, Any]:
         """What `observe` has learned."""
-        return {"least_shortfall": dict(self._least_shortfall), "may_end": self._may_end}
+        return {"miss": self._nearest_miss, "arrival": self._farthest_arrival, "may_end": self._may_end}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from the `state` that `state_dict` gave."""
-        self._least_shortfall, self._may_end = dict(state["least_shortfall"]), state["may_end"]
+        self._nearest_miss, self._farthest_arrival, self._may_end = state["miss"], state["arrival"], state["may_end"]
 
     def _ends_by_goal(self, achieved: np.ndarray, desired: np.ndarray, infos: np.ndarray | None) -> np.ndarray:
-        ends, limit = self._ends(achieved, desired, infos), (1 - _TOLERANCE) * self._least_shortfall["going_on"]
-        if self._least_shortfall["ending"] < limit > _TOLERANCE:
-            ends |= self.rewards(achieved, achieved, infos) - self.rewards(achieved, desired, infos) < limit
+        ends = self._ends(achieved, desired, infos)
+        if self._farthest_arrival > -np.inf:
+            shortfalls = self.rewards(achieved, achieved, infos) - self.rewards(achieved, desired, infos)
+            ends |= shortfalls < self._farthest_arrival + _TOLERANCE
         return ends
 
     def _ends(self, achieved: np.ndarray, desired: np.ndarray, infos: np.ndarray | None) -> np.ndarray:

@@ -129,7 +129,8 @@ def test_a_sequence_has_one_goal_from_its_burn_in_on_and_shows_the_rewards_of_th
     for part in (batch["obs"], batch["new_obs"], batch["burn_in"]["obs"]):
         assert (part["desired_goal"] == goals).all()
     shown = (batch["mask"] > 0) & ~batch["is_first"]
-    assert torch.equal(batch["prev_rewards"][shown], ((batch["obs"]["achieved_goal"] == goals)[..., 0].float() - 1)[shown])
+    was_reached = (batch["obs"]["achieved_goal"] == goals)[..., 0]
+    assert torch.equal(batch["prev_rewards"][shown], was_reached[shown].float() - 1)
 
 
 def test_a_chunk_and_its_history_have_one_goal_and_a_cloned_sequence_leads_up_to_its_own():
@@ -166,8 +167,8 @@ def test_it_is_the_default_of_learners_from_replay(name, env):
 
 
 def test_the_discount_follows_the_time_limit():
-    found = explained("sac", lambda: gymnasium.wrappers.TimeLimit(Point(), 40))
-    assert found["options"]["gamma"]["value"] == 0.95
+    for env, gamma in ((lambda: gymnasium.wrappers.TimeLimit(Bits(400), 200), 0.99), (Bits, 0.98)):
+        assert explained("dqn", env)["options"]["gamma"]["value"] == gamma
 
 
 def test_a_clone_relabels_random_play_and_leaves_a_teacher_s_goals():
@@ -285,5 +286,5 @@ def test_a_clone_of_random_play_without_rewards_reaches_goals():
 
 
 def test_dqn_learns_to_flip_bits():
-    run = offline_rl.train("dqn", env=lambda: Bits(6), steps=2000, out="run", options={"evaluation_interval": 0})
+    run = offline_rl.train("dqn", env=lambda: Bits(6), steps=1200, out="run", options={"evaluation_interval": 0})
     assert offline_rl.evaluate(run, lambda: Bits(6), episodes=20).success_rate >= 0.8
