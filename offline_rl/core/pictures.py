@@ -27,6 +27,19 @@ def sides(shape: Shape) -> Shape:
     return shape[height_axis(shape) :][:2]
 
 
+def is_depth_map(leaf: Any) -> bool:
+    """A large grid without channels or a range of brightness. Where pictures are shrunk, it becomes one of them."""
+    is_grid = isinstance(leaf, Box) and len(leaf.shape) == 2 and not spaces.is_picture(leaf)
+    return is_grid and min(leaf.shape) >= 100 and math.prod(leaf.shape) > LARGE_PIXELS
+
+
+def _is_large_camera(leaf: Any) -> bool:
+    """A grid of floats may well be a matrix, so it does not count."""
+    if is_depth_map(leaf):
+        return leaf.dtype == np.uint16
+    return spaces.is_picture(leaf) and math.prod(sides(leaf.shape)) > LARGE_PIXELS
+
+
 def shrunk_shape(shape: Shape, size: Sequence[int]) -> Shape:
     """No side is ever enlarged."""
     axis = height_axis(shape)
@@ -116,11 +129,14 @@ class Shrinker:
     def expect(self, space: Space) -> None:
         """Take note of the leaves that are not yet known."""
         if not self.known and not self.size:
-            pictures = filter(spaces.is_picture, spaces.leaf_spaces(spaces.narrowed(space, self._keys)))
-            self.size = self._default if any(math.prod(sides(x.shape)) > LARGE_PIXELS for x in pictures) else []
+            seen = spaces.leaf_spaces(spaces.narrowed(space, self._keys))
+            self.size = self._default if any(map(_is_large_camera, seen)) else []
         for path, leaf in _named(spaces.space_tree(space)):
-            is_new_picture = self.known.setdefault(path, leaf) is leaf and spaces.is_picture(leaf)
-            if is_new_picture and (small := shrunk_shape(leaf.shape, self.size)) != leaf.shape:
+            if self.known.setdefault(path, leaf) is not leaf or not self.size:
+                continue
+            if is_depth_map(leaf):
+                self.small[path] = (*shrunk_shape(leaf.shape, self.size), 1)
+            elif spaces.is_picture(leaf) and (small := shrunk_shape(leaf.shape, self.size)) != leaf.shape:
                 self.small[path] = small
 
     def __call__(self, obs: Tree) -> Tree:

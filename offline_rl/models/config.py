@@ -9,7 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from offline_rl.core import imports, spaces
 from offline_rl.core.goals import has_continuous_goals
 from offline_rl.core.options import Options
-from offline_rl.core.pictures import Shrinker
+from offline_rl.core.pictures import Shrinker, is_depth_map
 
 Activation = Literal["tanh", "relu", "elu", "silu"]
 _OF_PICTURES = ("conv_filters", "image_encoder", "image_channels", "pretrained_encoder")
@@ -141,6 +141,8 @@ class ModelConfig(Options):
 
     def sees_picture(self, leaf: Space) -> bool:
         """Whether a leaf of the observation is convolved."""
+        if self.image_size and is_depth_map(leaf):
+            return True
         return spaces.is_image(leaf) if self.image_encoder == "flatten" else spaces.is_picture(leaf)
 
     @property

@@ -29,11 +29,9 @@ class Encoder(nn.Module):
 
     def __init__(self, space: Space, widths: Sequence[int], config: ModelConfig) -> None:
         super().__init__()
+        space = Shrinker(config.image_size, space).space(space)
         pretrained = _pretrained(config) if config.pretrained_encoder and spaces.has_pictures(space) else None
-        parts = [
-            _part(leaf, config, pretrained)
-            for leaf in spaces.leaf_spaces(Shrinker(config.image_size, space).space(space))
-        ]
+        parts = [_part(leaf, config, pretrained) for leaf in spaces.leaf_spaces(space)]
         self.parts = nn.ModuleList(parts)
         self.mlp = MLP(sum(part.output_size for part in parts), widths, config)
 

@@ -179,7 +179,7 @@ class Preprocessor(nn.Module):
         """Take the statistics from demonstrations."""
         for part, rows, layout in zip(self.parts, self.inputs(self.shrinker(obs)), self.layouts):
             if isinstance(part, Standardize):
-                part.update(rows) if layout else part.fit(loaded(rows))
+                (part.update if layout else part.fit)(rows if layout else loaded(rows))
 
     def find_angles(self, obs: Tree, offsets: np.ndarray) -> None:
         for part, rows, layout in zip(self.parts, leaves(obs), self.layouts):

@@ -51,7 +51,7 @@ def _fragments(path: str, reading: Reading) -> Iterator[Fragment]:
 
 def _all_names(paths: Sequence[str], options: ReadOptions) -> Names:
     """Whatever is wrong with the files is left for the pass that reads them."""
-    names, reading = Names(), Reading(options, tolerates=True, quiet=True)
+    names, reading = Names(), Reading(options, tolerates=True, quiet=True, lazy_frames=True)
     for fragment in (fragment for path in paths for fragment in _fragments(path, reading)):
         with contextlib.suppress(DataError):
             names = alignment.united(names, (named(fragment, reading) or fragment).header.names)
