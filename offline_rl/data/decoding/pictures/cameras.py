@@ -72,4 +72,4 @@ def kept_apart(columns: dict[str, Tree]) -> dict[str, Tree] | None:
 
 
 def _within_observation(name: str) -> str:
-    return re.sub(r"^(new_|next[_.])?obs(ervations?)?\.|^next[_.]", "", name.replace("/", "."))
+    return re.sub(r"^(new_|next[_.])?obs(ervations?)?\.|^next[_.]", "", name.replace("/", ".").lstrip("."))
