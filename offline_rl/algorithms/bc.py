@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
+from offline_rl.algorithms import recipes
 from offline_rl.algorithms.base import Algorithm, Objective, ParameterGroup
 from offline_rl.algorithms.cloning import Cloning, CloningConfig
 from offline_rl.algorithms.config import AlgorithmConfig, OnlineConfig, idle_if
@@ -42,6 +43,7 @@ class OneRate(Algorithm):
 
 class BCConfig(OneRateConfig, CloningConfig):
     defaults: ClassVar[dict[str, Any]] = {"model.vf_share_layers": True}
+    recipes = recipes.BC
 
     observation_noise: NonNegativeFloat = 0.0
     """Deviation of the noise on standardised observations in training, which smooths the clone."""

@@ -45,7 +45,7 @@ def _show_recording(result: Result) -> None:
 @flags.ray
 @flags.keys
 @click.option("--fps", type=click.FloatRange(min=0), help="For the keyboard: steps per second; 0 waits for each key.")
-@flags.writing
+@flags.output
 @trust_flag
 def record(env: str, policy: str, **options: Any) -> Result:
     """Record a policy's episodes.

@@ -12,6 +12,7 @@ from offline_rl.acting.policy import Agent, Memory
 from offline_rl.core import spaces
 from offline_rl.core.batch import Batch, Tree, leaves, named_leaves, take
 from offline_rl.core.errors import DataError
+from offline_rl.core.pictures import Shrinker
 from offline_rl.core.tasks import number_of, tasks_of, without_task
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.demos.gathering import Demos, gather, pools, unbroken
@@ -62,6 +63,7 @@ def read_logs(run: Run, demos: Sources) -> Demos:
             (without_task(seen), actions if has_true_bounds else _unbounded(actions)),
             config.kept_keys,
             run.names,
+            shrinker=None if run.has_custom_policy else Shrinker(config.image_size),
             checks_units=has_true_bounds,
             removes_spikes=config.remove_spikes and not run.has_custom_policy,
         )

@@ -60,7 +60,7 @@ def test_the_policys_own_steps_do_not_reach_a_chunk():
 
 
 @pytest.mark.filterwarnings("ignore::offline_rl.OfflineRLWarning")
-@pytest.mark.parametrize("out", ["all.parquet", "all.jsonl", "lerobot"])
+@pytest.mark.parametrize("out", ["all.parquet", "all.jsonl", "all.csv", "all.npz", "all.hdf5", "minari", "lerobot"])
 def test_demonstrations_stay_demonstrations_through_a_merge(out):
     episodes(0, 1).save("plain.parquet")
     supervised(1).save("supervised.jsonl")
