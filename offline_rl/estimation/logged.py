@@ -16,6 +16,7 @@ from offline_rl.acting.policy import Actor, Agent, initial_state
 from offline_rl.core import spaces
 from offline_rl.core.batch import Batch, Tree, concatenate, leaves, take, tree_map
 from offline_rl.core.errors import DataError, OfflineRLError, located
+from offline_rl.core.pictures import Shrinker
 from offline_rl.core.tasks import tasks_of, without_task
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.writing.recorder import one_row
@@ -26,6 +27,7 @@ from offline_rl.models.preprocessing import Preprocessor
 from offline_rl.readers.tensors import to_numpy, to_tensors
 
 _SAMPLES = 4
+_MOST_PIXELS, _THUMBNAIL = 2**15, (18, 24)  # the estimators' networks take every pixel of every step as an input
 _NUMBERS_AT_ONCE = 2**19
 
 State = tuple[np.ndarray, ...]
@@ -88,6 +90,9 @@ def seen_by(policy: Model | Actor, obs: Tree) -> Tree:
 
 def vectors(space: Space, column: Tree, reference: Tree) -> torch.Tensor:
     """Flat, with boxes standardised by the `reference` values."""
+    if spaces.has_pictures(space) and spaces.flat_size(space) > _MOST_PIXELS:
+        shrink = Shrinker(_THUMBNAIL, space)
+        space, column, reference = shrink.space(space), shrink(column), shrink(reference)
     preprocess = Preprocessor(space)
     preprocess.update(reference)
     return torch.cat([leaf.reshape(len(leaf), -1) for leaf in leaves(preprocess(to_tensors(column)))], 1)
@@ -118,7 +123,10 @@ def _in_order(act: Callable[[Batch, State], tuple[Batch, State]], first: State, 
         before["prev_rewards"] = np.zeros(len(at), np.float32)
         while len(at):
             answers, state = act(Batch(batch_at(at), **before), state)
-            found.append(Batch(answers, memory=np.hstack([part.reshape(len(at), -1) for part in state])))
+            remembered = [
+                part.reshape(len(at), -1) for part in state if part[0].size <= _MOST_PIXELS
+            ]  # no past pictures
+            found.append(Batch(answers, memory=np.hstack([np.zeros((len(at), 0), np.float32), *remembered])))
             order.append(at)
             state, at = tuple(part[at < logs.steps] for part in state), at[at < logs.steps]
             before = Batch(prev_actions=take(logs["actions"], at), prev_rewards=logs["rewards"][at])
