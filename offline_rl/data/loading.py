@@ -10,6 +10,7 @@ from offline_rl.core.errors import DataError
 from offline_rl.core.pictures import Shrinker
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.episode_set import DistinctIds, in_one_order
+from offline_rl.data.formats import minari
 from offline_rl.data.read_options import ReadKeywords, ReadOptions
 from offline_rl.data.read_state import Reading
 from offline_rl.data.reading.chunks import joined, read_chunks, sound_datasets
@@ -24,8 +25,11 @@ class Stream:
     """
 
     def __init__(self, paths: PathLike | Sequence[PathLike], **options: Any) -> None:
-        self.paths = [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
-        self.options = ReadOptions(**options)
+        parts = listed(paths)
+        if any(isinstance(part, Dataset) or (isinstance(part, Stream) and len(parts) > 1) for part in parts):
+            raise DataError("Only paths and whole Minari datasets are read together. Use Dataset.concatenate or merge.")
+        self.paths = paths_of(parts)
+        self.options = ReadOptions(**(options_of(parts[0]) if parts else {}) | options)
         if not self.paths:
             raise DataError("Give at least one path to read.")
 
@@ -54,7 +58,11 @@ Sources: TypeAlias = Source | Sequence[Source]
 
 
 def listed(sources: Sources) -> list[Source]:
-    return [sources] if isinstance(sources, Dataset | Stream | str | os.PathLike) else list(sources)
+    """A `MinariDataset` becomes the path of its folder, or a stream if it has only some of the episodes there."""
+    is_one = isinstance(sources, Dataset | Stream | str | os.PathLike) or minari.is_dataset(sources)
+    parts: Any = [sources] if is_one else sources
+    located = (minari.located(part) if minari.is_dataset(part) else (part, None) for part in parts)
+    return [part if episodes is None else Stream(part, minari_episodes=episodes) for part, episodes in located]
 
 
 def paths_of(sources: Sources) -> list[str]:
@@ -79,8 +87,8 @@ def datasets_of(
 
     parts = listed(sources)
     paths = [part for part in parts if not isinstance(part, Dataset | Stream)]
-    if len(paths) == len(parts):
-        return chunks(Stream(paths, **options))
+    if len(paths) == len(parts) or minari.is_dataset(sources):
+        return chunks(Stream(parts, **options))  # type: ignore[arg-type]
     if options:
         raise DataError(
             f"Options for reading ({', '.join(options)}) apply to paths. Give them to load or stream instead."
