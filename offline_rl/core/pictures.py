@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -50,12 +51,13 @@ def shrunk_shape(shape: Shape, size: Sequence[int]) -> Shape:
 
 
 class Pass(NamedTuple):
-    """Along one side: `sum(weights[k] * x.take(indices[k], axis) for k in taps)`, with `x` seen as `view`."""
+    """Along one side. Whole rows of `view` are weighted and added, which is fast, and the sum is then transposed."""
 
     view: Shape
-    axis: int
     indices: np.ndarray
-    weights: np.ndarray
+    weights: np.ndarray | None
+    """None where all are 1."""
+    result: Shape
 
 
 @functools.lru_cache(64)
@@ -64,38 +66,35 @@ def area_filter(shape: Shape, small: Shape) -> tuple[list[Pass], float]:
 
     The weights are whole numbers, so that sums of bytes are exact in float32, in any runtime.
     """
-    axis = height_axis(shape)
-    (height, width), channels = sides(shape), math.prod(shape[axis + 2 :])
-    (rows, row_weights), (columns, column_weights) = map(_overlaps, (height, width), sides(small))
-    entries = (channels * columns[..., None] + np.arange(channels)).reshape(len(columns), -1)
-    passes = [
-        Pass((-1, height, width * channels), 1, rows, row_weights[..., None]),
-        Pass((-1, width * channels), 1, entries, column_weights.repeat(channels, 1)),
-    ]
-    return passes, float(np.float32(1 / (float(row_weights[:, 0].sum()) * float(column_weights[:, 0].sum()))))
+    (height, width), (new_height, new_width) = sides(shape), sides(small)
+    channels = math.prod(shape[height_axis(shape) + 2 :])
+    down = (-1, height, width * channels), *_overlaps(height, new_height), (-1, new_height, width * channels)
+    across = (-1, width, channels * new_height), *_overlaps(width, new_width), (-1, new_width * channels, new_height)
+    area = height // math.gcd(height, new_height) * width // math.gcd(width, new_width)
+    return [Pass(*down), Pass(*across)], float(np.float32(1 / area))
 
 
-def _overlaps(old: int, new: int) -> tuple[np.ndarray, np.ndarray]:
+def _overlaps(old: int, new: int) -> tuple[np.ndarray, np.ndarray | None]:
     """`[taps, new]`: the old pixels under each new one, and how much of each it covers."""
     old_width, new_width = new // math.gcd(old, new), old // math.gcd(old, new)
     starts = np.arange(new) * new_width
     first, last = starts // old_width, (starts + new_width - 1) // old_width
     pixels = first + np.arange((last - first).max() + 1)[:, None]
     covered = np.minimum((pixels + 1) * old_width, starts + new_width) - np.maximum(pixels * old_width, starts)
-    return np.minimum(pixels, last), covered.clip(min=0).astype(np.float32)
+    return np.minimum(pixels, last), None if old_width == 1 else np.float32(covered.clip(min=0))[..., None]
 
 
 def shrink(pictures: np.ndarray, shape: Shape, small: Shape) -> np.ndarray:
     """From `[..., *shape]` to `[..., *small]`, in the same dtype. `models.pictures.Shrink` is its twin in torch."""
     (passes, factor), x = area_filter(shape, small), pictures
-    for view, axis, indices, weights in passes:
-        taps = (
-            x.reshape(view).take(index, axis).astype(np.float32) * weight for index, weight in zip(indices, weights)
-        )
-        x = functools.reduce(np.ndarray.__iadd__, taps)
+    for view, indices, weights, result in passes:
+        x = x.reshape(view)
+        taps = (x.take(index, 1).astype(np.float32, copy=False) for index in indices)
+        weighted = taps if weights is None else map(np.multiply, taps, weights)
+        x = functools.reduce(operator.iadd, weighted).reshape(result).swapaxes(1, 2)
     x = x * np.float32(factor)
     x = x if pictures.dtype.kind == "f" else x.round()
-    return x.astype(pictures.dtype).reshape(*pictures.shape[: -len(shape)], *small)
+    return x.astype(pictures.dtype, order="C").reshape(*pictures.shape[: -len(shape)], *small)
 
 
 class Shrinker:

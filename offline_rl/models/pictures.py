@@ -9,7 +9,7 @@ from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 from offline_rl.core.errors import OfflineRLError, located
-from offline_rl.core.pictures import area_filter, height_axis, sides
+from offline_rl.core.pictures import Pass, area_filter, height_axis, sides
 
 
 class Layout:
@@ -46,26 +46,29 @@ class Shrink(nn.Module):
     def __init__(self, camera: Box, small: tuple[int, ...]) -> None:
         super().__init__()
         self.shape, self.small, self.is_whole = camera.shape, small, camera.dtype.kind != "f"
-        (down, across), self.factor = area_filter(self.shape, small)
-        self.views = down.view, across.view
-        self.rows, self.row_weights, self.columns, self.column_weights = (
-            nn.Buffer(torch.tensor(x), persistent=False)
-            for each in (down, across)
-            for x in (each.indices, each.weights)
-        )
+        passes, self.factor = area_filter(self.shape, small)
+        self.passes = nn.Sequential(*map(_Pass, passes))
 
     def forward(self, pictures: Tensor) -> Tensor:
         if pictures.shape[-len(self.shape) :] != self.shape:
             return pictures
-        x = pictures
-        for view, indices, weights in zip(
-            self.views, (self.rows, self.columns), (self.row_weights, self.column_weights)
-        ):
-            x = x.reshape(view)
-            taps = (x.index_select(1, index).float() * weight for index, weight in zip(indices, weights))
-            x = functools.reduce(torch.add, taps)
+        x = self.passes(pictures)
         x = (x * self.factor).round() if self.is_whole else x * self.factor
-        return x.to(pictures.dtype).reshape(*pictures.shape[: -len(self.shape)], *self.small)
+        return x.to(pictures.dtype).reshape(*pictures.shape[: -len(self.shape)], *self.small).contiguous()
+
+
+class _Pass(nn.Module):
+    def __init__(self, along: Pass) -> None:
+        super().__init__()
+        self.view, self.result = along.view, along.result
+        self.indices = nn.Buffer(torch.tensor(along.indices), persistent=False)
+        self.weights = None if along.weights is None else nn.Buffer(torch.tensor(along.weights), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.reshape(self.view).contiguous()
+        taps = (x.index_select(1, index).float() for index in self.indices)
+        weighted = taps if self.weights is None else map(torch.mul, taps, self.weights)
+        return functools.reduce(torch.add, weighted).reshape(self.result).transpose(1, 2)
 
 
 class SpatialSoftmax(nn.Module):
