@@ -10,11 +10,10 @@ from .core.spaces import Simplex as Simplex
 from .data.dataset import Dataset as Dataset
 from .data.loading import load as load
 from .data.loading import stream as stream
+from .data.tools.filtering import filter_episodes as filter_episodes
 from .data.tools.reshaping import convert as convert
-from .data.tools.reshaping import filter_episodes as filter_episodes
 from .data.tools.reshaping import merge as merge
 from .data.tools.reshaping import split as split
-from .data.tools.summary import inspect as inspect
 from .data.tools.validation import validate as validate
 from .data.writing.recorder import Recorder as Recorder
 from .data.writing.recorder import RecordExperience as RecordExperience
@@ -30,6 +29,7 @@ from .readers.reader import Reader as Reader
 from .readers.steps import BatchShape as BatchShape
 from .readers.steps import Window as Window
 from .recording import record as record
+from .reporting.inspection import inspect as inspect
 from .reporting.page import report as report
 from .runs.comparison import Comparison as Comparison
 from .runs.group import RunGroup as RunGroup
