@@ -114,12 +114,13 @@ def _outcomes(dataset: EpisodeSet, last: np.ndarray, old_first: np.ndarray, old_
         rewards = dataset["rewards"]
         is_event = [new < old and _leaps(rewards[a : old + 1])[-1] for a, new, old in zip(old_first, last, old_last)]
         outcomes["rewards"] = rewards[np.where(is_event, old_last, last)]
-    for name, column in dataset.batch.without(*layout.CORE, "has_new_obs").items():
+    clocks = [name for name in dataset.columns if column_names.simplified(name) in _CLOCKS]
+    for name, column in dataset.batch.without(*layout.CORE, "has_new_obs", *clocks).items():
         if name == "infos":
             outcomes[name] = object_column(list(map(_final_info, column[last], column[old_last])))
         elif isinstance(column, np.ndarray) and column.size == len(column) and column.dtype != object:
             is_flag = np.isin(column[last], (0, 1)) & np.isin(column[old_last], (0, 1))
-            outcomes[name] = column[np.where(is_flag.ravel() & (name not in _CLOCKS), old_last, last)]
+            outcomes[name] = column[np.where(is_flag.ravel(), old_last, last)]
     return outcomes
 
 

@@ -13,7 +13,7 @@ from offline_rl.data.formats import journal
 from offline_rl.data.formats.registry import Output, output_for, outputs
 from offline_rl.data.loading import PathLike, Source, Sources, datasets_of, listed, paths_of, source_names
 from offline_rl.data.read_options import ReadKeywords
-from offline_rl.data.reading.paths import is_hidden, local_path
+from offline_rl.data.reading.paths import is_hidden, local_path, source_path
 from offline_rl.data.statistics.duplicates import fingerprints, has_few_states
 from offline_rl.data.writing import saving
 
@@ -95,7 +95,7 @@ def overlaps(source: str, out: PathLike, file_format: str | None = None) -> bool
         visible = pattern.name.startswith(".") or not is_hidden(path.name)
         return visible and fnmatch.fnmatch(path.name, pattern.name) and would_match(pattern.parent, path.parent)
 
-    found = matches(pattern := local_path(source))
+    found = matches(pattern := source_path(source))
     found = found | {entry.resolve() for match in found for entry in match.rglob("*") if entry.is_symlink()}
     written, output, is_folder = saving.destination(out, file_format)
     # Writing replaces a link, but what it points to is spared too.

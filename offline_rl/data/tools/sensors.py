@@ -87,10 +87,12 @@ def _motionless(signals: Signals) -> Iterator[Fault]:
 
 
 def _spikes(signals: Signals) -> Iterator[Fault]:
-    """Those that training would leave out entirely."""
+    """Those that training would leave out entirely. A pulse in an entry that is mostly zero is an event."""
     for entry, dtype, values in zip(signals.entries, signals.dtypes, signals.values):
         found = find_spikes(values, signals.offsets, FACTORS[entry.path.partition(".")[0]]) if dtype.kind == "f" else ()
-        for row, usual, _ in (spike for spike in found if spike.excess >= 2):
+        for row, usual, excess in found:
+            if excess < 2 or (usual == 0 and 2 * np.count_nonzero(values) < len(values)):
+                continue
             message = f"{entry} has a spike: it is {values[row]:.6g}, and about {usual:.4g} in the steps around it"
             yield Fault("spike", int(_episode_of(signals, row)), row, [str(entry)], message)
 
@@ -211,7 +213,7 @@ class _Holds:
             # A repeated frame comes out of a lossy video only nearly the same.
             blur = min(0.1 * np.quantile(changes[self.is_inner], 0.9), 0.01 * np.ptp(cells))
             found: dict[int, int] = {}
-            for tolerance in (0, blur):
+            for tolerance in (0, blur / 3, blur):
                 first, last = self._runs(changes <= tolerance)
                 is_same = np.abs(cells[last] - cells[first]).max(axis=1) <= 2 * tolerance
                 first, last = first[is_same], last[is_same]
