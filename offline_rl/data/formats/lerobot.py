@@ -139,7 +139,10 @@ def _metadata(info: dict[str, Any], spellings: dict[str, str], reading: Reading)
     pictures = {name: feature for name, feature in features.items() if feature["dtype"] in ("video", "image")}
     depths = [x for x in pictures.values() if _settings(x).get("is_depth_map")]
     are_measured = all(x["dtype"] == "image" or "depth_max" in _settings(x) for x in depths)
+    extras = column_names.recipes(spellings, {}).keys() - column_names.ALIASES.keys()
+    entries = {name: _flattened(feature.get("names")) for name, feature in features.items() if name in extras}
     stated = {
+        lerobot_features.ENTRIES: {name: own for name, own in entries.items() if len(own) > 1},
         lerobot_features.ROBOT_TYPE: info.get("robot_type"),
         lerobot_features.RENAMED: lerobot_features.renamed(spellings, list(pictures), reading.options.columns),
         lerobot_features.IN_MILLIMETRES: bool(depths) and are_measured,

@@ -1,6 +1,7 @@
 """What LeRobot calls our columns, and what a dataset remembers of the LeRobot folder that it came from."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -16,6 +17,8 @@ from offline_rl.data.schema.header import Header
 ROBOT_TYPE = "robot_type"
 RENAMED = "lerobot_features"
 """The key of the metadata that has, by our path, the features that `usual_name` does not name."""
+ENTRIES = "lerobot_entries"
+"""The key of the metadata that has the names of the entries of extra columns."""
 IN_MILLIMETRES = "depth_in_millimetres"
 """The key of the metadata that marks `float32` pictures of one channel as depths in millimetres."""
 INDICES = {"timestamp": "float32"} | dict.fromkeys(("frame_index", "episode_index", "index", "task_index"), "int64")
@@ -88,7 +91,8 @@ def of_steps(batch: Batch, header: Header, omit: limited.Omissions) -> dict[Feat
         while name in taken:
             name = f"source_{name}"
         taken.add(name)
-        found[Feature(name, path, kind, _entries(path, header.names))] = leaf
+        entries = _entries(path, header.names) or tuple(header.metadata.get(ENTRIES, {}).get(path, ()))
+        found[Feature(name, path, kind, entries if len(entries) == math.prod(leaf.shape[1:]) else ())] = leaf
     return found
 
 

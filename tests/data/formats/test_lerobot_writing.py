@@ -46,12 +46,15 @@ def test_a_set_comes_back_with_its_names_rate_robot_and_frames():
 
 
 def test_unusual_features_keep_their_names():
-    write_set(2, ("wrist_image",), index=range(16), intervention=IDS == 1, **{"next.success": LAST})
+    write_set(2, ("wrist_image",), index=range(16), effort=list(STATE), intervention=IDS == 1, **{"next.success": LAST})
     path = Path("set/data/chunk-000/file-000.parquet")
     pd.read_parquet(path).rename(columns={"observation.state": "state", "action": "actions"}).to_parquet(path)
+    effort = {"dtype": "float32", "shape": [2], "names": ["pan", "lift"]}
+    describe(features={"wrist_image": {"dtype": "video", "shape": [64, 64, 3]}, "effort": effort})
     assert_same(offline_rl.load("set")["intervened"], IDS == 1)
     offline_rl.convert("set", "out", file_format="lerobot")
     assert meta("info")["features"].keys() == {*pd.read_parquet(path), "wrist_image", "task_index"}
+    assert meta("info")["features"]["effort"] == effort
 
 
 def test_outcomes_tasks_and_other_columns():
