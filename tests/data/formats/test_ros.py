@@ -272,6 +272,9 @@ def test_only_the_frames_that_are_kept_are_decoded_and_they_reach_lerobot(monkey
     dataset = offline_rl.load("arm")
     assert dataset["obs"]["images"]["top"][:, 0, 0, 0].tolist() == [tick // 15 for tick in range(0, 500, 50)]
     assert (len(decoded), dataset.header.rate, dataset.names.vectors) == (10, 20, {"obs.state": ("pan", "lift")})
+    listed = load(obs=f"{STATE},/camera/image")
+    assert listed["obs"]["camera"]["image"].shape == (10, 16, 16, 3)
+    assert listed.names.vectors == {"obs.joint_states.position": ("pan", "lift")}
 
 
 @pytest.mark.parametrize("name", ['a/msg/B"""\n    open("ran", "w")\n    """', "dataclass", "a/msg/B\nfloat64 x"])
