@@ -19,13 +19,16 @@ from offline_rl.acting.inputs import whole_bounds
 from offline_rl.core import files, imports, spaces
 from offline_rl.core.batch import Batch, Tree, leaves, named_leaves, with_leaves
 from offline_rl.core.errors import OfflineRLError, suggests_keywords, summary
+from offline_rl.core.tasks import input_name, tasks_of, without_task
 from offline_rl.models.model import Model
 from offline_rl.models.recurrent import State, select_state
 from offline_rl.readers.tensors import to_tensors
 from offline_rl.runs.run import Checkpoint, Run
+from offline_rl.tracing.programs import Branch, program_of
 
 NO_ACTION = torch.iinfo(torch.int64).min
 """What whole-number actions have in place of NaN. Unlike -1, it is in no space and indexes no list."""
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 @suggests_keywords
@@ -52,12 +55,12 @@ def export(
         raise OfflineRLError(f"{run.path} holds a user-written policy. Export its network with torch.export yourself.")
     model = run.load_model(checkpoint).requires_grad_(False)
     kind = _ChunkedPolicy if model.config.chunks.length else _RecurrentPolicy if model.is_recurrent else _Policy
-    policy = kind(model)
-    inputs = policy.example_inputs()
-    outputs = dict(zip(policy.output_names(), leaves(policy(*inputs.values()))))
     logging.disable(logging.WARNING)  # the exporter warns at length of its own internals
     try:
         with warnings.catch_warnings(action="ignore"):
+            policy = kind(model)
+            inputs = policy.example_inputs()
+            outputs = dict(zip(policy.output_names(), leaves(policy(*inputs.values()))))
             content = _WRITERS[path.suffix](policy.eval(), inputs)
     except OfflineRLError:
         raise
@@ -70,6 +73,7 @@ def export(
         logging.disable(logging.NOTSET)
     files.write_whole(path, content)
     result = {"path": str(out), "inputs": _described(inputs), "outputs": _described(outputs)}
+    result |= {"tasks": tasks} if (tasks := tasks_of(model.observation_space)) else {}
     return result | ({"names": run.names.to_json()} if run.names else {})
 
 
@@ -80,12 +84,14 @@ class _Policy(nn.Module):
         super().__init__()
         self.model, self.observations = model, spaces.space_tree(model.observation_space)
         self.accepted = nn.ModuleList(map(_Accepted, spaces.leaf_spaces(model.action_space)))
-        self.is_valid = nn.ModuleList(map(_IsValid, spaces.leaf_spaces(model.observation_space)))
+        self.is_valid: Any = nn.ModuleList(
+            (_IsPicture if spaces.is_picture(leaf) else _IsValid)(leaf) for leaf in leaves(self.observations)
+        )
         self.shapes: list[torch.Size] = []  # of the parts of its state, which is one vector
 
     def example_inputs(self) -> dict[str, Tensor]:
         """Two rows, because a size of one would be taken as fixed."""
-        shapes = {name: leaf.shape for name, leaf in named_leaves(self.observations, "obs")}
+        shapes = {input_name(name): leaf.shape for name, leaf in named_leaves(self.observations, "obs")}
         if self.shapes:
             shapes["state"] = (sum(shape.numel() for shape in self.shapes),)
         if self.model.is_recurrent and self.model.config.lstm_use_prev_reward:
@@ -101,13 +107,12 @@ class _Policy(nn.Module):
         obs, others = inputs[: len(self.is_valid)], inputs[len(self.is_valid) :]
         checks = [is_valid(x) for is_valid, x in zip(self.is_valid, obs)] + [_every(x.isfinite()) for x in others]
         valid = functools.reduce(torch.logical_and, checks)
-        safe = [_where(valid, x, is_valid.stand_in) for is_valid, x in zip(self.is_valid, obs)]
+        safe = [is_valid.made_safe(valid, x) for is_valid, x in zip(self.is_valid, obs)]
         obs = with_leaves(self.observations, iter(safe))
         actions, state = self.act(obs, *(_where(valid, x, 0.0) for x in others))
         outputs = [_where(valid, x, math.nan if x.is_floating_point() else NO_ACTION) for x in actions]
         if state:
-            packed = torch.cat([part.reshape(part.shape[0], -1).float() for part in state], dim=1)
-            outputs.append(_where(valid, packed, others[0]))
+            outputs.append(_where(valid, _packed(state), others[0]))
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def act(self, obs: Tree, *others: Tensor) -> tuple[State, State]:
@@ -153,16 +158,32 @@ class _RecurrentPolicy(_Policy):
 
 
 class _ChunkedPolicy(_Policy):
-    """Its state is one vector: the step count and stride, which pick the noise, the queued actions, and the history."""
+    """Its state is one vector: the step and the stride, which pick the noise, the planned actions, and the history."""
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
-        self.step = ChunkActor(model)
-        self.shapes = [part.shape for part in self.step.initial_state()]
+        self.actor = ChunkActor(model)
+        self.shapes = [part.shape for part in self.actor.initial_state()]
+        *obs, state = self.example_inputs().values()
+        self.plan, self.look = (
+            Branch(model, functools.partial(self._observed, plans), (state, *obs)) for plans in (True, False)
+        )
+
+    def _observed(self, plans: bool, state: Tensor, *obs: Tensor) -> Tensor:
+        parts, _ = self.actor.observe(with_leaves(self.observations, iter(obs)), tuple(self.unpacked(state)), plans)
+        return _packed(parts)
 
     def act(self, obs: Tree, *others: Tensor) -> tuple[State, State]:
-        actions, state, _ = self.step(obs, tuple(self.unpacked(others[0])))
-        return self.accept(actions), state
+        state, step = others[0], others[0][:, 0]
+        plans, looks = self.actor.is_due(step).any(), self.actor.looks(step).any()
+        state = self.plan(plans, state, *leaves(obs))
+        state = self.look(looks & ~plans, state, *leaves(obs))
+        actions, parts = self.actor.execute(tuple(self.unpacked(state)))
+        return self.accept(actions), parts
+
+
+def _packed(state: State) -> Tensor:
+    return torch.cat([part.reshape(part.shape[0], -1).float() for part in state], dim=1)
 
 
 def _every(flags: Tensor) -> Tensor:
@@ -179,23 +200,43 @@ def _floats(values: Any) -> Tensor:
 
 
 class _IsValid(nn.Module):
-    """Which rows of a leaf are finite, are among its choices, and as pictures have its range of brightness."""
+    """Which rows of a leaf are finite, and are among its choices."""
 
     def __init__(self, space: Any) -> None:
         super().__init__()
-        self.top = float(space.high.max()) if spaces.is_picture(space) else None
-        self.is_whole = space.dtype.kind != "f" and self.top is None
-        largest = float(np.finfo(np.float32).max)
-        low, high = (-largest, largest) if space.dtype.kind == "f" else whole_bounds(space)
-        if self.top is not None:  # resizing overshoots a little
-            low, high = low - 0.5, 2 if self.top == 1 else high + 0.5
+        self.is_whole = space.dtype.kind != "f"
+        low, high = whole_bounds(space) if self.is_whole else (-_LARGEST, _LARGEST)
         self.low, self.high, self.stand_in = map(_floats, (low, high, np.clip(0, low, high)))
 
     def forward(self, x: Tensor) -> Tensor:
         inside = (x >= self.low) & (x <= self.high)
-        if self.top == 255:  # fractions that never exceed 1 would be seen as black
-            return _every(inside) & (_every(x == x.round()) | ~_every(x <= 1))
         return _every(inside & (x == x.round()) if self.is_whole else inside)
+
+    def made_safe(self, valid: Tensor, x: Tensor) -> Tensor:
+        """The model may use a choice as an index."""
+        return _where(valid, x, self.stand_in)
+
+
+class _IsPicture(nn.Module):
+    """Which rows are finite and have the space's range of brightness. A picture may be large, so it is only read."""
+
+    def __init__(self, space: Any) -> None:
+        super().__init__()
+        self.top = float(space.high.max())
+        low, high = (-_LARGEST, _LARGEST) if space.dtype.kind == "f" else map(float, whole_bounds(space))
+        self.low, self.high = low - 0.5, 2.0 if self.top == 1 else high + 0.5  # resizing overshoots a little
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.flatten(1)
+        peak, total = x.amax(1), x.sum(1)  # only the sum is sure to show a NaN in every runtime
+        inside = (x.amin(1) >= self.low) & (peak <= self.high) & ~total.isnan()
+        if self.top != 255:
+            return inside
+        # Fractions that never exceed 1 would be seen as black. Only 0 and 1 are their own squares.
+        return inside & ((peak > 1) | (total == (x[:, None] @ x[..., None])[:, 0, 0]))
+
+    def made_safe(self, valid: Tensor, x: Tensor) -> Tensor:
+        return x
 
 
 class _Accepted(nn.Module):
@@ -213,37 +254,27 @@ class _Accepted(nn.Module):
         return clipped.round().long() if self.is_whole else clipped
 
 
-def _traced(policy: _Policy, inputs: dict[str, Tensor]) -> torch.export.ExportedProgram:
-    rows = torch.export.Dim("batch")
-    program = torch.export.export(
-        policy, tuple(inputs.values()), dynamic_shapes=(tuple({0: rows} for _ in inputs),), strict=False
-    )
-    for graph in (each.graph for each in program.graph_module.modules() if isinstance(each, torch.fx.GraphModule)):
-        for node in graph.nodes:
-            node.meta.pop("stack_trace", None)  # it has the paths of whoever exported
-    return program
-
-
 def _descriptions(model: Model) -> dict[str, str]:
-    both = {name: spaces.to_json(getattr(model, name)) for name in ("observation_space", "action_space")}
+    both = {name: spaces.to_json(without_task(getattr(model, name))) for name in ("observation_space", "action_space")}
+    tasks = {"tasks.json": json.dumps(known)} if (known := tasks_of(model.observation_space)) else {}
     names = {"names.json": json.dumps(model.data_names.to_json())} if model.data_names else {}
-    return {"spaces.json": json.dumps(both), **names}
+    return {"spaces.json": json.dumps(both), **names, **tasks}
 
 
 def _as_pt2(policy: _Policy, inputs: dict[str, Tensor]) -> bytes:
     buffer = io.BytesIO()
-    torch.export.save(_traced(policy, inputs), buffer, extra_files=_descriptions(policy.model))
+    torch.export.save(program_of(policy, tuple(inputs.values())), buffer, extra_files=_descriptions(policy.model))
     return buffer.getvalue()
 
 
 def _as_onnx(policy: _Policy, inputs: dict[str, Tensor]) -> bytes:
     imports.optional("onnxscript", "onnx")
-    traced, outputs = _traced(policy, inputs), policy.output_names()
+    traced, outputs = program_of(policy, tuple(inputs.values())), policy.output_names()
     program = torch.onnx.export(traced, input_names=list(inputs), output_names=outputs, dynamo=True, verbose=False)
     assert program
+    for node in program.model.graph.all_nodes():  # those in branches too
+        node.metadata_props.clear()  # the exporter's own stack traces
     proto = program.model_proto
-    for node in proto.graph.node:
-        del node.metadata_props[:]  # the exporter's own stack traces
     for value in (*proto.graph.input, *proto.graph.output):
         value.type.tensor_type.shape.dim[0].dim_param = "batch"
     for name, text in _descriptions(policy.model).items():

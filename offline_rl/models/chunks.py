@@ -47,6 +47,9 @@ class ChunkHead(nn.Module):
         """For acting, so that this package and an export plan alike. An episode's first plan starts from the first."""
         self.chosen_length = nn.Buffer(torch.zeros(()))
         """How many actions to execute, where the config leaves it open. It is 0 until the head has seen data."""
+        self.gaps: Tensor | None
+        """For each action that jumps between levels, as a gripper does, the width of a jump. 0 for the others."""
+        self.register_buffer("gaps", None)
         self.context_layer = nn.Linear((config.history + 1) * frame_size, width)
         self.chunk_layer = nn.Linear(size + 1, width, bias=False)
         blocks = (ResidualBlock(width) for _ in range(config.blocks))

@@ -12,7 +12,9 @@ from offline_rl.core import imports, spaces
 from offline_rl.core.batch import Batch, Tree, leaves, take, tree_map, with_leaves
 from offline_rl.core.errors import OfflineRLError, summary
 from offline_rl.core.names import Names
+from offline_rl.core.pictures import Shrinker
 from offline_rl.data.dataset import Dataset
+from offline_rl.data.demos.corrections import INTERVENED, WEIGHT_COLUMNS, with_own_steps_masked
 from offline_rl.data.demos.gathering import Demos, gather, unbroken
 from offline_rl.data.loading import Sources
 from offline_rl.models.angles import Angles
@@ -20,6 +22,7 @@ from offline_rl.models.chunks import STEERING_WIDTH, ChunkHead, Chunks, Steering
 from offline_rl.models.config import ModelConfig
 from offline_rl.models.distributions import Distribution, Wrapped
 from offline_rl.models.encoders import Encoder
+from offline_rl.models.frozen_features import with_features
 from offline_rl.models.heads import ActionHead, output_layer
 from offline_rl.models.layers import MLP
 from offline_rl.models.preprocessing import Preprocessor
@@ -92,7 +95,7 @@ class Model(nn.Module):
         """A module from preprocessed observations, with one batch axis, to `[B, features]`."""
         custom = _custom_class(self.config)
         if custom and not issubclass(custom, Model | RecurrentNetwork):
-            return _construct(custom, self.config, self.observation_space)
+            return _construct(custom, self.config, self.preprocess.space)
         return Encoder(self.observation_space, widths, self.config)
 
     def build_memory(self, input_size: int) -> RecurrentNetwork | None:
@@ -154,12 +157,17 @@ class Model(nn.Module):
             parts = zip(self.action_angles, spaces.leaf_spaces(self.action_space), leaves(episodes["actions"]))
             for angles, leaf, column in parts:
                 if isinstance(leaf, Box):
-                    angles.fit(column, offsets, lambda: self.preprocess.bearings(to_tensors(episodes["obs"])))
+                    angles.fit(column, offsets, lambda: self.preprocess.bearings(self._vector_obs(episodes)))
         if not self.config.chunks.length:
             self.head.fit(self.turned_actions(episodes))
 
+    def _vector_obs(self, episodes: Demos) -> Tree:
+        return self.preprocess.without_pictures(episodes["obs"])
+
     def expect_angles(self, state: Mapping[str, Tensor], prefix: str = "") -> None:
-        """Which entries are angles is part of a policy's weights."""
+        """Which entries are angles, and which planned actions are switches, is part of a policy's weights."""
+        if isinstance(self.head, ChunkHead) and (self.head.gaps is None) == (f"{prefix}head.gaps" in state):
+            self.head.gaps = torch.zeros(self.head.shape, device=self.device) if self.head.gaps is None else None
         for path, part in self.named_modules():
             if isinstance(part, Angles):
                 part.make_room(state, f"{prefix}{path}.", self.device)
@@ -173,7 +181,7 @@ class Model(nn.Module):
         """Demonstrated actions as the head learns them, with angles turned away from their seam."""
         if not any(self.action_angles):
             return episodes["actions"]
-        bearings, actions = self.bearings(Batch(obs=to_tensors(episodes["obs"]))), to_tensors(episodes["actions"])
+        bearings, actions = self.bearings(Batch(obs=self._vector_obs(episodes))), to_tensors(episodes["actions"])
         return to_numpy(with_leaves(actions, (own(x, bearings) for own, x in zip(self.action_angles, leaves(actions)))))
 
     def bearings(self, batch: Batch) -> Tensor | None:
@@ -341,10 +349,13 @@ class Model(nn.Module):
     def make_reader(self, input_files: Sources | Demos, batch_size: int = 256, seed: int | None = None) -> Reader:
         """A reader whose batches this model takes: fitted to its spaces, on its device, in sequences if need be."""
         both = self.observation_space, self.action_space
-        demos = gather(input_files, both, self.config.kept_keys, self.data_names, checks_units=True)
+        shrinker = Shrinker(self.config.image_size)
+        demos = gather(input_files, both, self.config.kept_keys, self.data_names, checks_units=True, shrinker=shrinker)
         needed = ("obs", "actions", "rewards") if self.is_recurrent else ("obs", "actions")
-        columns = None if self.reads_whole_batch else needed
-        return Reader(demos, batch_size, seed=seed, device=self.device, shape=self.batch_shape(), columns=columns)
+        masked = with_own_steps_masked if INTERVENED in demos else None
+        columns = None if self.reads_whole_batch else (*needed, *(WEIGHT_COLUMNS if masked else ()))
+        shape, prepare = self.batch_shape(), with_features(self, masked)
+        return Reader(demos, batch_size, seed=seed, device=self.device, shape=shape, columns=columns, prepare=prepare)
 
 
 def build_model(

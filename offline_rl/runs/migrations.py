@@ -14,6 +14,8 @@ def upgraded_options(stored: Mapping[str, Any]) -> dict[str, Any]:
     options = dict(stored)
     if "model" in options:
         options["model"] = {"wrap_angles": False, "remove_spikes": False} | options["model"]
+        if options["model"].get("chunks", {}).get("length"):
+            options["model"]["chunks"] = {"smooth": False} | options["model"]["chunks"]
     if "average_decay" in options:
         options.setdefault("validation_fraction", 0.0)
     if "critic_hiddens" in options:

@@ -9,6 +9,7 @@ import torch
 from offline_rl.acting.evaluation import Evaluation
 from offline_rl.core.batch import Batch
 from offline_rl.data.dataset import Dataset
+from offline_rl.data.demos.corrections import without_own_steps
 from offline_rl.data.demos.gathering import Demos, unbroken
 from offline_rl.models.model import Model
 from offline_rl.readers.demonstrations import sample
@@ -21,11 +22,16 @@ _WINDOWS_TO_FIT = 20_000
 
 
 def fit_head(model: Model, demos: Demos) -> None:
-    episodes = unbroken(sample(demos))
-    vectors = torch.cat([torch.zeros(episodes.steps, 0), *model.preprocess.vectors(to_tensors(episodes["obs"]))], 1)
+    episodes = unbroken(without_own_steps(sample(demos)))
+    vectors = torch.cat(
+        [torch.zeros(episodes.steps, 0), *model.preprocess.vectors(model.preprocess.without_pictures(episodes["obs"]))],
+        1,
+    )
     model.head.fit(*_windows(model, vectors, episodes), periods_of(vectors, episodes.offsets))
     if angles := model.action_angles[0]:
         episodes = episodes.with_columns(actions=angles(to_tensors(episodes["actions"])).numpy())
+    if (gaps := gaps_of(episodes["actions"])).any():
+        model.head.gaps = torch.tensor(gaps, dtype=torch.float32)
     model.head.chosen_length.fill_(steady_steps(episodes, max(model.config.chunks.length // 2, 1)))
 
 
@@ -57,6 +63,13 @@ def steady_steps(episodes: Dataset, most: int) -> int:
     return most
 
 
+def gaps_of(actions: np.ndarray) -> np.ndarray:
+    """For each entry, the widest interval that no action lies in, if that is over a quarter of its range, or else 0."""
+    ordered = np.sort(actions.astype(np.float64), axis=0)
+    widest = np.diff(ordered, axis=0).max(0, initial=0)
+    return widest * (widest > (ordered[-1] - ordered[0]) / 4)
+
+
 def periods_of(vectors: torch.Tensor, offsets: np.ndarray) -> torch.Tensor:
     """The range of each input that covers it smoothly, and now and then jumps across all of it. 0 for the others."""
     low, span = vectors.amin(0), vectors.amax(0) - vectors.amin(0)
@@ -77,6 +90,6 @@ def _windows(model: Model, vectors: torch.Tensor, episodes: Dataset) -> tuple[to
         for now, other in (("obs", "past_obs"), ("actions", "future_actions"))
     )
     if angles := model.action_angles[0]:
-        bearings = model.bearings(Batch(obs=to_tensors(episodes["obs"])))
+        bearings = model.bearings(Batch(obs=model.preprocess.without_pictures(episodes["obs"])))
         chunks = angles.continuous(angles(chunks, None if bearings is None else bearings[rows, None]))
     return frames, chunks

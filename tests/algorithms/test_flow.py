@@ -67,7 +67,8 @@ def test_episodes_that_start_apart_do_not_share_their_noise(unit):
     state = tuple(part.expand(20, *part.shape) for part in actor.initial_state())
     noises = []
     for obs in (starts, 0 * starts, 0 * starts):
-        _, state, decided = actor(obs, state)
+        state, decided = actor.observe(obs, state, plans=True)
+        _, state = actor.execute(state)
         noises.append(decided["noise"][:, 0])
     assert len(torch.stack(noises, 1).unique(dim=0)) > 12
     assert (noises[1] != noises[2]).all()
