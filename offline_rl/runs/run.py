@@ -207,10 +207,25 @@ class Run:
             return f"a recording of {name} with keywords that the run does not hold"
         return None if is_registered(name) else f"a recording of {name}, which is not registered here"
 
-    def load_policy(self, checkpoint: Checkpoint = "best") -> Agent:
+    def load_policy(self, checkpoint: Checkpoint = "best", *, warm_up: bool = True) -> Agent:
+        """The policy of one of its checkpoints.
+
+        Args:
+            checkpoint: "best", "last" or a step count.
+            warm_up: Whether to trace the policy now, so that its first step is as quick as later ones.
+
+        Returns:
+            A callable from one observation to one action, whose `reset` starts an episode.
+
+        Example:
+            >>> policy = offline_rl.Run("run").load_policy("last")
+        """
         if not self.has_custom_policy:
             # Tracing at the first call, and not later, keeps a pause out of the middle of an episode.
-            agent = ModelPolicy(self.load_model(checkpoint), patience=0).agent(self.sample().get("ranges"))
+            acting = ModelPolicy(self.load_model(checkpoint), patience=0)
+            if warm_up:
+                acting.warm_up()
+            agent = acting.agent(self.sample().get("ranges"))
             agent.known_tasks = self.known_tasks
             return agent
         self.check_trust([(self.settings["algorithm"], self.options["policy_config"])])

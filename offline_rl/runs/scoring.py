@@ -85,7 +85,8 @@ def evaluate(
     def played(run: Run, checkpoint: Checkpoint) -> Evaluation:
         told = _with_tasks(run, env, env_args, task)
         with contextlib.closing(make_env(told, render=video is not None)) as made:
-            policy = run.load_policy(checkpoint).for_env(made)  # second, as a module that --env has imported is trusted
+            # Second, as a module that --env has imported is trusted.
+            policy = run.load_policy(checkpoint, warm_up=False).for_env(made)
             with contextlib.nullcontext(made) if video is None else filming(made, Path(video)) as shown:
                 return score(make_vector_env(told, first=shown), policy, range(seed, seed + episodes), progress)
 

@@ -1,11 +1,13 @@
 """One policy for several tasks, from the data to evaluation."""
 
+import json
 from pathlib import Path
 
 import gymnasium
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from gymnasium.spaces import Box
 
 import offline_rl
@@ -262,3 +264,20 @@ def test_recording_tells_a_run_its_task_and_writes_it(clone):
     assert set(offline_rl.load("west.jsonl")["task"]) == {"go west"}
     with pytest.raises(OfflineRLError, match=KNOWN):
         offline_rl.record(Errands, clone, out="none.jsonl", **silent)
+
+
+@pytest.mark.parametrize("suffix", [".pt2", ".onnx"])
+def test_the_export_takes_the_number_of_the_task(clone, suffix):
+    inputs = {"obs": np.zeros((4, 2), np.float32), "task": np.float32([0, 1, 2, 3])}
+    runtime = pytest.importorskip("onnxruntime") if suffix == ".onnx" else None
+    result = offline_rl.export(clone, path := f"policy{suffix}")
+    if runtime:
+        session = runtime.InferenceSession(path)
+        actions, stored = session.run(None, inputs)[0], session.get_modelmeta().custom_metadata_map
+    else:
+        program = torch.export.load(path, extra_files=(stored := {"tasks.json": ""}))
+        actions = program.module()(*map(torch.tensor, inputs.values())).numpy()
+    assert [each["name"] for each in result["inputs"]] == list(inputs)
+    assert json.loads(stored["tasks.json"]) == result["tasks"] == list(GOALS)
+    assert np.allclose(actions[:3], first_actions(offline_rl.load_policy(clone)), atol=1e-5)
+    assert np.isnan(actions[3]).all()
