@@ -3,8 +3,9 @@
 import base64
 import contextlib
 import io
+import itertools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import matplotlib
@@ -84,6 +85,19 @@ def against(logged: np.ndarray, own: np.ndarray) -> str:
         span = [min(logged.min(), own.min()), max(logged.max(), own.max())]
         axes.plot(span, span, color="#59616b", linewidth=1)
         axes.scatter(logged, own, s=6, color=COLOURS[0], alpha=0.4, linewidths=0, rasterized=True)
+        return _svg(axes)
+
+
+def plans(logged: np.ndarray, planned: Mapping[int, np.ndarray], turn: float = 0.0) -> str:
+    """One entry of the logged actions, and of the plans that start at some steps. A `turn` unwraps an angle."""
+    logged = np.unwrap(logged, period=turn) if turn else logged
+    with _axes(xlabel="Step") as axes:
+        axes.plot(logged, color="#000000", linewidth=1)
+        for colour, (start, plan) in zip(itertools.cycle(COLOURS[:3]), planned.items()):
+            plan = np.unwrap(np.append(logged[start], plan), period=turn)[1:] if turn else plan
+            steps = start + np.arange(len(plan))
+            axes.plot(steps, plan, color=colour, linewidth=1.2, marker="o", markersize=2.5, markevery=[0])
+        axes.grid(alpha=0.25)
         return _svg(axes)
 
 

@@ -1,5 +1,6 @@
 """Putting the sections together."""
 
+import itertools
 import os
 from collections.abc import Sequence
 from importlib import resources
@@ -15,7 +16,9 @@ from offline_rl.data.loading import Source, Stream, listed, paths_of, with_defau
 from offline_rl.data.read_options import ReadKeywords
 from offline_rl.data.tools.overlap import is_same_file
 from offline_rl.reporting.dataset_sections import dataset_section
-from offline_rl.reporting.sections import shown
+from offline_rl.reporting.sections import short_names, shown
+
+_MOST_PLANNERS = 4
 
 
 @suggests_keywords
@@ -38,9 +41,14 @@ def report(
         raise OfflineRLError("Give runs or datasets to report on. Options for reading apply only to datasets.")
     sections = [dataset_section(source, options) for source in datasets]
     if runs:
-        from offline_rl.reporting.run_sections import run_sections  # only runs need torch
+        # Only runs need torch.
+        from offline_rl.reporting.plan_sections import plan_section
+        from offline_rl.reporting.run_sections import run_sections
+        from offline_rl.runs.run import Run
 
-        sections = run_sections(runs, [with_defaults(source, options) for source in datasets]) + sections
+        logs, names = [with_defaults(source, options) for source in datasets], short_names(runs)
+        plans = filter(None, (plan_section(Run(run), names[str(run)], logs) for run in runs))
+        sections = [*run_sections(runs, logs), *itertools.islice(plans, _MOST_PLANNERS), *sections]
     template = (resources.files(__package__) / "page.html").read_text(encoding="utf-8")
     engine = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     page = engine.from_string(template).render(sections=sections, shown=shown)

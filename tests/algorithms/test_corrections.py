@@ -19,7 +19,7 @@ TAKEOVER = np.isin(range(8), (3, 4))
 
 def episodes(actions, count, seen=0.0, **columns):
     steps = {"obs": np.full((8, 1), seen), "actions": np.resize(actions, (8, 1)).astype(float), "rewards": np.zeros(8)}
-    steps |= columns
+    steps |= {"terminateds": np.arange(8) == 7} | columns
     steps = {name: np.concatenate([column] * count) for name, column in steps.items()}
     return Dataset.from_arrays(steps | {"eps_id": np.arange(count).repeat(8)}, Box(-1, 1, (1,)), Box(-1, 1, (1,)))
 

@@ -8,6 +8,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 
 import offline_rl
 from offline_rl import Dataset, OfflineRLError, Simplex
+from offline_rl.reporting.sections import shown
 from tests.envs import Spaces
 from tests.helpers import ROOT, cli, cli_json, refused
 from tests.learners import VECTOR, tiny
@@ -151,3 +152,15 @@ def test_checkpoints_are_compared_in_an_environment():
     assert result.best == 2 and result.checkpoints[2] == offline_rl.evaluate(run, episodes=2, checkpoint=2)
     assert "did best" in cli("evaluate", "run", "--episodes", 1, "--checkpoints", "all").stdout
     assert "are for one" in refused("evaluate", "run", "--checkpoints", "all", "--checkpoint", "last")
+
+
+def test_the_report_draws_plans_only_over_logs_that_it_is_given():
+    ramps().save("logs.parquet")
+    run = clone("logs.parquet", "flow", **CHUNKS)
+    offline_rl.report(run, "alone.html")
+    assert "The plans of" not in Path("alone.html").read_text()
+    offline_rl.report([run, ROOT / "datasets/cartpole-expert.parquet", "logs.parquet"], "both.html")
+    page, result = Path("both.html").read_text(), offline_rl.evaluate(run, demos="logs.parquet")
+    (held_out,) = set(range(5)) - set(result.training_episodes)
+    assert page.index(f"Episode {held_out}, which the run did not train on") < page.index("which the run trained on")
+    assert shown(result.action_error[1]) in page

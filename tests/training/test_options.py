@@ -23,6 +23,7 @@ from tests.training.test_conformance import IMAGE, MEMORY
 BESIDE_LEARNING = ("report_interval", "evaluation_interval", "evaluation_duration", "num_threads")
 BESIDE_LEARNING += ("select_by", "fqe_updates", "evaluation_envs", "evaluation_share")
 OF_ACTING = ("model.chunks.executed", "model.chunks.sampling_steps")  # tests/algorithms/test_flow.py has these
+OF_ACTING += ("model.chunks.smooth",)  # and tests/acting/test_plans.py this
 OF_FAULTS = ("model.wrap_angles", "model.remove_spikes")  # tests/models/test_angles.py and test_robustness.py
 # Where a step from the present value would be too small to show in a tiny run, or would mean nothing.
 OTHER_VALUES = {
