@@ -1,7 +1,8 @@
 """DAgger (Ross et al. 2011): the learner acts, an expert says what it would have done, and the dataset grows.
 
 A clone that has seen only the expert's states is lost after its first mistake. Here it is taught in the states that
-it reaches by itself.
+it reaches by itself. The expert labels every step and takes none, which suits a program. For a supervisor who takes
+over, as a person does, use `record --supervisor`.
 """
 
 import argparse
@@ -18,7 +19,7 @@ def expert(obs):
     return int(0.1 * position + 0.3 * velocity + 3 * angle + spin > 0)
 
 
-def add_corrections(path, learner, seed, first):
+def add_labels(path, learner, seed, first):
     env = gymnasium.make(ENV)
     with offline_rl.Recorder(path, env, overwrite=first, append=not first) as recorder:
         (obs, _), done = env.reset(seed=seed), False
@@ -31,9 +32,9 @@ def add_corrections(path, learner, seed, first):
 
 
 def main(steps, rounds, out):
-    path, learner = f"{out}-corrections.parquet", lambda obs: 0
+    path, learner = f"{out}-labels.parquet", lambda obs: 0
     for index in range(rounds):
-        add_corrections(path, learner, seed=1000 + index, first=index == 0)
+        add_labels(path, learner, seed=1000 + index, first=index == 0)
         run = offline_rl.train(
             "bc", demos=path, steps=steps, out=out, options={"validation_fraction": 0}, overwrite=True
         )
