@@ -54,9 +54,8 @@ def logs_in(options: dict[str, Any]) -> list[Any] | None:
 def show_action_errors(result: Result) -> None:
     """Print `ActionErrors.as_dict()` for people."""
     seeds = f", summed over {len(result['runs'])} seeds" if "runs" in result else ""
-    click.echo(
-        f"On {result['episodes']:,} episodes ({result['steps']:,} steps{seeds}) {_EPISODES[result['judged_on']]}:"
-    )
+    episodes = f"{result['episodes']:,} episode{'s' * (result['episodes'] != 1)}"
+    click.echo(f"On {episodes} ({result['steps']:,} steps{seeds}) {_EPISODES[result['judged_on']]}:")
     columns = {"Mean error": result["action_error"], "Repeating the last action": result["baseline_error"]}
     if result["judged_on"] == "unseen":
         columns["On training episodes"] = result["training_error"]

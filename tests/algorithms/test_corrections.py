@@ -1,3 +1,4 @@
+import contextlib
 import functools
 
 import numpy as np
@@ -12,6 +13,7 @@ from offline_rl.models.imitation import imitation_loss
 from tests.envs import Spaces
 from tests.helpers import cli_json
 from tests.learners import tiny
+from tests.pretend_gpu import pretend_gpus
 
 CHUNKS = {"model.chunks.length": 4, "model.chunks.width": 16, "model.chunks.blocks": 1, "model.chunks.executed": 4}
 TAKEOVER = np.isin(range(8), (3, 4))
@@ -86,3 +88,23 @@ def test_an_online_learner_neither_clones_nor_imitates_those_steps():
     batch = next(model.make_reader(demos).sweep())
     only_corrections = batch.select("obs", "actions").rows(torch.tensor(np.tile(TAKEOVER, 2)))
     assert imitation_loss(model, batch).item() == pytest.approx(imitation_loss(model, only_corrections).item())
+
+
+def test_a_weighted_flow_validates_on_a_gpu():
+    demos, options = [episodes(0, 3), supervised(3)], CHUNKS | {"train_batch_size": 8}
+    with contextlib.nullcontext() if torch.cuda.is_available() else pretend_gpus():
+        run = offline_rl.train("flow", demos=demos, steps=2, device="cuda", out="run", options=options)
+    assert run.metrics()[-1]["validation_loss"] > 0
+
+
+@pytest.mark.parametrize(("name", "options"), [("flow", CHUNKS), ("bc", {"model.use_lstm": True})])
+def test_streamed_corrections_resume_with_their_weights(name, options):
+    offline_rl.merge([episodes(0, 3), supervised(3)], "all.parquet")
+    demos = offline_rl.stream("all.parquet", limits={"memory_bytes": 2000})
+    given = {"demos": demos, "steps": 4, "options": options | {"train_batch_size": 8, "report_interval": 2}}
+    whole = offline_rl.train(name, out="whole", **given)
+    for _ in offline_rl.Trainer(name, out="parts", **given):
+        break
+    resumed = offline_rl.train(name, out="parts", resume=True, **given)
+    assert resumed.options["own_step_weight"] == 0
+    torch.testing.assert_close(whole.weights("last"), resumed.weights("last"))

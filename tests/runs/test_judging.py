@@ -164,3 +164,9 @@ def test_the_report_draws_plans_only_over_logs_that_it_is_given():
     (held_out,) = set(range(5)) - set(result.training_episodes)
     assert page.index(f"Episode {held_out}, which the run did not train on") < page.index("which the run trained on")
     assert shown(result.action_error[1]) in page
+
+
+@pytest.mark.parametrize("name", ["v1/run-iql", "v2/run-flow"])
+def test_runs_of_earlier_releases_are_judged(name):
+    result = offline_rl.evaluate(ROOT / "tests/release" / name, demos=ROOT / "tests/release/v1/demos.parquet")
+    assert result.judged_on == "all" and 0 < result.action_error[0] < 4
