@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from offline_rl.core.batch import Tree, leaves, object_column, take, tree_map
-from offline_rl.core.errors import DataError
+from offline_rl.core.errors import OfflineRLError
 from offline_rl.core.scratch import ScratchFile
 
 PIECE_BYTES = 8 * 2**20
@@ -41,8 +41,8 @@ class FrameStore:
                 self.file = self.file or ScratchFile()
                 self.file.file.writelines(self._held)
                 self.file.file.flush()
-            except OSError as error:
-                raise DataError(
+            except OSError as error:  # no fault of the data, and so nothing to salvage
+                raise OfflineRLError(
                     f"Cannot keep pictures in a temporary file: {error.strerror}. Set TMPDIR to a folder with room."
                 ) from None
             self._held.clear()

@@ -1,3 +1,4 @@
+import errno
 import pickle
 import tracemalloc
 
@@ -142,6 +143,16 @@ def test_past_the_memory_limit_frames_lie_in_a_file_once(budget, kind):
     (store,) = {source for pool in pools(demos) for source in pool["new_obs"]["top"].sources}
     assert isinstance(demos, kind) and store.file.file.tell() == 40 * np.prod(SMALL)
     assert digest(demos) == digest(gather("raw.hdf5", shrinker=Shrinker(SMALL[:2])))
+
+
+def test_a_full_disk_is_not_taken_for_damage(monkeypatch):
+    def full():
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    write_robomimic("raw.hdf5", [noise(4)])
+    monkeypatch.setattr(frames, "ScratchFile", full)
+    with pytest.raises(offline_rl.OfflineRLError, match=r"^Cannot keep pictures .* Set TMPDIR"):
+        offline_rl.convert("raw.hdf5", "out.parquet", salvage=True)
 
 
 def test_a_camera_that_changes_its_size_is_refused():
