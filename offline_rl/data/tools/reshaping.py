@@ -184,10 +184,3 @@ def write_counted(datasets: Iterable[Dataset], out: PathLike, **writing: Any) ->
     tally = Tally()
     write(tally.counting(dataset for dataset in datasets if dataset.episodes), out, **writing)
     return {"path": source_names(out)[0], **tally.totals()}
-
-
-def filter_episodes(source: Sources, out: PathLike, **options: Any) -> Totals:
-    """See `filtering`."""
-    from offline_rl.data.tools import filtering
-
-    return filtering.filter_episodes(source, out, **options)

@@ -87,14 +87,29 @@ def _motionless(signals: Signals) -> Iterator[Fault]:
 
 
 def _spikes(signals: Signals) -> Iterator[Fault]:
-    """Those that training would leave out entirely. A pulse in an entry that is mostly zero is an event."""
+    """Those that training would leave out entirely, unless they have a sound explanation."""
     for entry, dtype, values in zip(signals.entries, signals.dtypes, signals.values):
-        found = find_spikes(values, signals.offsets, FACTORS[entry.path.partition(".")[0]]) if dtype.kind == "f" else ()
+        factor = FACTORS[entry.path.partition(".")[0]]
+        if dtype.kind != "f" or not (found := list(find_spikes(values, signals.offsets, factor))):
+            continue
+        others = np.delete(values, [spike.row for spike in found])
+        low, high, is_sparse = others.min(), others.max(), 2 * np.count_nonzero(values) < len(values)
         for row, usual, excess in found:
-            if excess < 2 or (usual == 0 and 2 * np.count_nonzero(values) < len(values)):
-                continue
-            message = f"{entry} has a spike: it is {values[row]:.6g}, and about {usual:.4g} in the steps around it"
-            yield Fault("spike", int(_episode_of(signals, row)), row, [str(entry)], message)
+            episode, value = int(_episode_of(signals, row)), float(values[row])
+            is_pulse = is_sparse and usual == 0  # as of a contact force
+            # At either end of an episode, a lasting change to an ordinary value looks like a spike.
+            is_at_end = not signals.offsets[episode] + 2 <= row < signals.offsets[episode + 1] - 2
+            is_change = is_at_end and abs(value - (low + high) / 2) < 0.6 * (high - low)
+            if excess >= 2 and not (is_pulse or is_change or _wraps(value, usual)):
+                message = f"{entry} has a spike: it is {value:.6g}, and about {usual:.4g} in the steps around it"
+                yield Fault("spike", episode, row, [str(entry)], message)
+
+
+def _wraps(value: float, usual: float) -> bool:
+    """Whether they lie on the two sides of an angle's seam, in radians or in degrees."""
+    low, high = sorted((value, usual))
+    seams = ((start * turn, turn) for turn in (2.0001 * math.pi, 360) for start in (0, -0.5))
+    return any(start <= low and high <= start + turn and high - low > 0.9 * turn for start, turn in seams)
 
 
 class _Holds:
@@ -161,11 +176,13 @@ class _Holds:
         catches_up = ~to_end & (np.abs(values[np.minimum(last + 1, len(values) - 1)] - values[last]) > 3 * large)
         is_long, usual = self._long(first, last)
         is_long &= (values.min() < values[first]) & (values[first] < values.max())  # otherwise it is at a limit
-        never_rests = usual <= 2 * self.is_inner.sum() / len(changes)  # a slow sensor repeats itself regularly
+        period = (self.is_inner.sum() - (last - first)[is_long].sum()) / len(changes)  # above 1 for a slow sensor
+        never_rests = usual <= 2 * period
         found = {}
         for hold in np.flatnonzero(is_long).tolist():
             lead = np.abs(np.diff(values[max(first[hold] - 4, offsets[episodes[hold]]) : first[hold] + 1]))
-            slows_down = len(lead) > 0 and lead[-1] < typical / 2 and bool((np.diff(lead) <= 0).all())
+            fades = (np.diff(lead) <= 0).all() or lead.max() < typical / 10
+            slows_down = len(lead) > 0 and lead[-1] < typical / 2 and fades
             may_rest = (
                 slows_down or (from_start[hold] and not to_end[hold]) or self._is_left_alone(first[hold], last[hold])
             )
@@ -196,7 +213,7 @@ class _Holds:
             return None
         with np.errstate(all="ignore"):
             fits = np.nan_to_num(np.abs(np.corrcoef(values[rows], signals.values[np.ix_(actions, rows)])[0, 1:]))
-        if fits.max() < 0.95:
+        if fits.max() < (0.95 if len(rows) > 200 else 0.995):  # short runs agree by chance
             return None
         command = signals.values[index := actions[fits.argmax()]]
         command = command.clip(command[rows].min(), command[rows].max())  # beyond a limit, nothing follows

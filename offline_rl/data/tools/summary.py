@@ -102,10 +102,3 @@ def histogram(values: np.ndarray, bins: int = 10) -> dict[str, list[float]]:
         return {"edges": [low, high], "counts": [len(values)]}
     counts, edges = np.histogram(values, min(bins, len(values)))
     return {"edges": edges.tolist(), "counts": counts.tolist()}
-
-
-def inspect(path: Any, **options: Any) -> dict[str, Any]:
-    """See `summarize`."""
-    from offline_rl.data.tools.reshaping import numbered_chunks
-
-    return summarize(numbered_chunks(path, options))

@@ -225,6 +225,7 @@ def test_trimming_combines_with_the_other_filters_in_any_chunks_and_says_what_it
     assert "Left out 3 episodes: 0,1,3" in said and "never move: 3" in said and "of 2 episodes" in said
 
 
+@pytest.mark.filterwarnings("ignore:LeRobot holds no final")
 def test_a_lerobot_set_is_cleaned_into_another():
     pytest.importorskip("av")
     rng = np.random.default_rng(0)
