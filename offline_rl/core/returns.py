@@ -19,11 +19,12 @@ def typical_size(rewards: np.ndarray) -> float:
 
 def discounted_sums(values: np.ndarray, discounts: np.ndarray) -> np.ndarray:
     """`sums[t] = values[t] + discounts[t] * sums[t + 1]`, with nothing after the last step."""
-    sums, following = [], 0.0
-    for value, discount in zip(values[::-1].tolist(), discounts[::-1].tolist()):
-        following = value + discount * following
-        sums.append(following)
-    return np.array(sums[::-1], np.float32)
+    sums, discounts, reach = np.array(values, float), np.array(discounts, float), 1
+    while reach < len(sums) and discounts[:-reach].any():  # each pass doubles the number of steps in a sum
+        sums[:-reach] += discounts[:-reach] * sums[reach:]
+        discounts[:-reach] = discounts[:-reach] * discounts[reach:]
+        reach *= 2
+    return sums.astype(np.float32)
 
 
 def advantages_and_targets(

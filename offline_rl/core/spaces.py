@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple, flatdim
 
+from offline_rl.core.arrays import copied, is_tensor, like
 from offline_rl.core.batch import Tree, leaves, named_leaves, tree_map, with_leaves
 from offline_rl.core.errors import DataError, OfflineRLError
 
@@ -147,6 +148,11 @@ def clip(space: Any, actions: Tree) -> Tree:
     """A column of actions as the environment accepts them: inside the bounds, in the space's dtypes."""
     if isinstance(space, Dict | Tuple):
         return tree_map(clip, space_tree(space), actions)
+    if is_tensor(actions) and not actions.is_cpu:
+        if isinstance(space, Box):
+            actions = actions.clamp(like(space.low, actions), like(space.high, actions))
+            actions = actions if space.dtype.kind == "f" else actions.round()
+        return copied(actions, space.dtype)
     if isinstance(space, Box):
         actions = np.minimum(np.maximum(actions, space.low), space.high)
         if space.dtype.kind != "f":
