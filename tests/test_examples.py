@@ -2,6 +2,7 @@ import functools
 import runpy
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,7 +15,8 @@ from offline_rl.acting.collector import Collector
 from tests.envs import Counter
 from tests.helpers import ROOT
 
-EXAMPLES = sorted(path for path in (ROOT / "examples").glob("*.py") if path.stem not in ("demo", "step_log"))
+OWN_TESTS = ("demo", "step_log", "optuna_search", "mlflow_logging")
+EXAMPLES = sorted(path for path in (ROOT / "examples").glob("*.py") if path.stem not in OWN_TESTS)
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
@@ -23,6 +25,23 @@ def test_example_runs(example, monkeypatch):
     monkeypatch.setattr(offline_rl, "evaluate", functools.partial(offline_rl.evaluate, episodes=2))
     runpy.run_path(str(example), run_name="__main__")
     assert offline_rl.Run("run").metrics()[-1]["steps"] >= 64
+
+
+def test_optuna_prunes_a_trial_and_its_run_is_whole(monkeypatch):
+    optuna = pytest.importorskip("optuna")
+    monkeypatch.setattr(optuna.Trial, "should_prune", lambda trial: trial.number == 1)
+    monkeypatch.setattr(offline_rl, "evaluate", functools.partial(offline_rl.evaluate, episodes=2))
+    study = runpy.run_path(str(ROOT / "examples/optuna_search.py"))["main"](steps=64, trials=2, out="search")
+    assert [trial.state.name for trial in study.trials] == ["COMPLETE", "PRUNED"]
+    pruned = offline_rl.Run("search/trial-1")
+    assert pruned.metrics()[-1]["steps"] in study.trials[1].intermediate_values and pruned.load_policy()
+
+
+def test_mlflow_gets_every_row(monkeypatch):
+    monkeypatch.setitem(sys.modules, "mlflow", mlflow := mock.MagicMock())
+    runpy.run_path(str(ROOT / "examples/mlflow_logging.py"))["main"](steps=64, out="run")
+    logged = [call.kwargs["step"] for call in mlflow.log_metrics.call_args_list]
+    assert logged == [row["steps"] for row in offline_rl.Run("run").metrics()]
 
 
 def test_the_demo_ends_with_its_table():

@@ -26,7 +26,8 @@ MEMBERS = {
     "Recorder": "add end_episode discard_episode close",
     "RecurrentNetwork": "initial_state forward_rnn",
     "Run": "improvement spaces metrics best checkpoints weights load_model load_policy",
-    "RunGroup": "runs seeds",
+    "RunGroup": "runs seeds options",
+    "Sweep": "runs best ranking",
     "Trainer": "run",
 }
 NOT_CONSTRUCTED = ("Batch", "Dataset", "ModelConfig", "Policy", "RecurrentNetwork", "Window")

@@ -44,6 +44,7 @@ class _Command(click.Command):
         flags = [flag for flag in self.params if isinstance(flag, click.Option) and not flag.is_flag]
         single = {flag.opts[0] for flag in flags if not flag.multiple}
         keyed = {flag.opts[0] for flag in flags if flag.multiple and "=" in (flag.metavar or "")}
+        keyed -= {"--sweep"}  # which refuses a repeated key
         names = [word for word in words if word in single]
         names += [
             f"{word} {text.partition('=')[0].strip()}" for word, text in itertools.pairwise(words) if word in keyed

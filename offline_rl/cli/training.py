@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,8 @@ import click
 import offline_rl
 from offline_rl.cli import flags
 from offline_rl.cli.results import trust_flag
-from offline_rl.cli.shell import Result, command, number
+from offline_rl.cli.shell import Result, command, number, printable, table
+from offline_rl.core.errors import OfflineRLError
 from offline_rl.core.progress import progress_bar, show_row
 from offline_rl.data.read_options import OPTIONS
 
@@ -23,6 +25,12 @@ _MEASURES = {
     "fqe": "the highest value that fqe estimates",
     "steps": "being the last",
 }
+_RANKINGS = {
+    "return_mean": "the mean return of each run's best policy, on the same {episodes} fresh episodes",
+    "success_rate": "the rate of success of each run's best policy, on the same {episodes} fresh episodes",
+    "action_error": "the relative error of the actions, on {episodes} held-out episodes",
+}
+_BY_ESTIMATE = "the return that {ranked_by} estimates at gamma {gamma}, on {episodes} held-out episodes"
 
 
 def _seeds(context: click.Context, parameter: click.Parameter, text: str | None) -> list[int] | None:
@@ -32,11 +40,63 @@ def _seeds(context: click.Context, parameter: click.Parameter, text: str | None)
         raise click.BadParameter(f"write '{text}' as whole numbers with commas, such as 0,1,2.") from None
 
 
+def _sweep(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> dict[str, list[Any]] | None:
+    """Values are divided at the commas that stand outside brackets and quotes."""
+    from offline_rl.core.options import parse_assignment
+
+    sweep: dict[str, list[Any]] = {}
+    for text in given:
+        key, _, listed = (part.strip() for part in text.partition("="))
+        values, depth = [""], 0
+        for token in re.findall(r""""(?:[^"\\]|\\.)*"|'[^']*'|.""", listed, re.DOTALL):
+            depth += (token in ("[", "{")) - (token in ("]", "}"))
+            if token == "," and not depth:
+                values.append("")
+            else:
+                values[-1] += token
+        if not key or not all(map(str.strip, values)):
+            raise click.BadParameter(f"write '{text}' as KEY=VALUE,VALUE, such as lr=0.001,0.01.")
+        if key in sweep:
+            raise click.BadParameter(f"'{key}' is given twice. List all of its values at once, with commas.")
+        try:
+            sweep[key] = [parse_assignment(f"{key}={value}", "--sweep")[1] for value in values]
+        except OfflineRLError as error:
+            raise click.UsageError(str(error)) from None
+    return sweep or None
+
+
 def _summary(run: "offline_rl.Run", name: str) -> Result:
     (best, measure), rows = run.best(), run.metrics()
     summary = {"run": name, "steps": rows[-1]["steps"], "seconds": rows[-1]["seconds"], "best_by": measure}
     summary["evaluation_steps"] = sum(row.get("evaluation/steps", 0) for row in rows)
     return summary | {"best": best, "last": rows[-1], "demos_return_mean": run.settings.get("demos_return_mean")}
+
+
+def _summaries(folder: str) -> Result:
+    """Of the run or the group of seeds in a folder, as far as there are rows."""
+    from offline_rl.runs.run import is_run
+
+    if is_run(Path(folder).expanduser()):
+        return _summary(run, folder) if (run := offline_rl.Run(folder)).metrics() else {}
+    runs = [_summary(run, str(run.path)) for run in offline_rl.RunGroup(folder).runs if run.metrics()]
+    return {"run": folder, "runs": runs} if runs else {}
+
+
+def _show_sweep(result: Result) -> None:
+    from offline_rl.runs.sweep import written
+
+    entries, measure = result["runs"], result["ranked_by"]
+    if measure:
+        over_seeds = ", as the mean over the seeds" * (len(entries[0].get("runs", ())) > 1)
+        click.echo(f"Ranked by {_RANKINGS.get(measure, _BY_ESTIMATE).format_map(result)}{over_seeds}.")
+    rows = []
+    for each in entries:
+        interval = each["interval"] and " to ".join(map(number, each["interval"]))
+        rows.append([each["rank"], *map(written, each["options"].values()), each["score"], interval, each["run"]])
+    table(rows, ["Rank", *map(printable, entries[0]["options"]), measure or "score", "95% interval", "Folder"])
+    for reason in dict.fromkeys(each["reason"] for each in entries if each["reason"]):
+        names = ", ".join(Path(each["run"]).name for each in entries if each["reason"] == reason)
+        click.echo(printable(f"No rank for {names}. {reason}"))
 
 
 def _needs_no_out(context: click.Context, parameter: click.Parameter, explain: bool) -> bool:
@@ -49,6 +109,9 @@ def _show_run(result: Result) -> None:
         click.echo(f"Recipe: {result['recipe']}")
         for key, each in result["options"].items():
             click.echo(f"  {key} = {json.dumps(each['value'])}  # {each['reason']}")
+        return
+    if "ranked_by" in result:
+        _show_sweep(result)
         return
     if "runs" in result:
         for each in result["runs"]:
@@ -81,6 +144,19 @@ def _show_run(result: Result) -> None:
 @click.option("--out", metavar="RUN", required=True, help="The folder to write.")
 @click.option("--seed", type=click.IntRange(min=0), help="Seed for everything random.  [default: 0]")
 @click.option("--seeds", metavar="0,1,2", callback=_seeds, help="One run per seed, in RUN/seed-N, side by side.")
+@click.option(
+    "--sweep",
+    metavar="KEY=A,B",
+    multiple=True,
+    callback=_sweep,
+    help="Try these values of an option. May be repeated: each combination gets a run in RUN, and they are ranked.",
+)
+@click.option(
+    "--hold-out",
+    metavar="SHARE",
+    type=float,
+    help="Keep this share of the episodes from an offline learner.  [default: 0.2 in a sweep without --env, else 0]",
+)
 @click.option("--device", metavar="auto|cpu|cuda[:N]", default="auto", show_default=True, help="Where to train.")
 @click.option("--init", metavar="RUN", help="Start from another run's policy, of any algorithm.")
 @click.option(
@@ -88,7 +164,11 @@ def _show_run(result: Result) -> None:
     type=click.IntRange(min=0),
     help="Collect in this many processes.  [default: 2 for a3c and with --ray, else 0]",
 )
-@flags.ray
+@click.option(
+    "--ray",
+    metavar="ADDRESS",
+    help="The Ray cluster at HOST:PORT, for the workers or else the runs of --seeds and --sweep. none leaves it again.",
+)
 @click.option("--compile", is_flag=True, help="Compile the update step. It takes a while once, and is cached.")
 @click.option("--recipe", metavar="NAME", help="Take this recipe instead of choosing one. none is the plain algorithm.")
 @click.option(
@@ -120,11 +200,13 @@ def train(
       offline-rl train bc --demos demos.parquet --steps 5000 --out clone
       offline-rl train ppo --env MountainCar-v0 --demos demos.parquet --steps 200000 --out run
       offline-rl train td3 --env Pendulum-v1 --steps 20000 --out run --set actor_hiddens=[64,64]
+      offline-rl train ppo --env CartPole-v1 --steps 50000 --out sweep --sweep lr=0.0003,0.003 --seeds 0,1,2
     """
     from offline_rl.core import private
     from offline_rl.core.options import dotted, parse_assignment, read_toml
     from offline_rl.learning.replicas import Replicas
     from offline_rl.runs import trust
+    from offline_rl.training.entry import holds_several
 
     from_file = private.with_paths(read_toml(config)) if config else {}
     assigned = dict(map(parse_assignment, assignments))
@@ -134,17 +216,21 @@ def train(
     if reading and not demos:
         raise click.UsageError(f"{OPTIONS[next(iter(reading))].usage.split()[0]} is for --demos.")
     arguments["demos"] = [offline_rl.stream(path, **reading) for path in demos] or None
-    arguments["options"] = dotted(from_file) | assigned
+    swept = arguments["sweep"] or {}
+    arguments["options"] = {key: value for key, value in dotted(from_file).items() if key not in swept} | assigned
     if arguments.pop("explain"):
         return offline_rl.train(algo, explain=True, **arguments)
     if not Replicas.from_environment().leads:  # under torchrun, one process speaks for all
         logging.getLogger("offline_rl").setLevel(logging.WARNING)
         offline_rl.train(algo, **arguments)
         sys.exit()
-    seeds = arguments.pop("seeds")
-    if seeds is not None or (arguments["resume"] and offline_rl.RunGroup(arguments["out"]).seeds):
-        runs = offline_rl.train(algo, seeds=seeds, **arguments).runs
-        return {"run": arguments["out"], "runs": [_summary(run, str(run.path)) for run in runs]}
+    seeds, sweep = arguments.pop("seeds"), arguments.pop("sweep")
+    if seeds is not None or sweep or (arguments["resume"] and holds_several(arguments["out"])):
+        trained: Any = offline_rl.train(algo, seeds=seeds, sweep=sweep, **arguments)
+        if isinstance(trained, offline_rl.RunGroup):
+            return _summaries(arguments["out"])
+        ranking = trained.ranking
+        return {"run": arguments["out"], **ranking, "runs": [x | _summaries(x["run"]) for x in ranking["runs"]]}
     with progress_bar("steps", arguments["steps"]) as progress:
         for row in (trainer := offline_rl.Trainer(algo, progress=progress, **arguments)):
             show_row(row)

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +16,9 @@ from offline_rl.data.demos.gathering import gather, pools
 from offline_rl.data.demos.tasks import episodes_per_task, told, varying_tasks
 from offline_rl.data.loading import Sources
 from offline_rl.models.model import Model
+from offline_rl.runs.group import RunGroup
 from offline_rl.runs.run import Run
+from offline_rl.runs.sweep import Sweep, is_sweep
 
 Judged = str | os.PathLike[str] | Actor
 
@@ -28,6 +30,14 @@ class Candidate:
     load: Callable[[], Model | Actor]
     learned_from: str | None = None
     """The digest of the logs, if it learned from their rewards."""
+
+
+def members(given: Judged, trust: bool) -> Sequence[Judged]:
+    """A sweep or a group of seeds stands for all of its runs."""
+    if not isinstance(given, str | os.PathLike):
+        return [given]
+    groups = Sweep(given, trust).runs if is_sweep(Path(given).expanduser()) else [given]
+    return [run for group in groups for run in RunGroup(group, trust).runs or [group]]
 
 
 def candidates(given: Judged, checkpoints: bool, trust: bool) -> Iterator[Candidate]:

@@ -7,11 +7,11 @@ from typing import Any
 from offline_rl.core.errors import OfflineRLError, suggestion, suggests_keywords, warn
 from offline_rl.data.demos.gathering import digest
 from offline_rl.data.loading import Sources
-from offline_rl.estimation.candidates import Judged, candidates, logs_for
+from offline_rl.estimation.candidates import Judged, candidates, logs_for, members
 from offline_rl.estimation.judge import ALL_ESTIMATORS, Judge
 from offline_rl.world.table import is_tabular
 
-_BY_PREFERENCE = ("world", "fqe", "dr", "wis", "is")
+BY_PREFERENCE = ("world", "fqe", "dr", "wis", "is")
 
 
 @suggests_keywords
@@ -30,10 +30,27 @@ def ope(
 ) -> dict[str, Any]:
     """Estimate each policy's discounted return from logs alone, as `offline-rl ope --json` prints it.
 
-    Each of `runs` is a run, a callable from one observation to one action, or the `module:name` of one. With
-    `checkpoints`, all of a run's are judged instead of its best. Without `estimators`, all but "world" are used
-    that the logs allow. A run's policy is the actions that `load_policy` takes, or with `stochastic` its distribution;
-    `deterministic` says the opposite. A figure that the logs cannot support is None, beside a `reason`.
+    Args:
+        runs: One or several of: a run, a sweep or a group of seeds, a callable from one observation to one action, or
+            the `module:name` of one.
+        demos: The logs.
+        checkpoints: Judge all of a run's checkpoints instead of its best.
+        estimators: Their names. By default all but "world" that the logs allow.
+        gamma: The discount.
+        stochastic: Judge a run's distribution instead of the actions that `load_policy` takes.
+        deterministic: The opposite of `stochastic`.
+        fqe_updates: The training length of "fqe".
+        seed: The seed for everything random.
+        trust: Let someone else's run import the Python that it names.
+
+    Returns:
+        The estimates of each policy under `runs`, the best first. A figure that the logs cannot support is None, beside
+        a `reason`.
+
+    Example:
+        ```python
+        offline_rl.ope(["run-a", "run-b"], "held-out.parquet")["runs"][0]["gain"]
+        ```
     """
     if stochastic and deterministic:
         raise OfflineRLError("Give only one of --stochastic and --deterministic.")
@@ -44,7 +61,7 @@ def ope(
     if not 0 <= gamma <= 1 or fqe_updates < 1:
         raise OfflineRLError("--gamma must lie within 0 and 1, and --fqe-updates be at least 1.")
     given = [runs] if isinstance(runs, str | os.PathLike) or callable(runs) else runs
-    groups = [list(candidates(each, checkpoints, trust)) for each in given]
+    groups = [list(candidates(each, checkpoints, trust)) for named in given for each in members(named, trust)]
     if not groups:
         raise OfflineRLError("Give at least one run.")
     if checkpoints and all(group[0].checkpoint is None for group in groups):
@@ -81,7 +98,7 @@ def ope(
 
 def _ranked(results: list[dict[str, Any]]) -> tuple[str, list[dict[str, Any]]]:
     """By the estimator that has a figure for most of them. Those without one come last, and have no rank."""
-    shared = [name for name in _BY_PREFERENCE if all(name in each["estimates"] for each in results)]
+    shared = [name for name in BY_PREFERENCE if all(name in each["estimates"] for each in results)]
     name = max(shared, key=lambda name: sum(each["estimates"][name]["value"] is not None for each in results))
 
     def order(each: dict[str, Any]) -> tuple[bool, float]:

@@ -30,6 +30,8 @@ FROZEN = "frozen.safetensors"
 IMPROVEMENT = "improvement.json"
 NAMES = "names.json"
 SAMPLE = "sample.safetensors"
+RANKING = "ranking.json"
+"""That of a sweep."""
 Checkpoint = Literal["best", "last"] | int
 Row = dict[str, Any]
 
@@ -45,8 +47,10 @@ class Run:
         self.path = Path(path).expanduser()
         self.trust: bool = trust or getattr(path, "trust", False)
         if not is_run(self.path):
-            if member := next(filter(is_run, sorted(self.path.glob("seed-*"))), None):
+            if member := _first_seed(self.path):
                 raise OfflineRLError(f"{self.path} holds one run per seed. Give one of them, such as {member}.")
+            if advice := _choice_in_sweep(self.path):
+                raise OfflineRLError(f"{self.path} holds a sweep. Give one of its runs, such as {advice}.")
             problem = "has no config.toml of a run" if self.path.exists() else "does not exist"
             raise OfflineRLError(f"{self.path} {problem}. Give the folder that `train --out` made.")
         self.options = migrations.upgraded_options(private.with_paths(read_toml(self.path / "config.toml")))
@@ -232,6 +236,19 @@ class Run:
         policy = imports.resolve(self.settings["algorithm"])(*self.spaces, **self.options["policy_config"])
         policy.set_weights(self.weights(checkpoint)["policy"])
         return Agent(policy, *self.spaces, inputs=Inputs(self.spaces[0], self.names, allows_nan=True))
+
+
+def _first_seed(group: Path) -> Path | None:
+    return next(filter(is_run, sorted(group.glob("seed-*"))), None)
+
+
+def _choice_in_sweep(sweep: Path) -> str | None:
+    """The run to name in place of a sweep, in words."""
+    try:
+        first = json.loads((sweep / RANKING).read_bytes())["runs"][0]
+        return "the best, " * bool(first["rank"]) + str(_first_seed(sweep / first["run"]) or sweep / first["run"])
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
 
 
 def checkpoint_path(run: Path, steps: int) -> Path:

@@ -1,4 +1,4 @@
-"""Whether the Python that a run's config.toml names may be imported. `docs/runs.md` has the rule."""
+"""Whether the Python that a config names may be imported, and its cluster joined. `docs/runs.md` has the rule."""
 
 import sys
 import sysconfig
@@ -11,14 +11,16 @@ import gymnasium
 
 from offline_rl.core import imports, private
 from offline_rl.core.errors import OfflineRLError
+from offline_rl.core.options import dotted
 
 Named = tuple[Any, Mapping[str, Any] | None]
 """A name that may be `module:name`, and the keywords that the config passes to it."""
+MODEL_KEYS = ("model.custom_model", "model.pretrained_encoder")
 _LIBRARIES = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"), Path(__file__).parents[1])
 
 
 def model_names(options: Mapping[str, Any]) -> list[Named]:
-    return [(options.get("model", {}).get(key), None) for key in ("custom_model", "pretrained_encoder")]
+    return [(value, None) for key, value in dotted(options).items() if key in MODEL_KEYS]
 
 
 def all_names(settings: Mapping[str, Any], options: Mapping[str, Any]) -> list[Named]:
@@ -27,10 +29,15 @@ def all_names(settings: Mapping[str, Any], options: Mapping[str, Any]) -> list[N
 
 
 def remember(config: str) -> None:
-    """That this user made it, if it names any Python."""
+    """That this user made it, if it names any Python or a cluster."""
     options = tomllib.loads(config)
-    if any(":" in str(name) for name, _ in all_names(options["run"], options)):
+    if "ray" in options["run"] or any(":" in str(name) for name, _ in all_names(options["run"], options)):
         private.remember("configs", config.encode())
+
+
+def is_own(config: Path) -> bool:
+    """Whether this user made that very config on this machine, and `remember` had a reason to note it."""
+    return private.is_remembered("configs", config.read_bytes())
 
 
 def require(config: Path, names: Iterable[Named], named_by_user: Collection[Any] = ()) -> None:
@@ -42,7 +49,7 @@ def require(config: Path, names: Iterable[Named], named_by_user: Collection[Any]
         if isinstance(name, str) and ":" in name and "@" not in name and name not in imports.named_here
         if name.partition(":")[0] not in modules and not _is_imported(name, bool(keywords))
     ]
-    if foreign and not private.is_remembered("configs", config.read_bytes()):
+    if foreign and not is_own(config):
         raise OfflineRLError(
             f"{config} names {' and '.join(dict.fromkeys(foreign))}, which would run Python code, and you did not "
             "make this config on this machine. If you trust it, add --trust (trust=True in Python)."

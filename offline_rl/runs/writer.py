@@ -25,6 +25,7 @@ _INCOMING = ".incoming"
 """Holds a new run, whole, while it takes the place of the old."""
 _UNFINISHED = ".tmp??????"  # what safetensors leaves when it is killed
 _EVENTS = "tensorboard/events.out.tfevents.*"
+_DESCRIBING = ("spaces.json", "config.toml")
 
 
 def config_text(settings: dict[str, Any], options: dict[str, Any]) -> str:
@@ -156,13 +157,42 @@ def replace_run(path: Path, source: Path, further: dict[str, bytes]) -> None:
     move_in(path)
 
 
+def files_of(path: Path) -> list[Path]:
+    """Those in a folder that belong to its run, in an order in which a later version of each can be written."""
+    named = (path / name for name in (STATE, FROZEN, IMPROVEMENT, NAMES, SAMPLE, "metrics.jsonl", *_DESCRIBING))
+    return [*_checkpoint_files(path), *filter(Path.exists, named), *path.glob(_EVENTS)]
+
+
+def update_run(path: Path, written: dict[str, bytes | None], is_new: bool) -> None:
+    """Write, by their names within `path`, the files of a run that is trained elsewhere. None removes one."""
+    path.mkdir(parents=True, exist_ok=True)
+    if config := written.get("config.toml"):
+        trust.remember(config.decode())
+    with files.replacing(path / _INCOMING) if is_new else contextlib.nullcontext(path) as folder:
+        for name, content in written.items():
+            if content is None:
+                files.remove(folder / name)
+            else:
+                files.write_whole(folder / name, content)
+    move_in(path)
+
+
+def remove_run(path: Path) -> None:
+    """Remove the files of a run and no others, and its folder if that leaves it empty."""
+    for file in files_of(path):
+        file.unlink()
+    for folder in (path / "checkpoints", path / "tensorboard", path):
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+
+
 def move_in(path: Path) -> None:
     """Replace the files of the old run, and no others, by those of an incoming one. After a kill, call it again."""
     incoming = path / _INCOMING
     if (incoming / "config.toml").exists():  # it moves first, so until then all that is here is old
-        named = (path / name for name in (STATE, FROZEN, IMPROVEMENT, NAMES, SAMPLE))
-        for old in (*named, *_checkpoint_files(path), path / "metrics.jsonl", *path.glob(_EVENTS)):
-            old.unlink(missing_ok=True)
+        for old in files_of(path):
+            if old.name not in _DESCRIBING:
+                old.unlink()
         with contextlib.suppress(OSError):
             (path / "tensorboard").rmdir()
         (incoming / "config.toml").replace(path / "config.toml")

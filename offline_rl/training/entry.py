@@ -1,17 +1,21 @@
-"""`train`: a run from start to end, or one for each of several seeds."""
+"""`train`: a run from start to end, or one for each of several seeds and combinations of options."""
 
 import contextlib
 import inspect
-from collections.abc import Sequence
+import operator
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal, overload
 
-from offline_rl.core.errors import suggests_keywords
+from offline_rl.core.errors import OfflineRLError, suggests_keywords
 from offline_rl.core.progress import is_watched, progress_bar, show_row
 from offline_rl.learning.replicas import Replicas
 from offline_rl.runs.group import RunGroup
 from offline_rl.runs.run import Run
+from offline_rl.runs.sweep import Sweep, is_sweep
 from offline_rl.training.request import Arguments, Request
 from offline_rl.training.seeds import train_seeds
+from offline_rl.training.sweeps import train_sweep
 from offline_rl.training.trainer import Trainer, planned
 
 
@@ -26,28 +30,61 @@ def _with_keywords_of_trainer(function: Any) -> Any:
 @overload
 def train(algorithm: str | type, *, explain: Literal[True], **keywords: Any) -> dict[str, Any]: ...
 @overload
+def train(algorithm: str | type, *, sweep: Mapping[str, Any], **keywords: Any) -> Sweep: ...
+@overload
 def train(algorithm: str | type, *, seeds: Sequence[int], **keywords: Any) -> RunGroup: ...
 @overload
 def train(algorithm: str | type, **keywords: Any) -> Run: ...
 @_with_keywords_of_trainer
 def train(
-    algorithm: str | type, *, seeds: Sequence[int] | None = None, explain: bool = False, **keywords: Any
-) -> Run | RunGroup | dict[str, Any]:
-    """Train to the end, and give the run. `Trainer` explains the arguments.
+    algorithm: str | type,
+    *,
+    seeds: Sequence[int] | None = None,
+    sweep: Mapping[str, Any] | None = None,
+    explain: bool = False,
+    **keywords: Any,
+) -> Run | RunGroup | Sweep | dict[str, Any]:
+    """Train to the end. Without `progress`, it shows how far it has come in a terminal or a notebook.
 
-    With `seeds` there is one run for each, in `out/seed-N`, side by side as far as the cores allow.
-    Without `progress`, it shows how far it has come in a terminal or a notebook.
-    With `explain` it trains nothing, needs no `out`, and gives the `recipe` and the `options` that this sets.
+    Several runs go side by side as far as the cores allow, or without `workers` on the cluster in `ray`. The rows that
+    `on_row` gets then also have the `run`'s folder, its `seed` and its swept `options`, and False ends only that run.
+
+    Args:
+        algorithm: A built-in one's name, a subclass of `Algorithm`, or a policy class.
+        seeds: Make one run for each, in `out/seed-N`.
+        sweep: A list of values for each of some options. Every combination gets a run, or a group of seeds, in `out`.
+        explain: Train nothing, and need no `out`.
+        **keywords: The arguments of `Trainer`.
+
+    Returns:
+        The `Run`, or with `seeds` the `RunGroup`, or with `sweep` the `Sweep`. With `explain`, the `recipe` and the
+        `options` that it sets.
+
+    Example:
+        ```python
+        run = offline_rl.train("ppo", env="CartPole-v1", steps=20_000, out="run")
+        best = offline_rl.train("ppo", env="CartPole-v1", steps=20_000, out="sweep", sweep={"lr": [3e-4, 3e-3]}).best
+        ```
     """
     if explain:
+        if sweep is not None:
+            raise OfflineRLError("--explain is for one run. Give one combination with --set, in place of --sweep.")
         keywords.setdefault("out", "")
         return planned(Request.of(Arguments(algorithm, **keywords)), Replicas())[0].explanation()
     arguments = Arguments(algorithm, **keywords)
+    seeds = None if seeds is None else list(map(operator.index, seeds))
+    if sweep is not None or (arguments.resume and is_sweep(Path(arguments.out).expanduser())):
+        return train_sweep(sweep, seeds, arguments.by_name())
     if seeds is None and arguments.resume:
         seeds = RunGroup(arguments.out).seeds or None
     if seeds is not None:
-        return train_seeds(_with_progress, list(seeds), arguments.by_name())
+        return train_seeds(seeds, arguments.by_name())
     return _with_progress(vars(arguments))
+
+
+def holds_several(out: str | Path) -> bool:
+    """Whether a folder is a sweep or a group of seeds."""
+    return is_sweep(Path(out).expanduser()) or bool(RunGroup(out).seeds)
 
 
 def _with_progress(arguments: dict[str, Any]) -> Run:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import gymnasium
+import numpy as np
 
 from offline_rl.core import imports
 from offline_rl.core.environments import EnvLike
@@ -14,8 +15,22 @@ from offline_rl.core.errors import OfflineRLError
 from offline_rl.core.names import Names
 from offline_rl.core.options import dotted
 from offline_rl.data.loading import Sources
-from offline_rl.runs.run import Run
-from offline_rl.runs.trust import model_names
+from offline_rl.runs.run import Row, Run
+from offline_rl.runs.trust import MODEL_KEYS, model_names
+
+NO_CLUSTER = "none"
+"""As `ray`, it keeps a resuming run off the cluster that it remembers."""
+
+
+def options_by_name(options: Mapping[str, Any]) -> dict[str, Any]:
+    """With dotted keys, and with `module:name` in place of classes."""
+    return {key: imports.name_of(value) if key in MODEL_KEYS else value for key, value in dotted(options).items()}
+
+
+def asks_to_stop(on_row: Callable[[Row], object] | None, row: Row) -> bool:
+    """Show `on_row` a copy of the row. Only False ends a run, so that a function which returns nothing does not."""
+    answer = on_row(dict(row)) if on_row is not None else None
+    return answer is False or answer is np.False_
 
 
 @dataclass(eq=False, repr=False)
@@ -30,6 +45,7 @@ class Arguments:
     env_args: Mapping[str, Any] | None = None
     task: str | None = None
     demos: Sources | None = None
+    hold_out: float | None = None
     seed: int | None = None
     device: str = "auto"
     init: str | Path | Run | None = None
@@ -43,19 +59,19 @@ class Arguments:
     overwrite: bool = False
     trust: bool = False
     progress: Callable[[int], None] | None = None
+    on_row: Callable[[Row], object] | None = None
 
     def by_name(self) -> dict[str, Any]:
         """With `module:name` in place of classes and functions, as config.toml and workers need them."""
         if isinstance(self.env, gymnasium.Env):
             raise OfflineRLError("Give an environment's id, or a function that makes one, not an instance.")
-        options = dotted(self.options or {})
-        for key in options.keys() & {"model.custom_model", "model.pretrained_encoder"}:
-            options[key] = imports.name_of(options[key])
+        if not (self.on_row is None or callable(self.on_row)):
+            raise OfflineRLError(f"on_row takes a function of one row of metrics, and not {self.on_row!r}.")
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(Arguments)} | {
             "algorithm": imports.name_of(self.algorithm),
             "env": None if self.env is None else imports.name_of(self.env),
             "device": str(self.device),
-            "options": options,
+            "options": options_by_name(self.options or {}),
         }
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import re
 import warnings
+from pathlib import Path
 from typing import Any
 
 from offline_rl.algorithms import trainable_named
@@ -19,7 +20,9 @@ from offline_rl.runs import migrations, trust
 from offline_rl.runs.migrations import FORMAT_VERSION
 from offline_rl.runs.run import Run
 from offline_rl.training import hardware
-from offline_rl.training.plan import Plan, Request, make_plan
+from offline_rl.training.plan import Plan, make_plan
+from offline_rl.training.request import NO_CLUSTER, Request
+from offline_rl.workers import on_ray
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +34,7 @@ def settings_of(plan: Plan) -> dict[str, Any]:
     """The table `[run]` of config.toml."""
     settings: dict[str, Any] = {"format_version": FORMAT_VERSION, "algorithm": plan.algorithm, "steps": plan.task.steps}
     settings |= {"seed": plan.seed, "workers": plan.task.workers, "device": str(plan.device)}
-    settings |= {"recipe": plan.recipe, "compile": plan.compile or None, "on_ray": bool(plan.ray) or None}
+    settings |= {"recipe": plan.recipe, "compile": plan.compile or None, "ray": on_ray.stored_address(plan.ray)}
     if plan.env:
         settings |= {"env": str(plan.env), "env_args": dict(plan.env.args) or None}
         settings["env_digest"] = imports.digest(str(plan.env))
@@ -50,6 +53,7 @@ def settings_of(plan: Plan) -> dict[str, Any]:
 
 def plan_from_the_start(request: Request, replicas: Replicas) -> tuple[Plan, dict[str, Any]]:
     """An offline learner is scored in the environment that its logs came from, so it takes their keywords."""
+    request = dataclasses.replace(request, ray=None if request.ray == NO_CLUSTER else request.ray)
     settings = settings_of(plan := make_plan(request, replicas))
     recorded, given = settings.get("demos_env_args"), dict(request.env_args or {})
     if not (request.env and isinstance(recorded, dict) and is_same_env(request.env, settings.get("demos_env_id"))):
@@ -93,6 +97,7 @@ def plan_the_rest(
         "--env": (saved.get("env"), request.env),
         "--env-arg": (stored_args or None, args or None),
         "--task": (saved.get("task"), request.task),
+        "--hold-out": (saved.get("hold_out", 0), request.hold_out),
         "--seed": (saved["seed"], request.seed),
         "--recipe": (saved.get("recipe"), request.recipe),
         "--init": (None, str(request.init.path) if request.init and "init" not in saved else None),
@@ -100,17 +105,18 @@ def plan_the_rest(
     _refuse_changes(run, pairs)
     # An option that is newer than the run gets its config's default, and never a recipe's value.
     options = dotted(trainable_named(request.algorithm).Config().as_dict()) | dotted(run.options)
-    if saved.get("on_ray") and request.ray is None:
-        log.info("The workers ran on Ray, whose address is not stored. Without --ray they run on this machine.")
+    remembered = saved if saved["workers"] and request.workers != 0 else {}
+    ray = cluster_to_use(request.ray, remembered, run.path / "config.toml", run.trust)
     starts_from_init = steps_done is None and "init" in saved
-    workers_before = None if request.ray and not saved["workers"] else saved["workers"]
+    workers_before = None if ray and not saved["workers"] else saved["workers"]
     complete = dataclasses.replace(
         request,
         env=request.env or saved.get("env"),
         env_args=saved_args | given_args,
         task=saved.get("task"),
         seed=saved["seed"],
-        device=_device_as_before(saved["device"], replicas) if request.device == "auto" else request.device,
+        ray=ray,
+        device=device_as_before(saved["device"], replicas) if request.device == "auto" else request.device,
         init=(request.init or _saved_init(run, request)) if starts_from_init else None,
         workers=workers_before if request.workers is None else request.workers,
         options=options | dict(request.options),
@@ -136,7 +142,7 @@ def plan_the_rest(
         )
     task = dataclasses.replace(plan.task, initialized="init" in saved)
     settings = migrations.resumed_settings(saved, settings)
-    settings |= {name: saved[name] for name in saved.keys() & {"init", "recipe"}}
+    settings |= {name: saved[name] for name in saved.keys() & {"init", "recipe", "hold_out"}}
     reasons = dict.fromkeys(plan.reasons, "The run was started with it.")
     recipe = settings.get("recipe", "not recorded")
     return dataclasses.replace(plan, task=task, resumed_at=steps_done, recipe=recipe, reasons=reasons), settings
@@ -150,7 +156,30 @@ def _saved_init(run: Run, request: Request) -> Run:
     return source
 
 
-def _device_as_before(device: str, replicas: Replicas) -> str:
+def cluster_to_use(given: str | None, saved: dict[str, Any], config: Path, is_trusted: bool) -> str | None:
+    """The `given` address, or else that among the `saved` settings, unless someone else wrote it into `config`."""
+    address = saved.get("ray", private.WITHHELD if saved.get("on_ray") else None)
+    if given is not None or address is None:
+        return None if given == NO_CLUSTER else given
+    if private.is_withheld(address):
+        warn(f"{config.parent} was on a Ray cluster whose address is not stored. Without --ray it goes on here.")
+        return None
+    if not (is_trusted or trust.is_own(config)):
+        warn(
+            f"{config} names the Ray cluster {address}, and you did not make it on this machine. So the work goes on "
+            "here. To use a cluster, give it with --ray."
+        )
+        return None
+    try:
+        on_ray.check_address(address)
+    except OfflineRLError as error:
+        raise OfflineRLError(f"{config.parent} was on Ray. {error} To go on without, add --ray {NO_CLUSTER}.") from None
+    log.info("Using the Ray cluster at %s, as before. --ray %s goes on without it.", address, NO_CLUSTER)
+    return address
+
+
+def device_as_before(device: str, replicas: Replicas) -> str:
+    """The device that a run was on, or "auto" where this machine lacks it."""
     if not hardware.exists(device):
         log.info("The run was on %s, which this machine lacks, so the device is chosen anew.", device)
         return "auto"

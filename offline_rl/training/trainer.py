@@ -29,10 +29,11 @@ from offline_rl.runs.writer import (
 )
 from offline_rl.training.evaluating import Evaluator, evaluation_envs, warn_of_decline
 from offline_rl.training.hardware import current_device, tuned_cpu
+from offline_rl.training.held_out import holding_out
 from offline_rl.training.loops import make_loop
 from offline_rl.training.loops.base import Loop
 from offline_rl.training.plan import Plan
-from offline_rl.training.request import Arguments, Request
+from offline_rl.training.request import Arguments, Request, asks_to_stop
 from offline_rl.training.resuming import plan_from_the_start, plan_the_rest
 from offline_rl.training.signals import HeldSignals
 
@@ -41,16 +42,37 @@ log = logging.getLogger(__name__)
 
 @dataclass(eq=False, repr=False)
 class Trainer(Arguments):
-    """A run as a generator of metric rows: `for row in Trainer(...)`. Leaving the loop stops the run there,
-    and a further loop goes on with it.
+    """A run as a generator of metric rows. Leaving the loop stops the run there, and a further loop goes on with it.
 
-    `algorithm` is a built-in one's name, a subclass of `Algorithm`, or a policy class. `steps` counts steps in the
-    environment, or updates for the algorithms that need none. `recipe` names the defaults to take, where they are
-    otherwise chosen for the task, and `options` overrides them by dotted or nested keys; see `docs/options.md`.
-    `seed` is 0 unless given. `ray` is the address of a cluster for the `workers`. `resume` continues the run in `out`
-    up to `steps` in total, and takes from it whatever is left out. `trust` lets someone else's run, in `init` or `out`,
-    import the Python that it names. `progress` is called with the number of steps just made. `task` is the one to do
-    in `env`, for a policy that is told its task; see `docs/tasks.md`.
+    Args:
+        algorithm: A built-in one's name, a subclass of `Algorithm`, or a policy class.
+        steps: Steps in the environment, or updates for the algorithms that need none.
+        out: The folder to write.
+        env: The environment to learn in, or for the offline learners to be evaluated in.
+        env_args: Keywords for the environment.
+        task: The one to do in `env`, for a policy that is told its task.
+        demos: Demonstrations: paths, datasets, or streams with options for reading.
+        hold_out: The share of their episodes that an offline learner does not train on, whatever the seed.
+        seed: The seed for everything random, 0 unless given.
+        device: "auto", "cpu", "cuda" or "cuda:N".
+        init: A run whose policy this one starts from.
+        workers: How many processes collect.
+        ray: The address of a cluster for the workers. "none" resumes without the one that the run remembers.
+        recipe: The name of the defaults to take, where they are otherwise chosen for the task.
+        options: Values that override those, by dotted or nested keys.
+        compile: Whether to compile the update step.
+        tensorboard: Whether to log the metrics for TensorBoard too.
+        resume: Continue the run in `out` up to `steps` in total, and take from it whatever is left out.
+        overwrite: Replace the run in `out`, once the new one has saved.
+        trust: Let someone else's run, in `init` or `out`, import the Python and join the cluster that it names.
+        progress: Called with the number of steps just made.
+        on_row: Called with each row of metrics, once that is saved. Returning False ends the run there.
+
+    Example:
+        ```python
+        for row in offline_rl.Trainer("ppo", env="CartPole-v1", steps=20_000, out="run"):
+            print(row["steps"], row.get("evaluation/return_mean"))
+        ```
     """
 
     def __post_init__(self) -> None:
@@ -74,13 +96,18 @@ class Trainer(Arguments):
                 move_in(self._out)
         self._planned_from = self._stamp()
         self._request.out, self._request.resume = self._out, self.resume
-        self._plan, settings, self._state = planned(self._request, self._replicas)
-        self._config_text = config_text(settings, self._plan.config.as_dict())
+        plan, self.settings, self._state = planned(self._request, self._replicas)
+        self._plan, self.held_out = holding_out(plan, self.settings.get("hold_out"))
+        self._config_text = config_text(self.settings, plan.config.as_dict())
 
     def _stamp(self) -> tuple[int, int] | None:
         """Differs after every save."""
         status = (self._out / STATE).stat() if (self._out / STATE).exists() else None
         return status and (status.st_ino, status.st_mtime_ns)
+
+    @property
+    def plan(self) -> Plan:
+        return self._plan
 
     @property
     def run(self) -> Run:
@@ -113,7 +140,11 @@ class Trainer(Arguments):
             if plan.env and evaluates:
                 evaluator = Evaluator(loop, evaluation_envs(plan, stack), self.run.metrics() if self._writer else [])
             while loop.remaining > 0:
-                yield self._next_row(loop, evaluator)
+                row = self._next_row(loop, evaluator)
+                stops = replicas.any(replicas.leads and asks_to_stop(self.on_row, row))
+                yield row
+                if stops:
+                    return
             if evaluator:
                 warn_of_decline(self.run, plan.config.evaluation_duration)
 
@@ -215,7 +246,8 @@ def planned(request: Request, replicas: Replicas) -> tuple[Plan, dict[str, Any],
     """A plan, the settings to store, and the saved state from which a resuming run goes on."""
     if not (request.resume and is_run(out := Path(request.out).expanduser())):
         _refuse_secrets(request.options)
-        return *plan_from_the_start(request, replicas), None
+        plan, settings = plan_from_the_start(request, replicas)
+        return plan, settings | ({"hold_out": request.hold_out} if request.hold_out else {}), None
     state = saved_state(run := Run(out, request.trust))
     steps_done = state["loop"]["steps"] if state else None
     plan, settings = plan_the_rest(run, steps_done, request, replicas)

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import pickle
+import re
 import socket
 import sys
 import sysconfig
@@ -13,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from offline_rl.core import imports
+from offline_rl.core import imports, private
 from offline_rl.core.addresses import without_credentials
 from offline_rl.core.errors import OfflineRLError, summary, warn
 from offline_rl.workers.service import Answer, Request, WorkerLost
@@ -37,6 +38,11 @@ def check_address(address: str) -> None:
         raise OfflineRLError(f"--ray '{shown}' is not the address of a cluster. {_REMEDY}") from None
     except OSError as error:
         raise OfflineRLError(f"Nothing answers at --ray {shown} ({error.strerror or error}). {_REMEDY}") from None
+
+
+def stored_address(address: str | None) -> str | None:
+    """The address as a config may hold it. Anything beyond a scheme, a host and a port may be a token."""
+    return address if address is None or re.fullmatch(r"(\w+://)?[\w.:\[\]-]+", address) else private.WITHHELD
 
 
 def _actor_class() -> type:

@@ -18,6 +18,14 @@ from offline_rl.workers.service import Request, Worker, WorkerLost
 MAX_FAILURES = 3
 
 
+class KeepsFailing(OfflineRLError):
+    """A request has failed too often. The pool can go on once its `worker` is restarted."""
+
+    def __init__(self, worker: int, reason: str) -> None:
+        super().__init__(f"Workers keep failing. {reason}")
+        self.worker = worker
+
+
 def worker_count(given: int | None, ray: str | None, default: int = 0) -> int:
     if ray is not None:
         on_ray.check_address(ray)
@@ -87,11 +95,20 @@ class WorkerPool(contextlib.ExitStack):
 
     def _replace(self, worker: int, reason: str, failures: int) -> None:
         if failures >= MAX_FAILURES:
-            raise OfflineRLError(f"Workers keep failing. {reason}")
+            raise KeepsFailing(worker, reason)
         warn(f"Worker {worker + 1} failed and is being replaced. {reason}")
+        self._start_anew(worker)
+        self._workers[worker].send(self._requests[worker])
+
+    def restart(self, worker: int) -> None:
+        """Give up a worker's request, and put a new worker in its place."""
+        del self._requests[worker]
+        self._deaths[worker] = 0
+        self._start_anew(worker)
+
+    def _start_anew(self, worker: int) -> None:
         self._workers[worker].stop()
         self._workers[worker] = self._start()
-        self._workers[worker].send(self._requests[worker])
         self.restarts += 1
 
     def _stop_all(self) -> None:

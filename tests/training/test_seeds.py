@@ -7,7 +7,7 @@ import pytest
 import offline_rl
 from offline_rl import OfflineRLError, Run
 from offline_rl.acting.evaluation import difference_interval
-from offline_rl.training import seeds
+from offline_rl.training import side_by_side
 from tests.helpers import cli_json, refused
 from tests.runs.test_resume import DEMOS, assert_same_run
 
@@ -20,7 +20,7 @@ class Own(offline_rl.Model):
 
 @pytest.mark.parametrize("cores", [1, 2])
 def test_each_seed_is_the_run_that_it_would_be_alone_and_all_resume(cores, monkeypatch):
-    monkeypatch.setattr(seeds, "usable_cores", lambda: cores)
+    monkeypatch.setattr(side_by_side, "usable_cores", lambda: cores)
     task = {"env": "Pendulum-v1", "demos": DEMOS, "options": SMALL | {"model.custom_model": Own}}
     group = offline_rl.train("bc", steps=2, out="group", seeds=[0, 5, 7], **task)
     shutil.rmtree(group.folder(7))
@@ -33,7 +33,7 @@ def test_each_seed_is_the_run_that_it_would_be_alone_and_all_resume(cores, monke
 
 
 def test_a_group_is_judged_over_its_seeds_and_compared_with_another(monkeypatch):
-    monkeypatch.setattr(seeds, "usable_cores", lambda: 1)
+    monkeypatch.setattr(side_by_side, "usable_cores", lambda: 1)
     task = {"env": "Pendulum-v1", "demos": DEMOS, "steps": 2, "seeds": [0, 1, 2], "options": SMALL}
     offline_rl.train("bc", out="a", **task)
     assert offline_rl.train("marwil", out="b", init="a", **task).runs[2].settings["init"] == "a/seed-2"

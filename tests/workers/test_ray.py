@@ -8,12 +8,15 @@ import pytest
 
 import offline_rl
 from offline_rl import OfflineRLWarning
+from offline_rl.runs import trust
+from offline_rl.training import side_by_side
 from offline_rl.workers import on_ray as ray_workers
 from offline_rl.workers.pool import WorkerPool
 from tests.cluster import run_on_cluster
 from tests.envs import Counter
 from tests.helpers import assert_same_dataset, refused, wait_until
 from tests.learners import tiny
+from tests.runs.test_resume import assert_same_run
 from tests.training.test_trainer import without_times
 from tests.workers.test_workers import DiesOnce
 
@@ -106,12 +109,81 @@ def grow(cluster):
         assert pool.restarts == 0
 
 
+class WithoutOurDisk(offline_rl.Model):
+    """On a node, it makes every file of the test's folder unreadable and unwritable."""
+
+    def __init__(self, *arguments, folder):
+        super().__init__(*arguments)
+
+        def refuse(event, details):
+            if event == "open" and isinstance(details[0], str | Path):
+                assert not os.path.abspath(details[0]).startswith(folder), details  # noqa: PTH100
+
+        if "NODE" in os.environ:
+            sys.addaudithook(refuse)
+
+
+def sweep_on(cluster):
+    offline_rl.record(Counter, episodes=5, out="demos.parquet")
+    options = {"model.fcnet_hiddens": [4], "report_interval": 2, "model.custom_model": WithoutOurDisk}
+    options["model.custom_model_config"] = {"folder": str(Path.cwd())}
+    task = {"demos": "demos.parquet", "env": Counter, "sweep": {"lr": [0.1, 0.2]}, "options": options}
+    task["init"] = offline_rl.train("bc", demos="demos.parquet", steps=1, out="start", options=options)
+    on_ray = []
+
+    def look(row):
+        on_ray.append(sys.modules["ray"].is_initialized())
+        assert offline_rl.Run(row["run"]).metrics()[-1]["steps"] == row["steps"]
+
+    offline_rl.train("bc", steps=2, out="there", ray=cluster.address, on_row=look, **task)
+    there = offline_rl.train("bc", steps=4, out="there", resume=True, on_row=look, sweep={"lr": [0.3]})
+    assert len(on_ray) == 9 and all(on_ray)
+    side_by_side.usable_cores = lambda: 1  # this process is the test's own
+    offline_rl.train("bc", steps=2, out="here", **task)
+    here = offline_rl.train("bc", steps=4, out="here", resume=True, sweep={"lr": [0.3]})
+    assert len(there.runs) == 3
+    for ours, theirs in zip(here.runs, there.runs):
+        assert_same_run(ours, theirs)
+
+
+def test_a_sweeps_runs_need_no_shared_disk_and_resume_on_the_same_cluster():
+    run_on_cluster(sweep_on)
+
+
 def test_workers_import_as_their_parent_does_ask_for_a_cpu_that_they_lack_and_move_to_it():
     run_on_cluster(grow)
 
 
 def test_workers_run_on_two_nodes_and_a_lost_actor_or_node_is_replaced():
     run_on_cluster(work_on)
+
+
+def test_a_run_remembers_its_cluster_but_no_token_and_only_for_its_maker(monkeypatch, tmp_path):
+    joined = []
+    monkeypatch.setattr(ray_workers, "check_address", joined.append)
+    task = {"env": "CartPole-v1", "steps": 8, "options": tiny("ppo")}
+
+    def resumed(**further):
+        return offline_rl.Trainer("ppo", steps=16, out="run", resume=True, **further).plan.ray
+
+    def pretend_it_ran_on(address):
+        config = offline_rl.Trainer("ppo", out="other", ray=address, **task)._config_text
+        trust.remember(config)
+        Path("run/config.toml").write_text(config)
+        return config
+
+    offline_rl.train("ppo", out="run", **task)
+    assert "hunter2" not in pretend_it_ran_on("ray://me:hunter2@127.0.0.1:1")
+    with pytest.warns(OfflineRLWarning, match="not stored"):
+        assert resumed() is None
+    pretend_it_ran_on("127.0.0.1:1")
+    assert (resumed(), resumed(ray="none"), resumed(workers=0)) == ("127.0.0.1:1", None, None)
+
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "someone else"))
+    joined.clear()
+    with pytest.warns(OfflineRLWarning, match="you did not make it"):
+        assert resumed() is None and not joined
+    assert resumed(trust=True) == "127.0.0.1:1"
 
 
 def test_an_address_without_a_cluster_is_refused_and_none_is_started():

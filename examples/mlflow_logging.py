@@ -1,0 +1,31 @@
+"""Sending a run's metrics, options and policy to MLflow, through `on_row`.
+
+It needs `pip install mlflow`, and logs to the store in MLFLOW_TRACKING_URI, or else to MLflow's local one.
+"""
+
+import argparse
+import re
+
+import mlflow
+
+import offline_rl
+
+
+def log_row(row):
+    # MLflow refuses some characters, which the name of a task may have.
+    metrics = {re.sub(r"[^\w./ -]", "_", name): value for name, value in row.items() if value is not None}
+    mlflow.log_metrics(metrics, step=row["steps"])
+
+
+def main(steps, out):
+    with mlflow.start_run():
+        run = offline_rl.train("ppo", env="CartPole-v1", steps=steps, out=out, on_row=log_row, overwrite=True)
+        mlflow.log_params(run.settings | run.options)
+        mlflow.log_artifacts(run.path, "run")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=20_000)
+    parser.add_argument("--out", default="runs/mlflow")
+    main(**vars(parser.parse_args()))
