@@ -58,6 +58,8 @@ class CloningConfig(LogsConfig, RelabellingConfig):
     """The weight of a step that a supervisor took, where a demonstrated one has 1. Supervised data gets 2 to 20."""
     own_step_weight: NonNegativeFloat = 1.0
     """The weight of the policy's own steps in an episode where a supervisor took over. Supervised data gets 0."""
+    logged_goal_weight: NonNegativeFloat = 1.0
+    """The weight of a step that keeps its logged goal, where one relabelled in hindsight has 1. Random play gets 0."""
 
     @property
     def weights_corrections(self) -> bool:
@@ -65,7 +67,8 @@ class CloningConfig(LogsConfig, RelabellingConfig):
 
     def idle_options(self, task: Task) -> dict[str, str]:
         reason = f"the demonstrations have no column '{INTERVENED}'"
-        return super().idle_options(task) | idle_if(not _is_supervised(task), reason, *_CORRECTIONS)
+        idle = super().idle_options(task) | idle_if(not _is_supervised(task), reason, *_CORRECTIONS)
+        return idle | idle_if(self.hindsight.share in (0, 1), "hindsight.share is 0 or 1", "logged_goal_weight")
 
 
 class Cloning(Algorithm):
@@ -112,7 +115,7 @@ class Cloning(Algorithm):
 
     @property
     def is_weighted(self) -> bool:
-        return bool(self.config.weight_column) or self._weights_corrections
+        return bool(self.config.weight_column) or self._weights_corrections or self.config.logged_goal_weight != 1
 
     @property
     def prepares(self) -> bool:
@@ -121,7 +124,9 @@ class Cloning(Algorithm):
     def prepare(self, episodes: Dataset) -> Dataset:
         if not self.is_weighted:
             return episodes
-        weights = _weights_in(episodes, self.config.weight_column) if self.config.weight_column else 1.0
+        weights = (
+            _weights_in(episodes, self.config.weight_column) if self.config.weight_column else np.ones(episodes.steps)
+        )
         if self._weights_corrections:
             weights = weights * correction_weights(episodes, self.config.correction_weight, self.config.own_step_weight)
         return with_weights(episodes, np.asarray(weights))

@@ -94,6 +94,8 @@ class OffPolicyConfig(ReplayConfig, CriticConfig):
     """The usual deviation of each action, as a fraction of half its range. Noise is shared out in proportion to it."""
     average_critics: bool = False
     """Take the twin critics' mean, in targets and for the actor. The lower one would talk down rare rewards."""
+    cap_values: bool = False
+    """Bootstrap from no value above 0, which is right where no reward is positive."""
 
     def idle_options(self, task: Task) -> dict[str, str]:
         idle = super().idle_options(task) | self.model.idle_without_value()
@@ -115,9 +117,9 @@ class OffPolicy(Algorithm):
         model.lend_critic(self.critic.of_batch)
         self.reward_normalizer: RewardNormalizer | None = None
         self.anchor: Anchor | None = None
-        self.averages_critics = False
+        self.averages_critics = self.caps_values = False
         if isinstance(config, OffPolicyConfig):
-            self.averages_critics = config.average_critics
+            self.averages_critics, self.caps_values = config.average_critics, config.cap_values
             if config.normalize_rewards:
                 self.reward_normalizer = RewardNormalizer(config.reward_scale, 1.0)
             if len(config.action_spread) not in (0, size := spaces.flat_size(model.action_space)):
@@ -204,6 +206,7 @@ class OffPolicy(Algorithm):
     def bootstrapped(self, batch: Batch, next_values: Tensor) -> Tensor:
         """The critics' targets, given the values of `successors(batch)`."""
         scale = self.reward_normalizer.scale if self.reward_normalizer else self.config.reward_scale
+        next_values = next_values.clamp(max=0) if self.caps_values else next_values
         return td_target(batch["rewards"] * scale, batch["discounts"], at_successors(batch, next_values))
 
     def within_bounds(self, actions: Tensor) -> Tensor:

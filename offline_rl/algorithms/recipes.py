@@ -111,11 +111,18 @@ _RELATIVE_GOAL = If(
 
 # Cloning
 
-_PLAY = {"hindsight.share": (1.0, "Play pursues none of its logged goals, and shows the way to where it went.")}
+_PLAY: Parts = [
+    {"hindsight.share": (1.0, "Play pursues none of its logged goals, and shows the way to where it went.")},
+    If(
+        lambda t: t.is_teacher_random and t.given.get("hindsight.share", 1) != 1,
+        {"logged_goal_weight": (0.0, "Random actions, cloned under their logged goals, would teach standing still.")},
+    ),
+    _RELATIVE_GOAL,
+]
 _SMOOTH = "Random actions are mostly noise, which a small and smooth network does not learn by heart."
 _RANDOM_PLAY = {"model.fcnet_hiddens": ([64, 64], _SMOOTH), "model.fcnet_activation": ("tanh", _SMOOTH)}
-CLONING = (Recipe("play", tasks.clones_play, [_PLAY, _RELATIVE_GOAL], needs=tasks.has_goals),)
-BC = (replace(CLONING[0], options=[_PLAY, _RELATIVE_GOAL, If(tasks.has_random_teacher, _RANDOM_PLAY)]),)
+CLONING = (Recipe("play", tasks.clones_play, _PLAY, needs=tasks.has_goals),)
+BC = (replace(CLONING[0], options=[*_PLAY, If(tasks.has_random_teacher, _RANDOM_PLAY)]),)
 
 # PPO and A3C
 
@@ -269,6 +276,10 @@ _GOAL_CRITICS: Parts = [
         "average_critics": (True, "The lower of two critics would talk down rare rewards."),
         "model.layer_norm": (True, "It keeps the actor from saturating early."),
     },
+    If(
+        lambda t: t.goal_reward is not None and t.goal_reward <= 0,
+        {"cap_values": (True, "Not even the goal pays more than 0, and the actor would chase any value above that.")},
+    ),
 ]
 
 
@@ -323,6 +334,7 @@ _GOAL_TD3: Parts = [
     {
         "exploration_config.type": ("gaussian", "Noise that drifts would carry the policy off a goal that it holds."),
         "exploration_config.stddev": (0.2, "Hindsight learns from wherever the noise leads."),
+        "action_l2": (0.5, "At the goal all actions look alike, and large ones would knock it away."),
         "target_noise": (0.1, "More would blur a small goal."),
         "target_noise_clip": (0.25, "It is 2.5 times target_noise, as in the paper."),
     },

@@ -51,7 +51,7 @@ class ReplayHindsightConfig(HindsightConfig):
     """The options under `hindsight.`, for a learner from replay."""
 
     in_imitation: bool = False
-    """Relabel goals for cloning and for the imitation loss too. That suits demonstrations that pursue no goal."""
+    """Relabel every goal in cloning and in the imitation loss. That suits demonstrations that pursue no goal."""
 
 
 class RelabellingConfig(Options):

@@ -45,6 +45,8 @@ class Task:
     """The one that the user asked for by name."""
     time_limit: int | None = None
     """The most steps that an episode of the environment has, where that is known."""
+    goal_reward: float | None = None
+    """The most that a goal environment pays for a step, where that is known."""
 
     @property
     def starts_skilled(self) -> bool:

@@ -20,7 +20,7 @@ from offline_rl.acting.model_policy import ModelPolicy
 from offline_rl.algorithms import recipes
 from offline_rl.algorithms.base import Objective, excluding
 from offline_rl.algorithms.config import idle_if
-from offline_rl.algorithms.losses import l2_penalty, smoothing_noise, td_loss
+from offline_rl.algorithms.losses import action_distance, l2_penalty, smoothing_noise, td_loss
 from offline_rl.algorithms.off_policy import CriticConfig, OffPolicy, OffPolicyConfig, successors, value_metrics
 from offline_rl.algorithms.task import Task
 from offline_rl.core import spaces
@@ -62,6 +62,8 @@ class TD3Config(OffPolicyConfig, SmoothingConfig):
     """Where it turns linear."""
     l2_reg: NonNegativeFloat = 0.0
     """Weight of `0.5 * sum(w^2)` over each network's weights; 0 turns it off."""
+    action_l2: NonNegativeFloat = 0.0
+    """The actor pays this much, in scaled rewards, for an action at its bounds, and less by the square within them."""
     normalize_q: bool = False
     """Divide the policy loss by the mean of |Q|, so that other terms weigh the same at any reward scale."""
     exploration_config: ExplorationConfig = ExplorationConfig()
@@ -75,7 +77,9 @@ class TD3Config(OffPolicyConfig, SmoothingConfig):
     def idle_options(self, task: Task) -> dict[str, str]:
         idle = super().idle_options(task) | self.exploration_config.idle_options(task.action_space)
         idle["imitation.exploration_std"] = "exploration_config sets the noise here"
-        idle |= idle_if(self.trust_radius, "the trust region sets the scale of the policy loss", "normalize_q")
+        idle |= idle_if(
+            self.trust_radius, "the trust region sets the scale of the policy loss", "normalize_q", "action_l2"
+        )
         idle |= idle_if(not self.use_huber, "use_huber is off", "huber_threshold")
         has_layers = self.model.fcnet_hiddens or self.model.use_lstm or self.model.custom_model
         return idle | idle_if(not has_layers, "the encoder has no layers", "use_state_preprocessor")
@@ -107,7 +111,7 @@ class TD3(OffPolicy):
         if "policy" in wanted:
             actions = self.model.distribution(batch).mode()
             if self.anchor is None:
-                losses["policy"] = greedy_loss(self, batch, features, actions, config.normalize_q)
+                losses["policy"] = greedy_loss(self, batch, features, actions, config.normalize_q, config.action_l2)
             else:
                 value = self.followed_value(features, actions)
                 losses["policy"], metrics["anchor_distance"] = self.anchor.loss(batch, value, actions, actions)
@@ -154,8 +158,15 @@ def target_actions(
     return functional.normalize(actions, p=1, dim=-1) if is_simplex else actions
 
 
-def greedy_loss(networks: OffPolicy, batch: Batch, features: Tensor, actions: Tensor, normalize: bool) -> Tensor:
-    """`-mean(Q_1(s, a))` for the actor's actions; with `normalize`, divided by the mean of |Q|."""
-    q = networks.followed_value(features, actions)
-    loss = -batch.mean(q) / batch.mean(q.detach().abs()).clamp(min=1e-6) if normalize else -batch.mean(q)
+def greedy_loss(
+    networks: OffPolicy, batch: Batch, features: Tensor, actions: Tensor, normalize: bool, action_l2: float = 0.0
+) -> Tensor:
+    """`mean(action_l2 * a^2 - Q_1(s, a))` for the actor's actions; with `normalize`, divided by the mean of |Q|."""
+    q, scale = networks.followed_value(features, actions), networks.critic.scale
+    loss = -batch.mean(q)
+    if action_l2:
+        middle = torch.where(scale.bounded, (scale.low + scale.high) / 2, 0.0)
+        loss = loss + action_l2 * batch.mean(action_distance(actions, middle, scale.half_range))
+    if normalize:
+        loss = loss / batch.mean(q.detach().abs()).clamp(min=1e-6)
     return loss + networks.overshoot(batch, actions)

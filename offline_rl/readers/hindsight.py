@@ -18,6 +18,7 @@ class Hindsight:
     Args:
         share: The chance that a window is relabelled.
         rules: They give the new rewards and terminations. Cloning needs none.
+        logged_goal_weight: A factor on the `step_weights`, if there are any, of windows that keep their goal.
 
     Example:
         `Reader("play.parquet", transform=Hindsight(0.8)).next()`
@@ -25,6 +26,7 @@ class Hindsight:
 
     share: float
     rules: GoalRules | None = None
+    logged_goal_weight: float = 1.0
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -41,6 +43,8 @@ class Hindsight:
         goals = later["new_obs"][ACHIEVED].to(original.dtype)[:, None]
         for name in ("obs", "new_obs"):
             steps[name][DESIRED] = torch.where(chosen.view(-1, *[1] * (goals.ndim - 1)), goals, steps[name][DESIRED])
+        if "step_weights" in steps:
+            steps["step_weights"] *= torch.where(chosen, 1.0, self.logged_goal_weight)[:, None]
         if self.rules and "rewards" in steps:
             steps.update(_outcomes(self.rules, steps, original, chosen))
         return steps

@@ -1,10 +1,9 @@
 """Planning a run that relabels goals: whether it can, and what the environment pays for the demonstrations."""
 
 import contextlib
-import dataclasses
 import logging
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import gymnasium
 import numpy as np
@@ -13,7 +12,6 @@ from gymnasium.spaces import Space
 from offline_rl.acting.random_actions import RandomActions
 from offline_rl.algorithms.base import Algorithm
 from offline_rl.algorithms.sources import Source
-from offline_rl.algorithms.task import Task, relabels_goals
 from offline_rl.core.batch import Batch
 from offline_rl.core.environments import Environment, environment_failure, layers, make_env
 from offline_rl.core.errors import OfflineRLError
@@ -35,6 +33,15 @@ _TRIAL_STEPS = 50
 _AGREE = "Make the environment, with its wrappers, agree with that method"
 
 
+class Judgement(NamedTuple):
+    demos: Demos | None
+    """With the environment's rewards, where they need them."""
+    options: Mapping[str, tuple[Any, str]] = {}
+    """Any that is set, with its reason."""
+    facts: Mapping[str, Any] = {}
+    """What was found out about the environment, as fields of `Task`."""
+
+
 def judged(
     kind: type[Algorithm],
     env: Environment | None,
@@ -42,7 +49,7 @@ def judged(
     demos: Demos | None,
     given: Mapping[str, Any],
     recipe: str | None,
-) -> tuple[Demos | None, dict[str, tuple[Any, str]]]:
+) -> Judgement:
     """Turn hindsight on for a replay learner where it is sound, and refuse it where it is asked for and is not.
 
     Args:
@@ -54,34 +61,26 @@ def judged(
         recipe: The one that the user asked for.
 
     Returns:
-        The demonstrations, with the environment's rewards where they need them, and any option set, with its reason.
+        What the plan takes over.
     """
     is_asked = bool(given.get(SHARE))
     is_usual = SHARE not in given and kind.source is Source.REPLAY and recipe != "none" and has_goals(space)
     if not (is_asked or is_usual):
-        return demos, {}
+        return Judgement(demos)
     try:
-        demos = _fit_for_relabelling(kind, env, space, demos, given)
+        found = _fit_for_relabelling(kind, env, space, demos, given)
     except OfflineRLError as cause:
         if is_asked:
             raise OfflineRLError(f"{SHARE} cannot be used. {cause}") from cause
         log.info("Goals are not relabelled in hindsight. %s", cause)
-        return demos, {}
-    return demos, {} if is_asked else {SHARE: (_USUAL_SHARE, "The environment can pay for goals other than its own.")}
-
-
-def with_time_limit(task: Task, env: Environment | None) -> Task:
-    """The `task` with the time limit of `env`, if it relabels goals: its recipe discounts by that."""
-    if env is None or not relabels_goals(task):
-        return task
-    with contextlib.closing(make_env(env)) as made:
-        limits = [layer._max_episode_steps for layer in layers(made) if isinstance(layer, gymnasium.wrappers.TimeLimit)]
-    return dataclasses.replace(task, time_limit=min(limits, default=None))
+        return Judgement(demos)
+    usual = {SHARE: (_USUAL_SHARE, "The environment can pay for goals other than its own.")}
+    return found if is_asked else found._replace(options=usual)
 
 
 def _fit_for_relabelling(
     kind: type[Algorithm], env: Environment | None, space: Space, demos: Demos | None, given: Mapping[str, Any]
-) -> Demos | None:
+) -> Judgement:
     if not has_goals(space):
         remedy = "Keep both in model.obs_keys" if given.get("model.obs_keys") else "Give them as entries of a Dict"
         raise OfflineRLError(f"The observations lack the arrays {ACHIEVED} and {DESIRED}, of one shape. {remedy}.")
@@ -90,7 +89,7 @@ def _fit_for_relabelling(
     if "rewards" not in kind.columns:
         if given.get("model.lstm_use_prev_reward"):
             raise OfflineRLError("model.lstm_use_prev_reward would show the old goals' rewards. Turn that off.")
-        return demos
+        return Judgement(demos)
     if env is None:
         raise OfflineRLError("New goals need the environment's compute_reward. Name one with --env.")
     with contextlib.closing(make_env(env)) as made:
@@ -101,7 +100,16 @@ def _fit_for_relabelling(
         if kind.source.is_online:
             _check_environment(rules, steps)
         _check_goal_counts(rules, steps)
-        return None if demos is None else _with_rewards(demos, rules, kind.source.is_online)
+        demos = None if demos is None else _with_rewards(demos, rules, kind.source.is_online)
+        return Judgement(demos, facts=_facts(made, rules, steps))
+
+
+def _facts(env: gymnasium.Env, rules: GoalRules, steps: Batch) -> dict[str, Any]:
+    limits = [layer._max_episode_steps for layer in layers(env) if isinstance(layer, gymnasium.wrappers.TimeLimit)]
+    achieved = steps["new_obs"][ACHIEVED]
+    # A reward that goes by `info` may hold a bonus that these steps did not earn.
+    goal_reward = None if rules.reads_infos else float(rules.rewards(achieved, achieved, None).max())
+    return {"time_limit": min(limits, default=None), "goal_reward": goal_reward}
 
 
 def _real_steps(kind: type[Algorithm], env: gymnasium.Env, demos: Demos | None) -> Batch:
@@ -179,7 +187,7 @@ def open_hindsight(plan: "Plan", resources: contextlib.ExitStack) -> Hindsight |
     if not (hasattr(plan.config, "hindsight") and (share := plan.config.hindsight.share)):
         return None
     if "rewards" not in plan.kind.columns:
-        return Hindsight(share)
+        return Hindsight(share, logged_goal_weight=getattr(plan.config, "logged_goal_weight", 1.0))
     assert plan.env
     env = resources.enter_context(contextlib.closing(make_env(plan.env)))
     rules = GoalRules(env, _real_steps(plan.kind, env, plan.task.demos))

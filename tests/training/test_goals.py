@@ -15,7 +15,7 @@ from offline_rl.readers.hindsight import Hindsight
 from offline_rl.training.loops import make_loop
 from tests.goal_envs import Bits, Continuing, Dense, Drift, Point, StatedEnd, Tolled, doubled, path
 from tests.helpers import refused
-from tests.learners import tiny
+from tests.learners import batch_for, make_algorithm, tiny
 from tests.runs.test_resume import assert_same_run, stop_after
 
 SHARE = "hindsight.share"
@@ -278,6 +278,26 @@ def test_a_resumed_offline_run_equals_the_uninterrupted_one():
     stop_after(1, "iql", out="stopped", **arguments)
     resumed = offline_rl.train("iql", out="stopped", resume=True, **arguments)
     assert_same_run(resumed, offline_rl.train("iql", out="whole", **arguments))
+
+
+def test_random_actions_are_not_cloned_under_their_logged_goals():
+    batch = loop_of("bc", options={SHARE: 0.5}, demos=recorded(Drift)).reader.next()
+    assert torch.equal(batch["step_weights"], (batch["obs"]["desired_goal"][:, 0] % 1 == 0).float())
+
+
+def test_values_are_capped_only_where_no_reward_is_positive():
+    capped = [explained("td3", env)["options"].get("cap_values") is not None for env in (Drift, doubled, Tolled)]
+    assert capped == [True, False, False]
+    steps = offline_rl.Batch(rewards=-torch.ones(2), discounts=torch.full((2,), 0.5))
+    td3 = make_algorithm("td3", {"cap_values": True})
+    assert td3.bootstrapped(steps, torch.tensor([-4.0, 4.0])).tolist() == [-3, -1]
+
+
+def test_the_actor_pays_for_large_actions():
+    plain, paying = (make_algorithm("td3", {"action_l2": x}) for x in (0.0, 3.0))
+    batch = batch_for(plain)
+    cost = 3 * (plain.model.distribution(batch).mode() / 2).square().mean()
+    torch.testing.assert_close(paying.losses(batch).losses["policy"], plain.losses(batch).losses["policy"] + cost)
 
 
 def test_a_clone_of_random_play_without_rewards_reaches_goals():

@@ -1,6 +1,7 @@
 """What the trainer asks of a loop, and what the loops of the built-in algorithms share."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 from collections.abc import Callable
@@ -153,7 +154,9 @@ class OnlineLoop(LearnerLoop):
         super().__init__(plan)
         demos = plan.task.demos
         self.model = prepare_model(plan, demos)
-        in_imitation = self.hindsight if self.hindsight and self.config.hindsight.in_imitation else None
+        in_imitation = None
+        if self.hindsight and self.config.hindsight.in_imitation:
+            in_imitation = dataclasses.replace(self.hindsight, share=1.0)
         if demos is not None and plan.resumed_at is None and (first := plan.kind.pretraining(self.config, self.model)):
             algorithm, updates = first
             cloning = pretrain(algorithm, updates, demos, plan.seed, in_imitation)
