@@ -110,7 +110,8 @@ def _rows(block: bytes, header: _Header, start: Place, reading: Reading) -> tupl
     """The rows that hold data, and the line on which each starts."""
     odd: dict[int, str] = {}  # by row, the text of those that are not as wide as the header
     names, delimiter = list(map(str, range(header.width))), header.delimiter
-    if delimiter == " " or f"{delimiter} ".encode() in block:  # spaces that only line the columns up
+    codes, has_quotes = np.frombuffer(block, np.uint8), b'"' in block
+    if delimiter == " " or ((codes[:-1] == ord(delimiter)) & (codes[1:] == ord(" "))).any():  # as aligned columns are
         trailing = r"| +(?![^\r\n])" if delimiter == " " else ""
         block = re.sub(rf'("[^"]*")|(?<![^\r\n{delimiter}]) +{trailing}'.encode(), rb"\1", block)
     table = pyarrow.csv.read_csv(
@@ -118,15 +119,16 @@ def _rows(block: bytes, header: _Header, start: Place, reading: Reading) -> tupl
         pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(block) + 1),
         pyarrow.csv.ParseOptions(
             delimiter=delimiter,
-            newlines_in_values=True,
+            quote_char='"' if has_quotes else False,
+            newlines_in_values=has_quotes,
             ignore_empty_lines=False,
             invalid_row_handler=lambda row: odd.update({row.number - 1: row.text}) or "skip",
         ),
-        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
     )
     spans = np.ones(table.num_rows + len(odd), int)
     rows = np.delete(np.arange(len(spans)), list(odd))
-    if b'"' in block and len(spans) < text.count_lines(block) + (not block.endswith((b"\n", b"\r"))):
+    if has_quotes and len(spans) < text.count_lines(block) + (not block.endswith((b"\n", b"\r"))):
         spans[rows] += sum(arrow.from_array(pc.count_substring_regex(cells, _LINE_END)) for cells in table.columns)
         spans[list(odd)] = [len(re.split(_LINE_END, row)) for row in odd.values()]
         _check_quotes(block, spans, delimiter, start)
@@ -142,7 +144,9 @@ def _rows(block: bytes, header: _Header, start: Place, reading: Reading) -> tupl
         rows = np.append(rows, list(padded))
         table = pa.concat_tables([table, pa.Table.from_pylist(list(padded.values()))]).take(rows.argsort())
     # Files that were joined end to end repeat their header.
-    suspects = numerals.matches(table[0], rf"^\W*({re.escape(header.titles[0])})?\s*$") if len(rows) else rows > 0
+    suspects = ~numerals.ends_in_digit(table[0]) | header.titles[0][-1:].isdigit()
+    if suspects.any():
+        suspects &= numerals.matches(table[0], rf"^\W*({re.escape(header.titles[0])})?\s*$")
     found = (_cleaned(list(row.values())) for row in numerals.chosen(table, suspects).to_pylist())
     kept = ~suspects
     kept[suspects] = [row != header.titles and any(row) for row in found]

@@ -19,8 +19,9 @@ def find(column: Tree) -> tuple[np.ndarray, dict[str, Any]] | None:
     if not isinstance(column, np.ndarray) or column.dtype.kind not in "iuf" or column.ndim > 2 or not column.size:
         return None
     entries, rows, facts = column.reshape(len(column), -1), np.zeros(len(column), bool), dict[str, Any]()
-    bounds = extremes(entries).astype(np.float32)
-    for index in np.flatnonzero((np.isnan(bounds) | (bounds[..., None] == _CODES).any(axis=-1)).any(axis=0)):
+    if np.isnan(bounds := extremes(entries)).any():
+        bounds = np.stack([np.fmin.reduce(entries), np.fmax.reduce(entries)])
+    for index in np.flatnonzero((np.isinf(bounds) | np.isin(bounds.astype(np.float32), _CODES)).any(axis=0)):
         is_code = np.isin(entry := entries[:, index].astype(np.float32), _CODES)
         if is_code.any() and len(others := np.unique(entry[~is_code & np.isfinite(entry)]).tolist()) >= 3:
             low, high = others[0], others[-1]

@@ -33,14 +33,32 @@ def is_filled(cells: Cells) -> np.ndarray:
     return arrow.from_array(pc.binary_length(cells)) > 0
 
 
+def ends_in_digit(cells: Cells) -> np.ndarray:
+    text, bounds = _bytes(cells)
+    lasts = np.frombuffer(text or b"\0", np.uint8)[bounds[1:] - 1]
+    return (np.diff(bounds) > 0) & (lasts >= ord("0")) & (lasts <= ord("9"))
+
+
+def _whole(cells: Cells) -> pa.Array:
+    if isinstance(cells, pa.ChunkedArray):
+        return cells.chunk(0) if cells.num_chunks == 1 else cells.combine_chunks()
+    return cells
+
+
+def _bytes(cells: Cells) -> tuple[Any, np.ndarray]:
+    """The text of all cells end to end, and the bounds of each in it."""
+    _, offsets, text = (cells := _whole(cells)).buffers()
+    return text or b"", np.frombuffer(offsets, np.int32)[cells.offset : cells.offset + len(cells) + 1]
+
+
 def chosen(rows: Any, mask: np.ndarray) -> Any:
     """Of an Arrow array or table."""
-    return rows if mask.all() else rows.filter(arrow.wrap(mask))
+    return rows if mask.all() else rows.take(arrow.wrap(np.flatnonzero(mask)))
 
 
 def distinct(cells: Cells) -> tuple[pa.Array, np.ndarray]:
     """The different cells, and each row's position among them."""
-    coded = (cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells).dictionary_encode()
+    coded = _whole(cells).dictionary_encode()
     return coded.dictionary, arrow.from_array(coded.indices)
 
 
@@ -52,7 +70,7 @@ def converted(cells: Cells, convert: Callable[[str], Any]) -> np.ndarray:
 
 def decimal_mark(columns: Iterable[Cells]) -> str:
     """As the first number shows it that can be read in one way only."""
-    for cells in columns:
+    for cells in (part for column in columns for part in (column[:100], column[100:]) if len(part)):
         decimal = matches(cells, "^\\s*[-+\u2212]?([0-9,]*\\.|[0-9.]*,)[0-9]+([eE][-+]?[0-9]+)?\\s*$")
         grouped = matches(cells, r"^\s*[-+]?[1-9][0-9]{0,2}((,[0-9]{3})+|(\.[0-9]{3})+)\s*$")
         for row in np.flatnonzero(decimal & ~grouped)[:1]:
@@ -83,10 +101,8 @@ def plain_numbers(cells: Cells, mark: str) -> tuple[np.ndarray, np.ndarray]:
 
     It looks at the bytes of the whole column at once, which takes a fifth of the time that Arrow's text functions do.
     """
-    cells = cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells
-    _, offsets, data = cells.buffers()
-    bounds = np.frombuffer(offsets, np.int32)[cells.offset : cells.offset + len(cells) + 1]
-    text = bytes(data or b"").translate(_AS_PLAIN[mark or "."])
+    data, bounds = _bytes(cells)
+    text = bytes(data).translate(_AS_PLAIN[mark or "."])
     codes, is_plain = np.frombuffer(text, np.uint8)[bounds[0] : bounds[-1]], np.diff(bounds) > 0
     if not codes.any():  # only words
         return np.zeros(len(cells), bool), np.zeros(len(cells))

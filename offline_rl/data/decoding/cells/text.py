@@ -46,7 +46,8 @@ def beginning(source: Source, encoding: str | None = None) -> str:
 def blocks(source: Source, reading: Reading) -> Iterator[bytes]:
     """Whole lines, about a megabyte at a time. DOS ends a file in Ctrl-Z."""
     head, limits, stated = source.head(2**16), reading.limits, reading.options.encoding
-    as_stored = json.detect_encoding(head) == "utf-8" and b"\r" not in head and not stated  # decoding adds 15%
+    ends_in_feeds = b"\r" not in head.replace(b"\r\n", b"")[:-1]
+    as_stored = json.detect_encoding(head).startswith("utf-8") and ends_in_feeds and not stated  # decoding adds 15%
     line_ends: Any = [b"\n"] if as_stored else "\r\n"
     stream: Any = source.open() if as_stored else _opened(source, stated)
     with io.BufferedReader(stream, 2**16) if as_stored else stream as file:
@@ -56,7 +57,7 @@ def blocks(source: Source, reading: Reading) -> Iterator[bytes]:
             limits.check("line_bytes", len(start) - line_start + len(ending), "the size of a line")
             block = start + ending
             if as_stored and not block.isascii():
-                block = block.decode(errors="surrogateescape")
+                block = block.decode("utf-8-sig", "surrogateescape")
             yield (_encoded(block, source, reading) if isinstance(block, str) else block).rstrip(b"\x1a")
 
 
@@ -85,5 +86,5 @@ def lines(source: Source, reading: Reading) -> Iterator[tuple[int, bytes]]:
 def count_lines(block: bytes) -> int:
     codes = np.frombuffer(block, np.uint8)
     feeds = codes == ord("\n")
-    lone_returns = (codes == ord("\r")) & ~np.append(feeds[1:], False) if b"\r" in block else False
-    return int(np.count_nonzero(feeds | lone_returns))
+    lone_returns = np.count_nonzero((codes[:-1] == ord("\r")) > feeds[1:]) if b"\r" in block else 0
+    return int(np.count_nonzero(feeds) + lone_returns) + block.endswith(b"\r")

@@ -100,7 +100,7 @@ class CellParser:
             has_marks = matches(numerals.chosen(cells, ~is_plain), r"^\s*[-+]?[0-9]+([.,][0-9]+)+\s*$")
             self._values(cells, np.flatnonzero(~is_plain)[has_marks], name)
         tolerant = self.reading.options.missing != "refuse" and not is_code
-        if tolerant and is_plain.mean() > (0 if role in _NUMERIC else 0.5):
+        if tolerant and np.count_nonzero(is_plain) > (0 if role in _NUMERIC else len(cells) / 2):
             return numerals.numbers_or_nan(cells, self.decimal_mark, (is_plain, plain))
         if role in _NUMERIC:
             return self._numeric(cells, name, may_be_text=role in column_names.VECTORS and not is_plain.any())

@@ -65,7 +65,7 @@ def clock_changes(ids: np.ndarray, times: np.ndarray, usual: float) -> np.ndarra
     Their local times then step by an hour less or more than usual: back early on a Sunday, or across a real change.
     """
     changes, steps, follows = np.zeros(len(times), int), np.diff(times), np.diff(ids) == 0
-    if usual > 1.1 * HOUR or (steps[follows] < 0).sum() > max(0.1 * follows.sum(), len(np.unique(ids))):
+    if usual > 1.1 * HOUR or (steps[follows] < 0).sum() > max(0.1 * follows.sum(), (~follows).sum() + 1):
         return changes
     for row in np.flatnonzero(follows & (np.abs(np.abs(steps - usual) - HOUR) < usual / 2)):
         before, after = times[row : row + 2]
