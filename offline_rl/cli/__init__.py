@@ -13,7 +13,9 @@ from offline_rl.cli.training import train
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(__version__, prog_name="offline-rl")
 def main() -> None:
-    """Record experience, check and convert it, and train policies that outgrow their demonstrations.
+    """Record experience, check and convert datasets, and train policies on demonstrations and logs.
+
+    Run `offline-rl COMMAND --help` for the flags and examples of a command.
 
     \b
     Example:

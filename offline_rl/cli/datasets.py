@@ -75,16 +75,22 @@ def _show_summary(result: Result) -> None:
 
 @command(_show_summary)
 @click.argument("path")
-@click.option("--list-episodes", is_flag=True, help="List each episode's number, length, return, end and task.")
-@click.option("--episode", metavar="N", type=int, help="Show only this episode, by its place in the data from 0.")
-@click.option("--video", metavar="FILE", help="Write that episode's cameras and plots to an .mp4, .webm or .gif file.")
+@click.option(
+    "--list-episodes", is_flag=True, help="List each episode with its number, length, return, ending and task."
+)
+@click.option("--episode", metavar="N", type=int, help="Show only this episode. Episodes are numbered from 0.")
+@click.option(
+    "--video",
+    metavar="FILE",
+    help="Write the cameras of --episode, beside plots of its states and actions, to an .mp4, .webm or .gif file.",
+)
 @flags.overwrite
 @flags.reading_with_env
 @flags.salvage
 def inspect(path: str, **options: Any) -> Result:
-    """Show a dataset's spaces, tasks, columns and returns, or one episode as a video.
+    """Show a dataset's spaces, tasks, columns and returns, or write one episode as a video.
 
-    PATH is a file, folder, glob, archive or URI, in any format.
+    PATH is a file, a folder, a glob pattern, an archive or a URI, in any supported format.
 
     \b
     Examples:
@@ -137,11 +143,11 @@ def _as_toml(value: Any) -> str:
 @click.argument("path")
 @flags.reading_with_env
 def validate(path: str, **options: Any) -> Result:
-    """Check a dataset, and exit with 1 if it has a fault.
+    """Check a dataset, and exit with status 1 if it has a fault.
 
-    Finds damage, non-finite values, values outside the spaces, observations that do not continue, missing or
-    misplaced end flags, duplicate episodes, frozen sensors, spikes, motionless episodes, and every check that would
-    keep the file from loading.
+    PATH is a dataset in any supported format. The command looks for damaged files, non-finite values, values outside
+    the spaces, observations that do not follow from the previous step, missing or misplaced end flags, duplicate
+    episodes, frozen sensors, spikes, motionless episodes, and anything else that would keep the data from loading.
 
     \b
     Example:
@@ -161,8 +167,8 @@ def validate(path: str, **options: Any) -> Result:
 def convert(src: str, dst: str, **options: Any) -> Result:
     """Write a dataset in another format.
 
-    SRC is recognised by its content. DST ends in .parquet, .jsonl, .jsonl.gz, .jsonl.zst, .csv, .npz or .hdf5,
-    or in / for a folder of shards.
+    The format of SRC is recognised from its content. The format of DST follows its suffix (.parquet, .jsonl, .jsonl.gz,
+    .jsonl.zst, .csv, .npz or .hdf5) or --format. A DST that ends in / becomes a folder of shards.
 
     \b
     Examples:
@@ -177,12 +183,14 @@ def convert(src: str, dst: str, **options: Any) -> Result:
 
 @command(show_totals)
 @click.argument("src", nargs=-1, required=True)
-@click.option("--out", metavar="PATH", required=True, help="Where to write.")
+@click.option("--out", metavar="PATH", required=True, help="The file or folder to write.")
 @flags.reading_with_env
 @flags.salvage
 @flags.writing
 def merge(src: tuple[str, ...], out: str, **options: Any) -> Result:
-    """Join datasets, keeping their episodes apart.
+    """Join several datasets into one.
+
+    Each SRC is a dataset in any supported format. Episodes stay separate: one whose id is already taken gets a new id.
 
     \b
     Example:
@@ -199,14 +207,18 @@ def _show_parts(result: Result) -> None:
 
 @command(_show_parts)
 @click.argument("src")
-@click.option("--out", metavar="PATH", required=True, help="Where to write the remaining episodes.")
-@click.option("--held-out", metavar="PATH", required=True, help="Where to write the chosen ones.")
-@click.option("--fraction", type=float, default=0.1, show_default=True, help="Share of the episodes to hold out.")
+@click.option("--out", metavar="PATH", required=True, help="The file or folder for the episodes that are not held out.")
+@click.option("--held-out", metavar="PATH", required=True, help="The file or folder for the held-out episodes.")
+@click.option(
+    "--fraction", type=float, default=0.1, show_default=True, help="The fraction of the episodes to hold out."
+)
 @flags.seed
 @flags.reading_with_env
 @flags.writing
 def split(src: str, out: str, held_out: str, **options: Any) -> Result:
-    """Divide a dataset in two, by whole episodes.
+    """Divide a dataset in two at random, by whole episodes.
+
+    SRC is a dataset in any supported format. Duplicates of an episode go into the same part.
 
     \b
     Example:
@@ -238,22 +250,38 @@ def _show_filtered(result: Result) -> None:
 
 @command(_show_filtered, "filter")
 @click.argument("src")
-@click.option("--out", metavar="PATH", required=True, help="Where to write.")
-@click.option("--drop", metavar="N,N-N", multiple=True, help="Leave out these episodes, by their place from 0.")
-@click.option("--where", metavar="FORMULA", help="Keep the episodes that meet this, as in 'max(rewards) > 0'.")
-@click.option("--trim-idle", is_flag=True, help="Cut the still steps at either end of each episode.")
-@click.option("--min-return", type=float, help="Least return to keep.")
-@click.option("--max-return", type=float, help="Greatest return to keep.")
-@click.option("--min-length", type=int, help="Fewest steps to keep.")
-@click.option("--max-length", type=int, help="Most steps to keep.")
-@click.option("--best-fraction", type=float, help="Of those that pass, keep this share with the highest returns.")
+@click.option("--out", metavar="PATH", required=True, help="The file or folder to write.")
+@click.option(
+    "--drop",
+    metavar="N,N-N",
+    multiple=True,
+    help="Leave out these episodes, numbered from 0, as in 3,17,20-25. May be repeated.",
+)
+@click.option(
+    "--where", metavar="FORMULA", help="Keep only the episodes that meet this condition, as in 'max(rewards) > 0'."
+)
+@click.option(
+    "--trim-idle",
+    is_flag=True,
+    help="Cut the motionless steps at the start and the end of each episode, and leave out episodes that never move.",
+)
+@click.option("--min-return", type=float, help="Keep only episodes with at least this return.")
+@click.option("--max-return", type=float, help="Keep only episodes with at most this return.")
+@click.option("--min-length", type=int, help="Keep only episodes with at least this many steps.")
+@click.option("--max-length", type=int, help="Keep only episodes with at most this many steps.")
+@click.option(
+    "--best-fraction",
+    type=float,
+    help="Keep only this fraction of the episodes that pass the other filters, choosing the highest returns.",
+)
 @flags.reading_with_env
 @flags.writing
 def filter_episodes(src: str, out: str, **options: Any) -> Result:
-    """Drop episodes, keep those that meet a condition, or trim their still ends.
+    """Drop episodes, keep those that meet a condition, or trim their motionless ends.
 
-    The formula of --where may use length, return, terminated, truncated, task, and any column or entry inside any,
-    all, first, last, min, max, mean or sum. It and the bounds judge an episode after trimming.
+    SRC is a dataset in any supported format. The formula of --where may use an episode's length, return, terminated,
+    truncated and task. It may also use a column, or one entry of a column, inside any(), all(), first(), last(), min(),
+    max(), mean() or sum(). The formula and the limits on return and length apply to each episode after trimming.
 
     \b
     Examples:

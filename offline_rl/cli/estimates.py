@@ -39,32 +39,54 @@ def _show_estimates(result: Result) -> None:
 
 @command(_show_estimates)
 @click.argument("run", metavar="RUN|module:name...", nargs=-1, required=True)
-@click.option("--demos", metavar="PATH", multiple=True, required=True, help="The logs, in any format. May be repeated.")
-@click.option("--checkpoints", is_flag=True, help="Rank all checkpoints of each run.")
+@click.option(
+    "--demos",
+    metavar="PATH",
+    multiple=True,
+    required=True,
+    help="The logged episodes, with rewards, in any supported format. May be repeated.",
+)
+@click.option("--checkpoints", is_flag=True, help="Estimate and rank every checkpoint of each run, not only the best.")
 @click.option(
     "--estimator",
     "estimators",
     type=click.Choice(["is", "wis", "fqe", "dr", "world"]),
     multiple=True,
-    help="May be repeated.  [default: all but world that the logs allow]",
-)
-@click.option("--gamma", type=click.FloatRange(0, 1), default=0.99, show_default=True, help="Discount.")
-@click.option("--stochastic", is_flag=True, help="Judge a run's distribution over actions.")
-@click.option(
-    "--deterministic", is_flag=True, default=None, help="Judge the actions that load_policy takes, as by default."
+    help="The estimator to use. May be repeated.  [default: all that the logs allow, except world]",
 )
 @click.option(
-    "--fqe-updates", type=click.IntRange(min=1), default=4000, show_default=True, help="Training length of fqe."
+    "--gamma",
+    type=click.FloatRange(0, 1),
+    default=0.99,
+    show_default=True,
+    help="The discount factor of the estimated returns.",
+)
+@click.option(
+    "--stochastic", is_flag=True, help="Evaluate each run as a policy that samples from its action distribution."
+)
+@click.option(
+    "--deterministic",
+    is_flag=True,
+    default=None,
+    help="Evaluate the deterministic actions that load_policy takes. This is the default.",
+)
+@click.option(
+    "--fqe-updates",
+    type=click.IntRange(min=1),
+    default=4000,
+    show_default=True,
+    help="The number of updates that train the Q-network of fitted Q evaluation.",
 )
 @trust_flag
 @flags.seed
 @flags.reading
 def ope(run: tuple[str, ...], demos: tuple[str, ...], **arguments: Any) -> Result:
-    """Estimate how good policies are from logs alone, and rank them.
+    """Estimate the returns of policies from logs alone, and rank the policies.
 
-    A policy is a run, or module:name of a callable, such as the present controller. The estimators are ordinary and
-    weighted importance sampling, fitted Q evaluation, doubly robust, and rollouts in a model of the process. What the
-    logs cannot support gets no figure.
+    Each policy is a run folder, a group of seeds, a sweep, or module:name of a callable such as your current
+    controller. The estimators of this off-policy evaluation are ordinary and weighted importance sampling (is, wis),
+    fitted Q evaluation (fqe), the doubly robust estimator (dr), and rollouts in a learned model of the process (world).
+    Where the logs cannot support an estimate, the command prints the reason in its place.
 
     \b
     Examples:
@@ -92,21 +114,32 @@ def _show_verdict(result: Result) -> None:
 
 
 @command(_show_verdict)
-@click.option("--demos", metavar="PATH", multiple=True, required=True, help="The logs, in any format. May be repeated.")
-@click.option("--out", metavar="RUN", required=True, help="The run folder to write.")
-@click.option("--gamma", type=click.FloatRange(0, 1), help="Discount.  [default: 0.99]")
-@click.option("--seed", type=click.IntRange(min=0), help="Seed for everything random.  [default: 0]")
 @click.option(
-    "--device", metavar="DEVICE", default="auto", show_default=True, help="Where to train: cpu, cuda or cuda:N."
+    "--demos",
+    metavar="PATH",
+    multiple=True,
+    required=True,
+    help="The logged episodes, with rewards, in any supported format. May be repeated.",
 )
-@click.option("--resume", is_flag=True, help="Go on with the work in --out that was stopped.")
+@click.option("--out", metavar="RUN", required=True, help="The run folder to write the chosen policy to.")
+@click.option("--gamma", type=click.FloatRange(0, 1), help="The discount factor of the returns.  [default: 0.99]")
+@click.option("--seed", type=click.IntRange(min=0), help="The seed for all random numbers.  [default: 0]")
+@click.option(
+    "--device",
+    metavar="DEVICE",
+    default="auto",
+    show_default=True,
+    help="The device to train on: auto, cpu, cuda or cuda:N.",
+)
+@click.option("--resume", is_flag=True, help="Continue an interrupted improve command in --out.")
 @flags.overwrite
 @flags.reading
 def improve(demos: tuple[str, ...], **arguments: Any) -> Result:
-    """Find the best policy that logs can vouch for, without a simulator.
+    """Train a policy from logs alone, and test whether it is better than the logged policy.
 
-    It holds episodes out, trains several candidates on the others, and judges them on those. The verdict is `better`
-    if a gain over the logs is shown. Otherwise it is `not shown`, and the run is a clone of the logs.
+    The command needs no simulator. It holds some episodes out, trains several candidate policies on the others, and
+    estimates each candidate's return on the held-out episodes. The verdict is `better` if a candidate shows a gain over
+    the logged policy. Otherwise it is `not shown`, and the run holds a policy that imitates the logs.
 
     \b
     Examples:

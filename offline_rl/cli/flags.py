@@ -47,16 +47,19 @@ def _keys(context: click.Context, parameter: click.Parameter, given: tuple[str, 
 
 
 seed = click.option(
-    "--seed", type=click.IntRange(min=0), default=0, show_default=True, help="Seed for everything random."
+    "--seed", type=click.IntRange(min=0), default=0, show_default=True, help="The seed for all random numbers."
 )
-ray = click.option("--ray", metavar="ADDRESS", help="Run the workers on the Ray cluster at HOST:PORT.")
+ray = click.option(
+    "--ray", metavar="ADDRESS", help="Run the workers on the Ray cluster at this address, given as HOST:PORT."
+)
 keys = click.option(
     "--key",
     "keys",
     metavar="NAME=ACTION",
     multiple=True,
     callback=_keys,
-    help="For the keyboard: a key's action. The name none stands for no key.",
+    help="Bind a key to an action, written as JSON, as in left=0. The name none sets the action that is taken "
+    "while no key is pressed. May be repeated.",
 )
 checkpoint = click.option(
     "--checkpoint",
@@ -64,9 +67,9 @@ checkpoint = click.option(
     default="best",
     show_default=True,
     callback=lambda _, __, text: int(text) if text.isdecimal() else text,
-    help="Which policy of the run.",
+    help="The checkpoint of the run to use: the best, the last, or the one saved at this step count.",
 )
-overwrite = click.option("--overwrite", is_flag=True, help="Replace an existing output.")
+overwrite = click.option("--overwrite", is_flag=True, help="Replace the output if it exists.")
 
 _REPEATABLE = {"env_args": _env_args, "columns": _pairs, "limits": _limits, "assume": None}
 
@@ -88,31 +91,35 @@ salvage = _reading_flag("salvage")
 env_args = _reading_flag("env_args", click.Option)
 
 
+_FORMAT_HELP = "The format to write, where the output is a folder or its suffix names no format."
+
+
 class _FormatFlag(click.Option):
     """Lists its choices only for `--help`, since finding the installed formats takes time."""
 
     def get_help_record(self, ctx: click.Context) -> tuple[str, str] | None:
         from offline_rl.data.formats import formats
 
-        names = ", ".join(each.name for each in formats() if each.write)
-        self.help = f"The format of a folder, of its shards, or of a file whose suffix does not say: {names}."
+        self.help = f"{_FORMAT_HELP} Choose from {', '.join(each.name for each in formats() if each.write)}."
         return super().get_help_record(ctx)
 
 
 output = stacked(
-    click.option("--format", "file_format", metavar="FORMAT", cls=_FormatFlag),
+    click.option("--format", "file_format", metavar="FORMAT", cls=_FormatFlag, help=_FORMAT_HELP),
     click.option(
         "--shard-bytes",
         metavar="SIZE",
         callback=lambda _, __, text: text and _size(text),
-        help="Size of each shard in a folder.  [default: 64M]",
+        help="The size of each file when the output is a folder of shards, as in 2000000 or 2G.  [default: 64M]",
     ),
     overwrite,
 )
 writing = stacked(
     output,
-    click.option("--fps", type=float, help="Steps per second, for data that does not state them."),
-    click.option("--task", metavar="TEXT", help="Give every step this task."),
+    click.option(
+        "--fps", type=float, help="The steps per second to write into the output, for data that states no rate."
+    ),
+    click.option("--task", metavar="TEXT", help="Write this text as the task of every step, as in 'stack the cups'."),
 )
 
 

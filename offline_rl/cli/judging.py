@@ -29,7 +29,8 @@ judging_flags = stacked(
         "--demos",
         metavar="PATH",
         multiple=True,
-        help="Compare the policy's actions with those of these logs, and use no environment. May be repeated.",
+        help="Compare the policy's actions with the actions in this dataset, instead of running an environment. "
+        "May be repeated.",
     ),
     click.option(
         "--checkpoints",
@@ -37,7 +38,8 @@ judging_flags = stacked(
         is_flag=False,
         flag_value="all",
         callback=_checkpoints,
-        help="Compare all of the run's checkpoints, or a list such as 1000,2000,last.",
+        help="Compare several checkpoints on the same episodes: all of them if no value follows, or a list such as "
+        "1000,2000,last.",
     ),
     flags.reading,
 )

@@ -8,7 +8,11 @@ import offline_rl
 from offline_rl.cli import flags
 from offline_rl.cli.shell import Result, command, table
 
-trust_flag = click.option("--trust", is_flag=True, help="Let someone else's run import the Python that it names.")
+trust_flag = click.option(
+    "--trust",
+    is_flag=True,
+    help="Allow a run that someone else made to import the Python modules that its config.toml names.",
+)
 
 
 def _show_report(result: Result) -> None:
@@ -17,13 +21,14 @@ def _show_report(result: Result) -> None:
 
 @command(_show_report)
 @click.argument("paths", metavar="RUN|PATH...", nargs=-1, required=True)
-@click.option("--out", metavar="FILE.html", required=True, help="The page to write.")
+@click.option("--out", metavar="FILE.html", required=True, help="The HTML file to write.")
 @flags.overwrite
 @flags.reading_with_env
 def report(paths: tuple[str, ...], out: str, **options: Any) -> Result:
-    """Draw runs and datasets on one HTML page.
+    """Write an HTML page with charts of runs and datasets.
 
-    Runs that differ only in their seed share a curve, with a band.
+    Each argument is a run folder, a group of seeds or a dataset. Runs that differ only in their seed are drawn as one
+    curve, with a band for their spread.
 
     \b
     Example:
@@ -47,14 +52,16 @@ def _show_export(result: Result) -> None:
 
 @command(_show_export)
 @click.argument("run")
-@click.option("--out", metavar="FILE", required=True, help="An .onnx file, or a .pt2 file for torch.export.")
+@click.option(
+    "--out", metavar="FILE", required=True, help="The file to write: .onnx for ONNX, or .pt2 for torch.export.load."
+)
 @flags.checkpoint
 @flags.overwrite
 @trust_flag
 def export(run: str, out: str, **options: Any) -> Result:
-    """Write a run's policy for another runtime.
+    """Write a run's policy as an ONNX or torch.export file.
 
-    It takes raw observations, and gives actions in the environment's units.
+    RUN is a run folder. The exported policy takes raw observations and returns actions in the environment's units.
 
     \b
     Example:

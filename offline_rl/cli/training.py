@@ -130,76 +130,126 @@ def _show_run(result: Result) -> None:
 @command(_show_run)
 @click.argument("algo")
 @click.option(
-    "--env", metavar="ENV", help="The environment to learn in, or for the offline learners to be evaluated in."
+    "--env",
+    metavar="ENV",
+    help="The environment: a Gymnasium id, module:Id, or module:name of a function that makes one. Online "
+    "algorithms learn in it, and offline algorithms are only evaluated in it.",
 )
 @flags.env_args
-@click.option("--task", metavar="TEXT", help="The task to do in --env, for a policy that is told its task.")
-@click.option("--demos", metavar="PATH", multiple=True, help="Demonstrations, in any format. May be repeated.")
+@click.option(
+    "--task",
+    metavar="TEXT",
+    help="The task to perform in --env, for a policy that learns from data with several tasks.",
+)
+@click.option(
+    "--demos",
+    metavar="PATH",
+    multiple=True,
+    help="Demonstrations or logs to learn from, in any supported format. May be repeated.",
+)
 @click.option(
     "--steps",
     type=click.IntRange(min=1),
     required=True,
-    help="Steps in the environment; updates for the offline learners.",
+    help="The length of the run: environment steps for online algorithms, and gradient updates for offline ones.",
 )
-@click.option("--out", metavar="RUN", required=True, help="The folder to write.")
-@click.option("--seed", type=click.IntRange(min=0), help="Seed for everything random.  [default: 0]")
-@click.option("--seeds", metavar="0,1,2", callback=_seeds, help="One run per seed, in RUN/seed-N, side by side.")
+@click.option(
+    "--out",
+    metavar="RUN",
+    required=True,
+    help="The run folder to write, for the config, the metrics and the checkpoints. --explain needs none.",
+)
+@click.option("--seed", type=click.IntRange(min=0), help="The seed for all random numbers.  [default: 0]")
+@click.option(
+    "--seeds",
+    metavar="0,1,2",
+    callback=_seeds,
+    help="Train one run for each of these seeds, in RUN/seed-N, in parallel as far as the cores allow.",
+)
 @click.option(
     "--sweep",
     metavar="KEY=A,B",
     multiple=True,
     callback=_sweep,
-    help="Try these values of an option. May be repeated: each combination gets a run in RUN, and they are ranked.",
+    help="Try each of these values of an option. May be repeated. Every combination gets a run inside RUN, and "
+    "the runs are ranked.",
 )
 @click.option(
     "--hold-out",
     metavar="SHARE",
     type=float,
-    help="Keep this share of the episodes from an offline learner.  [default: 0.2 in a sweep without --env, else 0]",
+    help="Leave this fraction of the episodes out of an offline algorithm's training, to evaluate on.  "
+    "[default: 0.2 in a sweep without --env, else 0]",
 )
-@click.option("--device", metavar="auto|cpu|cuda[:N]", default="auto", show_default=True, help="Where to train.")
-@click.option("--init", metavar="RUN", help="Start from another run's policy, of any algorithm.")
+@click.option(
+    "--device",
+    metavar="auto|cpu|cuda[:N]",
+    default="auto",
+    show_default=True,
+    help="The device to train on. auto takes a GPU, if there is one, for images and for layers of 512 units or more.",
+)
+@click.option("--init", metavar="RUN", help="Start from the policy of another run, which may be of another algorithm.")
 @click.option(
     "--workers",
     type=click.IntRange(min=0),
-    help="Collect in this many processes.  [default: 2 for a3c and with --ray, else 0]",
+    help="Collect experience in this many worker processes. 0 collects in the main process.  [default: 2 for "
+    "a3c and with --ray, else 0]",
 )
 @click.option(
     "--ray",
     metavar="ADDRESS",
-    help="The Ray cluster at HOST:PORT, for the workers or else the runs of --seeds and --sweep. none leaves it again.",
+    help="Run the workers on the Ray cluster at HOST:PORT. With --seeds or --sweep and without --workers, the "
+    "cluster takes whole runs. With --resume, none stops using the cluster that the run was started on.",
 )
-@click.option("--compile", is_flag=True, help="Compile the update step. It takes a while once, and is cached.")
-@click.option("--recipe", metavar="NAME", help="Take this recipe instead of choosing one. none is the plain algorithm.")
+@click.option(
+    "--compile",
+    is_flag=True,
+    help="Compile the update step. The first compilation takes a while, and later runs use the cached result.",
+)
+@click.option(
+    "--recipe",
+    metavar="NAME",
+    help="Use this recipe (a named set of defaults) instead of the one chosen for the task. none gives the "
+    "plain algorithm.",
+)
 @click.option(
     "--explain",
     is_flag=True,
     is_eager=True,
     callback=_needs_no_out,
-    help="Train nothing. Print the recipe, and each option that it sets, with the reason.",
+    help="Do not train. Print the run's recipe and each option that it sets, with the reason.",
 )
-@click.option("--config", metavar="FILE.toml", help="Read options from a file.")
 @click.option(
-    "--set", "assignments", metavar="KEY=VALUE", multiple=True, help="Set an option, over --config. The value is TOML."
+    "--config", metavar="FILE.toml", help="Read options from a TOML file, such as the config.toml of another run."
 )
-@click.option("--tensorboard", is_flag=True, help="Also log the metrics for TensorBoard, in RUN/tensorboard.")
-@click.option("--resume", is_flag=True, help="Continue the run in --out, up to --steps in total.")
+@click.option(
+    "--set",
+    "assignments",
+    metavar="KEY=VALUE",
+    multiple=True,
+    help="Set an option, overriding --config and the recipe. The value is TOML, so put single quotes around an "
+    "assignment that has brackets or quotes. May be repeated.",
+)
+@click.option("--tensorboard", is_flag=True, help="Also write the metrics for TensorBoard, in RUN/tensorboard.")
+@click.option("--resume", is_flag=True, help="Continue the run in --out until it has made --steps steps in total.")
 @flags.overwrite
 @trust_flag
 @flags.reading
 def train(
     algo: str, demos: tuple[str, ...], config: str | None, assignments: tuple[str, ...], **arguments: Any
 ) -> Result:
-    """Train a policy.
+    """Train a policy, and write it to a run folder.
 
-    ALGO is ppo, a3c, ddpg, td3, sac or dqn, which learn in --env; bc, flow, marwil, td3bc, iql or cql, which learn from
-    --demos alone; or module:name of your own algorithm or policy class.
+    ALGO is an online algorithm, which learns in --env and may also use --demos: ppo, a3c, ddpg, td3, sac or dqn. Or it
+    is an offline algorithm, which learns from --demos alone: bc, flow, marwil, td3bc, iql, cql or world. It may also be
+    module:name of your own algorithm or policy class. The manual's page of options lists the keys for --set.
 
     \b
     Examples:
       offline-rl train bc --demos demos.parquet --steps 5000 --out clone
       offline-rl train ppo --env MountainCar-v0 --demos demos.parquet --steps 200000 --out run
-      offline-rl train td3 --env Pendulum-v1 --steps 20000 --out run --set actor_hiddens=[64,64]
+      offline-rl train td3 --env Pendulum-v1 --steps 20000 --out run --set 'actor_hiddens=[64,64]'
+      offline-rl train flow --demos arm --steps 10000 --out run --set 'model.obs_keys=["front","joints"]'
       offline-rl train ppo --env CartPole-v1 --steps 50000 --out sweep --sweep lr=0.0003,0.003 --seeds 0,1,2
     """
     from offline_rl.core import private

@@ -33,6 +33,7 @@ _OTHER_NAMES = {
     "net_arch": ("model.fcnet_hiddens",),
     "hidden_sizes": ("model.fcnet_hiddens",),
 }
+_WORD = r" *[^\W\d][\w./-]* *"
 
 
 def _check_points(points: list[list[float]]) -> list[list[float]]:
@@ -149,15 +150,20 @@ def _as_lists(value: Any) -> Any:
 
 
 def parse_assignment(text: str, flag: str = "--set") -> tuple[str, Any]:
-    """`KEY=VALUE` with a TOML value. Shells strip quotes, so a bare word counts as a string."""
+    """`KEY=VALUE` with a TOML value. Shells strip quotes, so a bare word counts as a string, in a list too."""
     key, equals, value = (part.strip() for part in text.partition("="))
     if not equals:
         raise OfflineRLError(f"{flag} {text}: write it as KEY=VALUE, such as lr=3e-4.")
     try:
         return key, tomllib.loads(f"value = {value}")["value"]
     except tomllib.TOMLDecodeError as error:
+        if re.fullmatch(rf"\[{_WORD}(,{_WORD})*\]", value):
+            return key, [parse_assignment(f"{key}={word}")[1] for word in value[1:-1].split(",")]
         if value[:1] in ("[", "{", '"', "'"):
-            raise OfflineRLError(f"{flag} {text}: the value is not valid TOML ({error}).") from None
+            raise OfflineRLError(
+                f"{flag} {text}: the value is not valid TOML ({error}). Close every bracket, and put text in double "
+                f"""quotes. Single quotes around the whole keep the shell from removing them: {flag} 'KEY=["a","b"]'"""
+            ) from None
         return key, {"True": True, "False": False}.get(value, value)
 
 

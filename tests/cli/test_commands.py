@@ -1,15 +1,18 @@
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 from pathlib import Path
 
+import click
 import gymnasium
 import pytest
 
 import offline_rl
 from offline_rl.cli import main
+from offline_rl.core.options import parse_assignment
 from tests.helpers import COMMAND, ROOT, cli, cli_json, columns, refused
 
 MOUNTAIN_CAR = ROOT / "datasets/mountaincar-noisy.jsonl"
@@ -67,6 +70,7 @@ CARTPOLE = [*TRAIN, "--env", "CartPole-v1"]
         ([*CARTPOLE, "--set", "gamma=2"], "less than or equal to 1"),
         ([*CARTPOLE, "--set", "lr_schedule=[[5,1],[0,1]]"], "rising steps"),
         ([*CARTPOLE, "--set", "lr"], "KEY=VALUE"),
+        ([*CARTPOLE, "--set", "model.obs_keys=[front camera]"], """--set 'KEY=["a","b"]'"""),
         ([*CARTPOLE, "--config", "nan.jsonl"], "not valid TOML"),
         ([*CARTPOLE, "--init", "."], "no config.toml"),
         ([*CARTPOLE, "--device", "tpu"], "Choose auto, cpu, cuda"),
@@ -94,8 +98,22 @@ def test_a_mistake_gets_a_message_and_changes_nothing(arguments, message):
 
 
 @pytest.mark.parametrize("name", main.commands)
-def test_help_has_an_example(name):
-    assert f"offline-rl {name} " in cli(name, "--help").stdout.partition("Example")[2]
+def test_help_describes_every_flag_and_has_examples_that_bash_accepts(name):
+    assert all(flag.help for flag in main.commands[name].params if isinstance(flag, click.Option))
+    examples = re.findall(r"^ +offline-rl (.*)", cli(name, "--help").stdout.partition("Example")[2], re.MULTILINE)
+    assert examples[0].startswith(name)
+    for command, *arguments in map(words_in_bash, examples):
+        given = main.commands[command].make_context(command, arguments).params
+        assert all(map(parse_assignment, given.get("assignments", ())))
+
+
+def words_in_bash(line):
+    return subprocess.check_output(["bash", "-c", f"printf '%s\\n' {line}"], text=True).splitlines()
+
+
+@pytest.mark.parametrize("typed", ["keys=['front','arm.joints']", """'keys=["front","arm.joints"]'"""])
+def test_a_list_of_names_is_understood_whether_or_not_the_shell_strips_its_quotes(typed):
+    assert parse_assignment(*words_in_bash(typed)) == ("keys", ["front", "arm.joints"])
 
 
 def imported_by(*commands):
