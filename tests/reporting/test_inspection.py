@@ -74,5 +74,7 @@ def test_large_pictures_are_read_a_few_at_a_time(monkeypatch):
     top = offline_rl.inspect("a.parquet", episode=0, video="a.mp4")["column_statistics"]["obs.top"]
     assert [top[key] for key in ("min", "mean", "std", "max")] == pytest.approx([0, 27.5, 5 * np.std(range(12)), 55])
     offline_rl.validate("a.parquet")
-    offline_rl.filter_episodes("a.parquet", "b.parquet", trim_idle=True, where="max(obs.state[pan]) < 9")
+    assert "No episode" in refused(
+        "filter", "a.parquet", "--out", "b.npz", "--trim-idle", "--where", "max(obs.state) > 9"
+    )
     assert sizes and max(sizes) <= 2
