@@ -88,6 +88,7 @@ class _Policy(nn.Module):
             (_IsPicture if spaces.is_picture(leaf) else _IsValid)(leaf) for leaf in leaves(self.observations)
         )
         self.shapes: list[torch.Size] = []  # of the parts of its state, which is one vector
+        self.branches: list[Branch] = []
 
     def example_inputs(self) -> dict[str, Tensor]:
         """Two rows, because a size of one would be taken as fixed."""
@@ -107,13 +108,14 @@ class _Policy(nn.Module):
         obs, others = inputs[: len(self.is_valid)], inputs[len(self.is_valid) :]
         checks = [is_valid(x) for is_valid, x in zip(self.is_valid, obs)] + [_every(x.isfinite()) for x in others]
         valid = functools.reduce(torch.logical_and, checks)
-        safe = [is_valid.made_safe(valid, x) for is_valid, x in zip(self.is_valid, obs)]
-        obs = with_leaves(self.observations, iter(safe))
-        actions, state = self.act(obs, *(_where(valid, x, 0.0) for x in others))
+        actions, state = self.act(self.safe_obs(obs), *(_where(valid, x, 0.0) for x in others))
         outputs = [_where(valid, x, math.nan if x.is_floating_point() else NO_ACTION) for x in actions]
         if state:
             outputs.append(_where(valid, _packed(state), others[0]))
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def safe_obs(self, inputs: tuple[Tensor, ...]) -> Tree:
+        return with_leaves(self.observations, (is_valid.made_safe(x) for is_valid, x in zip(self.is_valid, inputs)))
 
     def act(self, obs: Tree, *others: Tensor) -> tuple[State, State]:
         """The leaves of the actions, and the parts of the next state."""
@@ -164,20 +166,19 @@ class _ChunkedPolicy(_Policy):
         super().__init__(model)
         self.actor = ChunkActor(model)
         self.shapes = [part.shape for part in self.actor.initial_state()]
-        *obs, state = self.example_inputs().values()
-        self.plan, self.look = (
-            Branch(model, functools.partial(self._observed, plans), (state, *obs)) for plans in (True, False)
-        )
+        example = tuple(self.example_inputs().values())
+        self.branches = [Branch(self, functools.partial(self._observed, plans), example) for plans in (True, False)]
 
-    def _observed(self, plans: bool, state: Tensor, *obs: Tensor) -> Tensor:
-        parts, _ = self.actor.observe(with_leaves(self.observations, iter(obs)), tuple(self.unpacked(state)), plans)
+    def _observed(self, plans: bool, *inputs: Tensor) -> Tensor:
+        """The state, from the export's own inputs."""
+        parts, _ = self.actor.observe(self.safe_obs(inputs), tuple(self.unpacked(inputs[-1])), plans)
         return _packed(parts)
 
     def act(self, obs: Tree, *others: Tensor) -> tuple[State, State]:
         state, step = others[0], others[0][:, 0]
         plans, looks = self.actor.is_due(step).any(), self.actor.looks(step).any()
-        state = self.plan(plans, state, *leaves(obs))
-        state = self.look(looks & ~plans, state, *leaves(obs))
+        for branch, condition in zip(self.branches, (plans, looks & ~plans)):
+            state = branch(condition, *leaves(obs), state)
         actions, parts = self.actor.execute(tuple(self.unpacked(state)))
         return self.accept(actions), parts
 
@@ -212,9 +213,9 @@ class _IsValid(nn.Module):
         inside = (x >= self.low) & (x <= self.high)
         return _every(inside & (x == x.round()) if self.is_whole else inside)
 
-    def made_safe(self, valid: Tensor, x: Tensor) -> Tensor:
+    def made_safe(self, x: Tensor) -> Tensor:
         """The model may use a choice as an index."""
-        return _where(valid, x, self.stand_in)
+        return _where(self(x), x, self.stand_in)
 
 
 class _IsPicture(nn.Module):
@@ -235,7 +236,7 @@ class _IsPicture(nn.Module):
         # Fractions that never exceed 1 would be seen as black. Only 0 and 1 are their own squares.
         return inside & ((peak > 1) | (total == (x[:, None] @ x[..., None])[:, 0, 0]))
 
-    def made_safe(self, valid: Tensor, x: Tensor) -> Tensor:
+    def made_safe(self, x: Tensor) -> Tensor:
         return x
 
 
@@ -267,14 +268,27 @@ def _as_pt2(policy: _Policy, inputs: dict[str, Tensor]) -> bytes:
     return buffer.getvalue()
 
 
+def _converted(program: torch.export.ExportedProgram, inputs: list[str], outputs: list[str]) -> Any:
+    converted = torch.onnx.export(program, input_names=inputs, output_names=outputs, dynamo=True, verbose=False)
+    assert converted
+    proto = converted.model_proto
+    for node in proto.graph.node:
+        del node.metadata_props[:]  # the exporter's own stack traces
+    return proto
+
+
 def _as_onnx(policy: _Policy, inputs: dict[str, Tensor]) -> bytes:
     imports.optional("onnxscript", "onnx")
-    traced, outputs = program_of(policy, tuple(inputs.values())), policy.output_names()
-    program = torch.onnx.export(traced, input_names=list(inputs), output_names=outputs, dynamo=True, verbose=False)
-    assert program
-    for node in program.model.graph.all_nodes():  # those in branches too
-        node.metadata_props.clear()  # the exporter's own stack traces
-    proto = program.model_proto
+    onnx = imports.optional("onnx", "onnx")
+    # Torch converts a branch in its place four times as slowly as a program of its own. So each is put in afterwards.
+    for branch in policy.branches:
+        branch.is_empty = True
+    proto = _converted(program_of(policy, tuple(inputs.values())), list(inputs), policy.output_names())
+    for branch, node in zip(policy.branches, (node for node in proto.graph.node if node.op_type == "If")):
+        body = onnx.compose.add_prefix_graph(_converted(branch.program, list(inputs), ["new"]).graph, f"{node.name}/")
+        for name in reversed(inputs):  # a branch has no inputs, and reads those of the graph around it
+            body.node.insert(0, onnx.helper.make_node("Identity", [name], [body.input.pop().name]))
+        next(each for each in node.attribute if each.name == "then_branch").g.CopyFrom(body)
     for value in (*proto.graph.input, *proto.graph.output):
         value.type.tensor_type.shape.dim[0].dim_param = "batch"
     for name, text in _descriptions(policy.model).items():

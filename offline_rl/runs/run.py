@@ -225,7 +225,6 @@ class Run:
             >>> policy = offline_rl.Run("run").load_policy("last")
         """
         if not self.has_custom_policy:
-            # Tracing at the first call, and not later, keeps a pause out of the middle of an episode.
             acting = ModelPolicy(self.load_model(checkpoint), patience=0)
             if warm_up:
                 acting.warm_up()

@@ -28,7 +28,7 @@ class _Bound(nn.Module):
 
 
 class Branch:
-    """`change`, a function of `model` that gives a new value for its first input, as one side of an `if` in a program.
+    """`change`, a function of `model` that gives a new value for its last input, as one side of an `if` in a program.
 
     `torch.cond` would follow it with Dynamo, which takes less of users' code than `program_of` does. So it becomes a
     graph first, with every weight and constant as an input, which is what the operator behind `torch.cond` asks for.
@@ -37,9 +37,13 @@ class Branch:
     def __init__(self, model: nn.Module, change: Callable[..., Tensor], example: tuple[Tensor, ...]) -> None:
         self.bound = _Bound(model, change)
         self.program = program_of(self.bound, example)
+        self.is_empty = False
+        """Whether the `if` is left without this side, for the caller to fill in."""
 
     def __call__(self, condition: Tensor, *inputs: Tensor) -> Tensor:
-        """`change(*inputs)` if `condition` holds, and otherwise the first input."""
+        """`change(*inputs)` if `condition` holds, and otherwise the last input."""
+        if self.is_empty:
+            return torch.ops.higher_order.cond(condition, _unchanged, _unchanged, inputs[-1:])[0]
         program = self.program
         lifted = [
             program.constants[spec.target]
@@ -48,8 +52,8 @@ class Branch:
             for spec in program.graph_signature.input_specs
             if spec.target
         ]
+        return torch.ops.higher_order.cond(condition, program.graph_module, _unchanged, (*lifted, *inputs))[0]
 
-        def unchanged(*operands: Tensor) -> tuple[Tensor]:
-            return (operands[len(lifted)].clone(),)
 
-        return torch.ops.higher_order.cond(condition, program.graph_module, unchanged, (*lifted, *inputs))[0]
+def _unchanged(*operands: Tensor) -> tuple[Tensor]:
+    return (operands[-1].clone(),)

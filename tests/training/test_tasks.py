@@ -281,3 +281,20 @@ def test_the_export_takes_the_number_of_the_task(clone, suffix):
     assert json.loads(stored["tasks.json"]) == result["tasks"] == list(GOALS)
     assert np.allclose(actions[:3], first_actions(offline_rl.load_policy(clone)), atol=1e-5)
     assert np.isnan(actions[3]).all()
+
+
+def test_an_exported_flow_policy_follows_its_task_across_smooth_joins():
+    chunks = {"length": 4, "executed": 3, "width": 8, "blocks": 1, "sampling_steps": 1}
+    run = train("flow", options={f"model.chunks.{key}": value for key, value in chunks.items()})
+    described = offline_rl.export(run, "policy.onnx")["inputs"]
+    session = pytest.importorskip("onnxruntime").InferenceSession("policy.onnx")
+    policies, state = [run.load_policy() for _ in GOALS], np.zeros((3, described[-1]["shape"][1]), np.float32)
+    run.options["model"]["chunks"]["smooth"] = False
+    for policy, task in zip([*policies, rough := run.load_policy()], [*GOALS, "go east"]):
+        policy.reset(task=task)
+    for obs in np.float32(np.linspace([0, 0], [0.5, 0.3], 7) ** 2):
+        inputs = {"obs": np.tile(obs, (3, 1)), "task": np.float32([0, 1, 2]), "state": state}
+        (actions, state), unsmoothed = session.run(None, inputs), rough(obs)
+        np.testing.assert_allclose(actions, [policy(obs) for policy in policies], atol=1e-5)
+    assert [each["name"] for each in described] == list(inputs)
+    assert not np.allclose(actions[0], unsmoothed, atol=1e-3) and not np.allclose(actions[0], actions[2], atol=0.1)
