@@ -10,13 +10,19 @@ QUICK_TESTS := tests/acting tests/algorithms/test_gradients.py tests/cli tests/r
 	tests/test_export.py tests/runs/test_resume.py \
 	-k '(not test_export.py or nested-lstm or own-memory) and (not test_resume.py or tensorboard) and not browser'
 
-.PHONY: demo test lint format floors peers learning bench gpu
+.PHONY: demo test quick docs lint format floors peers learning bench gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
 
 test: lint
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+quick: $(VENV)/.installed-dev
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(QUICK_TESTS)
+
+docs: $(VENV)/.installed-docs
+	$(BIN)/mkdocs build
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
