@@ -37,6 +37,7 @@ from .runs.judging import ActionErrors as ActionErrors
 from .runs.run import Run as Run
 from .runs.run import load_policy as load_policy
 from .runs.scoring import evaluate as evaluate
+from .runs.sweep import Sweep as Sweep
 from .training.entry import train as train
 from .training.trainer import Trainer as Trainer
 
