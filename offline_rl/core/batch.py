@@ -7,6 +7,7 @@ import numpy as np
 
 Tree = Any
 """An array or tensor, or dicts and tuples of them nested in any way."""
+_BRANCHES = dict, tuple
 
 
 def tree_map(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
@@ -29,18 +30,22 @@ def named_leaves(tree: Tree, name: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def leaves(tree: Tree) -> list[Any]:
-    if isinstance(tree, dict):
-        return [leaf for key in sorted(tree) for leaf in leaves(tree[key])]
-    if isinstance(tree, tuple):
-        return [leaf for member in tree for leaf in leaves(member)]
-    return [tree]
+    if not isinstance(tree, _BRANCHES):
+        return [tree]
+    found = []
+    for member in map(tree.__getitem__, sorted(tree)) if isinstance(tree, dict) else tree:
+        found += leaves(member) if isinstance(member, _BRANCHES) else (member,)  # a call less for each leaf
+    return found
 
 
 def with_leaves(structure: Tree, values: Iterator[Any]) -> Tree:
     """The inverse of `leaves`: `structure` refilled from `values`."""
     if isinstance(structure, dict):
-        filled = {key: with_leaves(structure[key], values) for key in sorted(structure)}
-        return Batch(filled) if isinstance(structure, Batch) else filled
+        filled = Batch() if isinstance(structure, Batch) else {}
+        for key in sorted(structure):
+            member = structure[key]
+            filled[key] = with_leaves(member, values) if isinstance(member, _BRANCHES) else next(values)
+        return filled
     if isinstance(structure, tuple):
         return tuple(with_leaves(member, values) for member in structure)
     return next(values)
