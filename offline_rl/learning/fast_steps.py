@@ -35,10 +35,11 @@ class FastStep(Step):
         declared = not is_ours(self.algorithm) or is_declared_traceable(model) or networks is Traceability.DECLARED
         self.accelerator = Accelerator(self.algorithm, compile, declared=declared)
         self._is_all_ours = networks is Traceability.BUILT_IN and not declared
+        self._policy_delay = getattr(self.algorithm.config, "policy_delay", 1)
 
     def _is_measured(self, frozen: Frozen) -> bool:
         """In a long run, only some updates are. Of any `delay` in a row, one moves the actor."""
-        delay = 1 if frozen else getattr(self.algorithm.config, "policy_delay", 1)
+        delay = 1 if frozen else self._policy_delay
         return self.calls <= CALLS_BEFORE_TRACING or self.calls % _MEASURE_EVERY < delay
 
     def _training(self) -> contextlib.AbstractContextManager[None]:
@@ -51,16 +52,18 @@ class FastStep(Step):
 class TracedStep(FastStep):
     """A hook's readers cannot draw inside a trace. The first step shows how many batches to draw for them."""
 
-    _draws: list[tuple[Reader, int]] | None = None
+    _hook_readers: list[Reader] | None = None
 
     def _run(self, inputs: Tree, frozen: Frozen) -> dict[str, Any]:
         measured = self._is_measured(frozen)
-        if self._draws is None and self._has_hooks:
-            before = {reader: reader.batches for reader in self._readers()}
-            result = self.compute(inputs, frozen, measured)
-            self._draws = [(reader, reader.batches - before.get(reader, 0)) for reader in self._readers()]
-            return result
-        draws = self._draws or []
+        if self._hook_readers is None and self._has_hooks:
+            self._hook_readers = self._readers()
+            if self.draws is None or len(self.draws) != len(self._hook_readers):  # a resumed run knows them
+                before = {reader: reader.batches for reader in self._hook_readers}
+                result, self._hook_readers = self.compute(inputs, frozen, measured), self._readers()
+                self.draws = [reader.batches - before.get(reader, 0) for reader in self._hook_readers]
+                return result
+        draws = [*zip(self._hook_readers or (), self.draws or ())]
 
         def traced(everything: Tree) -> dict[str, Any]:
             for (reader, _), batches in zip(draws, everything[1:]):

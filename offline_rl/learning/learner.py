@@ -108,7 +108,7 @@ class Learner:
             )
         return Update(gradients, result["metrics"], td_errors)
 
-    def apply(self, gradients: Mapping[str, Tensor], metrics: Mapping[str, Any] | None = None) -> dict[str, Tensor]:
+    def apply(self, gradients: Mapping[str, Tensor], metrics: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Step the optimizers, and give the gradients' norms."""
         norms = {
             "grad_gnorm" if name == "policy" else f"{name}_grad_gnorm": self.optimizers[name].step(gradient)
@@ -120,6 +120,7 @@ class Learner:
 
     def state_dict(self) -> dict[str, Any]:
         state = {"networks": self.algorithm.state_dict(), "updates": self.updates, "calls": self.step.calls}
+        state["draws"] = self.step.draws
         state["optimizers"] = {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()}
         state["readers"] = {name: reader.state_dict() for name, reader in readers_of(self._owners_of_readers()).items()}
         return state | {"accelerator": dict(self.accelerator.calls) if self.accelerator else {}}
@@ -133,7 +134,8 @@ class Learner:
             path, _, attribute = name.rpartition(".")  # looked up by name, as it may open only on first use
             if reader := getattr(self._owners_of_readers()[path], attribute, None):
                 reader.load_state_dict(position)
-        if self.accelerator and not self.accelerator.declared:  # users' code is checked anew
+        self.step.draws = state.get("draws")
+        if self.accelerator:
             self.accelerator.calls.update(state["accelerator"])
 
     def _owners_of_readers(self) -> dict[str, Any]:

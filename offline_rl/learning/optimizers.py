@@ -1,7 +1,9 @@
 """Optimizers that take their gradient as one vector, which is cheap to clip, send and apply."""
 
+import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -30,8 +32,8 @@ class FlatAdam(_Optimizer):
         self.parameters = [parameter for parameter in (*group.parameters, *group.spared) if parameter.requires_grad]
         self.grad_clip, self.eps = group.grad_clip, group.eps
         decaying = sum(parameter.numel() for parameter in group.parameters if parameter.requires_grad)
-        spans = [(slice(decaying), group.decay), (slice(decaying, None), 0.0)]
-        self._decays: list[Any] = spans if group.spared else [(None, group.decay)]
+        spans: Any = [(slice(decaying), group.decay), (slice(decaying, None), 0.0)]
+        spans = spans if group.spared else [(None, group.decay)]
         self.flat = torch.cat([parameter.detach().reshape(-1) for parameter in self.parameters])
         pieces = self.flat.split([parameter.numel() for parameter in self.parameters])
         self._views = [piece.view_as(parameter) for piece, parameter in zip(pieces, self.parameters)]
@@ -39,25 +41,23 @@ class FlatAdam(_Optimizer):
         for parameter, view in zip(self.parameters, self._views):
             parameter.data = view
         self.mean, self.variance = torch.zeros_like(self.flat), torch.zeros_like(self.flat)
+        vectors = self.flat, self.mean, self.variance
+        self._parts: list[Any] = [(span, decay, *(x[span] if span else x for x in vectors)) for span, decay in spans]
         self.count, self._one, self.lr = self.flat.new_zeros(()), self.flat.new_ones(()), 0.0
 
-    def step(self, gradient: Tensor) -> Tensor:
-        norm = torch.linalg.vector_norm(gradient)
-        if self.grad_clip and not (norm.is_cpu and norm.item() <= self.grad_clip):  # a GPU is never waited for
-            gradient = gradient * (self.grad_clip / norm.clamp(min=self.grad_clip))
+    def step(self, gradient: Tensor) -> Tensor | float:
+        gradient, norm = _clipped(gradient, self.grad_clip)
         self.count.add_(self._one)
-        departed = [
-            (parameter.data, view)
-            for parameter, view, address in zip(self.parameters, self._views, self._addresses)
-            if parameter.data_ptr() != address
-        ]
+        departed = []
+        if [*map(Tensor.data_ptr, self.parameters)] != self._addresses:
+            departed = [
+                (x.data, view) for x, view in zip(self.parameters, self._views) if x.data_ptr() != view.data_ptr()
+            ]
         for parameter, view in departed:
             view.copy_(parameter)
-        vectors = self.flat, gradient, self.mean, self.variance
-        for span, decay in self._decays:
-            flat, grad, mean, variance = (x[span] if span else x for x in vectors)
+        for span, decay, flat, mean, variance in self._parts:
             torch._fused_adamw_(
-                [flat], [grad], [mean], [variance], [], [self.count],
+                [flat], [gradient[span] if span else gradient], [mean], [variance], [], [self.count],
                 lr=self.lr, beta1=0.9, beta2=0.999, weight_decay=decay, eps=self.eps, amsgrad=False, maximize=False,
             )  # fmt: skip
         for parameter, view in departed:
@@ -71,6 +71,16 @@ class FlatAdam(_Optimizer):
         self.count.copy_(state["count"])
         for name, moments in (("mean", self.mean), ("variance", self.variance)):
             moments[: len(state[name])] = state[name]  # an older run may have left the last parameters untrained
+
+
+def _clipped(gradient: Tensor, limit: float) -> tuple[Tensor, Tensor | float]:
+    """With its norm before. A GPU is never waited for, and on the CPU NumPy takes a third of torch's time."""
+    if not gradient.is_cpu:
+        norm = torch.linalg.vector_norm(gradient)
+        return gradient * (limit / norm.clamp(min=limit)) if limit else gradient, norm
+    array = gradient.numpy()
+    length = math.sqrt(np.vdot(array, array))
+    return torch.from_numpy(array * (limit / length)) if 0 < limit < length < math.inf else gradient, length
 
 
 class CustomOptimizer(_Optimizer):

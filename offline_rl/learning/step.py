@@ -27,6 +27,9 @@ Frozen = tuple[str, ...]
 class Step:
     """Its inputs are a batch and the imitation term's, which may be empty."""
 
+    draws: list[int] | None = None
+    """How many batches a traced hook takes from each of its readers."""
+
     def __init__(
         self, algorithm: Algorithm, optimizers: Mapping[str, Optimizer], imitation: ImitationTerm | None, hooks: bool
     ) -> None:

@@ -26,10 +26,9 @@ class StackedLinear(nn.Module):
         self.bias = nn.Parameter(torch.zeros(count, 1, outputs))
 
     def forward(self, x: Tensor) -> Tensor:
-        count, inputs, outputs = self.weight.shape
-        weight, bias = (self.weight, self.bias) if len(x) == count else (self.weight[: len(x)], self.bias[: len(x)])
-        if outputs == 1 and inputs > 128:  # a batched product with one column is slow enough to show in wide critics
-            return (x * weight.mT).sum(-1, keepdim=True) + bias
+        weight, bias = self.weight, self.bias
+        if len(x) < len(weight):
+            weight, bias = weight[: len(x)], bias[: len(x)]
         return torch.baddbmm(bias, x, weight)
 
 

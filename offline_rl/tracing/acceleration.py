@@ -2,7 +2,8 @@
 
 A small network spends its time in Python and in autograd's bookkeeping. So once the step has run often enough with
 the same shapes it is traced, and from then on the trace is replayed: kernel by kernel, which needs no
-compiler and gives the same bits, or with `--compile` as generated code, inside a CUDA graph on a GPU.
+compiler, or with `--compile` as generated code, inside a CUDA graph on a GPU. Either may round otherwise than the
+plain step.
 """
 
 import collections
@@ -13,12 +14,14 @@ import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from offline_rl.core.batch import Tree, leaves, tree_map, with_leaves
 from offline_rl.core.errors import OfflineRLError, summary, warn
 from offline_rl.tracing.graphs import Trace, trace
+from offline_rl.tracing.lowering import lowered
 from offline_rl.tracing.replay import Replay, Scratch
 from offline_rl.tracing.traceability import python_state
 
@@ -28,6 +31,10 @@ MakeRunner = Callable[[Trace, list[Tensor]], Runner]
 
 CALLS_BEFORE_TRACING = 50  # tracing costs a few tenths of a second, which a short run would not win back
 _MOST_TRACES = 24
+# A trace has the plain step's own operations, and differs only where a kernel is not deterministic, as on a GPU.
+_TRACE_TOLERANCE = 1e-4
+# A replay rounds otherwise. That can switch off a ReLU whose input is almost 0, and so drop part of a gradient.
+_REPLAY_TOLERANCE = 0.05
 
 
 class Accelerator:
@@ -45,76 +52,89 @@ class Accelerator:
         self.seconds = 0.0
         """Spent on tracing and compiling."""
         self.calls: collections.Counter[str] = collections.Counter()
-        """Before tracing. A resumed run keeps them, to change over to compiled arithmetic at the same update."""
-        self._replays: dict[Hashable, Step] = {}
+        """Before tracing. A resumed run keeps them, to change over to the replay's rounding at the same update."""
+        self._replays: dict[Hashable, tuple[Runner, Tree]] = {}
         self._examples: dict[Hashable, Tree] = {}
         self._can_trace, self._scratch = True, Scratch()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_replays": {}, "_examples": {}, "calls": collections.Counter()}
+        return vars(self) | {"_replays": {}, "_examples": {}}
 
     def __call__(self, function: Step, inputs: Tree, variant: Hashable) -> Tree:
         """`variant` must differ wherever the function's Python would take another path."""
-        key = (variant, *[tensor.shape for tensor in leaves(inputs)])
-        if key not in self._replays:
+        flat = leaves(inputs)
+        key = (variant, *[leaf.shape for leaf in flat])
+        if (replay := self._replays.get(key)) is None:
             if not self._can_trace or len(self._replays) >= _MOST_TRACES:
                 return function(inputs)
             self.calls[repr(key)] += 1
+            if self.declared and self.calls[repr(key)] == self.patience:
+                self._examples[key] = _copy(inputs)  # the trace gets these inputs, and the check the next
+                return self._watched(function, inputs)  # a real call, since trial calls would disturb any state
             if self.calls[repr(key)] <= self.patience:
-                is_last = self.declared and self.calls[repr(key)] == self.patience
-                return self._watched(function, inputs, key) if is_last else function(inputs)
-            started = time.perf_counter()
-            replay = self._fastest_faithful(function, self._examples.pop(key, inputs), inputs)
+                return function(inputs)
+            started, example = time.perf_counter(), self._examples.pop(key, None)
+            replay = self._fastest_faithful(function, inputs if example is None else example, inputs)
             self.seconds += time.perf_counter() - started
             if replay is None:
                 return function(inputs)
-            self._replays[key] = replay
-        return self._replays[key](inputs)
+            if self.declared and example is None:  # resumed or copied: the next call brings other inputs to check on
+                self._examples[key] = _copy(inputs)
+            else:
+                self._replays[key] = replay
+        run, structure = replay
+        return with_leaves(structure, iter(run([leaf for leaf in flat if isinstance(leaf, Tensor)])))
 
-    def _watched(self, function: Step, inputs: Tree, key: Hashable) -> Tree:
-        """A real call, since trial calls would disturb any state. The trace gets its inputs, and the check the next."""
-        self._examples[key] = tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, inputs)
+    def on_arrays(self, function: Callable[..., Tensor], *arrays: np.ndarray) -> np.ndarray:
+        """`function(*arrays)` on the CPU, where it takes tensors and gives one. The arrays' types must not change."""
+        run, _ = self._replays.get((None, *[array.shape for array in arrays]), (None, None))
+        if isinstance(run, Replay):
+            return run.on_arrays(arrays)[0]
+        return self(lambda tensors: function(*tensors), tuple(map(torch.tensor, arrays)), None).detach().numpy()
+
+    def _watched(self, function: Step, inputs: Tree) -> Tree:
         before, result = python_state(self.network), function(inputs)
         if changed := [name for name, value in python_state(self.network).items() if value != before.get(name)]:
             self._give_up(f"{changed[0]} changes from call to call.")
         return result
 
-    def _fastest_faithful(self, function: Step, example: Tree, inputs: Tree) -> Step | None:
+    def _fastest_faithful(self, function: Step, example: Tree, inputs: Tree) -> tuple[Runner, Tree] | None:
         """Tracing leans on torch's private parts, so a replay has to reproduce the plain step before it is used."""
         try:
             with self._trial(inputs):
-                expected = tree_map(torch.clone, function(inputs))
+                expected = _copy(self._watched(function, inputs) if self.declared else function(inputs))
+            if not self._can_trace:
+                return None
             with self._trial(inputs):
                 traced = trace(lambda *flat: leaves(function(_refilled(example, flat))), _tensors(example))
+            self._checked(_stepwise, traced, inputs, expected, _TRACE_TOLERANCE)
             if self.compile:
                 try:
-                    # Generated code rounds differently, by an amount that follows the tensor's largest entry.
-                    return self._checked(_compiled, traced, inputs, expected, tolerance=0.02)
+                    return self._checked(_compiled, traced, inputs, expected, _REPLAY_TOLERANCE), expected
                 except Exception as error:
                     self.compile = False
                     warn(f"--compile failed, so the run carries on without compiling. {_reason(error)}")
             interpreted = functools.partial(_interpreted, scratch=self._scratch)
-            return self._checked(interpreted, traced, inputs, expected, tolerance=1e-4 if self.declared else 0.02)
+            return self._checked(interpreted, traced, inputs, expected, _REPLAY_TOLERANCE), expected
         except Exception as error:
             self._give_up(_reason(error))
             return None
 
-    def _checked(self, runner: MakeRunner, traced: Trace, inputs: Tree, expected: Tree, tolerance: float) -> Step:
+    def _checked(self, runner: MakeRunner, traced: Trace, inputs: Tree, expected: Tree, tolerance: float) -> Runner:
         with self._trial(inputs):
             run = runner(traced, _tensors(inputs))
         with self._trial(inputs):
             found = run(_tensors(inputs))
-        for ours, theirs in zip(found, leaves(expected), strict=True):
-            margin = 1e-6 + tolerance * float(theirs.double().nan_to_num().abs().max()) if theirs.numel() else 0
-            if ours.shape != theirs.shape or not torch.allclose(ours, theirs, rtol=0, atol=margin, equal_nan=True):
-                raise OfflineRLError("Its result differs from that of the plain step.")
-        return lambda inputs: with_leaves(expected, iter(run(_tensors(inputs))))
+        if not all(_is_close(ours, theirs, tolerance) for ours, theirs in zip(found, leaves(expected), strict=True)):
+            raise OfflineRLError("Its result differs from that of the plain step.")
+        return run
 
     def _trial(self, inputs: Tree) -> contextlib.AbstractContextManager[None]:
         return _leaving_no_mark(self.network.buffers() if self.declared else (), _tensors(inputs)[0].device)
 
     def _give_up(self, reason: str) -> None:
         self._can_trace = False
+        self.calls.clear()  # so that a resumed run checks from the start
         if self.declared:
             warn(f"`traceable = True` does not hold, so your code runs as written, more slowly. {reason}")
         else:
@@ -128,6 +148,18 @@ def _leaving_no_mark(buffers: Iterable[Tensor], device: torch.device) -> Iterato
         for buffer in buffers:
             restoring.callback(buffer.detach().copy_, buffer.clone())
         yield
+
+
+def _is_close(ours: Tensor, theirs: Tensor, tolerance: float) -> bool:
+    """By the length of the difference, relative to that of `theirs`."""
+    if ours.shape != theirs.shape or not torch.equal(ours.isfinite(), theirs.isfinite()):
+        return False
+    ours, theirs = (x.double().nan_to_num(0, 0, 0) for x in (ours, theirs))
+    return bool((ours - theirs).norm() <= tolerance * (theirs.norm() + 0.01))
+
+
+def _copy(tree: Tree) -> Tree:
+    return tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, tree)
 
 
 def _reason(error: Exception) -> str:
@@ -150,9 +182,15 @@ class _Objects:
         raise OfflineRLError("It reads `infos`, or another column of Python objects.")
 
 
+def _stepwise(traced: Trace, example: list[Tensor]) -> Runner:
+    """The recorded operations themselves."""
+    graph = fx.Interpreter(nn.Module(), graph=traced.graph)
+    return lambda inputs: graph.run(*(x.detach() for x in (*map(Tensor.clone, inputs), *traced.state)))
+
+
 def _interpreted(traced: Trace, example: list[Tensor], scratch: Scratch) -> Runner:
     if example[0].is_cpu:
-        (replay := Replay(traced, scratch))(example)
+        (replay := Replay(lowered(traced, example), scratch))(example)
         return replay
     forward = (module := traced.module()).forward
     # TorchScript is deprecated. Where it fails, stepping through the graph in Python serves, at about half the speed.
@@ -161,7 +199,7 @@ def _interpreted(traced: Trace, example: list[Tensor], scratch: Scratch) -> Runn
 
     def run(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         with torch.inference_mode(), torch.jit.optimized_execution(False):
-            return forward(*inputs, *traced.state)
+            return forward(*map(Tensor.contiguous, inputs), *traced.state)
 
     return run
 
@@ -176,7 +214,7 @@ def _compiled(traced: Trace, example: list[Tensor]) -> Runner:
 
     def run(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         with torch.no_grad():
-            return compiled(*inputs, *traced.state)
+            return compiled(*map(Tensor.contiguous, inputs), *traced.state)
 
     run(example)
     return _following(traced.state, functools.partial(_cuda_graph, run)) if example[0].is_cuda else run

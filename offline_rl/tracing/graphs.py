@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, fx
@@ -85,13 +85,44 @@ def _depends_on_values(func: Any, args: Any) -> bool:
     return not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}.isdisjoint(func.tags)
 
 
+def owners_in(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
+    """For each node, the one that made the memory in which its result lies."""
+    owners: dict[fx.Node, fx.Node] = {}
+    for node in graph.nodes:
+        op: Any = node.target
+        shares = op in (operator.getitem, aten._unsafe_view.default, aten.unsafe_split.Tensor)
+        if shares or getattr(op, "is_view", False):
+            owners[node] = owners[node.all_input_nodes[0]]
+        elif is_in_place(node) and any(result.alias_info for result in op._schema.returns):
+            owners[node] = owners[_written(node)[0]]
+        else:
+            owners[node] = node
+    return owners
+
+
+def changed_in_place(graph: fx.Graph) -> set[fx.Node]:
+    """The nodes whose memory some operation writes to, through any view."""
+    owners = owners_in(graph)
+    changed = {owners[target] for node in graph.nodes if is_in_place(node) for target in _written(node)}
+    return {node for node, owner in owners.items() if owner in changed}
+
+
+def is_in_place(node: fx.Node) -> bool:
+    return hasattr(node.target, "_schema") and node.target._schema.is_mutable
+
+
+def _written(node: fx.Node) -> list[fx.Node]:
+    arguments = cast(Any, node.target)._schema.arguments
+    given = dict(zip((argument.name for argument in arguments), node.args)) | dict(node.kwargs)
+    written: list[fx.Node] = []
+    fx.node.map_arg([given.get(x.name) for x in arguments if x.alias_info and x.alias_info.is_write], written.append)
+    return written
+
+
 def _merge_repeats(graph: fx.Graph) -> None:
     """Drop what only autograd needed, and compute once what the actor and the critic both compute."""
     operations = [node for node in graph.nodes if hasattr(node.target, "_schema")]
-    changed = {node.args[0] for node in operations if node.target._schema.is_mutable}
-    for node in reversed(operations):  # changing a view changes what it views
-        if node in changed and node.target.is_view:
-            changed.add(node.args[0])
+    changed = changed_in_place(graph)
     seen: dict[str, fx.Node] = {}
     for node in operations:
         if node.target in (aten.detach.default, aten.alias.default):

@@ -1,6 +1,7 @@
-"""The cheapest call that writes an operation's result to a given place, with the very values that torch gives."""
+"""The cheapest call that writes an operation's result to a given place."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -20,8 +21,10 @@ def _clamp(x: np.ndarray, low: Any = None, high: Any = None, *, out: np.ndarray)
         np.minimum(x, high, out=out)
 
 
-# IEEE 754 fixes these results. NumPy's calls cost a fraction of torch's, while torch's loops win on large tensors.
-_SMALL = 4096
+# NumPy's calls cost a fraction of torch's, while torch's loops win on large tensors. The choice goes by size and never
+# by timing, so that a seed gives the same run on a fast machine and on a slow one.
+SMALL, _TINY = 8192, 512
+# IEEE 754 fixes these results.
 _IN_NUMPY: dict[Any, Any] = {
     aten.add: np.add,
     aten.sub: np.subtract,
@@ -43,10 +46,13 @@ _IN_NUMPY: dict[Any, Any] = {
     aten.where: lambda condition, a, b, out: np.copyto(out, np.where(condition, a, b)),
     aten.masked_fill_: lambda _, mask, value, out: np.copyto(out, value, where=mask),
 }
+_TINY_IN_NUMPY: dict[Any, Any] = {aten.exp: np.exp, aten.log: np.log, aten.tanh: np.tanh, aten.sqrt: np.sqrt}
+INEXACT = frozenset([*_TINY_IN_NUMPY, aten.mm, aten.bmm, aten.baddbmm])
+"""The operations whose kernels may round otherwise than torch's."""
 # Torch's own bindings of these parse their arguments faster than `torch.ops` does.
 _BOUND = {
     getattr(aten, name): getattr(torch, name)
-    for name in ("add", "sub", "mul", "mm", "addmm", "bmm", "baddbmm", "tanh", "exp", "log", "cat", "gather")
+    for name in ("add", "sub", "mul", "mm", "addmm", "bmm", "baddbmm", "tanh", "exp", "log", "erf", "cat", "gather")
 }
 
 
@@ -56,15 +62,26 @@ def kernel(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any) ->
     packet = op.overloadpacket
     # A factor on the second term is an argument that only `op` expects there.
     is_scaled = packet in (aten.add, aten.sub, aten.rsub) and len(args) > 2
-    if packet in _IN_NUMPY and not (kwargs or is_scaled) and (arrays := _small_arrays(*args, out)):
-        return functools.partial(_IN_NUMPY[packet], *arrays[:-1], out=arrays[-1])
+    function = _IN_NUMPY.get(packet) or (packet in _TINY_IN_NUMPY and out.numel() <= _TINY and _TINY_IN_NUMPY[packet])
+    if function and not (kwargs or is_scaled) and (arrays := _small_arrays(*args, out)):
+        # NumPy has a quicker loop for arrays of one shape, and for a result that is not passed by name.
+        *operands, place = (x.reshape(out.shape) if np.size(x) == out.numel() > 1 else x for x in arrays)
+        if function in (np.minimum, np.maximum) or not isinstance(function, np.ufunc):
+            return functools.partial(function, *operands, out=place)
+        return functools.partial(function, *operands, place)
+    if packet is aten.mm and is_small_product(*args) and (arrays := _small_arrays(*args, out)):
+        return functools.partial(arrays[0].dot, *arrays[1:])
+    if packet is aten.take and args[0].dtype is torch.float32 and args[1].numel() <= 2 * SMALL:
+        return functools.partial(args[0].numpy().take, args[1].numpy(), None, out.numpy())
+    if packet in (aten.bmm, aten.baddbmm) and not kwargs and _has_long_vectors(*args[-2:]):
+        return _one_by_one(*args, out=out)
     if any(result.alias_info for result in op._schema.returns):  # it works in place
         return functools.partial(op._op, *args, **kwargs)
     if packet is aten.relu:
         return functools.partial(torch.clamp_min, args[0], 0, out=out)
     if isinstance(out, Tensor) and not is_scaled and (writing := _writing_overload(op)):
-        place = {writing._schema.arguments[-1].name: out}
-        return functools.partial(_BOUND.get(packet, writing._op), *args, **kwargs, **place)
+        named = {writing._schema.arguments[-1].name: out}
+        return functools.partial(_BOUND.get(packet, writing._op), *args, **kwargs, **named)
 
     def copying() -> None:
         results = op._op(*args, **kwargs)
@@ -75,11 +92,30 @@ def kernel(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any) ->
     return copying
 
 
+def is_small_product(a: Tensor, b: Tensor) -> bool:
+    """Whether NumPy multiplies these matrices. In larger products torch's routines make up for its slower call."""
+    return a.numel() * b.shape[1] <= 4 * SMALL
+
+
+def _has_long_vectors(a: Tensor, b: Tensor) -> bool:
+    sizes = (*a.shape[1:], b.shape[2])
+    return 1 in sizes and math.prod(sizes) >= SMALL
+
+
+def _one_by_one(*args: Tensor, out: Tensor) -> Call:
+    """A batched product lacks the matrix-vector routines, which are ten times as fast for a critic's last layer."""
+    *bias, a, b = args
+    product: Any = torch.addmm if bias else torch.mm
+    members = zip(*(x.expand_as(out) for x in bias), a, b, out)
+    calls = [functools.partial(product, *operands, out=place) for *operands, place in members]
+    return lambda: [call() for call in calls]
+
+
 def _small_arrays(*values: Any) -> list[Any] | None:
     """Only for float32 and masks, where NumPy and torch agree on the type in which to compute."""
     tensors = [x for x in values if isinstance(x, Tensor)]
     dtypes = {x.dtype for x in tensors}
-    if not dtypes <= {torch.float32, torch.bool} or tensors[-1].numel() > _SMALL:
+    if not dtypes <= {torch.float32, torch.bool} or tensors[-1].numel() > SMALL:
         return None
     if torch.float32 not in dtypes and len(tensors) < len(values):
         return None

@@ -5,17 +5,16 @@ nothing is allocated, and what is left is a flat list of kernel calls.
 """
 
 import collections
-import operator
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, fx
 
-from offline_rl.tracing.graphs import Trace, aten
-from offline_rl.tracing.kernels import kernel
+from offline_rl.tracing.graphs import Trace, aten, changed_in_place, is_in_place, owners_in
+from offline_rl.tracing.kernels import INEXACT, kernel
 
 _READS_ONLY_SHAPES = (aten.ones_like, aten.zeros_like, aten.full_like, aten.empty_like, aten.new_zeros, aten.new_ones)
 
@@ -32,36 +31,52 @@ class Scratch:
 
 
 class Replay:
-    """Gives the same bits as the plain function. Its first call lays out the memory."""
+    """Gives what the plain function does, up to rounding. Its first call lays out the memory."""
 
     def __init__(self, traced: Trace, scratch: Scratch) -> None:
         self.traced, self.scratch, self.trains = traced, scratch, torch.is_grad_enabled()
         self._addresses: list[int] | None = None
+        self._arrays: tuple[list[np.ndarray], list[np.ndarray]] | None = None
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        addresses = [tensor.data_ptr() for tensor in self.traced.state]  # optimizers and users' code may move weights
         # Autograd is off either way, but an LSTM keeps what its backward pass needs only where gradients are enabled.
         with self.scratch.lock, torch._C._InferenceMode(True):
             torch._C._set_grad_enabled(self.trains)
-            if addresses == self._addresses:
+            if self._is_laid_out():
                 torch._foreach_copy_(self._inputs, list(inputs))
-                with np.errstate(all="ignore"):  # as torch does
-                    for call in self._calls:
-                        call()
+                self._run()
             else:
                 self._lay_out(inputs)
-                self._addresses = addresses
             return [output.clone() for output in self._outputs]
 
+    def on_arrays(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """The same in NumPy, which spares a function of a few small operations half of its time."""
+        if not self._is_laid_out():
+            return [output.numpy() for output in self([*map(torch.tensor, inputs)])]
+        with self.scratch.lock, torch._C._InferenceMode(True):
+            self._arrays = self._arrays or ([x.numpy() for x in self._inputs], [x.numpy() for x in self._outputs])
+            for place, array in zip(self._arrays[0], inputs):
+                place[...] = array
+            self._run()
+            return [output.copy() for output in self._arrays[1]]
+
+    def _is_laid_out(self) -> bool:
+        return [*map(Tensor.data_ptr, self.traced.state)] == self._addresses  # optimizers and users' code move weights
+
+    @np.errstate(all="ignore")  # as torch does
+    def _run(self) -> None:
+        for call in self._calls:
+            call()
+
+    @np.errstate(all="ignore")
     def _lay_out(self, inputs: Sequence[Tensor]) -> None:
         """Runs the graph, and notes the calls that will do so again."""
         *nodes, output = self.traced.graph.nodes
         self._inputs, self._calls = [x.detach().clone() for x in inputs], list[Callable[[], Any]]()
         values: dict[fx.Node, Any] = dict(zip(nodes, [*self._inputs, *(x.detach() for x in self.traced.state)]))
-        owners, needed, places = _owners(nodes), _needed([*nodes, output]), _Places(self.scratch)
+        owners, needed, places = owners_in(self.traced.graph), _needed([*nodes, output]), _Places(self.scratch)
         last_reader = {owners[read]: node for node in (*nodes, output) for read in node.all_input_nodes}
-        changed = {owners[read] for node in nodes if _is_in_place(node) for read in _written(node)}
-        constants = set[fx.Node]()
+        changed, constants = changed_in_place(self.traced.graph), set[fx.Node]()
         for node in nodes[len(values) :]:
             op: Any = node.target
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
@@ -71,7 +86,7 @@ class Replay:
             read = [*dict.fromkeys(owners[each] for each in node.all_input_nodes)]
             finished = [owner for owner in read if last_reader[owner] is node]
             is_constant = _reads_only_shapes(node) or (constants.issuperset(read) and not _has_effects(node))
-            if _is_in_place(node) and owners[node] is not node and not changes_shape:
+            if is_in_place(node) and owners[node] is not node and not changes_shape:
                 self._calls.append(kernel(op, args, kwargs, result))
             elif owners[node] is node and is_constant and node not in changed:
                 constants.add(node)
@@ -81,12 +96,18 @@ class Replay:
                     views = [values[each] for each in node.all_input_nodes if owners[each] is first]
                     if all(_is_laid_out_as(x, result) for x in (*views, values[first])):
                         places.release(first)
-                values[node] = places.hold(node, result)
-                if node in needed and op.overloadpacket is not aten.empty_like:
+                is_called = node in needed and op.overloadpacket is not aten.empty_like
+                # These kernels may round otherwise than torch did, and the first call has to agree with later ones.
+                is_redone = is_called and op.overloadpacket in INEXACT
+                values[node] = places.hold(node, result, is_filled=not is_redone)
+                if is_called:
                     self._calls.append(kernel(op, args, kwargs, values[node]))
+                if is_redone:
+                    self._calls[-1]()
             for owner in finished:
                 places.release(owner)
         self._outputs: Any = fx.node.map_arg(output.args[0], values.__getitem__)
+        self._addresses, self._arrays = [*map(Tensor.data_ptr, self.traced.state)], None
 
 
 class _Places:
@@ -97,7 +118,7 @@ class _Places:
         self.free = collections.defaultdict(list, {size: [*blocks] for size, blocks in self.all.items()})
         self.lent: dict[fx.Node, list[torch.UntypedStorage]] = collections.defaultdict(list)
 
-    def hold(self, node: fx.Node, result: Any) -> Any:
+    def hold(self, node: fx.Node, result: Any, is_filled: bool = True) -> Any:
         if not isinstance(result, Tensor):
             return result and [self.hold(node, part) for part in result]
         size = 1 << (result.untyped_storage().nbytes() - 1).bit_length()  # so that similar shapes share blocks
@@ -105,38 +126,12 @@ class _Places:
             self.all[size].append(torch.UntypedStorage(size))
             self.free[size].append(self.all[size][-1])
         self.lent[node].append(block := self.free[size].pop())
-        return result.new_empty(0).set_(block, result.storage_offset(), result.shape, result.stride()).copy_(result)
+        place = result.new_empty(0).set_(block, result.storage_offset(), result.shape, result.stride())
+        return place.copy_(result) if is_filled else place
 
     def release(self, node: fx.Node) -> None:
         for block in self.lent.pop(node, ()):
             self.free[block.nbytes()].append(block)
-
-
-def _owners(nodes: Sequence[fx.Node]) -> dict[fx.Node, fx.Node]:
-    """For each node, the one that made the memory in which its result lies."""
-    owners: dict[fx.Node, fx.Node] = {}
-    for node in nodes:
-        op: Any = node.target
-        shares = op in (operator.getitem, aten._unsafe_view.default, aten.unsafe_split.Tensor)
-        if shares or getattr(op, "is_view", False):
-            owners[node] = owners[node.all_input_nodes[0]]
-        elif _is_in_place(node) and any(result.alias_info for result in op._schema.returns):
-            owners[node] = owners[_written(node)[0]]
-        else:
-            owners[node] = node
-    return owners
-
-
-def _is_in_place(node: fx.Node) -> bool:
-    return hasattr(node.target, "_schema") and node.target._schema.is_mutable
-
-
-def _written(node: fx.Node) -> list[fx.Node]:
-    arguments = cast(Any, node.target)._schema.arguments
-    given = dict(zip((argument.name for argument in arguments), node.args)) | dict(node.kwargs)
-    written: list[fx.Node] = []
-    fx.node.map_arg([given.get(x.name) for x in arguments if x.alias_info and x.alias_info.is_write], written.append)
-    return written
 
 
 def _needed(nodes: Sequence[fx.Node]) -> set[fx.Node]:
@@ -150,7 +145,7 @@ def _needed(nodes: Sequence[fx.Node]) -> set[fx.Node]:
 
 
 def _has_effects(node: fx.Node) -> bool:
-    return _is_in_place(node) or torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return is_in_place(node) or torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
 def _reads_only_shapes(node: fx.Node) -> bool:

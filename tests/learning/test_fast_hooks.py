@@ -77,11 +77,18 @@ class Reading(Model):
         return {"term": self.term, "constant": 2.0}
 
 
+class ReadingFromTheStart(Reading):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.reader = self.make_reader(DEMOS, 8, seed=0)
+
+
 class Normalising(nn.Sequential):
     traceable = True
 
     def __init__(self, space):
-        super().__init__(nn.Linear(space.shape[0], 8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Tanh())
+        # A bias here would have no gradient but rounding, which Adam would enlarge.
+        super().__init__(nn.Linear(space.shape[0], 8, bias=False), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Tanh())
 
 
 class FalselyCounting(Model):
@@ -137,6 +144,17 @@ def test_the_fast_update_is_the_plain_one(name, model):
     learner, weights = trained(name, model)
     assert learner.accelerator._replays
     assert weights == pytest.approx(trained(name, model, plain=True)[1], abs=2e-5)
+
+
+@pytest.mark.parametrize("model", [Normalising, ReadingFromTheStart])
+@pytest.mark.filterwarnings("error:.*trace")
+def test_a_resumed_run_rounds_as_the_uninterrupted_one(model):
+    options = {"model.custom_model": name_of(model), "final_lr_fraction": 1, "validation_fraction": 0}
+    arguments = {"demos": DEMOS, "options": options}
+    whole = offline_rl.train("bc", steps=12, out="whole", **arguments)
+    offline_rl.train("bc", steps=6, out="parts", **arguments)
+    parts = offline_rl.train("bc", steps=12, out="parts", resume=True)
+    assert (flat(whole.load_model().parameters()) == flat(parts.load_model().parameters())).all()
 
 
 def test_a_hook_with_state_runs_once_per_update():

@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn import functional
 
 from offline_rl.tracing.graphs import trace
+from offline_rl.tracing.lowering import lowered
 from offline_rl.tracing.replay import Replay, Scratch
 
 
@@ -78,6 +79,25 @@ def attends(x, y):
     return [functional.max_pool2d(functional.conv2d(functional.gelu(mixed), y[None, None, :2, :2]), 2)]
 
 
+def reduces(x, y):
+    block = x[:, None] * y
+    sums = [block.sum(axes, keepdim=keeps) for axes in (0, 1, -1, (0, 1), (2, 1), (0, 2)) for keeps in (False, True)]
+    return [*sums, block.mT.mean(0), x.mean(), x[:, :1].mean(1), x[0, 0].sum(), x[:0].sum(0), x.t().mean(-1) ** 1]
+
+
+def changes_what_it_multiplied_by_one(x, y):
+    product = x * y
+    same, later = product[1:] * 1, (x + y) * 1
+    product.add_(1), later.mul_(2)
+    return [same, product, later, x + y]
+
+
+def multiplies_long_vectors(x, y):
+    wide = (x.flatten()[:, None] * y.flatten()).repeat(2, 4, 4) / 96
+    column = wide[:, :, :1]
+    return [torch.baddbmm(x[:2, None, :1], wide, column), wide.mT.bmm(column), column.bmm(column.mT)]
+
+
 def gives_back_an_input(x, y):
     return [x, y.t(), x.expand(2, 6, 4).reshape(12, 4), x[:0] * 2]
 
@@ -85,7 +105,7 @@ def gives_back_an_input(x, y):
 FUNCTIONS = [
     *(changes_a_view, changes_a_constant, reads_itself_transposed, keeps_a_view_for_long, mixes_types),
     *(leaves_the_numbers, has_keywords, has_several_results, draws, differentiates, gives_back_an_input),
-    *(changes_shapes, attends),
+    *(changes_shapes, attends, reduces, changes_what_it_multiplied_by_one, multiplies_long_vectors),
 ]
 
 
@@ -93,14 +113,18 @@ def inputs(seed):
     return list(torch.randn(2, 6, 4, generator=torch.Generator().manual_seed(seed)).clone().unbind())
 
 
-def assert_same(found, expected):
-    torch.testing.assert_close(list(found), list(expected), rtol=0, atol=0, equal_nan=True)
+def assert_same(found, expected, tolerance=1e-5):
+    torch.testing.assert_close(list(found), list(expected), rtol=tolerance, atol=tolerance, equal_nan=True)
+
+
+def replay_of(function, scratch=None):
+    return Replay(lowered(trace(function, inputs(0)), inputs(0)), scratch or Scratch())
 
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("function", FUNCTIONS)
 def test_it_gives_what_the_function_gives(function):
-    replay, pairs = Replay(trace(function, inputs(0)), Scratch()), []
+    replay, pairs = replay_of(function), []
     for seed in (1, 2, 3):
         torch.manual_seed(seed)
         expected = function(*inputs(seed))
@@ -110,9 +134,48 @@ def test_it_gives_what_the_function_gives(function):
         assert_same(found, expected)
 
 
+@pytest.mark.parametrize("function", [differentiates, attends, reduces, multiplies_long_vectors])
+def test_the_first_call_gives_the_bits_of_later_ones(function):
+    replay = replay_of(function)
+    assert_same(replay(inputs(1)), replay(inputs(1)), tolerance=0)
+
+
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (nn.GELU, (6, 4)),
+        (nn.Mish, (6, 4)),
+        (lambda: nn.LayerNorm(4), (2, 3, 4)),
+        (lambda: nn.LayerNorm((3, 4), bias=False), (2, 3, 4)),
+        (lambda: nn.LayerNorm(24, elementwise_affine=False), (1, 24)),
+        (lambda: nn.LogSoftmax(-1), (6, 4)),
+        (lambda: nn.Conv1d(2, 3, 3, padding=1), (3, 2, 4)),
+        (lambda: nn.Conv1d(2, 4, 2, stride=2, dilation=3, groups=2, bias=False), (1, 2, 12)),
+        (lambda: nn.Conv2d(1, 2, (2, 3), padding=(0, 2)), (2, 1, 3, 4)),
+        (lambda: nn.ConvTranspose1d(2, 3, 3, stride=2), (3, 2, 4)),
+    ],
+)
+def test_a_small_layer_and_its_gradients_are_rewritten_and_stay_the_same(make, shape):
+    torch.manual_seed(0)
+    layer = make()
+    for parameter in layer.parameters():
+        nn.init.normal_(parameter)
+
+    def function(x, y):
+        x = (x * y.exp() * 5).view(shape).requires_grad_()  # from almost 0 to far beyond where activations level off
+        result = layer(x)
+        weights = torch.linspace(-1, 2, result.numel()).view_as(result)
+        return [result.detach(), *torch.autograd.grad(result, [x, *layer.parameters()], weights)]
+
+    replay = replay_of(function)
+    assert not any("backward" in str(node.target) for node in replay.traced.graph.nodes)
+    for seed in (1, 2, 3):
+        assert_same(replay(inputs(seed)), function(*inputs(seed)), tolerance=1e-4)
+
+
 def test_replays_that_share_memory_do_not_disturb_each_other():
     scratch, functions = Scratch(), [each for each in FUNCTIONS if each is not draws]
-    replays = [Replay(trace(function, inputs(0)), scratch) for function in functions]
+    replays = [replay_of(function, scratch) for function in functions]
     for seed in (1, 2, 3):
         for replay, function in zip(replays, functions):
             assert_same(replay(inputs(seed)), function(*inputs(seed)))
@@ -130,16 +193,17 @@ def test_a_long_chain_needs_memory_for_one_link():
 
 def test_it_follows_weights_that_change_or_move():
     layer = nn.Linear(4, 4)
-    replay = Replay(trace(lambda x, y: [layer(x) + y], inputs(0)), Scratch())
+    replay = replay_of(lambda x, y: [layer(x) + y])
     for change in (lambda: None, lambda: layer.weight.data.mul_(2), lambda: setattr(layer.bias, "data", torch.ones(4))):
         change()
         x, y = inputs(1)
+        assert_same(map(torch.from_numpy, replay.on_arrays([y.numpy(), x.numpy()])), [layer(y).detach() + x])
         assert_same(replay([x, y]), [layer(x).detach() + y])
 
 
 def test_running_statistics_move_once_a_call():
     ours, plain = nn.BatchNorm1d(4), nn.BatchNorm1d(4)
-    replay = Replay(trace(lambda x, y: [ours(x) + y], inputs(0)), Scratch())
+    replay = replay_of(lambda x, y: [ours(x) + y])
     plain(inputs(0)[0])
     for seed in (1, 2, 3):
         replay(inputs(seed)), plain(inputs(seed)[0])
