@@ -25,3 +25,10 @@ class Encoder(nn.Sequential):
 
     def __init__(self, observation_space):
         super().__init__(nn.Linear(observation_space.shape[0], 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh())
+
+
+class GeluEncoder(nn.Sequential):
+    traceable = True
+
+    def __init__(self, observation_space):
+        super().__init__(nn.Linear(observation_space.shape[0], 64), nn.GELU(), nn.Linear(64, 64), nn.GELU())

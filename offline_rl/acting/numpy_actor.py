@@ -9,7 +9,7 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete
 from torch import nn
 
-from offline_rl.core.batch import Batch, Tree
+from offline_rl.core.batch import Batch, Tree, with_leaves
 from offline_rl.models.heads import BoxHead, CategoricalHead, GaussianHead, SquashedHead
 from offline_rl.models.model import Model
 from offline_rl.tracing.acceleration import Accelerator
@@ -17,12 +17,17 @@ from offline_rl.tracing.traceability import Traceability
 
 _ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "tanh": np.tanh,
-    "relu": functools.partial(np.maximum, 0),
+    "relu": functools.partial(np.maximum, np.zeros((), np.float32)),
 }
 
 
 def _view(tensor: torch.Tensor) -> np.ndarray:
     return tensor.detach().numpy()
+
+
+def _row(tensor: torch.Tensor) -> np.ndarray:
+    """With a batch axis. For one observation NumPy then has nothing to broadcast, which halves the time."""
+    return _view(tensor)[None]
 
 
 def _standardized(x: np.ndarray, scaling: list[np.ndarray]) -> np.ndarray:
@@ -35,7 +40,7 @@ def _has_only_vectors(model: Model) -> bool:
     space = model.observation_space
     is_plain = isinstance(space, Dict) and all(isinstance(x, Box) and len(x.shape) == 1 for x in space.values())
     has_angles = is_plain and any((*model.action_angles, *(part.angles for part in model.preprocess.parts)))
-    return is_plain and not has_angles and model.traceability is Traceability.BUILT_IN and not any(model.head.choices)
+    return is_plain and not has_angles and not any(model.head.choices)
 
 
 class NumpyActor:
@@ -71,17 +76,17 @@ class NumpyActor:
         self.input_angles: Any = standardize.angles
         self.action_angles: Any = model.action_angles[0]
         self.model = model
-        self.scalings = [[_view(x) for x in (part.shift, part.scale, part.limit)] for part in model.preprocess.parts]
+        self.scalings = [[_row(part.shift), _row(part.scale), _view(part.limit)] for part in model.preprocess.parts]
         output = self.head.logits if isinstance(self.head, CategoricalHead) else self.head.mean
         self.encode = None if model.traceability is Traceability.BUILT_IN else self._encoded
         self.accelerator = Accelerator(model.actor.encoder, declared=True)
         ours = model.actor if self.encode is None else model.actor.post
         layers: list[Any] = [*(layer for layer in ours.modules() if isinstance(layer, nn.Linear)), output]
-        *self.hidden, self.output = [(_view(layer.weight).T, _view(layer.bias)) for layer in layers]
+        *self.hidden, self.output = [(_view(layer.weight).T, _row(layer.bias)) for layer in layers]
         self.layer_norm = model.config.layer_norm
         self.activation = _ACTIVATIONS[model.config.fcnet_activation]
         if isinstance(self.head, BoxHead):
-            self.center, self.radius = _view(self.head.scale.center), _view(self.head.scale.radius)
+            self.center, self.radius = _row(self.head.scale.center), _row(self.head.scale.radius)
             self.squashed = _view(self.head.scale.bounded) if self.head.squash else None
             self.log_std = _view(self.head.log_std) if isinstance(self.head, GaussianHead) else None
             by_state = getattr(self.head, "log_std_by_state", None)
@@ -92,17 +97,20 @@ class NumpyActor:
         """Actions sampled with `rng`, or without it the modes. Angles are rare enough to be left to torch."""
         if isinstance(obs, dict):
             vectors = self.model.preprocess.inputs({key: x.astype(np.float32) for key, x in obs.items()})
-            return self._actions(np.concatenate(list(map(_standardized, vectors, self.scalings)), 1), rng)
+            return self._actions([*map(_standardized, vectors, self.scalings)], rng)
         obs = obs.astype(np.float32, copy=False)
         turned = _view(self.input_angles(torch.tensor(obs))) if self.input_angles else obs
-        actions = self._actions(_standardized(turned, self.scalings[0]), rng)
+        actions = self._actions([_standardized(turned, self.scalings[0])], rng)
         if not self.action_angles:
             return actions
         bearings = self.model.bearings(Batch(obs=torch.tensor(obs)))
         return _view(self.action_angles.inverse(torch.from_numpy(actions), bearings))
 
-    def _actions(self, x: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
-        x = _view(self.accelerator(self.encode, torch.from_numpy(x), ())) if self.encode else x.reshape(len(x), -1)
+    def _actions(self, inputs: list[np.ndarray], rng: np.random.Generator | None) -> np.ndarray:
+        if self.encode:
+            x = self.accelerator.on_arrays(self.encode, *inputs)
+        else:
+            x = inputs[0].reshape(len(inputs[0]), -1) if len(inputs) == 1 else np.concatenate(inputs, 1)
         for weight, bias in self.hidden:
             x = x.dot(weight) + bias
             if self.layer_norm:
@@ -111,7 +119,8 @@ class NumpyActor:
             x = self.activation(x)
         outputs = x.dot(self.output[0]) + self.output[1]
         if self.start is not None:
-            return (outputs + rng.gumbel(size=outputs.shape) if rng else outputs).argmax(axis=1) + self.start
+            choices = (outputs + rng.gumbel(size=outputs.shape) if rng else outputs).argmax(1)
+            return choices + self.start if self.start else choices
         noise: Any = 0
         if rng and self.log_std is not None:
             by_state = self.log_std_by_state
@@ -124,5 +133,5 @@ class NumpyActor:
         return self.center + self.radius * (outputs + noise)
 
     @torch.no_grad()
-    def _encoded(self, obs: torch.Tensor) -> torch.Tensor:
-        return self.model.actor.encoder(obs)
+    def _encoded(self, *inputs: torch.Tensor) -> torch.Tensor:
+        return self.model.actor.encoder(with_leaves(self.model.preprocess.structure, iter(inputs)))
