@@ -2,15 +2,15 @@
 
 import contextlib
 import functools
-import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import gymnasium
 import numpy as np
 
+from offline_rl.acting.controllers import Predictor, Predicts, as_actor, refuse_saved_model, side_by_side
 from offline_rl.acting.experts import expert_for
 from offline_rl.acting.keyboard import Keyboard, KeyboardSupervisor, PlayerLeft
 from offline_rl.acting.policy import Actor, Agent
@@ -18,22 +18,34 @@ from offline_rl.acting.random_actions import RandomActions
 from offline_rl.acting.rollout import Episodes
 from offline_rl.acting.supervision import Supervisor, takeover
 from offline_rl.acting.vector_env import make_vector_env
-from offline_rl.core import files, imports
+from offline_rl.core import arrays, files, imports
 from offline_rl.core.addresses import without_credentials
-from offline_rl.core.batch import Tree, leaves, take, tree_map
-from offline_rl.core.environments import Environment, EnvLike, env_id, make_env, provenance, stored_args
+from offline_rl.core.batch import Batch, Tree, concatenate, leaves, object_column, take, tree_map
+from offline_rl.core.environments import (
+    Environment,
+    EnvLike,
+    env_id,
+    environment_failure,
+    make_env,
+    provenance,
+    stored_args,
+)
 from offline_rl.core.errors import OfflineRLError, suggests_keywords, warn
+from offline_rl.core.infos import kept
 from offline_rl.core.seeding import derive_seed, seed_globals
 from offline_rl.core.tasks import TellsTask, text_of, without_task
+from offline_rl.core.vectorized import FirstCopy
+from offline_rl.data.decoding.rows.records import column_of
 from offline_rl.data.demos.corrections import INTERVENED
 from offline_rl.data.episode_set import EpisodeSet
+from offline_rl.data.schema import layout
 from offline_rl.data.schema.header import Header
 from offline_rl.data.statistics.tally import Tally
 from offline_rl.data.writing.appending import Appender
-from offline_rl.data.writing.recorder import EpisodeBuilder, one_row
+from offline_rl.data.writing.recorder import one_row
 from offline_rl.workers.pool import WorkerPool, worker_count
 
-PolicyLike = str | os.PathLike[str] | Actor
+PolicyLike = str | os.PathLike[str] | Actor | Predicts
 
 
 @suggests_keywords
@@ -47,7 +59,7 @@ def record(
     task: str | None = None,
     seed: int = 0,
     noise: float = 0.0,
-    supervisor: str | Supervisor | None = None,
+    supervisor: str | Supervisor | Predicts | None = None,
     append: bool = False,
     overwrite: bool = False,
     workers: int | None = None,
@@ -62,14 +74,16 @@ def record(
     """Play episodes, and write each as it ends.
 
     Args:
-        env: A Gymnasium id, `module:Id`, `module:name`, or a function that makes an environment.
-        policy: "expert", "random", "keyboard", a run, `module:name`, or a callable from one observation to one action.
+        env: A Gymnasium id, `module:Id`, `module:name`, or a function that makes an environment. The copies of a vector
+            environment play side by side, one episode each, and are written when all have ended.
+        policy: "expert", "random", "keyboard", a run, a callable from one observation to one action, a model with
+            Stable-Baselines3's `predict`, or the `module:name` of such a callable or model.
         episodes: How many to record.
         out: A `.jsonl` or `.parquet` file, or a folder for shards, which ends in `/`.
         env_args: Keywords for the environment.
         task: What the episodes are about, for the column `task`. A run's policy is told it. By default it is the
             environment's `info["task"]`, if that has one.
-        seed: An episode depends only on this and on its id.
+        seed: An episode depends only on this and on its id, and in a vector environment on those beside it.
         noise: The probability that a random action replaces the policy's.
         supervisor: "keyboard", `module:name`, or a callable that sees each observation, and returns an action to take
             over or None to let the policy act. The column `intervened` marks its steps.
@@ -123,8 +137,8 @@ def record(
             out, player.header, append=append, overwrite=overwrite, file_format=file_format, shard_bytes=shard_bytes
         )
         stack.callback(appender.close)
-        ids = range(appender.next_id, appender.next_id + episodes)
-        for episode in _in_workers(pool, ids) if workers else player.episodes(ids):
+        rounds = player.rounds(range(appender.next_id, appender.next_id + episodes))
+        for episode in _in_workers(pool, rounds) if workers else player.episodes(rounds):
             appender.add(episode)
             tally.add(episode)
             intervened_steps += int(np.sum(episode.batch.get(INTERVENED, 0)))
@@ -136,17 +150,17 @@ def record(
     return totals if supervisor is None else totals | {"intervened_steps": intervened_steps}
 
 
-def _in_workers(pool: WorkerPool, ids: range) -> Iterator[EpisodeSet]:
+def _in_workers(pool: WorkerPool, rounds: list[range]) -> Iterator[EpisodeSet]:
     """Episodes in the order of their ids, so that the file is the same for any number of workers."""
-    waiting, idle, finished = iter(ids), list(range(len(pool))), {}
-    for wanted in ids:
-        while wanted not in finished:
-            while idle and (eps_id := next(waiting, None)) is not None:
-                pool.submit(idle.pop(), "episode", eps_id)
-            worker, episode = pool.next_result()
-            finished[episode["eps_id"][0]] = episode
+    waiting, idle, finished = iter(rounds), list(range(len(pool))), {}
+    for wanted in rounds:
+        while wanted[0] not in finished:
+            while idle and (ids := next(waiting, None)) is not None:
+                pool.submit(idle.pop(), "play", ids)
+            worker, episodes = pool.next_result()
+            finished[episodes[0]["eps_id"][0]] = episodes
             idle.append(worker)
-        yield finished.pop(wanted)
+        yield from finished.pop(wanted[0])
 
 
 class _Player:
@@ -154,7 +168,7 @@ class _Player:
         self,
         env: Environment,
         policy: PolicyLike,
-        supervisor: str | Supervisor | None,
+        supervisor: str | Supervisor | Predicts | None,
         task: str | None,
         noise: float,
         seed: int,
@@ -166,10 +180,11 @@ class _Player:
         self.random = RandomActions(self.env.action_space)
         self.actor = self.random if policy == "random" else _actor(policy, self.env, trust, keyboard)
         self.told = TellsTask(self.env, self.actor.tasks if isinstance(self.actor, Agent) else (), task)
-        self.envs = make_vector_env(env, first=self.told)
         self.supervisor = None if supervisor is None else _supervisor(supervisor, self.env, keyboard)
+        self.envs = make_vector_env(env, first=self.env if self._plays_side_by_side(policy) else self.told)
         # Of a user's function we cannot know how likely its choices were.
-        self.is_deterministic = policy == "expert" or isinstance(self.actor, Agent)
+        is_known = isinstance(self.actor, Agent) or (isinstance(self.actor, Predictor) and self.actor.is_deterministic)
+        self.is_deterministic = policy == "expert" or is_known
         self.owns_generators = isinstance(policy, str) or isinstance(supervisor, str) or worker > 0
         metadata = {"policy": _name(policy), "noise": noise, "seed": seed} | provenance(self.env)
         if supervisor is not None:
@@ -177,55 +192,95 @@ class _Player:
         if env.args and env_id(self.env) in (None, str(env).rpartition(":")[2]):  # a function's are not its id's
             metadata["env_args"] = stored_args(env.args)
         self.header = Header(self.env.observation_space, self.env.action_space, env_id(self.env), metadata)
-        self.builder = EpisodeBuilder(self.header)
+        self.has_left = False
 
-    def episodes(self, ids: range) -> Iterator[EpisodeSet]:
-        """When a person leaves, what they have played of the last episode is kept, as truncated."""
-        for eps_id in ids:
-            try:
-                yield self.episode(eps_id)
-            except PlayerLeft:
-                if self.builder.steps:
-                    yield self.builder.finish(eps_id)
+    def _plays_side_by_side(self, policy: PolicyLike) -> bool:
+        """A person follows one episode at a time, and so does whatever keeps track of a task."""
+        if not isinstance(self.env, FirstCopy) or policy == "keyboard" or self.supervisor is not None:
+            return False
+        with environment_failure():
+            self.told.reset(seed=0)
+        return not self.told.task
+
+    def rounds(self, ids: range) -> list[range]:
+        """The episodes that are played side by side."""
+        width = side_by_side(self.actor, self.envs.num_envs)
+        return [ids[start : start + width] for start in range(0, len(ids), width)]
+
+    def episodes(self, rounds: list[range]) -> Iterator[EpisodeSet]:
+        for ids in rounds:
+            yield from self.play(ids)
+            if self.has_left:
                 return
 
-    def episode(self, eps_id: int) -> EpisodeSet:
-        seed = derive_seed(self.seed, "episode", eps_id)
+    def play(self, ids: range) -> list[EpisodeSet]:
+        """One episode in each of so many copies. When a person leaves, what they have played is kept, as truncated."""
+        seed = derive_seed(self.seed, "episode", ids[0])
         self.random.seed(derive_seed(seed, "noise"))
         if self.owns_generators:
             seed_globals(derive_seed(seed, "policy"))
-        episode = Episodes(self.envs, self.actor, [seed])
+        episodes, rows, infos, extras = Episodes(self.envs, self.actor, range(seed, seed + len(ids))), [], [], []
         if self.supervisor is not None and hasattr(self.supervisor, "reset"):
             self.supervisor.reset()
-        while not episode.are_over:  # the policy sees a takeover too, so that its memory and its history stay whole
-            obs, (intended, state) = without_task(take(episode.obs, 0)), episode.choose()
-            action, extras = self._action(obs, intended)
-            extras |= {"task": self.told.task} if self.told.task else {}
-            step = episode.advance(tree_map(np.copy, action), state)  # the environment may write into it
-            if extras.get(INTERVENED) and isinstance(self.actor, Agent):
-                episode.memory.drop_plan(self.actor.policy)
-            outcome = step.rewards[0], self.envs.single_obs(0), step.terminateds[0], step.truncateds[0], step.infos[0]
-            self.builder.add(obs, take(action, 0), *outcome, extras)
-        return self.builder.finish(eps_id)
+        playing = np.arange(len(ids))
+        try:
+            while not episodes.are_over:
+                active = episodes.active
+                row, of_step, extra = self._step(episodes)
+                rows.append((playing, *(row if len(playing) == len(ids) else take(row, playing))))
+                infos.append(of_step)
+                extras.append(extra)
+                playing = playing if episodes.active is active else episodes.active.nonzero()[0]
+        except PlayerLeft:
+            self.has_left = True
+        return self._split(ids, rows, infos, extras) if rows else []
 
-    def _action(self, obs: Any, intended: Tree) -> tuple[Tree, dict[str, Any]]:
-        """The action that is taken where the policy chose the `intended` one, and the columns that say how."""
-        is_noise = self.noise and self.random.rng.random() < self.noise
-        action = one_row(self.header.action_space, self.random(obs), "the action") if is_noise else intended
-        if self.supervisor is not None:  # whose likelihood of taking over is unknown
+    def _step(self, episodes: Episodes) -> tuple[tuple[Tree, ...], Sequence[dict[str, Any]], dict[str, Any]]:
+        """The policy sees a takeover too, so that its memory and its history stay whole."""
+        obs = without_task(episodes.obs)
+        intended, state = (self.random.many(obs), ()) if self.actor is self.random else episodes.choose()
+        actions, extras = intended, dict[str, Any]()
+        if self.noise and (is_noise := self.random.rng.random(len(episodes.active)) < self.noise).any():
+            actions = tree_map(functools.partial(arrays.where, is_noise), self.random.many(obs), intended)
+        if self.supervisor is not None:
             correction = takeover(self.supervisor, self.envs)
-            return action if correction is None else correction, {INTERVENED: correction is not None}
-        logp = self._log_prob(obs, action, intended)
-        return action, {} if logp is None else {"action_logp": logp}
+            actions, extras[INTERVENED] = actions if correction is None else correction, correction is not None
+        if self.told.task:
+            extras["task"] = self.told.task
+        new_obs, *outcome, infos = episodes.advance(tree_map(np.copy, actions), state)  # which may be written into
+        if extras.get(INTERVENED) and isinstance(self.actor, Agent):
+            episodes.memory.drop_plan(self.actor.policy)
+        one_row(self.header.observation_space, self.envs.single_obs(0), "the next observation")  # refuses a lossy cast
+        return (obs, actions, intended, without_task(new_obs), *outcome), kept(infos), extras
 
-    def _log_prob(self, obs: Any, action: Any, intended: Any) -> float | None:
-        """None where it is not known, or where a point mass among continuous actions leaves no density."""
+    def _split(self, ids: range, rows: list[Any], infos: list[Any], extras: list[dict[str, Any]]) -> list[EpisodeSet]:
+        """Steps of all copies, in the order of time, as the episode of each."""
+        copies, obs, actions, intended, new_obs, rewards, terminateds, truncateds = concatenate(rows)
+        t = np.repeat(np.arange(len(rows)), [len(row[0]) for row in rows])
+        batch = Batch(obs=obs, actions=actions, rewards=rewards, new_obs=new_obs, eps_id=ids[0] + copies, t=t)
+        batch = Batch(batch, terminateds=terminateds, truncateds=truncateds).select(*layout.CORE)
+        if self.supervisor is None and (logps := self._log_probs(obs, actions, intended)) is not None:
+            batch["action_logp"] = logps  # how likely a supervisor is to take over is unknown
+        for name in {name: None for extra in extras for name in extra}:
+            batch[name] = column_of([extra.get(name) for extra in extras])
+        episodes = []
+        for own in np.split(np.argsort(copies, kind="stable"), np.bincount(copies).cumsum()[:-1]):
+            steps = batch.rows(own)
+            steps["truncateds"][-1] |= not steps["terminateds"][-1]
+            if any(own_infos := [of_step[copies[own[0]]] for of_step in infos[: len(own)]]):
+                steps["infos"] = object_column(own_infos)
+            episodes.append(EpisodeSet(steps, np.array([0, len(own)]), self.header))
+        return episodes
+
+    def _log_probs(self, obs: Tree, actions: Tree, intended: Tree) -> np.ndarray | None:
+        """None where they are not known, or where a point mass among continuous actions leaves no density."""
+        at_random = self.random.log_probs(obs)
         if self.actor is self.random or self.noise == 1:
-            return self.random.log_prob(obs)
-        if not (self.is_deterministic and self.random.is_discrete):
+            return at_random
+        if at_random is None or not (self.is_deterministic and self.random.is_discrete):
             return None
-        as_intended = all(np.array_equal(a, b) for a, b in zip(leaves(action), leaves(intended)))
-        return math.log((1 - self.noise) * as_intended + self.noise * math.exp(self.random.log_prob(obs) or 0))
+        agree = [(a == b).reshape(len(a), -1) for a, b in zip(leaves(actions), leaves(intended))]
+        return np.log((1 - self.noise) * np.hstack(agree).all(1) + self.noise * np.exp(at_random))
 
     def close(self) -> None:
         for each in (self.actor, self.supervisor):
@@ -241,6 +296,7 @@ def _actor(policy: PolicyLike, env: gymnasium.Env, trust: bool, keyboard: dict[s
         return expert_for(env)
     if isinstance(policy, str | os.PathLike):
         files.refuse_uri(policy)
+        refuse_saved_model(policy)
     if isinstance(policy, os.PathLike) or (isinstance(policy, str) and Path(policy).expanduser().exists()):
         from offline_rl.runs.run import load_policy  # only this needs torch
 
@@ -249,23 +305,16 @@ def _actor(policy: PolicyLike, env: gymnasium.Env, trust: bool, keyboard: dict[s
         raise OfflineRLError(
             f"--policy {policy}: there is no such run. Give expert, random, keyboard, a run's folder or module:name."
         )
-    return _callable(policy, "--policy", "one action")
+    return as_actor(policy, "--policy")
 
 
-def _supervisor(supervisor: str | Supervisor, env: gymnasium.Env, keyboard: dict[str, Any]) -> Supervisor:
+def _supervisor(supervisor: str | Supervisor | Predicts, env: gymnasium.Env, keyboard: dict[str, Any]) -> Supervisor:
     if supervisor == "keyboard":
         return KeyboardSupervisor(env, **keyboard)
+    refuse_saved_model(supervisor)
     if isinstance(supervisor, str) and ":" not in supervisor:
         raise OfflineRLError(f"--supervisor {supervisor}: give keyboard, or module:name of a callable.")
-    return _callable(supervisor, "--supervisor", "an action or None")
-
-
-def _callable(named: Any, flag: str, answer: str) -> Actor:
-    found = imports.resolve(named)
-    found = found() if isinstance(found, type) else found
-    if not callable(found):
-        raise OfflineRLError(f"{flag} {named} must be callable, from one observation to {answer}.")
-    return found
+    return as_actor(supervisor, "--supervisor")
 
 
 def _name(player: PolicyLike) -> str:

@@ -1,6 +1,6 @@
 """Stepping environments to gather training batches."""
 
-import copy
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,12 +9,14 @@ import numpy as np
 from offline_rl.acting.policy import Policy
 from offline_rl.acting.rollout import Rollout
 from offline_rl.acting.vector_env import make_vector_env
-from offline_rl.core import spaces
+from offline_rl.core import arrays, spaces
 from offline_rl.core.batch import Batch, Tree, as_column, leaves, object_column, tree_map
 from offline_rl.core.environments import EnvLike, environment_failure
 from offline_rl.core.errors import OfflineRLError
+from offline_rl.core.infos import kept
 from offline_rl.core.pictures import Shrinker
 from offline_rl.core.seeding import derive_seed
+from offline_rl.core.vectorized import Vectorized
 from offline_rl.data.schema.layout import CORE
 
 RESERVED = frozenset([*CORE, "infos", "prev_actions", "prev_rewards", "is_first", "state_in", "mask", "burn_in"])
@@ -25,6 +27,7 @@ class Collector(Rollout):
 
     Every row is a real transition, and `new_obs` the true final observation. A `reward` of that observation replaces
     the environment's in the batches, though not in `finished`. Pictures are shrunk to `image_size` as they come.
+    With `keeps_tensors`, a vector environment's observations stay on their device, with the actions and the state.
     """
 
     def __init__(
@@ -38,9 +41,14 @@ class Collector(Rollout):
         keep_infos: bool = True,
         reward: Callable[[Tree, np.ndarray], np.ndarray] | None = None,
         image_size: Sequence[int] = (),
+        keeps_tensors: bool = False,
     ) -> None:
         envs = make_vector_env(env, num_envs)
-        super().__init__(envs, policy, [derive_seed(seed, "env", i) for i in range(envs.num_envs)])
+        if isinstance(envs, Vectorized):  # which takes one seed
+            envs.keeps_tensors, seeds = keeps_tensors, [derive_seed(seed, "env", 0)] * envs.num_envs
+        else:
+            seeds = [derive_seed(seed, "env", i) for i in range(envs.num_envs)]
+        super().__init__(envs, policy, seeds)
         self.policy, self.keep_infos, self.reward = policy, keep_infos, reward
         self._shrink = Shrinker(image_size, envs.observation_space)
         self.finished: list[tuple[float, int]] = []  # return and length of each episode
@@ -51,22 +59,25 @@ class Collector(Rollout):
 
     def collect(self, steps: int) -> Batch:
         """At least `steps` rows, from stepping all environments equally often, with each one's rows together."""
-        rounds, real, count = [], [], 0
+        rounds, real, count, copies = [], [], 0, self.envs.num_envs
         while count < steps:
             real.append(self.active)
-            count += len(self.active) if self._resetting is None else int(self.active.sum())
+            count += copies if self._resetting is None else np.count_nonzero(self.active)
             rounds.append(self._step())
-
-        def by_environment(*columns: Any) -> np.ndarray:
-            stacked = np.array(columns)
-            return stacked.swapaxes(0, 1).reshape(-1, *stacked.shape[2:])
-
-        batch = tree_map(by_environment, *rounds)
-        if count < len(rounds) * self.envs.num_envs:
-            batch = batch.rows(by_environment(*real))
-        rewards = self.reward(batch["new_obs"], batch["terminateds"]) if self.reward else batch["rewards"]
+        order = None
+        if copies > 1 or count < len(rounds):
+            order = np.arange(len(rounds) * copies).reshape(-1, copies).T[np.array(real).T]
+        inputs, actions, outcomes, infos, ids, starts, extras = zip(*rounds)
+        column = functools.partial(_column, order)
+        batch = Batch(tree_map(column, *inputs), actions=tree_map(column, *actions), eps_id=column(*ids))
+        batch["new_obs"], rewards, batch["terminateds"], batch["truncateds"] = tree_map(column, *outcomes)
+        batch["t"] = column(np.arange(self.steps - len(rounds), self.steps).repeat(copies)) - column(*starts)
+        if self.keep_infos:
+            batch["infos"] = column(object_column([info for of_step in infos for info in of_step]))
+        batch.update(tree_map(column, *extras))
+        rewards = self.reward(batch["new_obs"], batch["terminateds"]) if self.reward else rewards
         batch["rewards"] = rewards.astype(np.float32)
-        if not all(np.isfinite(leaf).all() for leaf in leaves((batch["new_obs"], batch["rewards"]))):
+        if not all(map(arrays.is_finite, leaves((batch["new_obs"], batch["rewards"])))):
             raise OfflineRLError("The environment gave a NaN or infinite observation or reward.")
         return batch
 
@@ -77,24 +88,23 @@ class Collector(Rollout):
     def close(self) -> None:
         self.envs.close()
 
-    def _step(self) -> Batch:
-        row, state_in = Batch(self.memory.previous, obs=self._shrink(self.obs)), self.memory.state
-        actions, state, extras = self.policy.compute_actions(row, state_in, True)
-        actions, t = self._checked_actions(actions), self.steps - self._starts
-        step = self.advance(spaces.clip(self.envs.action_space, actions), state)
-        _, row["rewards"], row["terminateds"], row["truncateds"], infos = step
-        row["new_obs"] = self.obs = self._shrink(step.new_obs)
-        row["actions"], row["eps_id"], row["t"] = actions, self._ids, t
-        if self.keep_infos:
-            row["infos"] = object_column([copy.deepcopy(info) if info else {} for info in infos])
-        if extras or self._extra_names is None or self._extra_names:
-            row.update(self._checked_extras(extras))
+    def _step(self) -> tuple[Any, ...]:
+        inputs, state_in = Batch(self.memory.previous, obs=self._shrink(self.obs)), self.memory.state
+        actions, state, extras = self.policy.compute_actions(inputs, state_in, True)
+        actions = self._checked_actions(actions)
+        new_obs, rewards, terminateds, truncateds, infos = self.advance(
+            spaces.clip(self.envs.action_space, actions), state
+        )
+        self.obs = self._shrink(new_obs)
+        extras = self._checked_extras(extras) if extras or self._extra_names is None or self._extra_names else {}
         if state_in:
-            row["state_in"] = state_in
+            extras["state_in"] = state_in
+        outcome, infos = (self.obs, rewards, terminateds, truncateds), kept(infos) if self.keep_infos else ()
+        row = inputs, actions, outcome, infos, self._ids, self._starts, extras
         if self._resetting is not None:
             self.memory.restart(self._resetting)
             self.active, self._resetting = self.active | self._resetting, None
-        if np.count_nonzero(ended := step.terminateds | step.truncateds):
+        if np.count_nonzero(ended := terminateds | truncateds):
             self._restart(ended)
         return row
 
@@ -106,20 +116,20 @@ class Collector(Rollout):
         else:
             self.obs = first
             self.memory.restart(ended)
-        self._ids = self._ids.copy()  # earlier rows hold the old one
-        for i in ended.nonzero()[0].tolist():
-            self.finished.append((float(self.returns[i]), self.steps - int(self._starts[i])))
-            self.returns[i], self._starts[i], self._ids[i] = 0, self.steps + (first is None), self._next_id
-            self._next_id += 1
+        rows = ended.nonzero()[0]
+        self.finished += zip(self.returns[rows].tolist(), (self.steps - self._starts[rows]).tolist())
+        self._ids, self._starts = self._ids.copy(), self._starts.copy()  # earlier rows hold the old ones
+        self.returns[rows], self._starts[rows] = 0, self.steps + (first is None)
+        self._ids[rows] = np.arange(self._next_id, self._next_id + len(rows))
+        self._next_id += len(rows)
 
     def _checked_actions(self, actions: Any) -> Tree:
         space, count = self.envs.action_space, self.envs.num_envs
         if isinstance(actions, np.ndarray) and actions.shape[1:] == space.shape and len(actions) == count:
             return actions
         try:
-            return tree_map(
-                lambda leaf, column: np.asarray(column).reshape(count, *leaf.shape), spaces.space_tree(space), actions
-            )
+            beside, structure = leaves(self.obs)[0], spaces.space_tree(space)
+            return tree_map(lambda leaf, x: arrays.like(x, beside).reshape(count, *leaf.shape), structure, actions)
         except (ValueError, KeyError, TypeError, IndexError) as error:
             raise OfflineRLError(f"compute_actions must give {count} actions of {space}: {error}") from None
 
@@ -135,6 +145,14 @@ class Collector(Rollout):
             if any(leaf.shape[:1] != (self.envs.num_envs,) for leaf in leaves(column)):
                 raise OfflineRLError(f"The extra '{name}' must have {self.envs.num_envs} rows, one per environment.")
         return columns
+
+
+def _column(order: np.ndarray | None, *parts: Any) -> Any:
+    """The rows of all steps, or those that `order` lists."""
+    whole = arrays.joined(parts)
+    if order is None:
+        return whole
+    return whole[arrays.like(order, whole)] if arrays.is_tensor(whole) else whole.take(order, 0)
 
 
 def fragment_ends(batch: Batch) -> np.ndarray:

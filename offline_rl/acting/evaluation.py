@@ -6,11 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from offline_rl.acting.controllers import side_by_side
 from offline_rl.acting.policy import Actor
 from offline_rl.acting.rollout import Episodes
-from offline_rl.acting.vector_env import Step, VectorEnv
+from offline_rl.acting.vector_env import VectorEnv
+from offline_rl.core.infos import successes
 from offline_rl.core.spaces import TASK
 from offline_rl.core.tasks import tasks_of
+from offline_rl.core.vectorized import Step
 
 
 @dataclass(frozen=True)
@@ -163,31 +166,29 @@ def score(
 ) -> Evaluation:
     """Play one episode from each seed, as many side by side as there are copies.
 
+    Every copy plays one episode to its end before any begins another, so that short episodes count no more than long.
     `on_step` is given each step, and which of its rows are real.
     """
-    returns, lengths, outcomes, tasks, known = [], [], [], [], tasks_of(envs.observation_space)
-    once: list[bool | None] = [None] * len(seeds)
-    for start in range(0, len(seeds), envs.num_envs):
-        episodes = Episodes(envs, actor, own := seeds[start : start + envs.num_envs])
-        tasks += [known[number] for number in episodes.obs[TASK][: len(own)]] if known else []
+    returns, lengths, tasks, known = [], [], [], tasks_of(envs.observation_space)
+    at_end, once = np.full((2, len(seeds)), np.nan)
+    width = side_by_side(actor, envs.num_envs)
+    for start in range(0, len(seeds), width):
+        episodes, rows = Episodes(envs, actor, own := seeds[start : start + width]), slice(start, start + width)
+        tasks += [known[number] for number in episodes.obs[TASK]] if known else []
+        real = episodes.active
         for step in episodes:
-            for i, info in enumerate(step.infos):
-                if info and (outcome := _success(info)) is not None:
-                    once[start + i] = once[start + i] or outcome
+            if (outcomes := successes(step.infos)) is not None:
+                once[rows] = np.fmax(once[rows], np.where(real, outcomes, np.nan))
+                at_end[rows] = np.where(step.terminateds | step.truncateds, outcomes, at_end[rows])
             if on_step:
-                on_step(step, episodes.active | step.terminateds | step.truncateds)
-        returns += episodes.returns[: len(own)].tolist()
-        lengths += episodes.lengths
-        outcomes += map(_success, episodes.last_infos)
+                on_step(step, real)
+            real = episodes.active
+        returns += episodes.returns.tolist()
+        lengths += episodes.lengths.tolist()
         if progress:
             progress(len(own))
-    return Evaluation(returns, lengths, _if_reported(outcomes), successes_once=_if_reported(once), tasks=tasks)
+    return Evaluation(returns, lengths, _if_reported(at_end), successes_once=_if_reported(once), tasks=tasks)
 
 
-def _success(info: dict[str, Any]) -> bool | None:
-    outcome = info.get("is_success", info.get("success"))
-    return None if outcome is None else bool(outcome)
-
-
-def _if_reported(outcomes: list[bool | None]) -> list[bool]:
-    return [bool(outcome) for outcome in outcomes] if any(outcome is not None for outcome in outcomes) else []
+def _if_reported(outcomes: np.ndarray) -> list[bool]:
+    return [] if np.isnan(outcomes).all() else (outcomes == 1).tolist()

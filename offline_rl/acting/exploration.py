@@ -8,6 +8,7 @@ from gymnasium.spaces import Box, Discrete, Space
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from offline_rl.acting.policy import Decision, TrainablePolicy, initial_state
+from offline_rl.core.arrays import copied, like, on_host, where
 from offline_rl.core.batch import Batch
 from offline_rl.core.options import Fraction, Options
 from offline_rl.core.schedules import value_at
@@ -102,24 +103,25 @@ class NoisyPolicy(_Explorer):
         if explore:
             normal = self.rng.standard_normal(actions.shape)
             if isinstance(self.space, Simplex):
-                actions = self._on_simplex(actions)
+                actions = like(self._on_simplex(on_host(actions)), actions)
             elif self.steps < config.random_timesteps:
                 uniform = self.space.low + self.width * self.rng.random(actions.shape)
-                actions = np.where(self.bounded, uniform, normal)
+                actions = like(np.where(self.bounded, uniform, normal), actions)
             elif self.correlated:
-                drift = [(1 - config.ou_theta) * drift[0] + config.ou_sigma * normal]
-                actions = actions + self.scale * config.ou_base_scale * self.noise_width * drift[0]
+                drift = [(1 - config.ou_theta) * drift[0] + like(config.ou_sigma * normal, actions)]
+                actions = actions + like(self.scale * config.ou_base_scale * self.noise_width, actions) * drift[0]
             else:
-                actions = actions + self.scale * config.stddev * self.noise_width / 2 * normal
-        actions = np.minimum(np.maximum(actions, self.space.low), self.space.high).astype(np.float32)
-        return actions, [*inner_state, *drift], extras
+                actions = actions + like(self.scale * config.stddev * self.noise_width / 2 * normal, actions)
+        actions = actions.clip(like(self.space.low, actions), like(self.space.high, actions))
+        return copied(actions, np.float32), [*inner_state, *drift], extras
 
     def _on_simplex(self, actions: np.ndarray) -> np.ndarray:
         if self.steps < self.config.random_timesteps:
             return self.rng.dirichlet(np.ones(self.space.shape), len(actions))
         # A share of 1/2 then varies by about `stddev` of half its range, like a Gaussian-noised action.
         concentration = 1 / max(self.scale * self.config.stddev, 1e-4) ** 2
-        return np.stack([self.rng.dirichlet(concentration * mean + 0.1) for mean in actions])
+        draws = self.rng.standard_gamma(concentration * actions + 0.1)  # one Dirichlet for each row, once normalised
+        return draws / draws.sum(1, keepdims=True)
 
 
 class EpsilonConfig(Options):
@@ -148,6 +150,6 @@ class EpsilonGreedy(_Explorer):
         actions, state, extras = self.policy.compute_actions(batch, state, False)
         if explore and (strays := self.rng.random(len(actions)) < self.scale).any():
             mask = action_mask(batch["obs"], self.mask_key)
-            draws = self.rng.random((len(actions), self.space.n)) + (0 if mask is None else mask > 0)
-            actions = np.where(strays, draws.argmax(1) + self.space.start, actions)
+            draws = self.rng.random((len(actions), self.space.n)) + (0 if mask is None else on_host(mask) > 0)
+            actions = where(strays, draws.argmax(1) + self.space.start, actions)
         return actions, state, extras

@@ -89,7 +89,8 @@ class ModelPolicy:
         with torch.no_grad():
             inputs = to_tensors((batch, tuple(state)), self.model.device)
             if not self._accelerator:
-                return to_numpy(step(*inputs, *flags))
+                outputs = step(*inputs, *flags)  # observations that came on the GPU are answered there
+                return outputs if "obs" in batch and torch.is_tensor(leaves(batch["obs"])[0]) else to_numpy(outputs)
             variant = step.__name__, flags, *(getattr(x, "dtype", None) for x in leaves(inputs[0]))
             return to_numpy(self._accelerator(lambda inputs: step(*inputs, *flags), inputs, variant))
 

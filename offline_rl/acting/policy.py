@@ -1,5 +1,6 @@
 """What it takes to act."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -10,7 +11,7 @@ from gymnasium.spaces import Discrete, Space
 from offline_rl.acting.answers import Answers
 from offline_rl.acting.inputs import Inputs, is_pandas
 from offline_rl.acting.vector_env import VectorEnv
-from offline_rl.core import spaces
+from offline_rl.core import arrays, spaces
 from offline_rl.core.batch import Batch, Tree, concatenate, leaves, take, tree_map
 from offline_rl.core.errors import OfflineRLError
 from offline_rl.core.names import Names
@@ -54,24 +55,24 @@ def initial_state(policy: Policy | None, count: int) -> tuple[np.ndarray, ...]:
 
 
 class Memory:
-    """A policy's `state` and the `previous` step, in `count` episodes at once. Without state, both stay empty."""
+    """A policy's `state` and the `previous` step, in `count` episodes at once. Without state, both stay empty.
 
-    def __init__(self, policy: Policy | None, action_space: Space, count: int) -> None:
-        self.state, self.previous = initial_state(policy, count), Batch()
+    They are kept where the array `beside` is, which may be a tensor on a GPU.
+    """
+
+    def __init__(self, policy: Policy | None, action_space: Space, count: int, beside: Any = None) -> None:
+        self.state, self.previous, self._beside = initial_state(policy, count), Batch(), beside
         if self.state:
             self.advance(self.state, spaces.zeros(action_space, count), np.zeros(count))
             self.previous["is_first"][:] = True
-        self._at_start = [leaf.copy() for leaf in leaves((self.state, self.previous))]
+        self._at_start = tree_map(self._kept, (self.state, self.previous))
 
     def advance(self, state: Sequence[np.ndarray], actions: Tree, rewards: np.ndarray) -> None:
         """Keeps copies, since a policy may reuse its arrays."""
         if self.state:
-            self.state = tuple(map(np.array, state))
-            self.previous = Batch(
-                prev_actions=tree_map(np.copy, actions),
-                prev_rewards=rewards.astype(np.float32),
-                is_first=np.zeros(len(rewards), bool),
-            )
+            is_first = np.zeros(len(rewards), bool)
+            previous = Batch(prev_actions=actions, prev_rewards=rewards.astype(np.float32), is_first=is_first)
+            self.state, self.previous = tree_map(self._kept, (tuple(state), previous))
 
     def drop_plan(self, policy: Policy) -> None:
         if hasattr(policy, "without_plan"):
@@ -79,8 +80,11 @@ class Memory:
 
     def restart(self, rows: np.ndarray) -> None:
         if self.state:
-            for leaf, at_start in zip(leaves((self.state, self.previous)), self._at_start):
-                leaf[rows] = at_start[rows]
+            restarted = functools.partial(arrays.where, rows)
+            self.state, self.previous = tree_map(restarted, self._at_start, (self.state, self.previous))
+
+    def _kept(self, array: Any) -> Any:
+        return arrays.like(arrays.copied(array), self._beside)
 
 
 class Agent:

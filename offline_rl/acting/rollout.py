@@ -1,16 +1,19 @@
 """A policy at work in a vector environment."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from offline_rl.acting.controllers import one_for_each
 from offline_rl.acting.policy import Actor, Agent, Memory, Policy
-from offline_rl.acting.vector_env import Step, VectorEnv
-from offline_rl.core import spaces
-from offline_rl.core.batch import Batch, Tree, leaves, tree_map
+from offline_rl.acting.vector_env import VectorEnv
+from offline_rl.core import arrays, spaces
+from offline_rl.core.batch import Batch, Tree, concatenate, leaves, tree_map
 from offline_rl.core.environments import environment_failure
 from offline_rl.core.errors import DataError, OfflineRLError, located, warn
+from offline_rl.core.vectorized import Step
 from offline_rl.data.writing.recorder import one_row
 
 STEP_LIMIT = 100_000
@@ -22,14 +25,17 @@ class Rollout:
     def __init__(self, envs: VectorEnv, policy: Policy | None, seeds: Sequence[int]) -> None:
         with environment_failure():
             self.envs, self.obs = envs, envs.reset(seeds)
-        count = len(leaves(self.obs)[0])
-        self.active, self.memory = np.arange(count) < len(seeds), Memory(policy, envs.action_space, count)
+        count = len(column := leaves(self.obs)[0])
+        self.active, self.memory = np.ones(count, bool), Memory(policy, envs.action_space, count, column)
         self.returns, self.steps = np.zeros(count), 0
 
     def advance(self, actions: Tree, state: Sequence[np.ndarray]) -> Step:
         """Take the `actions`. `state` is the policy's after it chose."""
-        with environment_failure():
+        try:
             step = self.envs.step(actions, self.active)
+        except Exception:
+            with environment_failure():  # entered only now, as it would slow every step down
+                raise
         self.obs, self.steps = step.new_obs, self.steps + 1
         self.returns += step.rewards
         self.memory.advance(state, actions, step.rewards)
@@ -37,7 +43,7 @@ class Rollout:
 
 
 class Episodes(Rollout):
-    """One episode from each seed, side by side. An actor that is no `Agent` takes one seed at a time.
+    """One episode from each seed, side by side. An actor that is no `Agent` is asked about each copy in turn.
 
     Copies that have ended keep their rows, so that the policy sees one shape.
     """
@@ -45,10 +51,14 @@ class Episodes(Rollout):
     def __init__(self, envs: VectorEnv, actor: Actor, seeds: Sequence[int]) -> None:
         super().__init__(envs, actor.policy if isinstance(actor, Agent) else None, seeds)
         self.actor, self.are_over = actor, False
-        self.lengths, self.last_infos = [0] * len(seeds), [dict[str, Any]()] * len(seeds)
+        self.lengths = np.zeros(len(self.active), np.int64)
         self._seen = spaces.space_tree(actor.input_space) if isinstance(actor, Agent) else None
-        if hasattr(actor, "reset") and not isinstance(actor, Agent):  # whose memory is kept here
-            actor.reset()
+        self._actors = [] if isinstance(actor, Agent) else one_for_each(actor, len(seeds))
+        self._answers: list[Any] = [None] * len(seeds)
+        with _policy_failure():
+            for each in self._actors:
+                if hasattr(each, "reset"):
+                    each.reset()
 
     def __iter__(self) -> Iterator[Step]:
         while not self.are_over:
@@ -56,21 +66,18 @@ class Episodes(Rollout):
 
     def choose(self) -> tuple[Tree, Sequence[np.ndarray]]:
         """The actor's actions, and its next state."""
-        actor, memory = self.actor, self.memory
+        actor, memory, envs = self.actor, self.memory, self.envs
         try:
             if isinstance(actor, Agent):  # which may see only some entries of the observation
-                obs = tree_map(lambda leaf, column: column.astype(leaf.dtype), self._seen, self.obs)
+                obs = tree_map(lambda leaf, column: arrays.copied(column, leaf.dtype), self._seen, self.obs)
                 actions, state, _ = actor.policy.compute_actions(Batch(memory.previous, obs=obs), memory.state, False)
                 return spaces.clip(actor.action_space, actions), state
-            action = actor(self.envs.single_obs(0))
-        except OfflineRLError:
-            raise
-        except Exception as error:
-            raise OfflineRLError(f"The policy failed with {located(error)}") from error
-        try:
-            return one_row(self.envs.action_space, action, "the action"), ()
-        except DataError as error:
-            raise OfflineRLError(f"The policy's answer does not fit the environment: {error}") from None
+            for copy in self.active.nonzero()[0].tolist():
+                self._answers[copy] = _as_row(envs, self._actors[copy](envs.single_obs(copy)))
+            return concatenate(self._answers), ()
+        except Exception:
+            with _policy_failure():
+                raise
 
     def advance(self, actions: Tree, state: Sequence[np.ndarray]) -> Step:
         step = super().advance(actions, state)
@@ -79,8 +86,24 @@ class Episodes(Rollout):
             warn(f"An episode was cut off after {STEP_LIMIT:,} steps. Give the environment a TimeLimit.")
             step, ended = step._replace(truncateds=step.truncateds | endless), self.active
         if np.count_nonzero(ended):
-            for i in np.flatnonzero(ended).tolist():
-                self.lengths[i], self.last_infos[i] = self.steps, step.infos[i]
+            self.lengths[ended] = self.steps
             self.active = self.active & ~ended
             self.are_over = not self.active.any()
         return step
+
+
+def _as_row(envs: VectorEnv, action: Any) -> Tree:
+    try:
+        return one_row(envs.action_space, action, "the action")
+    except DataError as error:
+        raise OfflineRLError(f"The policy's answer does not fit the environment: {error}") from None
+
+
+@contextlib.contextmanager
+def _policy_failure() -> Iterator[None]:
+    try:
+        yield
+    except OfflineRLError:
+        raise
+    except Exception as error:
+        raise OfflineRLError(f"The policy failed with {located(error)}") from error

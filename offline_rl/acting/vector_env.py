@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import gymnasium
 import numpy as np
@@ -10,21 +10,12 @@ from gymnasium.spaces import Space
 
 from offline_rl.core import spaces
 from offline_rl.core.batch import Tree, take
-from offline_rl.core.environments import EnvLike, make_env
+from offline_rl.core.environments import Environment, EnvLike, make_env
 from offline_rl.core.errors import OfflineRLError
 from offline_rl.core.tasks import without_task
+from offline_rl.core.vectorized import FirstCopy, Step
 
 _NO_INFO: dict[str, Any] = {}
-
-
-class Step(NamedTuple):
-    """One row for each copy. Where an episode has ended, `new_obs` and `infos` are its last ones."""
-
-    new_obs: Tree
-    rewards: np.ndarray
-    terminateds: np.ndarray
-    truncateds: np.ndarray
-    infos: Sequence[dict[str, Any]]
 
 
 class VectorEnv(Protocol):
@@ -36,7 +27,7 @@ class VectorEnv(Protocol):
     has_time_limit: bool
 
     def reset(self, seeds: Sequence[int]) -> Tree:
-        """Start an episode from each seed, and give the observations. Copies beyond the seeds may be left out."""
+        """Start an episode from each seed, and give their observations. Copies beyond the seeds are left out."""
 
     def step(self, actions: Tree, active: np.ndarray) -> Step:
         """A copy that is not `active` need not move. Its row has a reward of 0 and neither flag."""
@@ -48,7 +39,7 @@ class VectorEnv(Protocol):
         """
 
     def single_obs(self, copy: int) -> Any:
-        """A copy's latest observation, as a plain environment gives it, and so without the task."""
+        """A copy's observation to act on, as a plain environment gives it, and so without the task."""
 
     def close(self) -> None: ...
 
@@ -100,9 +91,22 @@ class Copies:
 
 
 def make_vector_env(env: EnvLike, count: int = 1, first: gymnasium.Env | None = None) -> VectorEnv:
-    """`count` copies of `env`. The caller may have made the `first` already, to look at it or to wrap it."""
+    """Make the copies of an environment.
+
+    Args:
+        env: An id or a function. One that gives a vector environment has as many copies as that has.
+        count: How many copies otherwise.
+        first: What `make_env(env)` gave, if the caller has made it already, to look at it or to wrap it. A vector
+            environment in a plain wrapper plays one episode at a time.
+
+    Returns:
+        The copies, which the caller closes.
+    """
+    if first is None:
+        first = make_env(env.with_copies(count) if isinstance(env, Environment) else env)
+    if isinstance(first.unwrapped, FirstCopy):
+        return first.copies if isinstance(first, FirstCopy) else Copies([first])
     with contextlib.ExitStack() as on_failure:
-        envs = [on_failure.enter_context(make_env(env) if first is None else first)]
-        envs += [on_failure.enter_context(make_env(env)) for _ in range(count - 1)]
+        envs = [on_failure.enter_context(first), *(on_failure.enter_context(make_env(env)) for _ in range(count - 1))]
         on_failure.pop_all()
     return Copies(envs)

@@ -1,5 +1,6 @@
 """Options that several algorithms share."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
@@ -22,6 +23,8 @@ class RunConfig(Options):
     """The options that follow the spaces and units of a task, whatever the recipe."""
     recipes: ClassVar[Sequence[Recipe]] = ()
     """The first whose test holds is taken."""
+    for_many_copies: ClassVar[Parts] = ()
+    """Those that follow the number of environments. Their task's `given` holds what every option is otherwise."""
     learns_chunks: ClassVar[bool] = False
     """Whether the algorithm can train a policy that plans several actions at once."""
 
@@ -45,7 +48,10 @@ class RunConfig(Options):
     @classmethod
     def for_task(cls, task: Task) -> dict[str, tuple[Any, str]]:
         """The value of each option that follows the task, with the reason."""
-        return worked_out(cls.fitted, task) | worked_out(choose(cls.recipes, task).options, task)
+        rows = worked_out(cls.fitted, task) | worked_out(choose(cls.recipes, task).options, task)
+        otherwise = dotted(cls().as_dict()) | {key: value for key, (value, _) in rows.items()} | dict(task.given)
+        scaled = worked_out(cls.for_many_copies, dataclasses.replace(task, given=otherwise))
+        return rows | {key: row for key, row in scaled.items() if row[0] != otherwise[key] and key not in task.given}
 
     @classmethod
     def inherited(cls, earlier: Mapping[str, Any]) -> dict[str, Any]:
@@ -147,7 +153,9 @@ class OnlineConfig(AlgorithmConfig):
     gamma: Fraction = 0.99
     """Discount."""
     num_envs: PositiveInt = 1
-    """Environments per process."""
+    """Environments per process. A function that gives a vector environment decides this itself."""
+    vector_env: bool = False
+    """Take the id's vector environment from `gymnasium.make_vec`, with `num_envs` copies."""
     critic_warmup_steps: NonNegativeInt = 0
     """Steps at the start during which only the critic learns, so that its first guesses do not spoil a clone."""
     imitation: ImitationConfig = ImitationConfig()

@@ -14,12 +14,14 @@ from offline_rl.algorithms.bc import cloning
 from offline_rl.algorithms.config import OnlineConfig, idle_if
 from offline_rl.algorithms.sources import Source
 from offline_rl.algorithms.task import Task
-from offline_rl.core.batch import Batch
+from offline_rl.core.arrays import like
+from offline_rl.core.batch import Batch, tree_map
 from offline_rl.core.options import Fraction, Points
-from offline_rl.core.returns import advantages_and_targets
+from offline_rl.core.returns import advantages_and_targets, discounted_sums
 from offline_rl.core.schedules import decayed, value_at
 from offline_rl.models.model import Losses, Model, ModelOutput, overrides_forward
 from offline_rl.models.preprocessing import CLIP, RunningMoments
+from offline_rl.readers.open_episodes import OpenEpisodes
 from offline_rl.readers.tensors import gather, to_numpy, to_tensors
 
 
@@ -93,7 +95,7 @@ class OnPolicy(Algorithm):
         super().__init__(config, model)
         self.separate_critic = model.has_separate_value and config.use_critic
         self.return_moments = RunningMoments()
-        self._return_so_far: dict[int, float] = {}
+        self._return_so_far = OpenEpisodes(float)
         self.register_buffer("entropy_coeff", torch.tensor(config.entropy_coeff), persistent=False)
         self.has_entropy_bonus = bool(config.entropy_coeff or config.entropy_coeff_schedule)
 
@@ -156,13 +158,13 @@ class OnPolicy(Algorithm):
         """Take collected rewards into the scale that `postprocess` divides by."""
         if not self.config.normalize_rewards:
             return
-        so_far, gamma, returns = self._return_so_far, self.config.gamma, []
-        ends = batch["terminateds"] | batch["truncateds"]
-        for episode, reward, ended in zip(batch["eps_id"].tolist(), batch["rewards"].tolist(), ends.tolist()):
-            returns.append(gamma * so_far.pop(episode, 0.0) + reward)
-            if not ended:
-                so_far[episode] = returns[-1]
-        self.return_moments.update(np.array(returns))
+        gamma, ids, lasts = self.config.gamma, batch["eps_id"], fragment_ends(batch)
+        firsts, rewards = np.roll(lasts, 1), batch["rewards"].astype(float)
+        rewards[firsts] += gamma * self._return_so_far.pop(ids[firsts], 0.0)
+        returns = discounted_sums(rewards[::-1], np.where(firsts, 0, gamma)[::-1])[::-1]
+        goes_on = lasts & ~(batch["terminateds"] | batch["truncateds"])
+        self._return_so_far.add(ids[goes_on], returns[goes_on])
+        self.return_moments.update(returns)
 
     @torch.no_grad()
     def postprocess(self, batch: Batch) -> Batch:
@@ -190,7 +192,7 @@ class OnPolicy(Algorithm):
             advantages = (advantages - advantages.mean()) / max(advantages.std(), 1e-4)
         return Batch(
             batch,
-            obs=to_numpy(steps["obs"]) if config.model.random_shift else batch["obs"],
+            obs=tree_map(like, steps["obs"], batch["obs"]) if config.model.random_shift else batch["obs"],
             action_logp=to_numpy(distribution.log_prob(steps["actions"])),
             action_dist_inputs=to_numpy(distribution.inputs),
             vf_preds=values,

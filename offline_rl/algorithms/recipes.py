@@ -426,6 +426,71 @@ DQN = (
     Recipe("from-scratch", always, [_FROM_SCRATCH, _EPSILON]),
 )
 
+# Many copies of the environment. These lie over the recipe, whose values are in the task's `given`.
+
+
+def _copies(task: Task) -> int:
+    return task.given["num_envs"] * max(task.workers, 1)
+
+
+def _has_many_copies(task: Task) -> bool:
+    """there are more than 16 copies of the environment"""
+    return _copies(task) > 16
+
+
+def _rollout_batch(task: Task) -> int:
+    return max(task.given["train_batch_size"], _copies(task) * int(np.clip(task.steps // (40 * _copies(task)), 4, 32)))
+
+
+def _minibatch(task: Task) -> int:
+    size = task.given["sgd_minibatch_size"]
+    return size if tasks.has_pictures(task) else max(size, _rollout_batch(task) // 8)
+
+
+def _fragment(task: Task) -> int:
+    return min(max(task.steps // (1000 * task.given["num_envs"]), 2), task.given["rollout_fragment_length"])
+
+
+def _updates_per_step(task: Task) -> float:
+    share = min(max((16 / _copies(task)) ** 0.5, 30_000 / task.steps), 1)
+    return float(f"{share * task.given['updates_per_step']:.2g}")
+
+
+def _first_steps(key: str) -> If:
+    def steps(task: Task) -> int:
+        return max(task.given[key], min(8 * _copies(task), task.steps // 10))
+
+    return If(lambda t: t.given.get(key), {key: (steps, "Every copy has to get some way into an episode first.")})
+
+
+MANY_ROLLOUTS: Parts = [
+    If(
+        _has_many_copies,
+        {
+            "train_batch_size": (
+                _rollout_batch,
+                "Each copy makes 4 to 32 steps a round, and a run has some 40 rounds.",
+            ),
+            "sgd_minibatch_size": (_minibatch, "A pass has eight updates, however large the batch."),
+        },
+    )
+]
+MANY_FRAGMENTS: Parts = [
+    If(_has_many_copies, {"rollout_fragment_length": (_fragment, "Long fragments would leave a run few gradients.")})
+]
+_MANY_FOR_REPLAY: Parts = [
+    {
+        "rollout_fragment_length": (
+            lambda t: min(max(128 // t.given["num_envs"], 1), t.given["rollout_fragment_length"]),
+            "One step of many copies is enough between rounds of updates.",
+        ),
+        "updates_per_step": (_updates_per_step, "Steps come cheaply from many copies, and updates do not."),
+    },
+    _first_steps(_STARTS),
+    _first_steps("exploration_config.random_timesteps"),
+]
+MANY_FOR_REPLAY: Parts = [If(_has_many_copies, _MANY_FOR_REPLAY)]
+
 # Learners from logs
 
 

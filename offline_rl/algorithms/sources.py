@@ -83,6 +83,7 @@ class RewardedLogsConfig(LogsConfig):
 
 class RolloutsConfig(OnlineConfig):
     fitted = recipes.ROLLOUTS_FITTED
+    for_many_copies = recipes.MANY_ROLLOUTS
 
     train_batch_size: PositiveInt = 2048
     """Steps collected between rounds of updates, over all environments and workers."""
@@ -93,6 +94,8 @@ class RolloutsConfig(OnlineConfig):
 
 
 class FragmentsConfig(OnlineConfig):
+    for_many_copies = recipes.MANY_FRAGMENTS
+
     rollout_fragment_length: PositiveInt = 16
     """Steps in each of a worker's environments per gradient."""
     apply_on_arrival: bool = False
@@ -119,6 +122,7 @@ class BufferConfig(Options):
 
 class ReplayConfig(OnlineConfig):
     fitted = recipes.REPLAY_FITTED
+    for_many_copies = recipes.MANY_FOR_REPLAY
 
     train_batch_size: PositiveInt = 256
     """Steps per update."""
@@ -155,7 +159,9 @@ class OwnPolicyConfig(RunConfig):
     train_batch_size: PositiveInt = 2048
     """Steps collected for each call of `learn_on_batch`."""
     num_envs: PositiveInt = 1
-    """Environments per process."""
+    """Environments per process. A function that gives a vector environment decides this itself."""
+    vector_env: bool = False
+    """Take the id's vector environment from `gymnasium.make_vec`, with `num_envs` copies."""
     policy_config: dict[str, Any] = Field(default={})
     """Keyword arguments for the policy's class."""
 

@@ -61,10 +61,13 @@ def _show(result: Result) -> None:
 def evaluate(run: str, **options: Any) -> Result:
     """Score a run's policy, or those of a group of seeds, on fresh episodes or on logs.
 
+    RUN may also be module:name of a callable or of a Stable-Baselines3 model, which needs --env.
+
     \b
     Examples:
       offline-rl evaluate run --episodes 100 --json
       offline-rl evaluate run --demos held-out.parquet --checkpoints
+      offline-rl evaluate my_module:controller --env Pendulum-v1
     """
     demos, played = logs_in(options), options["episodes"] * max(len(offline_rl.RunGroup(run).runs), 1)
     with progress_bar("episodes", None if demos or options["checkpoints"] else played) as progress:

@@ -23,7 +23,7 @@ def _show_recording(result: Result) -> None:
     "--policy",
     default="random",
     show_default=True,
-    help="expert, random, keyboard, a run's folder, or module:name of a callable.",
+    help="expert, random, keyboard, a run's folder, or module:name of a callable or an SB3 model.",
 )
 @click.option(
     "--supervisor",
@@ -50,7 +50,7 @@ def _show_recording(result: Result) -> None:
 def record(env: str, policy: str, **options: Any) -> Result:
     """Record a policy's episodes.
 
-    ENV is a Gymnasium id, module:Id, or module:name of a function that makes an environment.
+    ENV is a Gymnasium id, module:Id, or module:name of a function that makes an environment or a vector environment.
 
     \b
     Examples:

@@ -5,26 +5,33 @@ import inspect
 import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import TracebackType
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import gymnasium
 import numpy as np
 from gymnasium import wrappers
 from gymnasium.spaces import Space
+from gymnasium.wrappers import vector
 
 from offline_rl.core import imports, private
 from offline_rl.core.errors import OfflineRLError, located, summary
 from offline_rl.core.spaces import flat_size, narrowed, space_tree
+from offline_rl.core.vectorized import FirstCopy
 
-EnvLike: TypeAlias = str | Callable[[], gymnasium.Env]
-"""A Gymnasium id, `module:Id`, `module:factory`, or a function that makes an environment."""
+EnvLike: TypeAlias = str | Callable[[], gymnasium.Env | gymnasium.vector.VectorEnv]
+"""A Gymnasium id, `module:Id`, `module:factory`, or a function that makes an environment or a vector environment."""
 NONE = "<none>"
 """A keyword's value in config.toml, since TOML has no null."""
 _PASSIVE = (
-    *(wrappers.TimeLimit, wrappers.Autoreset, wrappers.RecordEpisodeStatistics),
+    *(wrappers.TimeLimit, wrappers.Autoreset, wrappers.RecordEpisodeStatistics, vector.RecordEpisodeStatistics),
     *(wrappers.RecordVideo, wrappers.RenderCollection, wrappers.HumanRendering),
+    *(vector.RecordVideo, vector.HumanRendering),
+)
+_NORMALIZING = (
+    *(wrappers.NormalizeObservation, wrappers.NormalizeReward),
+    *(vector.NormalizeObservation, vector.NormalizeReward),
 )
 
 
@@ -35,34 +42,58 @@ class Environment:
     env: EnvLike
     args: Mapping[str, Any] = field(default_factory=dict)
     obs_keys: Sequence[str] = ()
+    copies: int = 0
+    """Above 0, an id gives its vector environment, of so many copies."""
 
     def __call__(self, render_mode: str | None = None) -> gymnasium.Env:
-        made = make_env(self.env, render=render_mode is not None, args=self.args)
+        made = make_env(self.env, render=render_mode is not None, args=self.args, copies=self.copies)
         if self.obs_keys and (space := narrowed(made.observation_space, self.obs_keys)) != made.observation_space:
-            return wrappers.TransformObservation(made, lambda obs: narrowed(obs, self.obs_keys), space)
+            if not isinstance(made, FirstCopy):
+                return wrappers.TransformObservation(made, lambda obs: narrowed(obs, self.obs_keys), space)
+            made.observation_space = made.copies.observation_space = space
         return made
+
+    def with_copies(self, count: int) -> "Environment":
+        """The same with `count` copies, if it takes an id's vector environment."""
+        return replace(self, copies=count) if self.copies else self
 
     def __str__(self) -> str:
         return imports.name_of(self.env)
 
 
-def make_env(env: EnvLike, render: bool = False, args: Mapping[str, Any] | None = None) -> gymnasium.Env:
-    """With `render`, a function that takes a `render_mode` is asked for pictures. Others must set it themselves."""
-    if isinstance(env, gymnasium.Env):
-        raise OfflineRLError("Give an environment's id, or a function that makes one, not an instance.")
+def make_env(
+    env: EnvLike, render: bool = False, args: Mapping[str, Any] | None = None, copies: int = 0
+) -> gymnasium.Env:
+    """Make an environment, and check that it can be used.
+
+    Args:
+        env: An id or a function.
+        render: Ask for pictures. A function that takes no `render_mode` must set it itself.
+        args: Keywords for making it.
+        copies: Above 0, an id gives its vector environment, of so many copies.
+
+    Returns:
+        The environment. A vector environment comes as its `FirstCopy`.
+    """
     if lacking := [key for key, value in (args or {}).items() if private.is_withheld(value)]:
         raise OfflineRLError(
             f"{imports.name_of(env)} was made with {', '.join(lacking)}, and secrets and file names are not handed on. "
             f"Give it again with {' '.join(f'--env-arg {key}=...' for key in lacking)}."
         )
     try:
-        factory = _factory(env)
+        if isinstance(factory := _factory(env), gymnasium.Env | gymnasium.vector.VectorEnv):
+            raise OfflineRLError("Give an environment's id, or a function that makes one, not an instance.")
         asks = render and (factory is None or _takes_render_mode(factory))
         options: dict[str, Any] = {
             key: None if isinstance(x, str) and x == NONE else x for key, x in (args or {}).items()
         }
         options |= {"render_mode": "rgb_array"} if asks else {}
-        made = factory(**options) if factory else gymnasium.make(str(env).rpartition(":")[2], **options)
+        if factory:
+            made = factory(**options)
+        else:
+            name = str(env).rpartition(":")[2]
+            made = gymnasium.make_vec(name, copies, **options) if copies else gymnasium.make(name, **options)
+        made = FirstCopy(made) if isinstance(made, gymnasium.vector.VectorEnv) else made
     except OfflineRLError:
         raise
     except gymnasium.error.UnregisteredEnv as error:
@@ -74,7 +105,14 @@ def make_env(env: EnvLike, render: bool = False, args: Mapping[str, Any] | None 
         reason = summary(error).partition(" was raised from the environment creator")[0]  # then come all keywords
         raise OfflineRLError(f"Cannot make the environment '{imports.name_of(env)}': {reason}.{hint}") from error
     if not isinstance(made, gymnasium.Env):
-        raise OfflineRLError(f"'{imports.name_of(env)}' gave a {type(made).__name__}, not a gymnasium.Env.")
+        kind = type(made).__name__
+        raise OfflineRLError(f"'{imports.name_of(env)}' gave a {kind}, not a gymnasium.Env or Gymnasium's VectorEnv.")
+    if copies and not isinstance(made, FirstCopy):
+        made.close()
+        raise OfflineRLError(
+            f"vector_env takes an id's vector environment, and '{imports.name_of(env)}' is a function that gives a "
+            "plain one. Leave the option out, or let the function return a gymnasium.vector.VectorEnv."
+        )
     space_tree(made.observation_space)
     space_tree(made.action_space)
     refuse_running_statistics(made)
@@ -82,16 +120,19 @@ def make_env(env: EnvLike, render: bool = False, args: Mapping[str, Any] | None 
 
 
 def layers(env: gymnasium.Env) -> Iterator[gymnasium.Wrapper]:
-    """Its wrappers, the outermost first."""
+    """Its wrappers, the outermost first. Those of a vector environment are followed by those of its copies."""
     while isinstance(env, gymnasium.Wrapper):
         yield env
         env = env.env
+    if isinstance(env, FirstCopy):
+        yield from env.wrappers
+        yield from layers(env.plain) if env.plain else ()
 
 
 def refuse_running_statistics(env: gymnasium.Env) -> None:
     """Each copy of such a wrapper has its own, which keep changing, and no recording or checkpoint holds them."""
     for layer in layers(env):
-        if isinstance(layer, wrappers.NormalizeObservation | wrappers.NormalizeReward) and layer.update_running_mean:
+        if isinstance(layer, _NORMALIZING) and layer.update_running_mean:
             raise OfflineRLError(
                 f"The environment is wrapped in {type(layer).__name__}, whose running statistics would be lost. "
                 "Take it off, as the learners scale observations and rewards themselves, or freeze it with "
@@ -109,7 +150,8 @@ def provenance(env: gymnasium.Env, *passive: type) -> dict[str, Any]:
     # `make` puts its checks around what the id's own function gives, which may have wrappers too.
     checks = wrappers.OrderEnforcing, wrappers.PassiveEnvChecker
     added = list(itertools.takewhile(lambda layer: not isinstance(layer, checks), layers(env)))
-    limit = min((x._max_episode_steps for x in added if isinstance(x, wrappers.TimeLimit)), default=None)
+    own_limit = spec.max_episode_steps if isinstance(env.unwrapped, FirstCopy) else None
+    limit = min((x._max_episode_steps for x in added if isinstance(x, wrappers.TimeLimit)), default=own_limit)
     if limit not in (None, usual.max_episode_steps):
         args["max_episode_steps"] = limit
     names = [type(layer).__name__ for layer in added if not isinstance(layer, (*_PASSIVE, *passive))]
@@ -178,14 +220,34 @@ def frames_per_second(env: gymnasium.Env) -> float:
     return env.metadata.get("render_fps") or 30
 
 
-def env_spaces(env: EnvLike) -> tuple[Space, Space]:
-    """The observation space and the action space."""
+class Facts(NamedTuple):
+    """What a plan needs to know of an environment."""
+
+    observation_space: Space
+    action_space: Space
+    copies: int = 0
+    """Those of a vector environment. A plain one has 0."""
+    device: Any = None
+    """That of a vector environment's tensors, if it gives any."""
+
+
+def facts_of(env: EnvLike) -> Facts:
+    """Make `env`, look at it and close it. A vector environment is reset once, to see what kind of arrays it gives."""
     with contextlib.closing(make_env(env)) as made:
-        return made.observation_space, made.action_space
+        if not isinstance(vectorized := made.unwrapped, FirstCopy):
+            return Facts(made.observation_space, made.action_space)
+        with environment_failure():
+            vectorized.reset()
+        return Facts(made.observation_space, made.action_space, vectorized.copies.num_envs, vectorized.copies.device)
 
 
 def env_id(env: gymnasium.Env) -> str | None:
     return spec.id if (spec := env.unwrapped.spec) else None
+
+
+def is_id(env: EnvLike) -> bool:
+    """Whether `env` names an id, and no function."""
+    return _factory(env) is None
 
 
 def is_registered(name: str | None) -> bool:

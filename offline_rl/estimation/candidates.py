@@ -4,11 +4,10 @@ import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
+from offline_rl.acting.controllers import Predicts, as_actor, is_python_name, refuse_saved_model
 from offline_rl.acting.policy import Actor, Agent
 from offline_rl.core import files, imports, spaces
-from offline_rl.core.errors import OfflineRLError
 from offline_rl.core.pictures import Shrinker
 from offline_rl.core.tasks import tasks_of
 from offline_rl.data.dataset import Dataset
@@ -20,7 +19,7 @@ from offline_rl.runs.group import RunGroup
 from offline_rl.runs.run import Run
 from offline_rl.runs.sweep import Sweep, is_sweep
 
-Judged = str | os.PathLike[str] | Actor
+Judged = str | os.PathLike[str] | Actor | Predicts
 
 
 @dataclass(frozen=True)
@@ -43,12 +42,12 @@ def members(given: Judged, trust: bool) -> Sequence[Judged]:
 def candidates(given: Judged, checkpoints: bool, trust: bool) -> Iterator[Candidate]:
     if not isinstance(given, str | os.PathLike):
         name = getattr(given, "__name__", type(given).__name__)
-        yield Candidate(name, None, functools.partial(_actor, name, given))
+        yield Candidate(name, None, functools.partial(as_actor, given))
         return
     files.refuse_uri(given)
-    name, path = os.fspath(given), Path(given).expanduser()
-    if isinstance(given, str) and ":" in name and not path.exists() and len(path.parts) == 1:
-        yield Candidate(name, None, functools.partial(_actor, name, imports.resolve(name)))
+    refuse_saved_model(given)
+    if is_python_name(name := os.fspath(given)):
+        yield Candidate(name, None, functools.partial(as_actor, imports.resolve(name)))
         return
     run = Run(given, trust=trust)
     load = run.load_policy if run.has_custom_policy else run.load_model
@@ -56,13 +55,6 @@ def candidates(given: Judged, checkpoints: bool, trust: bool) -> Iterator[Candid
     learned_from = None if is_clone else run.settings.get("demos_digest")
     for steps in (checkpoints and run.checkpoints()) or [run.steps_of("best")]:
         yield Candidate(name, steps, functools.partial(load, steps), learned_from)
-
-
-def _actor(name: str, thing: Actor) -> Actor:
-    actor = thing() if isinstance(thing, type) else thing
-    if not callable(actor):
-        raise OfflineRLError(f"{name} is neither a run nor a callable from one observation to one action.")
-    return actor
 
 
 def logs_for(policy: Model | Actor, demos: Sources) -> Dataset:

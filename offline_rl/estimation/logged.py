@@ -226,7 +226,8 @@ def _of_callable(actor: Actor, logs: Dataset, rows: Choices) -> Batch:
         answers.append(action)
         previous = row
     found = Batch(drawn=take(concatenate(answers), np.argsort(order)))
-    if reset:  # all that shows of its memory, such as a controller's integral, is its answer
+    # All that shows of its memory, such as a controller's integral, is its answer.
+    if reset and getattr(actor, "has_memory", True):
         found["memory"] = np.hstack([leaf.reshape(len(order), -1) for leaf in leaves(found["drawn"])])
     return found
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from offline_rl.acting.controllers import is_policy
 from offline_rl.core.errors import OfflineRLError, suggestion, suggests_keywords, warn
 from offline_rl.data.demos.gathering import digest
 from offline_rl.data.loading import Sources
@@ -31,8 +32,8 @@ def ope(
     """Estimate each policy's discounted return from logs alone, as `offline-rl ope --json` prints it.
 
     Args:
-        runs: One or several of: a run, a sweep or a group of seeds, a callable from one observation to one action, or
-            the `module:name` of one.
+        runs: One or several of: a run, a sweep or a group of seeds, a callable from one observation to one action, a
+            model with Stable-Baselines3's `predict`, or the `module:name` of such a callable or model.
         demos: The logs.
         checkpoints: Judge all of a run's checkpoints instead of its best.
         estimators: Their names. By default all but "world" that the logs allow.
@@ -60,7 +61,7 @@ def ope(
         raise OfflineRLError(f"Unknown estimator '{unknown[0]}'.{hint} Choose from {', '.join(ALL_ESTIMATORS)}.")
     if not 0 <= gamma <= 1 or fqe_updates < 1:
         raise OfflineRLError("--gamma must lie within 0 and 1, and --fqe-updates be at least 1.")
-    given = [runs] if isinstance(runs, str | os.PathLike) or callable(runs) else runs
+    given = [runs] if isinstance(runs, str | os.PathLike) or is_policy(runs) else runs
     groups = [list(candidates(each, checkpoints, trust)) for named in given for each in members(named, trust)]
     if not groups:
         raise OfflineRLError("Give at least one run.")

@@ -8,6 +8,7 @@ from gymnasium.spaces import Box, Space
 from torch import Tensor, nn
 
 from offline_rl.core import spaces
+from offline_rl.core.arrays import joined
 from offline_rl.core.batch import Batch, Tree, leaves, named_leaves, with_leaves
 from offline_rl.core.errors import OfflineRLError
 from offline_rl.core.frames import Frames, loaded, pieces
@@ -42,9 +43,12 @@ class RunningMoments(nn.Module):
         self.mean = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
         self.variance = nn.Buffer(torch.ones(shape, dtype=torch.float64))
 
-    def update(self, rows: np.ndarray) -> None:
-        moments = np.array([rows.mean(0, np.float64), rows.var(0, np.float64)])
-        mean, variance = torch.from_numpy(moments).to(self.mean.device)
+    def update(self, rows: np.ndarray | Tensor) -> None:
+        if isinstance(rows, Tensor):
+            variance, mean = torch.var_mean(rows.double(), 0, correction=0)
+        else:
+            moments = np.array([rows.mean(0, np.float64), rows.var(0, np.float64)])
+            mean, variance = torch.from_numpy(moments).to(self.mean.device)
         self.count.add_(len(rows))
         share, shift = len(rows) / self.count, mean - self.mean
         self.mean.add_(share * shift)
@@ -130,7 +134,7 @@ class GoalOffset(Standardize):
     """For the way from the achieved goal to the desired one. It is scaled and not shifted, so arriving stays 0."""
 
     def update(self, rows: np.ndarray) -> None:
-        super().update(np.concatenate([rows, -rows]))
+        super().update(joined([rows, -rows]))
 
 
 class Floats(nn.Module):

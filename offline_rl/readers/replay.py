@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from offline_rl.core.arrays import on_host
 from offline_rl.core.batch import Batch, tree_map
+from offline_rl.readers.open_episodes import OpenEpisodes
 from offline_rl.readers.priorities import Priorities
 from offline_rl.readers.steps import NO_ROW, BatchShape, Steps, Transform
 from offline_rl.readers.tensors import send, to_numpy, to_tensors
@@ -37,7 +39,7 @@ class ReplayBuffer:
         self.max_priority = 1.0
         self.added = 0
         self.steps: Steps
-        self._last_row_of: dict[int, int] = {}  # by open episode, counted without wrapping
+        self._last_row_of = OpenEpisodes(np.int64)  # counted without wrapping
 
     def __len__(self) -> int:
         return min(self.added, self.capacity)
@@ -60,9 +62,8 @@ class ReplayBuffer:
         return rows[drawable]
 
     def _allocate(self, like: Batch) -> None:
-        self.steps = Steps(
-            tree_map(lambda leaf: np.zeros((self.capacity, *leaf.shape[1:]), leaf.dtype), like), self.device
-        )
+        empty = tree_map(lambda leaf: np.zeros((self.capacity, *leaf.shape[1:]), on_host(leaf[:0]).dtype), like)
+        self.steps = Steps(empty, self.device)
 
     def _write(self, rows: np.ndarray, columns: Batch) -> None:
         steps = self.steps
@@ -79,14 +80,16 @@ class ReplayBuffer:
         tree_map(write, steps.columns, to_tensors(columns, steps.home))
 
     def _link(self, batch: Batch) -> None:
-        oldest = self.added + batch.count - self.capacity
-        ends = batch["terminateds"] | batch["truncateds"]
-        for row, (episode, ended) in enumerate(zip(batch["eps_id"].tolist(), ends), self.added):
-            previous = self._last_row_of.pop(episode, None)
-            if previous is not None and previous >= oldest:
-                self.steps.link(np.array(previous % self.capacity), np.array(row % self.capacity))
-            if not ended:
-                self._last_row_of[episode] = row
+        ids, rows = batch["eps_id"], np.arange(self.added, self.added + batch.count)
+        order = np.argsort(ids, kind="stable")
+        ids, rows, ended = ids[order], rows[order], (batch["terminateds"] | batch["truncateds"])[order]
+        is_edge = np.ones(len(ids) + 1, bool)  # between the rows of two episodes
+        is_edge[1:-1] = (ids[1:] != ids[:-1]) | ended[:-1]
+        previous, firsts, goes_on = np.append(NO_ROW, rows[:-1]), is_edge[:-1], is_edge[1:] & ~ended
+        previous[firsts] = self._last_row_of.pop(ids[firsts], NO_ROW)
+        is_stored = previous >= max(self.added + batch.count - self.capacity, 0)
+        self.steps.link(previous[is_stored] % self.capacity, rows[is_stored] % self.capacity)
+        self._last_row_of.add(ids[goes_on], rows[goes_on])
 
     def sample(self, count: int) -> tuple[Batch, np.ndarray]:
         """A batch of `count` rows with their importance `weights`, and where the rows lie."""

@@ -1,14 +1,18 @@
-"""Scoring a finished run, or a group of seeds, in an environment or on logs."""
+"""Scoring a finished run, a group of seeds or a controller, in an environment or on logs."""
 
 import contextlib
+import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+from offline_rl.acting.controllers import Predicts, as_actor, is_policy, is_python_name, refuse_saved_model
 from offline_rl.acting.evaluation import Evaluation, GroupEvaluation, score
+from offline_rl.acting.policy import Actor, Agent
 from offline_rl.acting.vector_env import make_vector_env
 from offline_rl.acting.video import check_video_path, filming
-from offline_rl.core.environments import Environment, EnvLike, is_same_env, make_env
+from offline_rl.core.environments import Environment, EnvLike, is_id, is_same_env, make_env
 from offline_rl.core.errors import OfflineRLError, suggests_keywords, warn
 from offline_rl.core.tasks import EnvironmentWithTasks, number_of, tasks_of
 from offline_rl.data.loading import Sources
@@ -20,7 +24,7 @@ from offline_rl.runs.run import Checkpoint, Run, is_run
 
 @suggests_keywords
 def evaluate(
-    run: str | Path | Run | RunGroup,
+    run: str | Path | Run | RunGroup | Actor | Predicts,
     env: EnvLike | None = None,
     *,
     env_args: Mapping[str, Any] | None = None,
@@ -35,17 +39,19 @@ def evaluate(
     trust: bool = False,
     progress: Callable[[int], None] | None = None,
 ) -> Any:
-    """Score a run's policy in an environment, or compare its actions with logged ones.
+    """Score a policy in an environment, or compare a run's actions with logged ones.
 
     Args:
-        run: A run, or a group of seeds.
-        env: The environment, by default the one that the run trained in.
+        run: A run or a group of seeds. Or else a callable from one observation to one action, a model with
+            Stable-Baselines3's `predict`, or the `module:name` of either.
+        env: The environment, by default the one that the run trained in. Each copy of a vector environment plays one
+            episode to its end before any begins another.
         env_args: Keywords for the environment.
         demos: Logs to judge on, in place of an environment: paths, datasets, or streams with options for reading.
         task: The one to do. By default, a policy that has `tasks` does the one that the environment's `info["task"]`
             names, or else each in turn. Of `demos`, only this task's steps count.
         episodes: How many to play.
-        seed: Episode i starts from `seed + i`.
+        seed: Episode i starts from `seed + i`. A vector environment is reset with the seed of its first copy.
         checkpoint: "best", "last" or a step count.
         checkpoints: "all" or a list of checkpoints, to compare on the same episodes.
         video: A .gif, .mp4 or .webm file for the first three episodes.
@@ -72,26 +78,40 @@ def evaluate(
         raise OfflineRLError("--demos judges on logs, without an environment. Leave out --env, --env-arg and --video.")
     if demos is not None and (episodes, seed) != (100, 0):
         warn("--episodes and --seed have no effect with --demos, which judges on all of the logs.")
+    if video is not None:
+        check_video_path(video := Path(video).expanduser(), overwrite)
+    seeds = range(seed, seed + episodes)
+
+    def played(told: Environment, load: Callable[[], Actor]) -> Evaluation:
+        with contextlib.closing(make_env(told.with_copies(1) if video else told, render=video is not None)) as made:
+            actor = load()  # second, as a module that --env has imported is trusted
+            actor = actor.for_env(made) if isinstance(actor, Agent) else actor
+            with contextlib.nullcontext(made) if video is None else filming(made, Path(video)) as shown:
+                return score(make_vector_env(told, first=shown), actor, seeds, progress)
+
+    if is_policy(run) or is_python_name(run):
+        if demos is not None or checkpoints or checkpoint != "best":
+            raise OfflineRLError("--demos and checkpoints are for runs. To judge a controller on logs, use ope.")
+        if env is None:
+            raise OfflineRLError("A controller has no environment of its own. Name one with --env.")
+        controller = as_actor(run)
+        tasks = controller.tasks if isinstance(controller, Agent) else []
+        return played(_telling(Environment(env, env_args or {}), tasks, task), lambda: controller)
+    refuse_saved_model(run)
+    run = cast("str | Path | Run", run)
     if (group := RunGroup(run, trust)).runs:
         if video is not None:
             raise OfflineRLError(f"--video films one run. Give one of the group's, such as {group.runs[0].path}.")
         if unfinished := [x for x in group.seeds if not _is_finished(group.folder(x))]:
             warn(f"The seeds {unfinished} of {group.path} have not finished. Go on with `train --resume`.")
-    if video is not None:
-        check_video_path(video := Path(video).expanduser(), overwrite)
     runs = group.runs or [Run(run, trust)]
     chosen = chosen_checkpoints(runs, checkpoints or [checkpoint])
 
-    def played(run: Run, checkpoint: Checkpoint) -> Evaluation:
-        told = _with_tasks(run, env, env_args, task)
-        with contextlib.closing(make_env(told, render=video is not None)) as made:
-            # Second, as a module that --env has imported is trusted.
-            policy = run.load_policy(checkpoint, warm_up=False).for_env(made)
-            with contextlib.nullcontext(made) if video is None else filming(made, Path(video)) as shown:
-                return score(make_vector_env(told, first=shown), policy, range(seed, seed + episodes), progress)
-
     def results_of(run: Run) -> list[Any]:
-        return [played(run, x) for x in chosen] if demos is None else action_errors(run, demos, chosen, task, progress)
+        if demos is not None:
+            return action_errors(run, demos, chosen, task, progress)
+        told = _environment_of(run, env, env_args, task, episodes)
+        return [played(told, functools.partial(run.load_policy, x, warm_up=False)) for x in chosen]
 
     pooled: Any = GroupEvaluation.of if demos is None else ActionErrors.of_group
     results = [
@@ -101,16 +121,22 @@ def evaluate(
     return Comparison(dict(zip(chosen, results))) if checkpoints else results[0]
 
 
-def _with_tasks(run: Run, env: EnvLike | None, env_args: Mapping[str, Any] | None, task: str | None) -> Environment:
-    """A run that was given a task for its environment keeps it there."""
-    plain = run.environment(env, env_args)
-    if task is None and is_same_env(plain.env, run.settings.get("env")) and not env_args:
+def _environment_of(
+    run: Run, env: EnvLike | None, env_args: Mapping[str, Any] | None, task: str | None, episodes: int
+) -> Environment:
+    """A run that was given a task for its environment keeps it there, and so does one that took an id's vector one."""
+    made = run.environment(env, env_args)
+    if env is None and run.options.get("vector_env") and is_id(made.env):
+        made = dataclasses.replace(made, copies=min(run.options["num_envs"], episodes))
+    if task is None and is_same_env(made.env, run.settings.get("env")) and not env_args:
         task = run.settings.get("task")
     elif task is not None:
         number_of(task, run.known_tasks)
-    if not (tasks := tasks_of(run.spaces[0])) and task is None:
-        return plain
-    return EnvironmentWithTasks(**vars(plain), tasks=tasks, wanted=task)
+    return _telling(made, tasks_of(run.spaces[0]), task)
+
+
+def _telling(env: Environment, tasks: list[str], task: str | None) -> Environment:
+    return EnvironmentWithTasks(**vars(env), tasks=tasks, wanted=task) if tasks or task is not None else env
 
 
 def _is_finished(folder: Path) -> bool:

@@ -22,6 +22,7 @@ def local_collector(plan: Plan, policy: TrainablePolicy, number: int, infos: boo
     seed, first_id = derive_seed(plan.acting_seed, "collector", number), plan.first_episode_id(number)
     size = plan.config.model.image_size if hasattr(plan.config, "model") else ()
     settings: dict[str, Any] = {"keep_infos": infos, "reward": plan.reward, "image_size": size}
+    settings["keeps_tensors"] = plan.keeps_tensors
     return Collector(plan.env, policy, plan.config.num_envs, seed, first_id=first_id, **settings)
 
 

@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from offline_rl.acting.evaluation import Evaluation, score
-from offline_rl.acting.vector_env import Step, VectorEnv, make_vector_env
+from offline_rl.acting.vector_env import VectorEnv, make_vector_env
 from offline_rl.algorithms.config import AlgorithmConfig
 from offline_rl.core.environments import make_env
 from offline_rl.core.errors import warn
 from offline_rl.core.seeding import derive_seed
 from offline_rl.core.tasks import tasks_of
+from offline_rl.core.vectorized import Step, Vectorized
 from offline_rl.runs.run import IMITATION_RETURN, OF_TASKS, Row, Run
 from offline_rl.training.loops.base import Loop
 from offline_rl.training.plan import Plan
@@ -25,14 +26,18 @@ _FREE_CALLS = 20_000  # of the policy: ten evaluations of Gymnasium's tasks, sid
 def evaluation_envs(plan: Plan, stack: contextlib.ExitStack) -> VectorEnv:
     """Someone's own environment may be a robot, or hold a licence, so it is not copied unasked."""
     assert plan.env
-    config, first = plan.config, make_env(plan.env)
+    config = plan.config
+    first = make_env(plan.env.with_copies(min(config.evaluation_envs or 256, config.evaluation_duration)))
     is_cheap = (
         isinstance(plan.env.env, str)
         and isinstance(config, AlgorithmConfig)
         and type(first.unwrapped).__module__.startswith("gymnasium.")
     )
     count = min(config.evaluation_envs or (20 if is_cheap and not first.render_mode else 1), config.evaluation_duration)
-    return stack.enter_context(contextlib.closing(make_vector_env(plan.env, count, first)))
+    envs = stack.enter_context(contextlib.closing(make_vector_env(plan.env, count, first)))
+    if isinstance(envs, Vectorized):
+        envs.keeps_tensors = plan.keeps_tensors
+    return envs
 
 
 class Evaluator:
@@ -59,8 +64,10 @@ class Evaluator:
         loop, share = self.loop, self.loop.config.evaluation_share
         if not share or not self._steps or loop.remaining <= 0:
             return True
-        spent, cost = sum(self._steps) / self.envs.num_envs, self._steps[-1] / self.envs.num_envs
-        earned = share / (1 - share) * loop.steps
+        copies = min(self.envs.num_envs, loop.config.evaluation_duration)
+        spent, cost = sum(self._steps) / copies, self._steps[-1] / copies
+        calls = loop.steps / (getattr(loop.config, "num_envs", 1) if isinstance(self.envs, Vectorized) else 1)
+        earned = share / (1 - share) * calls
         return spent + cost <= max(earned - cost * loop.steps / loop.plan.task.steps, _FREE_CALLS)
 
     def _evaluated(self) -> Row:

@@ -16,7 +16,7 @@ from offline_rl.algorithms.sources import Source
 from offline_rl.algorithms.task import Task
 from offline_rl.core import spaces
 from offline_rl.core.batch import named_leaves
-from offline_rl.core.environments import Environment, env_spaces
+from offline_rl.core.environments import Environment, Facts, facts_of
 from offline_rl.core.errors import OfflineRLError, warn
 from offline_rl.core.names import Names
 from offline_rl.core.options import dotted
@@ -31,7 +31,7 @@ from offline_rl.models.config import ModelConfig
 from offline_rl.readers.demonstrations import Demonstrations, sample
 from offline_rl.readers.nearest import NearestReward
 from offline_rl.runs.run import Run
-from offline_rl.training import goals, hardware, rewards, teacher
+from offline_rl.training import goals, hardware, rewards, teacher, vector_envs
 from offline_rl.training.image_size import chosen_size, shrinker_for
 from offline_rl.training.request import Request
 from offline_rl.training.tasks import check_tasks, telling
@@ -67,6 +67,8 @@ class Plan:
     recipe: str = "none"
     reasons: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """For each option that the recipe sets, or that differs from its config's default."""
+    keeps_tensors: bool = False
+    """Whether a vector environment's observations stay on the GPU, from its step to the batch."""
 
     def explanation(self) -> dict[str, Any]:
         values = dotted(self.config.as_dict())
@@ -107,7 +109,9 @@ def make_plan(request: Request, replicas: Replicas = ALONE) -> Plan:
     given |= _because(request.options, "You set it.")
     names = request.names or (init.names if init else Names())
     shrinker = shrinker_for(kind, _values(given))
-    env, both, demos, read = _read_inputs(request, kind, names, _values(given), shrinker)
+    env, facts = _environment(request, _values(given))
+    env, both, demos, read = _read_inputs(request, kind, env, facts, names, _values(given), shrinker)
+    given = vector_envs.copies_option(kind, env, facts, _values(given)) | given
     given = chosen_size(shrinker, both[0]) | given
     data, reward = demos.data if demos else None, None
     if _values(given).get("imitation.reward") == "nearest":
@@ -129,6 +133,8 @@ def make_plan(request: Request, replicas: Replicas = ALONE) -> Plan:
 
     _check_config(request, kind, config, task)
     _warn_of_idle_options(config, task, request.options, dotted(kind.Config().as_dict()) | _values(defaults))
+    device = hardware.choose_device(vector_envs.device_name(request.device, facts, config), config, task, replicas)
+    is_in_one_process = not workers and replicas.size == 1
     return Plan(
         algorithm=name,
         kind=kind,
@@ -137,7 +143,7 @@ def make_plan(request: Request, replicas: Replicas = ALONE) -> Plan:
         demos=demos,
         config=config,
         seed=request.seed or 0,
-        device=hardware.choose_device(request.device, config, task, replicas),
+        device=device,
         init=init,
         compile=request.compile,
         ray=request.ray,
@@ -146,18 +152,36 @@ def make_plan(request: Request, replicas: Replicas = ALONE) -> Plan:
         names=names if data is None else data.names,
         recipe=recipe.name,
         reasons=_reasons(config, defaults, given),
+        keeps_tensors=is_in_one_process and name in ALGORITHMS and vector_envs.keeps_tensors(facts, device, config),
     )
 
 
+def _seeing(given: Mapping[str, Any]) -> ModelConfig:
+    return ModelConfig.build({key: given[f"model.{key}"] for key in _OF_SEEING if f"model.{key}" in given})
+
+
+def _environment(request: Request, given: Mapping[str, Any]) -> tuple[Environment | None, Facts | None]:
+    """An id's vector environment has one copy here, which is all that planning needs."""
+    if request.env is None:
+        return None, None
+    copies = int(given.get("vector_env") is True)
+    env = Environment(request.env, request.env_args or {}, _seeing(given).kept_keys, copies)
+    return env, facts_of(env)
+
+
 def _read_inputs(
-    request: Request, kind: type[Algorithm], names: Names, given: Mapping[str, Any], shrinker: Shrinker | None
+    request: Request,
+    kind: type[Algorithm],
+    env: Environment | None,
+    facts: Facts | None,
+    names: Names,
+    given: Mapping[str, Any],
+    shrinker: Shrinker | None,
 ) -> tuple[Environment | None, tuple[Space, Space], Demonstrations | None, Callable[..., Demonstrations]]:
     """The spaces are the environment's, or else those of --init, or else the data's. Last comes a way to read more."""
     name, init, is_online = request.algorithm, request.init, kind.source.is_online
-    seeing = ModelConfig.build({key: given[f"model.{key}"] for key in _OF_SEEING if f"model.{key}" in given})
-    env = None if request.env is None else Environment(request.env, request.env_args or {}, seeing.kept_keys)
-    earlier = init.spaces if init else request.spaces
-    both = env_spaces(env) if env is not None else earlier and (without_task(earlier[0]), earlier[1])
+    seeing, earlier = _seeing(given), init.spaces if init else request.spaces
+    both = facts[:2] if facts else earlier and (without_task(earlier[0]), earlier[1])
     if both:
         _check_spaces(name, kind, seeing, both)
     if init and both:
