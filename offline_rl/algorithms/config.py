@@ -49,9 +49,11 @@ class RunConfig(Options):
     def for_task(cls, task: Task) -> dict[str, tuple[Any, str]]:
         """The value of each option that follows the task, with the reason."""
         rows = worked_out(cls.fitted, task) | worked_out(choose(cls.recipes, task).options, task)
-        otherwise = dotted(cls().as_dict()) | {key: value for key, (value, _) in rows.items()} | dict(task.given)
-        scaled = worked_out(cls.for_many_copies, dataclasses.replace(task, given=otherwise))
-        return rows | {key: row for key, row in scaled.items() if row[0] != otherwise[key] and key not in task.given}
+        for part in cls.for_many_copies if "num_envs" in task.given else ():
+            so_far = dotted(cls.build({key: value for key, (value, _) in rows.items()}, task.given).as_dict())
+            scaled = worked_out([part], dataclasses.replace(task, given=so_far))
+            rows |= {key: row for key, row in scaled.items() if row[0] != so_far[key] and key not in task.given}
+        return rows
 
     @classmethod
     def inherited(cls, earlier: Mapping[str, Any]) -> dict[str, Any]:

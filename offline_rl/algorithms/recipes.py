@@ -434,8 +434,7 @@ def _copies(task: Task) -> int:
 
 
 def _has_many_copies(task: Task) -> bool:
-    """there are more than 16 copies of the environment"""
-    return _copies(task) > 16
+    return task.given["num_envs"] > 16
 
 
 def _rollout_batch(task: Task) -> int:
@@ -444,7 +443,7 @@ def _rollout_batch(task: Task) -> int:
 
 def _minibatch(task: Task) -> int:
     size = task.given["sgd_minibatch_size"]
-    return size if tasks.has_pictures(task) else max(size, _rollout_batch(task) // 8)
+    return size if tasks.has_pictures(task) else max(size, task.given["train_batch_size"] // 8)
 
 
 def _fragment(task: Task) -> int:
@@ -463,18 +462,11 @@ def _first_steps(key: str) -> If:
     return If(lambda t: t.given.get(key), {key: (steps, "Every copy has to get some way into an episode first.")})
 
 
-MANY_ROLLOUTS: Parts = [
-    If(
-        _has_many_copies,
-        {
-            "train_batch_size": (
-                _rollout_batch,
-                "Each copy makes 4 to 32 steps a round, and a run has some 40 rounds.",
-            ),
-            "sgd_minibatch_size": (_minibatch, "A pass has eight updates, however large the batch."),
-        },
-    )
+_MANY_FOR_ROLLOUTS: Parts = [
+    {"train_batch_size": (_rollout_batch, "Each copy makes 4 to 32 steps a round, and a run has some 40 rounds.")},
+    {"sgd_minibatch_size": (_minibatch, "A pass has eight updates, however large the batch.")},
 ]
+MANY_ROLLOUTS: Parts = [If(_has_many_copies, [part]) for part in _MANY_FOR_ROLLOUTS]
 MANY_FRAGMENTS: Parts = [
     If(_has_many_copies, {"rollout_fragment_length": (_fragment, "Long fragments would leave a run few gradients.")})
 ]

@@ -4,6 +4,7 @@ import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from offline_rl.acting.controllers import Predicts, as_actor, is_python_name, refuse_saved_model
 from offline_rl.acting.policy import Actor, Agent
