@@ -5,6 +5,7 @@ import functools
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import offline_rl
@@ -58,7 +59,8 @@ def test_every_online_learner_trains_with_demonstrations_and_memory_and_resumes(
 
 @EVERY_KIND
 def test_replay_holds_real_steps_and_links_those_of_an_episode(make):
-    collector, replay = Collector(make, Counting(), 3, seed=0), ReplayBuffer(40, BatchShape(n_step=2, gamma=0.99))
+    collector = Collector(make, Counting(), 3, seed=0)
+    replay = ReplayBuffer(40, BatchShape(n_step=2, gamma=0.99), seed=0, device=torch.device("cpu"))
     for _ in range(10):
         replay.add(collector.collect(5).select(*CORE))
     batch = replay.batch(np.arange(len(replay)), np.ones(len(replay)))
