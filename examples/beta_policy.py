@@ -79,7 +79,7 @@ class BetaPPO:
             self.critic(torch.as_tensor(batch[name], dtype=torch.float32)).squeeze(-1).numpy()
             for name in ("obs", "new_obs")
         )
-        # Two masks: a termination stops bootstrapping, and the end of any stretch of rows stops the trace.
+        # Two masks: a termination stops bootstrapping, and the end of any fragment stops the trace.
         deltas = self.reward_scale * batch["rewards"] + GAMMA * ~batch["terminateds"] * next_values - values
         assert deltas.shape == (batch.count,)
         continues = np.append(batch["eps_id"][1:] == batch["eps_id"][:-1], False)

@@ -40,9 +40,30 @@ def export(
     overwrite: bool = False,
     trust: bool = False,
 ) -> dict[str, Any]:
-    """Write a run's policy as `.onnx`, or as `.pt2` for `torch.export.load`. Gives its inputs and outputs.
+    """Write a run's policy as one file that runs without this library.
 
-    `trust` lets someone else's run import the Python that it names.
+    The exported policy takes a batch of raw observations, and returns the actions of `load_policy` in the environment's
+    units. A policy with memory or action chunks also takes a `state` and returns `next_state`. A state of zeros starts
+    an episode.
+
+    Args:
+        run: The run folder.
+        out: The file to write: `.onnx` for ONNX, which needs the extra `onnx`, or `.pt2` for `torch.export.load`.
+        checkpoint: "best", "last" or a step count.
+        overwrite: Replace `out` if it exists.
+        trust: Allow a run that someone else made to import the Python modules that its `config.toml` names.
+
+    Returns:
+        The `path`, and the `inputs` and `outputs`, each with its `name`, `dtype` and `shape`. If the policy has them,
+        also its `tasks` and the `names` of its observations and actions.
+
+    Example:
+        ```python
+        import torch
+
+        offline_rl.export("run", "policy.pt2")
+        actions = torch.export.load("policy.pt2").module()(torch.zeros(3, 4))
+        ```
     """
     files.refuse_uri(run)
     files.refuse_uri(out)

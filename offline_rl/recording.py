@@ -119,7 +119,7 @@ def record(
     if policy == supervisor == "keyboard":
         raise OfflineRLError("The keyboard can be the policy or its supervisor, and not both.")
     if "keyboard" in (policy, supervisor) and workers:
-        raise OfflineRLError("One keyboard plays one episode at a time. Leave out --workers and --ray.")
+        raise OfflineRLError("One keyboard controls one episode at a time. Leave out --workers and --ray.")
     if "keyboard" not in (policy, supervisor) and (keys or fps is not None):
         raise OfflineRLError("--key and --fps are for --policy keyboard and --supervisor keyboard.")
     tally, intervened_steps, env = Tally(), 0, Environment(env, env_args or {})

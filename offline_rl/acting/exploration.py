@@ -17,23 +17,24 @@ from offline_rl.core.spaces import Simplex, action_mask
 
 class ExplorationConfig(Options):
     type: Literal["gaussian", "ornstein_uhlenbeck"] = "gaussian"
-    """The noise added to actions. On a Simplex, actions are drawn from a Dirichlet around the actor's instead."""
+    """The kind of noise that is added to the actor's actions while collecting. With a `Simplex` action space, actions
+    are instead drawn from a Dirichlet distribution around the actor's action."""
     random_timesteps: NonNegativeInt = 1000
-    """Steps of uniformly random actions at the start."""
+    """The number of environment steps at the start of the run that take uniformly random actions."""
     stddev: NonNegativeFloat = 0.1
-    """Deviation of Gaussian noise, as a fraction of half the action range."""
+    """The standard deviation of Gaussian exploration noise, as a fraction of half the action range."""
     ou_theta: Fraction = 0.15
-    """How fast Ornstein-Uhlenbeck noise returns to 0."""
+    """The fraction by which Ornstein-Uhlenbeck noise decays toward 0 at each step."""
     ou_sigma: NonNegativeFloat = 0.2
-    """Deviation of its increments."""
+    """The standard deviation of the random increment that Ornstein-Uhlenbeck noise receives at each step."""
     ou_base_scale: NonNegativeFloat = 0.1
-    """Its size, as a fraction of the action range."""
+    """The factor that scales Ornstein-Uhlenbeck noise to the actions, as a fraction of the whole action range."""
     initial_scale: NonNegativeFloat = 1.0
-    """Factor on the noise when the random steps end."""
+    """The factor on the exploration noise at the end of the initial random steps."""
     final_scale: NonNegativeFloat = 1.0
-    """The factor from `scale_timesteps` later on."""
+    """The factor on the exploration noise from `scale_timesteps` steps after the initial random steps."""
     scale_timesteps: PositiveInt = 10_000
-    """Steps over which it moves between the two."""
+    """The number of environment steps over which the noise's factor moves from `initial_scale` to `final_scale`."""
 
     def idle_options(self, action_space: Space) -> dict[str, str]:
         of_drift = ("ou_theta", "ou_sigma", "ou_base_scale")
@@ -126,11 +127,11 @@ class NoisyPolicy(_Explorer):
 
 class EpsilonConfig(Options):
     initial_epsilon: Fraction = 1.0
-    """Share of random actions at the start."""
+    """The probability of a random action at the start of the run."""
     final_epsilon: Fraction = 0.03
-    """The share from `epsilon_timesteps` on."""
+    """The probability of a random action after `epsilon_timesteps` environment steps."""
     epsilon_timesteps: PositiveInt = 10_000
-    """Steps over which it moves between the two."""
+    """The number of environment steps over which epsilon moves linearly from `initial_epsilon` to `final_epsilon`."""
 
     def idle_options(self) -> dict[str, str]:
         is_level = self.initial_epsilon == self.final_epsilon

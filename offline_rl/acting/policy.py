@@ -88,14 +88,27 @@ class Memory:
 
 
 class Agent:
-    """A policy in one environment: `reset()` starts an episode, and `agent(obs)` gives the deterministic action.
+    """A trained policy that controls one environment, as `load_policy` returns it.
 
-    A model that reads the previous reward needs it too, as `agent(obs, reward)`. One that reads the previous
-    action assumes that its own was taken, unless it is told `agent(obs, reward, action)`.
+    Call `policy.reset()` at the start of each episode, and `policy(obs)` at each step. The policy keeps any memory and
+    any planned actions between calls.
 
-    Where the data had `names`, `obs` may be a mapping or a pandas row by them, and text is given and answered as text.
+    Attributes:
+        observation_space: The space of the observations that the policy takes.
+        action_space: The space of its actions.
+        names: The names of the inputs as `names.obs` and of the actions as `names.actions`, if the data had any.
 
-    Where the task varied in the data, `tasks` lists them, and each episode starts with `reset(task=...)`.
+    Example:
+        ```python
+        import gymnasium
+
+        env, policy = gymnasium.make("CartPole-v1"), offline_rl.load_policy("run")
+        (obs, info), done = env.reset(seed=0), False
+        policy.reset()
+        while not done:
+            obs, reward, terminated, truncated, info = env.step(policy(obs))
+            done = terminated or truncated
+        ```
     """
 
     def __init__(
@@ -132,42 +145,55 @@ class Agent:
 
     @property
     def tasks(self) -> list[str]:
-        """The tasks that it has to be told, in alphabetical order. The list is empty unless they varied in its data."""
+        """The tasks that `reset` chooses from, in alphabetical order. It is empty unless the training data had
+        several."""
         return tasks_of(self.input_space)
 
     def reset(self, task: str | None = None) -> None:
-        """Start an episode.
+        """Start an episode, clearing any memory and any planned actions.
 
         Args:
-            task: What to do in it, as one of `tasks`. A policy that has `tasks` refuses to start without one.
-
-        Example:
-            >>> policy.reset(task="open the drawer")
+            task: The task of the episode, as one of `tasks`. A policy that has `tasks` requires it.
         """
         self._task = self._number_of(task)
         self._memory = Memory(self.policy, self.action_space, 1)
 
     def __call__(self, obs: Any, reward: float | None = None, action: Any = None) -> Any:
+        """Choose the deterministic action for one step, and advance the episode.
+
+        Args:
+            obs: One raw observation. If the training data had column names, it may be a mapping or a pandas row by
+                those names, with text for the columns that held text.
+            reward: The previous step's reward. Only a policy with `model.lstm_use_prev_reward` needs it.
+            action: The action that was taken at the previous step, if it was not the policy's own. Only a policy with
+                `model.lstm_use_prev_action` reads it.
+
+        Returns:
+            The action, in the environment's units and bounds. It is text if the logged actions were text.
+        """
         actions, state, _ = self.policy.compute_actions(self._batch(obs, reward, action), self._memory.state, False)
         actions = spaces.clip(self.action_space, actions)
         self._memory.advance(state, actions, _UNKNOWN_REWARD)
         return take(self._answers.labelled(actions), 0)
 
     def predict(self, table: Any, task: str | Sequence[str] | None = None) -> Any:
-        """Actions for many unrelated observations: an array for an array, and a DataFrame for a DataFrame.
+        """Choose actions for many unrelated observations at once. The current episode is not affected.
 
-        A policy with memory or chunks takes each row for the first step of an episode. Its own episode is unaffected.
+        A policy with memory or action chunks treats each row as the first step of an episode.
 
         Args:
-            table: The observations, one in each row.
-            task: For a policy that has `tasks`: one for all rows, or one for each. By default it is the DataFrame's
+            table: The observations, one per row, as an array, a mapping of columns or a DataFrame.
+            task: For a policy that has `tasks`, one task for all rows or one for each. The default is the DataFrame's
                 column `task`, or else the task of the last `reset`.
 
         Returns:
-            One action for each row.
+            One action per row: a DataFrame for a DataFrame, and otherwise an array.
 
         Example:
-            >>> policy.predict(observations, task="open the drawer")
+            ```python
+            observations = offline_rl.load("datasets/cartpole-expert.parquet")["obs"][:10]
+            assert offline_rl.load_policy("run").predict(observations).shape == (10,)
+            ```
         """
         if task is None and self.tasks and is_pandas(table, "DataFrame") and "task" in table:
             task = table["task"]
@@ -177,9 +203,20 @@ class Agent:
         return self._answers.labelled(actions)
 
     def probabilities(self, obs: Any, reward: float | None = None, action: Any = None) -> np.ndarray:
-        """The chance of each Discrete action under the distribution whose likeliest one `agent(obs)` takes.
+        """Compute the probability of each Discrete action, without advancing the episode.
 
-        It takes the same arguments, and leaves the episode where it is.
+        Args:
+            obs: One raw observation, as for calling the policy.
+            reward: The previous step's reward, for a policy that reads it.
+            action: The action that was taken at the previous step, if it was not the policy's own.
+
+        Returns:
+            One probability per action. `policy(obs)` takes the most probable action.
+
+        Example:
+            ```python
+            left, right = offline_rl.load_policy("run").probabilities([0.0, 0.0, 0.1, 0.0])
+            ```
         """
         if not isinstance(self.action_space, Discrete):
             raise OfflineRLError(f"Only Discrete actions have probabilities, and these are {self.action_space}.")
@@ -188,9 +225,10 @@ class Agent:
         return self.policy.probabilities(self._batch(obs, reward, action), self._memory.state)[0]
 
     def plan(self, obs: Any) -> np.ndarray:
-        """The chunk of actions that starts now, of a policy that plans in chunks. It leaves the episode where it is.
+        """Predict the chunk of actions that starts at this step, without advancing the episode. It needs a `flow`
+        policy.
 
-        The chunk begins with the actions that the policy takes from this step until it next plans. The later ones are
+        The chunk begins with the actions that the policy will take before it next plans. The later ones are
         provisional.
 
         Args:
@@ -198,25 +236,16 @@ class Agent:
 
         Returns:
             An array `[model.chunks.length, ...]` in the environment's units and bounds.
-
-        Example:
-            >>> chunk = policy.plan(obs)
-            >>> action = policy(obs)  # chunk[0]
         """
         if not hasattr(self.policy, "plan"):
             raise OfflineRLError("A user-written policy needs a method plan(batch, state) for this.")
         return spaces.clip(self.action_space, self.policy.plan(self._batch(obs, 0.0, None), self._memory.state)[0])
 
     def drop_plan(self) -> None:
-        """Forget the planned actions, after a step on which something else was in control. The episode goes on.
+        """Discard the planned actions, after a step on which something else was in control. The episode continues.
 
-        The next call plans afresh, and does not fade in from the dropped plan. A policy without chunks is unaffected.
-
-        Example:
-            >>> action = policy(obs)
-            >>> if operator.is_driving:
-            ...     action = operator.action
-            ...     policy.drop_plan()
+        The next call predicts a new chunk, and does not blend it with the discarded one. A policy without action chunks
+        is not affected.
         """
         self._memory.drop_plan(self.policy)
 

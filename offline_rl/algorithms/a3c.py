@@ -29,6 +29,18 @@ class A3CConfig(FragmentsConfig, OnPolicyConfig):
 
 
 class A3C(OnPolicy):
+    """Asynchronous advantage actor-critic (Mnih et al. 2016), whose workers compute the gradients. Its name is `a3c`.
+
+    Args:
+        config: The run's options.
+        model: The policy and the value function to train.
+
+    Example:
+        ```python
+        offline_rl.train("a3c", env="CartPole-v1", steps=50_000, out="run", workers=0)  # or in worker processes
+        ```
+    """
+
     Config = A3CConfig
     source = Source.FRAGMENTS
     config: A3CConfig

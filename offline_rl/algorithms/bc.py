@@ -23,11 +23,12 @@ class OneRateConfig(AlgorithmConfig):
     defaults: ClassVar[dict[str, Any]] = {"model.fcnet_hiddens": [128, 128], "model.fcnet_activation": "relu"}
 
     lr: PositiveFloat = 1e-3
-    """Learning rate."""
+    """The initial learning rate."""
     final_lr_fraction: Fraction = 1.0
-    """The rate falls linearly to this fraction of itself."""
+    """The learning rates decay linearly over the run, to this fraction of their initial values. 1 keeps them
+    constant."""
     grad_clip: NonNegativeFloat = 0.0
-    """Greatest gradient norm, per optimizer; 0 turns clipping off."""
+    """The largest norm of each optimizer's gradient. Larger gradients are scaled down. 0 turns clipping off."""
 
 
 class OneRate(Algorithm):
@@ -46,9 +47,10 @@ class BCConfig(OneRateConfig, CloningConfig):
     recipes = recipes.BC
 
     observation_noise: NonNegativeFloat = 0.0
-    """Deviation of the noise on standardised observations in training, which smooths the clone."""
+    """The standard deviation of the Gaussian noise that is added to standardised observations in training. It makes the
+    policy smoother. 0 turns it off."""
     fixed_spread: bool = False
-    """Leave a Gaussian's deviation as it is, and fit only its mean."""
+    """Fit only the mean of a Gaussian policy, and leave its standard deviation at the initial value."""
 
     def idle_options(self, task: Task) -> dict[str, str]:
         idle = super().idle_options(task) | self.model.idle_without_value()
@@ -58,6 +60,18 @@ class BCConfig(OneRateConfig, CloningConfig):
 
 
 class BC(OneRate, Cloning):
+    """Behaviour cloning: supervised learning of the demonstrated actions. Its name is `bc`.
+
+    Args:
+        config: The run's options.
+        model: The policy to train.
+
+    Example:
+        ```python
+        offline_rl.train("bc", demos="datasets/cartpole-expert.parquet", steps=2000, out="run")
+        ```
+    """
+
     Config = BCConfig
     config: BCConfig
 

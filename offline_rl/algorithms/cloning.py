@@ -39,8 +39,11 @@ def _balancing_weight(task: Task) -> float:
 
 
 _CORRECTIONS = {
-    "correction_weight": (_balancing_weight, "Corrections get half of all the weight, within 2 to 20 for each step."),
-    "own_step_weight": (0.0, "The policy's own steps are what needed correcting."),
+    "correction_weight": (
+        _balancing_weight,
+        "This gives the corrections half of the total weight, within the limits 2 and 20.",
+    ),
+    "own_step_weight": (0.0, "The policy's own actions needed correcting, so they are not imitated."),
 }
 
 
@@ -49,17 +52,23 @@ class CloningConfig(LogsConfig, RelabellingConfig):
     recipes = CLONING
 
     validation_fraction: float = Field(default=0.1, ge=0, lt=1)
-    """This share of the episodes is held out of training, to measure `validation_loss`."""
+    """The fraction of the episodes that is held out of training to measure `validation_loss`. 0 trains on all
+    episodes."""
     best_fraction: float = Field(default=1.0, gt=0, le=1)
-    """Clone only this share of the episodes, those with the highest returns. Tasks are ranked apart."""
+    """Train only on this fraction of the episodes, those with the highest returns. Each task's episodes are ranked
+    separately."""
     weight_column: str = ""
-    """A column that weights each step. One that is constant within each episode weights episodes."""
+    """The name of a column whose non-negative values weight each step's loss. An empty string weights all steps
+    equally."""
     correction_weight: PositiveFloat = 1.0
-    """The weight of a step that a supervisor took, where a demonstrated one has 1. Supervised data gets 2 to 20."""
+    """The loss weight of a step on which a supervisor took over, where an ordinary demonstrated step has weight 1. For
+    data with an `intervened` column, the default is chosen between 2 and 20."""
     own_step_weight: NonNegativeFloat = 1.0
-    """The weight of the policy's own steps in an episode where a supervisor took over. Supervised data gets 0."""
+    """The loss weight of the policy's own steps in an episode in which a supervisor took over. For data with an
+    `intervened` column, the default is 0."""
     logged_goal_weight: NonNegativeFloat = 1.0
-    """The weight of a step that keeps its logged goal, where one relabelled in hindsight has 1. Random play gets 0."""
+    """The loss weight of a step that keeps its recorded goal, where a step whose goal is relabelled in hindsight has
+    weight 1. For data with random actions, the default is 0."""
 
     @property
     def weights_corrections(self) -> bool:
@@ -84,15 +93,15 @@ class Cloning(Algorithm):
 
     @classmethod
     def episodes_to_learn(cls, config: CloningConfig, demos: Demos, seed: int) -> tuple[Demos, Demos | None]:
-        """Divide the demonstrations.
+        """Divide the demonstrations into episodes for training and for validation.
 
         Args:
             config: The run's options.
-            demos: All of its demonstrations.
+            demos: All of the run's demonstrations.
             seed: The run's seed.
 
         Returns:
-            The episodes to train on, and any to `validate` on.
+            The episodes to train on, and the episodes to `validate` on or None.
         """
         if config.best_fraction < 1:
             of_each_task = [best_episodes(demos.returns, config.best_fraction, own) for own in episodes_by_task(demos)]
@@ -119,6 +128,7 @@ class Cloning(Algorithm):
 
     @property
     def prepares(self) -> bool:
+        """Whether `prepare` changes anything. If not, large datasets need not be read in whole episodes."""
         return self.is_weighted or type(self).prepare is not Cloning.prepare
 
     def prepare(self, episodes: Dataset) -> Dataset:
@@ -156,13 +166,13 @@ class Cloning(Algorithm):
         return Objective({"policy": loss}, {"policy_loss": loss})
 
     def validate(self, batches: Iterable[Batch]) -> dict[str, float]:
-        """Measure the policy that is saved.
+        """Compute the loss of the saved policy on the held-out episodes.
 
         Args:
-            batches: Every held-out step, once.
+            batches: Batches that hold every held-out step once.
 
         Returns:
-            `validation_loss`, unless none of the steps has any weight.
+            A dict with `validation_loss`, or an empty dict if every step has weight 0.
         """
         model = getattr(self, "acting_model", self.model)
         sums = (self.weighted_losses(model, batch) for batch in batches)

@@ -29,21 +29,30 @@ class RunConfig(Options):
     """Whether the algorithm can train a policy that plans several actions at once."""
 
     report_interval: PositiveInt = 1000
-    """Steps between rows of metrics, each with a checkpoint. By default a twentieth of the run."""
+    """The number of steps between rows of metrics. Each row also saves a checkpoint. The default is a twentieth of
+    `--steps`."""
     evaluation_interval: NonNegativeInt = 0
-    """Steps between evaluations; 0 turns them off. By default every second row online, every row offline."""
+    """The number of steps between evaluations in the environment. 0 turns evaluation off. The default is a tenth of
+    `--steps` for online algorithms, and a twentieth for offline algorithms that have `--env`."""
     evaluation_duration: PositiveInt = 20
-    """Episodes per evaluation, from the same seeds every time."""
+    """The number of episodes in each evaluation. Every evaluation of a run uses the same seeds."""
     evaluation_envs: NonNegativeInt = 0
-    """Copies of the environment that play them side by side. 0 means 1, or up to 20 of Gymnasium's own."""
+    """The number of environment copies that run the evaluation episodes in parallel, at most one per episode. 0 chooses
+    up to 20 for Gymnasium's own environments, up to 256 with `vector_env`, and otherwise 1."""
     evaluation_share: float = Field(default=0.0, ge=0, lt=1)
-    """Skip evaluations beyond this share of all steps; 0 skips none. Online 0.2, unless you set the interval."""
+    """The largest fraction of all environment steps that evaluation may take, where one step of all parallel evaluation
+    copies counts once. Evaluations beyond it are skipped, except the first, the last, and those within the first 20,000
+    such steps. 0 skips none. The default is 0.2 for online algorithms unless you set `evaluation_interval`, and
+    otherwise 0."""
     select_by: Literal["auto", "fqe"] = "auto"
-    """What chooses the best checkpoint. `fqe` is for the offline learners: a value estimated from the logs."""
+    """How the best checkpoint is chosen. `auto` goes by evaluation in the environment, or else by the validation loss,
+    or else takes the last checkpoint. `fqe`, for offline algorithms, goes by the return that fitted Q evaluation
+    estimates from the logs."""
     fqe_updates: PositiveInt = 4000
-    """Training length of that estimate, at each row."""
+    """The number of updates of fitted Q evaluation for each checkpoint, when `select_by` is `fqe`."""
     num_threads: NonNegativeInt = 0
-    """Torch's threads on the CPU; 0 chooses by the size of the model."""
+    """The number of CPU threads that torch uses. 0 chooses 1 for small networks, and up to 8 for images or for layers
+    of 512 units or more."""
 
     @classmethod
     def for_task(cls, task: Task) -> dict[str, tuple[Any, str]]:
@@ -71,7 +80,8 @@ class AlgorithmConfig(RunConfig):
     fitted = FITTED
 
     bfloat16: bool = False
-    """Run wide matrix products in bfloat16 during updates. It pays only on hardware that has that type."""
+    """Compute convolutions and wide matrix products in bfloat16 during updates. Weights and losses stay in float32.
+    This is faster only on hardware with native bfloat16."""
     model: ModelConfig = ModelConfig()
 
     @classmethod
@@ -105,9 +115,13 @@ class AlgorithmConfig(RunConfig):
 
 class RewardConfig(Options):
     reward: Literal["environment", "nearest"] = "environment"
-    """`nearest` learns from closeness to demonstrated states. The environment's reward is then only reported."""
+    """The reward to learn from. `environment` is the environment's or the logged reward. `nearest` is a reward for
+    being close to demonstrated states, and the environment's reward is then only reported."""
     ending: Literal["good", "bad", "demonstrated"] = "bad"
-    """Whether that reward hastens termination, puts it off, or hastens only the demonstrated kind. The run judges."""
+    """How the `nearest` reward treats termination. `good` makes every step cost, so that the policy ends episodes
+    early. `bad` makes every step earn, so that the policy avoids termination. `demonstrated` is `good` with a penalty
+    for terminating far from where the demonstrations did. By default the run chooses, by comparing the demonstrations
+    with random or logged episodes."""
 
     def idle_for_reward(self) -> dict[str, str]:
         keys = ("imitation.ending", "imitation.examples")
@@ -115,24 +129,29 @@ class RewardConfig(Options):
 
 
 class ImitationConfig(RewardConfig):
-    """The options under `imitation.`: how an online learner uses `--demos`."""
+    """The options under `imitation.`, which say how an online algorithm uses `--demos`."""
 
     use_teacher: bool = True
-    """Learn from the demonstrations. By default a trial in the environment drops those no better than random play."""
+    """Learn from the demonstrations. Unless you set this option, the run first tests them in the environment, and turns
+    the option off if they are no better than random actions."""
     use_rewards: bool = True
-    """Learn from their rewards. By default that trial drops rewards that contradict the environment's."""
+    """Let an algorithm with a replay buffer learn values from the demonstrations' rewards. Unless you set this option,
+    the run first compares those rewards with the environment's, and turns the option off if they disagree."""
     weight: NonNegativeFloat | Points = 0.0
-    """Weight of the imitation loss: a constant, or `[[step, weight], ...]`."""
+    """The weight of the imitation loss that is added to the policy loss, as a constant or a schedule `[[step, weight],
+    ...]`. 0 turns the imitation loss off."""
     batch_size: PositiveInt = 256
-    """Demonstrated steps per update, in cloning and in the imitation loss."""
+    """The number of demonstrated steps in each update of behaviour cloning, and in each imitation loss."""
     clone_updates: NonNegativeInt = 0
-    """Updates of behaviour cloning before the first step in the environment."""
+    """The number of behaviour cloning updates before the first step in the environment. 0 skips this pretraining."""
     clone_lr: PositiveFloat = 1e-3
-    """Their learning rate, which decays to 0."""
+    """The initial learning rate of the behaviour cloning that precedes online training. It decays linearly to 0."""
     observation_noise: NonNegativeFloat = 0.0
-    """Deviation of the noise on standardised observations while cloning."""
+    """The standard deviation of the Gaussian noise that is added to standardised observations in the behaviour cloning
+    that precedes online training."""
     exploration_std: NonNegativeFloat = 0.0
-    """A Gaussian's starting deviation, as a fraction of that of the demonstrated actions; 0 lets imitation fit it."""
+    """The initial standard deviation of a Gaussian policy, as a fraction of the standard deviation of the demonstrated
+    actions. Imitation then fits only the mean. With 0, imitation fits the standard deviation too."""
 
     def idle_options(self, task: Task, model: ModelConfig) -> dict[str, str]:
         if task.demos is None:
@@ -153,13 +172,16 @@ class OnlineConfig(AlgorithmConfig):
     fitted = ONLINE_FITTED
 
     gamma: Fraction = 0.99
-    """Discount."""
+    """The discount factor on future rewards, per step."""
     num_envs: PositiveInt = 1
-    """Environments per process. A function that gives a vector environment decides this itself."""
+    """The number of environment copies in each process that collects. It does not apply if `env` is a function that
+    returns a vector environment."""
     vector_env: bool = False
-    """Take the id's vector environment from `gymnasium.make_vec`, with `num_envs` copies."""
+    """Make the environment with `gymnasium.make_vec`, as one vector environment with `num_envs` copies. `--env` must be
+    a Gymnasium id."""
     critic_warmup_steps: NonNegativeInt = 0
-    """Steps at the start during which only the critic learns, so that its first guesses do not spoil a clone."""
+    """The number of environment steps at the start in which only the critic is updated, so that an untrained critic
+    does not degrade a pretrained policy."""
     imitation: ImitationConfig = ImitationConfig()
 
     def idle_options(self, task: Task) -> dict[str, str]:

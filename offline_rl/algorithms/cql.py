@@ -36,15 +36,19 @@ class CQLConfig(OfflineCriticConfig):
     recipes = recipes.CQL
 
     min_q_weight: NonNegativeFloat = 1.0
-    """Weight of the penalty on the values of actions outside the data."""
+    """The weight of the conservative penalty, which lowers the Q-values of actions that are not in the data. 0 turns it
+    off."""
     temperature: PositiveFloat = 1.0
-    """Of the soft maximum in that penalty."""
+    """The temperature of the log-sum-exp over actions in the conservative penalty. Lower values approach the
+    maximum."""
     num_actions: PositiveInt = 2
-    """Box actions drawn per state for it, uniformly and as many again from the policy."""
+    """For Box actions, how many actions the conservative penalty samples in each state from the policy. It samples as
+    many again uniformly."""
     entropy_coeff: NonNegativeFloat = 0.1
-    """Weight of the Box policy's entropy."""
+    """For Box actions, the weight of the entropy bonus in the actor's loss."""
     bc_iters: NonNegativeInt = 0
-    """Updates at the start in which the policy clones the data, while the critic is still poor."""
+    """The number of updates at the start in which the actor imitates the logged actions instead of maximising the
+    Q-value."""
 
     def idle_options(self, task: Task) -> dict[str, str]:
         idle = super().idle_options(task) | self.model.idle_without_value()
@@ -54,6 +58,18 @@ class CQLConfig(OfflineCriticConfig):
 
 
 class CQL(OffPolicy):
+    """Conservative Q-learning (Kumar et al. 2020), from logs with Discrete or bounded Box actions. Its name is `cql`.
+
+    Args:
+        config: The run's options.
+        model: The actor.
+
+    Example:
+        ```python
+        offline_rl.train("cql", demos="datasets/pendulum-noisy.parquet", steps=10_000, out="run")
+        ```
+    """
+
     Config = CQLConfig
     source = Source.LOGS
     config: CQLConfig

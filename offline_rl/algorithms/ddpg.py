@@ -16,4 +16,19 @@ class DDPGConfig(TD3Config):
 
 
 class DDPG(TD3):
+    """Deep deterministic policy gradient (Lillicrap et al. 2016), for Box actions. Its name is `ddpg`.
+
+    It is `TD3` with other defaults: one critic, no target smoothing, no delay, Ornstein-Uhlenbeck noise and prioritised
+    replay.
+
+    Args:
+        config: The run's options.
+        model: The actor.
+
+    Example:
+        ```python
+        offline_rl.train("ddpg", env="Pendulum-v1", steps=20_000, out="run")
+        ```
+    """
+
     Config = DDPGConfig

@@ -48,19 +48,21 @@ class DQNConfig(OneRateConfig, ReplayConfig):
     recipes = recipes.DQN
 
     n_step: PositiveInt = 3
-    """Rewards summed before bootstrapping."""
+    """The number of consecutive rewards that a TD target sums before it bootstraps."""
     tau: Fraction = 0.01
-    """How far targets move toward the networks each time."""
+    """The fraction by which the target networks move toward the trained networks at each target update."""
     reward_scale: PositiveFloat = 0.1
-    """Factor on the rewards that Q learns from. By default it brings a typical one to 0.1."""
+    """The factor on the rewards that the Q-network learns from. The default scales a typical reward to about 0.1.
+    Reported returns are not affected."""
     double_q: bool = True
-    """Choose the next action by the network, and value it by the target."""
+    """Use double Q-learning: the trained network chooses the next action, and the target network values it."""
     dueling: bool = True
-    """Learn a state's value apart from the advantages of its actions."""
+    """Use the dueling architecture, which learns a state's value separately from the advantages of its actions."""
     huber_threshold: PositiveFloat = 1.0
-    """Where the squared error turns linear."""
+    """The TD error, in units of scaled reward, beyond which the Huber loss is linear instead of quadratic."""
     temperature: PositiveFloat = 0.1
-    """The gap in Q that one unit of the logits stands for."""
+    """The temperature that turns Q-values into the policy's probabilities, `softmax(Q / temperature)`. The imitation
+    loss is the cross-entropy of these probabilities."""
     exploration_config: EpsilonConfig = EpsilonConfig()
 
     @classmethod
@@ -76,6 +78,19 @@ class DQNConfig(OneRateConfig, ReplayConfig):
 
 
 class DQN(OneRate):
+    """Double, dueling deep Q-learning (van Hasselt et al. 2016; Wang et al. 2016), for Discrete actions. Its name is
+    `dqn`.
+
+    Args:
+        config: The run's options.
+        model: The Q-network, whose logits are the advantages divided by `temperature`.
+
+    Example:
+        ```python
+        offline_rl.train("dqn", env="CartPole-v1", steps=50_000, out="run")
+        ```
+    """
+
     Config = DQNConfig
     config: DQNConfig
     source = Source.REPLAY

@@ -27,7 +27,7 @@ from offline_rl.models.targets import Targets
 _WARM_UP = 0.05  # of the run
 _FEW_EPISODES = If(
     lambda task: task.demos is not None and task.demos.episodes < 5,
-    {"validation_fraction": (0.0, "Fewer than five episodes leave none to spare.")},
+    {"validation_fraction": (0.0, "With fewer than five episodes, all of them are needed for training.")},
 )
 
 
@@ -41,13 +41,16 @@ class FlowConfig(CloningConfig):
     learns_chunks = True
 
     lr: PositiveFloat = 2e-3
-    """The highest learning rate, reached after a twentieth of the run. It then falls to 0 along a cosine."""
+    """The peak learning rate. The rate rises linearly over the first twentieth of the run, and then falls to 0 along a
+    cosine."""
     weight_decay: NonNegativeFloat = 0.3
-    """AdamW's, not for parameters that a subclass adds. It keeps a long run from learning its few episodes by heart."""
+    """The weight decay of AdamW, which limits overfitting to a few episodes. It does not apply to parameters that a
+    subclass of `Model` adds. 0 turns it off."""
     grad_clip: NonNegativeFloat = 0.0
-    """Greatest gradient norm, per optimizer; 0 turns clipping off."""
+    """The largest norm of each optimizer's gradient. Larger gradients are scaled down. 0 turns clipping off."""
     average_decay: float = Field(default=0.999, ge=0, lt=1)
-    """How much of the averaged weights each update keeps, at most. Early updates keep less."""
+    """The decay, per update, of the exponential moving average of the weights. The averaged policy is the one that is
+    evaluated and saved. Early updates use a lower decay, and 0 turns averaging off."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -62,6 +65,18 @@ class FlowConfig(CloningConfig):
 
 
 class Flow(Cloning):
+    """Imitation by flow matching over chunks of Box actions, as is usual for robots. Its name is `flow`.
+
+    Args:
+        config: The run's options.
+        model: The policy to train, with `model.chunks.length` above 0.
+
+    Example:
+        ```python
+        offline_rl.train("flow", demos="datasets/pendulum-noisy.parquet", steps=10_000, out="run")
+        ```
+    """
+
     Config = FlowConfig
     config: FlowConfig
 
@@ -75,6 +90,7 @@ class Flow(Cloning):
 
     @property
     def acting_model(self) -> Model:
+        """The moving average of the model, which is the policy that is evaluated and saved."""
         return cast(Model, self.targets["model"])
 
     def parameter_groups(self) -> dict[str, ParameterGroup]:

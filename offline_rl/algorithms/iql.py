@@ -38,13 +38,16 @@ class IQLConfig(OfflineCriticConfig):
     recipes = recipes.IQL
 
     expectile: float = Field(default=0.7, gt=0, lt=1)
-    """Which expectile of the logged actions' values V learns; 0.5 is their mean."""
+    """The expectile of the logged actions' Q-values that the value function learns. 0.5 gives their mean, and values
+    near 1 approach their maximum."""
     beta: NonNegativeFloat = 3.0
-    """How strongly actions with an advantage are preferred; 0 is plain cloning."""
+    """The inverse temperature of the weights `exp(beta * advantage)` on the logged actions. Advantages are first
+    divided by their root mean square. 0 gives behaviour cloning."""
     max_weight: PositiveFloat = 100.0
-    """Cap on a step's weight."""
+    """The upper limit of a step's weight `exp(beta * advantage)` in the policy loss."""
     edge_penalty: NonNegativeFloat = 0.0
-    """Weight of a cost on going far into a tail of the logged states that pays well. 0 turns it off."""
+    """The weight of a penalty that keeps the policy inside the logged states. It lowers the reward among the highest or
+    the lowest 5% of an observation entry's logged values, if the rewards there are above average. 0 turns it off."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -59,11 +62,23 @@ class IQLConfig(OfflineCriticConfig):
     def idle_options(self, task: Task) -> dict[str, str]:
         idle = super().idle_options(task) | ({} if self.beta else {"max_weight": "beta is 0"})
         if self.edge_penalty and task.demos is not None and not Edges.of(sample(task.demos)).slopes.any():
-            idle["edge_penalty"] = "no tail of the logged states pays more than the others"
+            idle["edge_penalty"] = "the rewards are not above average at any edge of the logged states"
         return idle
 
 
 class IQL(OffPolicy):
+    """Implicit Q-learning (Kostrikov et al. 2022), from logs with Discrete or Box actions. Its name is `iql`.
+
+    Args:
+        config: The run's options.
+        model: The policy and the value function to train.
+
+    Example:
+        ```python
+        offline_rl.train("iql", demos="datasets/pendulum-noisy.parquet", steps=10_000, out="run")
+        ```
+    """
+
     Config = IQLConfig
     source = Source.LOGS
     config: IQLConfig
@@ -113,7 +128,7 @@ class IQL(OffPolicy):
 
 @dataclass(frozen=True)
 class Edges:
-    """Keeps a learner inside its logs where they pay best at their edge, and so do not show where that ends."""
+    """Keeps a policy inside its logs where the rewards are highest at their edge, and the logs show nothing beyond."""
 
     space: Space
     starts: np.ndarray

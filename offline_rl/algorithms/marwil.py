@@ -35,15 +35,17 @@ class MARWILConfig(OneRateConfig, RewardedLogsConfig):
     defaults: ClassVar[dict[str, Any]] = {"final_lr_fraction": 0.1}
 
     gamma: Fraction = 0.99
-    """Discount."""
+    """The discount factor on future rewards, per step."""
     beta: NonNegativeFloat = 1.0
-    """How strongly actions with an advantage are preferred; 0 is plain cloning."""
+    """The inverse temperature of the weights `exp(beta * advantage)` on the logged actions. Advantages are first
+    divided by their root mean square. 0 gives behaviour cloning."""
     max_weight: PositiveFloat = 20.0
-    """Cap on a step's weight."""
+    """The upper limit of a step's weight `exp(beta * advantage)` in the policy loss."""
     vf_coeff: NonNegativeFloat = 1.0
-    """Weight of the value loss."""
+    """The weight of the value loss. It matters only if the value function shares layers with the policy."""
     moving_average_sqd_adv_norm_update_rate: Fraction = 0.01
-    """How fast c follows the squared advantages."""
+    """The rate, per update, of the moving average of the squared advantages. Advantages are divided by the square root
+    of this average."""
 
     def idle_options(self, task: Task) -> dict[str, str]:
         idle = super().idle_options(task)
@@ -55,6 +57,18 @@ class MARWILConfig(OneRateConfig, RewardedLogsConfig):
 
 
 class MARWIL(OneRate):
+    """Monotonic advantage re-weighted imitation learning (Wang et al. 2018), from logs. Its name is `marwil`.
+
+    Args:
+        config: The run's options.
+        model: The policy and the value function to train.
+
+    Example:
+        ```python
+        offline_rl.train("marwil", demos="datasets/pendulum-noisy.parquet", steps=5000, out="run")
+        ```
+    """
+
     Config = MARWILConfig
     config: MARWILConfig
     columns = ("obs", "actions", "rewards", "returns", "final_obs", "final_discounts")

@@ -41,33 +41,37 @@ class CriticConfig(AlgorithmConfig):
     }
 
     gamma: Fraction = 0.99
-    """Discount."""
+    """The discount factor on future rewards, per step."""
     reward_scale: PositiveFloat = 1.0
-    """Factor on the rewards that the critics learn from. By default it brings a typical one to 1."""
+    """The factor on the rewards that the critics learn from. The default scales a typical reward to about 1. Reported
+    returns are not affected."""
     initial_value: float = 0.0
-    """What new critics start from. For logs of Discrete actions, by default the value of their mean reward."""
+    """The value that untrained critics predict, in units of scaled reward. For logs with Discrete actions, the default
+    is the discounted value of the mean logged reward."""
     critic_hiddens: list[PositiveInt] = Field(default=[128, 128])
-    """Each critic's layers."""
+    """The widths of each critic's fully connected layers."""
     critic_hidden_activation: Activation = "relu"
-    """Their activation."""
+    """The activation function after each layer of `critic_hiddens`."""
     critic_layer_norm: bool = False
-    """Normalise each of them, which keeps values of unseen actions in bounds."""
+    """Apply layer normalisation in each layer of `critic_hiddens`. This limits how far the values of unseen actions can
+    grow."""
     twin_q: bool = True
-    """Train two critics, and bootstrap from the lower."""
+    """Train two critics, and bootstrap from the lower of their values."""
     policy_delay: PositiveInt = 1
-    """The actor and the targets move on every n-th update, starting with the first."""
+    """The number of critic updates per update of the actor and the target networks."""
     tau: Fraction = 0.005
-    """How far targets move toward the networks each time."""
+    """The fraction by which the target networks move toward the trained networks at each target update."""
     n_step: PositiveInt = 1
-    """Rewards summed before bootstrapping."""
+    """The number of consecutive rewards that a TD target sums before it bootstraps."""
     actor_lr: PositiveFloat = 1e-3
-    """The actor's learning rate."""
+    """The initial learning rate of the actor."""
     critic_lr: PositiveFloat = 1e-3
-    """The critics'."""
+    """The initial learning rate of the critics."""
     final_lr_fraction: Fraction = 0.1
-    """Both rates fall linearly to this fraction of themselves."""
+    """The learning rates decay linearly over the run, to this fraction of their initial values. 1 keeps them
+    constant."""
     grad_clip: NonNegativeFloat = 0.0
-    """Greatest gradient norm, per optimizer; 0 turns clipping off."""
+    """The largest norm of each optimizer's gradient. Larger gradients are scaled down. 0 turns clipping off."""
 
     @classmethod
     def inherited(cls, earlier: Mapping[str, Any]) -> dict[str, Any]:
@@ -80,6 +84,20 @@ class CriticConfig(AlgorithmConfig):
 
 
 class OfflineCriticConfig(CriticConfig, RewardedLogsConfig, RelabellingConfig):
+    """The options of an offline algorithm with Q-networks. It is the base of the configs of `td3bc`, `iql` and `cql`.
+
+    Use it as the `Config` of an `OffPolicy` subclass whose `source` is `Source.LOGS`.
+
+    Example:
+        ```python
+        from offline_rl.algorithms import OfflineCriticConfig
+
+
+        class Config(OfflineCriticConfig):
+            temperature: float = 1.0
+        ```
+    """
+
     defaults: ClassVar[dict[str, Any]] = {"tau": 0.02}
     fitted = recipes.OFFLINE_FITTED
 
@@ -89,13 +107,18 @@ class OffPolicyConfig(ReplayConfig, CriticConfig):
     recipes = recipes.OFF_POLICY
 
     trust_radius: NonNegativeFloat | Points = 0.0
-    """How far the actor may move from where it started, in `action_spread`: a constant or a schedule. 0 frees it."""
+    """How far the actor's actions may move from those of the policy that it started as, in units of `action_spread`
+    (root mean square over states). It is a constant or a schedule `[[step, radius], ...]`. 0 turns this trust region
+    off."""
     action_spread: list[PositiveFloat] = Field(default=[])
-    """The usual deviation of each action, as a fraction of half its range. Noise is shared out in proportion to it."""
+    """The typical standard deviation of each action dimension, as a fraction of half its range. It is the unit of
+    `trust_radius`, and `td3` and `ddpg` scale each dimension's noise in proportion to it. An empty list means 1 for
+    every dimension."""
     average_critics: bool = False
-    """Take the twin critics' mean, in targets and for the actor. The lower one would talk down rare rewards."""
+    """Use the mean of the twin critics instead of their minimum, in the TD targets and in the actor's loss. The minimum
+    underestimates sparse rewards."""
     cap_values: bool = False
-    """Bootstrap from no value above 0, which is right where no reward is positive."""
+    """Clip the bootstrapped values in TD targets at 0 from above. Use this only if no reward is positive."""
 
     def idle_options(self, task: Task) -> dict[str, str]:
         idle = super().idle_options(task) | self.model.idle_without_value()
@@ -103,7 +126,37 @@ class OffPolicyConfig(ReplayConfig, CriticConfig):
 
 
 class OffPolicy(Algorithm):
-    """It learns from its own earlier steps and from demonstrated ones, or with `Source.LOGS` from those alone."""
+    """The base class of algorithms with an actor, Q-networks (critics) and target networks, such as TD3 and SAC.
+
+    It learns from a replay buffer and any demonstrations. With `source = Source.LOGS` and an `OfflineCriticConfig`, it
+    learns from logs alone. A subclass only has to write `losses`, with one loss named "policy" and one named "value".
+
+    Args:
+        config: The run's options.
+        model: The actor.
+        shared_encoder: Whether the critics read the actor's encoder instead of having their own.
+
+    Example:
+        ```python
+        import torch
+        from offline_rl.algorithms import Objective, OffPolicy
+        from offline_rl.algorithms.losses import td_loss, td_target
+
+
+        class SampledQ(OffPolicy):
+            def losses(self, batch, wanted=()):
+                with torch.no_grad():
+                    following = offline_rl.Batch(obs=batch["new_obs"])
+                    next_values = self.target_values(following, self.model.distribution(following).sample())
+                targets = td_target(batch["rewards"], batch["discounts"], next_values)
+                value_loss = batch.mean(td_loss(self.model.critic_values(batch) - targets))
+                q = self.model.critic_values(batch, self.model.distribution(batch).sample())
+                return Objective({"value": value_loss, "policy": -batch.mean(q[0])}, {})
+
+
+        offline_rl.train(SampledQ, env="Pendulum-v1", steps=10_000, out="run")
+        ```
+    """
 
     Config: ClassVar[Any] = OffPolicyConfig
     source = Source.REPLAY
@@ -177,7 +230,15 @@ class OffPolicy(Algorithm):
         self.update_target(1.0)
 
     def take_critic(self, weights: Weights, earlier: Mapping[str, Any]) -> bool:
-        """Load the critic of a run with the options `earlier`, if it is of this kind and size."""
+        """Load the critics of the run in `--init`, if they have the same kind and size.
+
+        Args:
+            weights: That run's checkpoint, as `Run.weights` returns it.
+            earlier: That run's options.
+
+        Returns:
+            Whether the critics were loaded.
+        """
         alike = all(earlier.get(key) == getattr(self.config, key) for key in _OF_CRITICS)
         fits = alike and "critic" in weights and same_shapes(weights["critic"], self.critic.state_dict())
         if fits:
@@ -192,6 +253,15 @@ class OffPolicy(Algorithm):
                 parameter.mul_(factor)
 
     def target_values(self, following: Batch, actions: Tensor) -> Tensor:
+        """Compute the target critics' value of actions.
+
+        Args:
+            following: A batch whose `obs` are the next observations.
+            actions: One action for each step of `following`.
+
+        Returns:
+            One value per step: the minimum over the critics, or their mean with `average_critics`.
+        """
         return self.combined(self.target_critic(self.target_critic.features(following), actions))
 
     def combined(self, values: Tensor) -> Tensor:

@@ -29,31 +29,35 @@ class OnPolicyConfig(OnlineConfig):
     defaults: ClassVar[dict[str, Any]] = {"num_envs": 8}
 
     lr: PositiveFloat = 1e-3
-    """The policy's learning rate."""
+    """The initial learning rate of the policy."""
     vf_lr: PositiveFloat = 1e-3
-    """The critic's, where it has its own network."""
+    """The initial learning rate of the value function, if it has a network of its own."""
     final_lr_fraction: Fraction = 0.0
-    """Both rates fall linearly to this fraction of themselves."""
+    """The learning rates decay linearly over the run, to this fraction of their initial values. 1 keeps them
+    constant."""
     lr_schedule: Points = Field(default=[])
-    """`[[step, rate], ...]` for the policy, in place of `lr` and its decay."""
+    """A schedule `[[step, rate], ...]` for the policy's learning rate, which replaces `lr` and its decay. An empty list
+    means no schedule."""
     grad_clip: NonNegativeFloat = 0.5
-    """Greatest gradient norm, per optimizer; 0 turns clipping off."""
+    """The largest norm of each optimizer's gradient. Larger gradients are scaled down. 0 turns clipping off."""
     use_critic: bool = True
-    """Subtract a learned value from returns, and bootstrap from it."""
+    """Learn a value function, as the baseline of the advantages and to bootstrap unfinished episodes. Turning it off
+    also needs `use_gae=false`."""
     use_gae: bool = True
-    """Use generalised advantage estimation, instead of bootstrapped returns."""
+    """Compute advantages by generalised advantage estimation (GAE). Otherwise they come from the discounted returns."""
     lambda_: Fraction = Field(default=0.95, alias="lambda")
-    """Its trace decay."""
+    """The lambda of generalised advantage estimation. 0 gives one-step TD errors, and 1 gives full returns."""
     vf_loss_coeff: NonNegativeFloat = 1.0
-    """Weight of the value loss."""
+    """The weight of the value loss. It matters only if the value function shares layers with the policy."""
     entropy_coeff: NonNegativeFloat = 0.0
-    """Weight of the entropy bonus."""
+    """The weight of the bonus for the policy's entropy. 0 turns the bonus off."""
     entropy_coeff_schedule: Points = Field(default=[])
-    """`[[step, weight], ...]`, in place of `entropy_coeff`."""
+    """A schedule `[[step, weight], ...]` for the entropy bonus, which replaces `entropy_coeff`. An empty list means no
+    schedule."""
     standardize_advantages: bool = False
-    """Give each batch's advantages mean 0 and deviation 1."""
+    """Scale the advantages of each collected batch to mean 0 and standard deviation 1."""
     normalize_rewards: bool = True
-    """Divide rewards by the running deviation of the discounted return."""
+    """Divide rewards by the running standard deviation of the discounted return. Reported returns are not affected."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -84,7 +88,34 @@ class OnPolicyConfig(OnlineConfig):
 
 
 class OnPolicy(Algorithm):
-    """It shifts pictures once, in `postprocess`, so that the old policy and the new see the same ones."""
+    """The base class of PPO and A3C: a policy and a value function that learn from freshly collected steps.
+
+    It adds the columns `advantages`, `value_targets`, `action_logp` and `action_dist_inputs` to each batch, so a
+    subclass only has to write `losses`. Images are shifted once, in `postprocess`, so that the old and the new policy
+    see the same ones.
+
+    Args:
+        config: The run's options.
+        model: The policy and the value function to train.
+
+    Example:
+        ```python
+        from offline_rl.algorithms import PPO, Objective, OnPolicy
+
+
+        class ActorCritic(OnPolicy):
+            Config = PPO.Config
+
+            def losses(self, batch, wanted=()):
+                distribution, value, _, _ = self.model(batch)
+                policy_loss = -batch.mean(distribution.log_prob(batch["actions"]) * batch["advantages"])
+                value_loss = batch.mean((value - batch["value_targets"]).square())
+                return Objective(self.by_group(policy_loss, value_loss), {})
+
+
+        offline_rl.train(ActorCritic, env="CartPole-v1", steps=20_000, out="run")
+        ```
+    """
 
     source = Source.ROLLOUTS
     columns = ("obs", "actions", "action_logp", "action_dist_inputs", "advantages", "value_targets", "past_obs")
@@ -109,6 +140,15 @@ class OnPolicy(Algorithm):
         return {name: ParameterGroup(group, self.config.grad_clip, 1e-5) for name, group in groups.items() if group}
 
     def by_group(self, policy_loss: Tensor, value_loss: Tensor) -> Losses:
+        """Assign the two losses to the parameter groups.
+
+        Args:
+            policy_loss: The loss of the policy.
+            value_loss: The loss of the value function.
+
+        Returns:
+            The losses under "policy" and "value", or their sum under "policy" if the two share a network.
+        """
         if self.separate_critic:
             return {"policy": policy_loss, "value": value_loss}
         return {"policy": policy_loss + value_loss}

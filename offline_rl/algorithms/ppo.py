@@ -31,15 +31,18 @@ class PPOConfig(RolloutsConfig, OnPolicyConfig):
     learns_chunks = True
 
     clip_param: PositiveFloat = 0.2
-    """How far the probability ratio may move from 1 and still earn a gradient."""
+    """The clipping range of the surrogate objective. The ratio of new to old action probabilities is clipped to `[1 -
+    clip_param, 1 + clip_param]`."""
     vf_clip_param: NonNegativeFloat = 0.0
-    """Cap on each squared value error, beyond which it has no gradient; 0 turns it off."""
+    """The upper limit of each step's squared value error. Larger errors give no gradient. 0 turns the limit off."""
     kl_stop: NonNegativeFloat = 0.1
-    """End a round of updates once the policy has moved this far in KL; 0 turns it off."""
+    """End a round of updates early once the KL divergence from the policy that collected the batch exceeds this value.
+    0 turns early stopping off."""
     kl_coeff: NonNegativeFloat = 0.0
-    """Starting weight of the KL penalty; 0 turns it off."""
+    """The initial weight of the penalty on the KL divergence from the policy that collected the batch. The weight then
+    adapts toward `kl_target`. 0 turns the penalty off."""
     kl_target: PositiveFloat = 0.01
-    """The KL toward which that weight adapts."""
+    """The KL divergence per round of updates that the adaptive penalty of `kl_coeff` aims for."""
 
     @model_validator(mode="after")
     def _check_chunks(self) -> Self:
@@ -64,6 +67,18 @@ class PPOConfig(RolloutsConfig, OnPolicyConfig):
 
 
 class PPO(OnPolicy):
+    """Proximal policy optimisation (Schulman et al. 2017), for any action space. Its name is `ppo`.
+
+    Args:
+        config: The run's options.
+        model: The policy and the value function to train.
+
+    Example:
+        ```python
+        offline_rl.train("ppo", env="CartPole-v1", steps=50_000, out="run")
+        ```
+    """
+
     Config = PPOConfig
     steering_metrics = ("kl",)
     config: PPOConfig

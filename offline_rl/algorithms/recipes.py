@@ -32,7 +32,33 @@ Parts = Sequence[Table | If]
 
 @dataclass(frozen=True)
 class Recipe:
-    """Options that belong together. It is chosen `when` a test holds, and can be asked for by name if `needs` does."""
+    """A named set of default options, each with its reason, and the condition under which a run uses it.
+
+    List recipes in an algorithm's `Config.recipes`. A run uses the first one whose `when` holds, and `--explain` prints
+    its options with their reasons.
+
+    Args:
+        name: The name that `--recipe` takes and `config.toml` records.
+        when: A function of the `Task` that says whether to choose this recipe.
+        options: A pair `(value, reason)` for each dotted key. The value may be a function of the `Task`.
+        needs: A function of the `Task` that says whether `--recipe` may ask for this recipe. By default it always may.
+
+    Example:
+        ```python
+        from offline_rl.algorithms import BC, Recipe
+
+        options = {"observation_noise": (0.05, "Noise keeps the policy from overfitting to a few episodes.")}
+
+
+        class SmoothBC(BC):
+            class Config(BC.Config):
+                recipes = (Recipe("few-episodes", lambda task: task.demos.episodes < 1000, options),)
+
+
+        found = offline_rl.train(SmoothBC, demos="datasets/pendulum-noisy.parquet", steps=1000, explain=True)
+        assert found["recipe"] == "few-episodes"
+        ```
+    """
 
     name: str
     when: Test
@@ -81,20 +107,34 @@ def _cloning(most: int, divisor: int) -> Table:
     def updates(task: Task) -> int:
         return 0 if task.initialized else min(most, max(task.steps // divisor, 1))
 
-    return {"imitation.clone_updates": (updates, "Start as a clone of the teacher, unless --init gives a policy.")}
+    return {
+        "imitation.clone_updates": (
+            updates,
+            "The policy is pretrained by behaviour cloning, unless --init supplies it.",
+        )
+    }
 
 
 def _picture_batches(key: str) -> If:
-    return If(tasks.has_pictures, {key: (lambda t: 256 if t.has_gpu else 32, "Pictures are costly without a GPU.")})
+    return If(
+        tasks.has_pictures,
+        {key: (lambda t: 256 if t.has_gpu else 32, "Batches of images are kept small on a CPU, where they are slow.")},
+    )
 
 
 _PICTURES = {
-    "model.image_encoder": ("spatial_softmax", "Control depends on where things are in a picture."),
+    "model.image_encoder": (
+        "spatial_softmax",
+        "Control depends on where objects are in an image, which keypoints capture.",
+    ),
     "model.random_shift": (
         lambda t: 0.0 if t.given.get("model.pretrained_encoder") else 0.045,
-        "Shifted pictures are not learned by heart. But a pretrained encoder sees each frame only once.",
+        "Random shifts reduce overfitting. They are off for a pretrained encoder, which runs once per frame.",
     ),
-    "model.image_channels": (lambda t: 32 if t.has_gpu else 16, "A GPU can afford wider convolutions."),
+    "model.image_channels": (
+        lambda t: 32 if t.has_gpu else 16,
+        "The convolutions have 32 channels on a GPU, and 16 on a CPU for speed.",
+    ),
 }
 FITTED: Parts = [If(tasks.has_pictures, _PICTURES)]
 LOGS_FITTED: Parts = [*FITTED, _picture_batches("train_batch_size")]
@@ -102,24 +142,45 @@ ONLINE_FITTED: Parts = [*FITTED, _picture_batches("imitation.batch_size")]
 ROLLOUTS_FITTED: Parts = [*ONLINE_FITTED, _picture_batches("sgd_minibatch_size")]
 REPLAY_FITTED: Parts = [*ONLINE_FITTED, _picture_batches("train_batch_size")]
 
-_FAR_SIGHTED = {"gamma": (0.995, "A skilled policy fails late, and has to see that coming.")}
-_SMOOTH_CLONE = {"imitation.observation_noise": (tasks.cloning_noise, "The sparser the data, the smoother the clone.")}
+_FAR_SIGHTED = {"gamma": (0.995, "A pretrained policy fails late in an episode, so its values need a long horizon.")}
+_SMOOTH_CLONE = {
+    "imitation.observation_noise": (
+        tasks.cloning_noise,
+        "Noise smooths the cloned policy. It is larger where the demonstrated states are sparse.",
+    )
+}
 
 _RELATIVE_GOAL = If(
-    tasks.has_continuous_goals, {"model.relative_goal": (True, "What to do depends most on the way left to go.")}
+    tasks.has_continuous_goals,
+    {
+        "model.relative_goal": (
+            True,
+            "The right action depends mostly on the difference between the desired and the achieved goal.",
+        )
+    },
 )
 
 # Cloning
 
 _PLAY: Parts = [
-    {"hindsight.share": (1.0, "Play pursues none of its logged goals, and shows the way to where it went.")},
+    {
+        "hindsight.share": (
+            1.0,
+            "The data does not pursue its recorded goals, so each goal is replaced by one that was reached.",
+        )
+    },
     If(
         lambda t: t.is_teacher_random and t.given.get("hindsight.share", 1) != 1,
-        {"logged_goal_weight": (0.0, "Random actions, cloned under their logged goals, would teach standing still.")},
+        {
+            "logged_goal_weight": (
+                0.0,
+                "Random actions under their recorded goals would teach the policy to stand still.",
+            )
+        },
     ),
     _RELATIVE_GOAL,
 ]
-_SMOOTH = "Random actions are mostly noise, which a small and smooth network does not learn by heart."
+_SMOOTH = "Random actions are mostly noise, and a small, smooth network overfits less to it."
 _RANDOM_PLAY = {"model.fcnet_hiddens": ([64, 64], _SMOOTH), "model.fcnet_activation": ("tanh", _SMOOTH)}
 CLONING = (Recipe("play", tasks.clones_play, _PLAY, needs=tasks.has_goals),)
 BC = (replace(CLONING[0], options=[*_PLAY, If(tasks.has_random_teacher, _RANDOM_PLAY)]),)
@@ -136,21 +197,30 @@ def _exploration_std(task: Task) -> float:
 
 
 _FINE_TUNE = _FAR_SIGHTED | {
-    "critic_warmup_steps": (lambda t: t.steps * 3 // 100, "A new critic's first guesses would spoil the policy."),
-    "lr": (_skilled_rate, "Small steps keep the skill, and a step's KL grows with the action dimensions."),
+    "critic_warmup_steps": (
+        lambda t: t.steps * 3 // 100,
+        "The critic trains alone at first, so that its early errors do not degrade the pretrained policy.",
+    ),
+    "lr": (_skilled_rate, "A low rate preserves the pretrained policy. It is lower with more action dimensions."),
 }
 _IMITATE = {
     **_cloning(4000, 4),
-    "model.fcnet_hiddens": ([128, 128], "A close clone needs wider layers."),
-    "model.fcnet_activation": ("relu", "The clone has the network of bc."),
+    "model.fcnet_hiddens": ([128, 128], "Accurate behaviour cloning needs wider layers."),
+    "model.fcnet_activation": ("relu", "Behaviour cloning uses the same network as the algorithm bc."),
     "imitation.weight": (
         lambda t: [[0, 0.35], [max(t.steps // 2, 8000), 0]],
-        "The first updates need the teacher, and a lasting weight would hold the policy at its level.",
+        "Imitation guides the early updates, and then decays so that the policy can exceed the demonstrations.",
     ),
 }
 _IMITATE_CONTINUOUS = _SMOOTH_CLONE | {
-    "imitation.exploration_std": (_exploration_std, "Noise in many dimensions adds up, and throws a clone off."),
-    "imitation.weight": (lambda t: [[0, 0.005], [t.steps, 0]], "A narrow Gaussian's likelihood is steep."),
+    "imitation.exploration_std": (
+        _exploration_std,
+        "Exploration noise adds up over the action dimensions, and too much derails a cloned policy.",
+    ),
+    "imitation.weight": (
+        lambda t: [[0, 0.005], [t.steps, 0]],
+        "A narrow Gaussian gives large imitation gradients, so the weight is small. It decays over the run.",
+    ),
 }
 _IMITATING: Parts = [
     _FINE_TUNE,
@@ -158,11 +228,17 @@ _IMITATING: Parts = [
     If(lambda t: has_demos(t) and t.dimensions, _IMITATE_CONTINUOUS),
 ]
 _STEER = {
-    "train_batch_size": (lambda t: 1024 * t.given["model.chunks.executed"], "A round has 1,024 plans."),
-    "sgd_minibatch_size": (lambda t: 128 * t.given["model.chunks.executed"], "An update has 128 plans."),
-    "lr": (1e-3, "The network that steers starts anew."),
-    "imitation.weight": (0.0, "The policy itself is frozen."),
-    "imitation.exploration_std": (0.0, "The noise that plans start from does the exploring."),
+    "train_batch_size": (
+        lambda t: 1024 * t.given["model.chunks.executed"],
+        "Each round of updates then learns from 1,024 action chunks.",
+    ),
+    "sgd_minibatch_size": (
+        lambda t: 128 * t.given["model.chunks.executed"],
+        "Each update then learns from 128 action chunks.",
+    ),
+    "lr": (1e-3, "Only the network that chooses the sampling noise is trained, and it starts untrained."),
+    "imitation.weight": (0.0, "The flow policy is frozen, so imitation cannot change it."),
+    "imitation.exploration_std": (0.0, "Exploration comes from the noise that each action chunk is sampled from."),
 }
 PPO = (
     Recipe("steer", tasks.has_chunks, [*_IMITATING, _STEER], needs=tasks.has_chunks),
@@ -170,14 +246,19 @@ PPO = (
     Recipe("fine-tune", starts_skilled, _FINE_TUNE, needs=starts_skilled),
 )
 
-_SMALL_ADVANTAGES = "A skilled policy has small advantages, which show only over long fragments and once standardised."
+_SMALL_ADVANTAGES = (
+    "A pretrained policy has small advantages, which need long fragments, full returns and standardising."
+)
 _SKILLED_A3C = {
     "standardize_advantages": (True, _SMALL_ADVANTAGES),
     "rollout_fragment_length": (32, _SMALL_ADVANTAGES),
     "lambda": (1.0, _SMALL_ADVANTAGES),
-    "num_envs": (2, "Fewer environments keep gradients frequent, though fragments are long."),
-    "entropy_coeff": (0.0, "A bonus would blur a skilled policy."),
-    "lr": (lambda t: 3 * _skilled_rate(t), "Three times PPO's rate, as each step is used only once."),
+    "num_envs": (2, "Fewer environments keep the updates frequent although the fragments are long."),
+    "entropy_coeff": (0.0, "An entropy bonus would make the pretrained policy more random."),
+    "lr": (
+        lambda t: 3 * _skilled_rate(t),
+        "This is three times PPO's rate for fine-tuning, because A3C uses each step only once.",
+    ),
 }
 A3C = (
     Recipe("imitate", has_demos, [*_IMITATING, _SKILLED_A3C], needs=has_demos),
@@ -193,19 +274,43 @@ def _warm_up(task: Task) -> int:
 
 def _scaled_rewards(size: float) -> Parts:
     return [
-        {"reward_scale": (lambda t: tasks.reward_scale(t, size), f"It brings a typical reward to {size:g}.")},
-        If(lambda t: "reward_scale" in t.given, {"normalize_rewards": (False, "reward_scale is given, and stays.")}),
-        If(lambda t: t.workers, {"rollout_fragment_length": (16, "Longer fragments spare trips to the workers.")}),
+        {"reward_scale": (lambda t: tasks.reward_scale(t, size), f"This scales a typical reward to {size:g}.")},
+        If(
+            lambda t: "reward_scale" in t.given,
+            {"normalize_rewards": (False, "reward_scale is set, so it stays fixed.")},
+        ),
+        If(
+            lambda t: t.workers,
+            {"rollout_fragment_length": (16, "Longer fragments need less communication with the workers.")},
+        ),
     ]
 
 
 _STARTS = "num_steps_sampled_before_learning_starts"
-_FROM_SCRATCH = {_STARTS: (_warm_up, "The first updates need some steps to learn from, but a short run has few.")}
-_FROM_SKILL = {_STARTS: (lambda t: _warm_up(t) // 4, "A skilled policy collects useful steps at once.")}
+_FROM_SCRATCH = {_STARTS: (_warm_up, "The replay buffer first collects 1,000 steps, or a tenth of a shorter run.")}
+_FROM_SKILL = {
+    _STARTS: (
+        lambda t: _warm_up(t) // 4,
+        "A pretrained policy collects useful steps from the start, so updates can begin early.",
+    )
+}
 _CRITIC_FIRST: Parts = [
     _FROM_SKILL,
-    {"critic_warmup_steps": (lambda t: _warm_up(t) * 5 // 4, "A new critic's first guesses would spoil the actor.")},
-    If(has_rewards, {"demo_fraction": (0.5, "The critics learn from demonstrated steps at once.")}),
+    {
+        "critic_warmup_steps": (
+            lambda t: _warm_up(t) * 5 // 4,
+            "The critics train alone at first, so that their early errors do not degrade the pretrained actor.",
+        )
+    },
+    If(
+        has_rewards,
+        {
+            "demo_fraction": (
+                0.5,
+                "Demonstrated steps in each batch give the critics good episodes to learn from at the start.",
+            )
+        },
+    ),
 ]
 OFF_POLICY_FITTED: Parts = [*REPLAY_FITTED, *_scaled_rewards(1.0)]
 OFF_POLICY: tuple[Recipe, ...] = (
@@ -213,20 +318,26 @@ OFF_POLICY: tuple[Recipe, ...] = (
     Recipe("from-scratch", always, _FROM_SCRATCH),
 )
 
-_FAST_VALUES = "Values have to spread faster than the actor moves."
+_FAST_VALUES = "The critics have to learn faster than the pretrained actor changes."
 _FREE_ACTOR: Parts = [
     *_CRITIC_FIRST,
     {"n_step": (5, _FAST_VALUES), "tau": (0.02, _FAST_VALUES), "actor_lr": (3e-4, _FAST_VALUES)},
-    If(lambda t: t.dimensions > 1, {"critic_layer_norm": (True, "It keeps the values of unseen actions in bounds.")}),
+    If(
+        lambda t: t.dimensions > 1,
+        {"critic_layer_norm": (True, "Layer normalisation limits the overestimation of unseen actions.")},
+    ),
     If(has_demos, _cloning(4000, 2)),
 ]
-_RANDOM_TEACHER = {"n_step": (1, "The rewards of random actions mislead in a long window.")}
+_RANDOM_TEACHER = {"n_step": (1, "Multi-step returns are biased when the later actions are random.")}
 _NEAR_TEACHER = _SMOOTH_CLONE | {
-    "n_step": (lambda t: 1 + round(9 * t.action_correlation), "Steadier actions allow a longer window.")
+    "n_step": (
+        lambda t: 1 + round(9 * t.action_correlation),
+        "The more correlated consecutive demonstrated actions are, the more steps a return can span.",
+    )
 }
 _SPARSE_REWARDS = {
-    "average_critics": (True, "The lower of two critics would talk down rare rewards."),
-    "actor_lr": (1e-4, "The values of rare rewards take longer to spread."),
+    "average_critics": (True, "The minimum of two critics would underestimate sparse rewards."),
+    "actor_lr": (1e-4, "The critics need longer to learn from sparse rewards, so the actor changes more slowly."),
 }
 
 
@@ -236,12 +347,26 @@ def _trust_region(reach: float) -> Parts:
         return [[0, round(reach * first, 2)], [task.steps, round(reach * last, 2)]]
 
     region = {
-        "trust_radius": (radius, "Critics know little of unseen actions, and are trusted further as they see more."),
-        "action_spread": (lambda t: t.action_spread, "Distances and noise follow the demonstrated deviations."),
-        "final_lr_fraction": (0.0, "The last policy converges."),
-        "updates_per_step": (lambda t: float(np.clip(round(50_000 / t.steps, 2), 0.5, 1)), "Long runs need fewer."),
+        "trust_radius": (
+            radius,
+            "The critics are unreliable on unseen actions, so the trust region widens only as they get more data.",
+        ),
+        "action_spread": (
+            lambda t: t.action_spread,
+            "The trust region and the noise are scaled by the standard deviation of each demonstrated action.",
+        ),
+        "final_lr_fraction": (0.0, "The learning rate decays to 0, so that the final policy converges."),
+        "updates_per_step": (
+            lambda t: float(np.clip(round(50_000 / t.steps, 2), 0.5, 1)),
+            "Long runs need fewer updates per environment step.",
+        ),
     }
-    demo_rows = {"demo_fraction": (0.25, "The critics learn from demonstrated steps at once.")}
+    demo_rows = {
+        "demo_fraction": (
+            0.25,
+            "Demonstrated steps in each batch give the critics good episodes to learn from at the start.",
+        )
+    }
     by_data = If(has_demos, _NEAR_TEACHER), If(has_rewards, demo_rows), If(tasks.has_sparse_rewards, _SPARSE_REWARDS)
     return [*_FREE_ACTOR, region, *by_data]
 
@@ -251,34 +376,75 @@ def _goal_discount(task: Task) -> float:
 
 
 _GOALS: Parts = [
-    {"gamma": (_goal_discount, "Values look half an episode ahead. Most relabelled goals lie nearer than that.")},
+    {
+        "gamma": (
+            _goal_discount,
+            "This gives a horizon of about half an episode, within which most relabelled goals lie.",
+        )
+    },
     _RELATIVE_GOAL,
 ]
 _GOAL_REPLAY: Parts = [
     *_GOALS,
-    {"replay_buffer_config.prioritized_replay_alpha": (0.0, "A step's TD error says little once its goal changes.")},
-    If(has_rewards, {"demo_fraction": (0.25, "The critics learn from demonstrated steps at once.")}),
-    If(tasks.has_random_teacher, {"hindsight.in_imitation": (True, "Play shows only the way to where it went.")}),
+    {
+        "replay_buffer_config.prioritized_replay_alpha": (
+            0.0,
+            "A stored TD error is a poor priority once the step's goal is relabelled.",
+        )
+    },
+    If(
+        has_rewards,
+        {
+            "demo_fraction": (
+                0.25,
+                "Demonstrated steps in each batch give the critics good episodes to learn from at the start.",
+            )
+        },
+    ),
+    If(
+        tasks.has_random_teacher,
+        {
+            "hindsight.in_imitation": (
+                True,
+                "Random actions are worth imitating only for the goals that they actually reached.",
+            )
+        },
+    ),
 ]
-_FAST_TARGETS = {"tau": (0.04, "Values that look only a short way ahead can follow fast.")}
-_MANY_UPDATES = "Many small updates spread values further than few large ones."
+_FAST_TARGETS = {"tau": (0.04, "With a short horizon, the target networks can be updated faster.")}
+_MANY_UPDATES = "Many small updates propagate values further than a few large ones."
 _GOAL_CRITICS: Parts = [
     _FROM_SCRATCH,
     If(starts_skilled, _CRITIC_FIRST),
-    If(has_demos, _cloning(1500, 2) | {"imitation.batch_size": (32, "It is enough beside the demonstrated rows.")}),
+    If(
+        has_demos,
+        _cloning(1500, 2)
+        | {
+            "imitation.batch_size": (
+                32,
+                "A small imitation batch is enough beside the demonstrated steps in each replay batch.",
+            )
+        },
+    ),
     *_GOAL_REPLAY,
     If(lambda t: not tasks.has_pictures(t), {"train_batch_size": (128, _MANY_UPDATES)}),
     {
-        "updates_per_step": (lambda t: float(np.clip(round(60_000 / t.steps, 2), 0.5, 1)), "Long runs need fewer."),
-        "rollout_fragment_length": (lambda t: 32 if t.steps > 1000 else 8, "Large draws are cheaper to relabel."),
+        "updates_per_step": (
+            lambda t: float(np.clip(round(60_000 / t.steps, 2), 0.5, 1)),
+            "Long runs need fewer updates per environment step.",
+        ),
+        "rollout_fragment_length": (
+            lambda t: 32 if t.steps > 1000 else 8,
+            "Relabelling costs less when many batches are drawn at once.",
+        ),
         **_FAST_TARGETS,
-        "critic_layer_norm": (True, "It keeps the values of unseen goals in bounds."),
-        "average_critics": (True, "The lower of two critics would talk down rare rewards."),
-        "model.layer_norm": (True, "It keeps the actor from saturating early."),
+        "critic_layer_norm": (True, "Layer normalisation limits the overestimation of unseen goals."),
+        "average_critics": (True, "The minimum of two critics would underestimate sparse rewards."),
+        "model.layer_norm": (True, "Layer normalisation keeps the actor's tanh from saturating early."),
     },
     If(
         lambda t: t.goal_reward is not None and t.goal_reward <= 0,
-        {"cap_values": (True, "Not even the goal pays more than 0, and the actor would chase any value above that.")},
+        {"cap_values": (True, "No reward is above 0, so any higher value is an error that the actor would exploit.")},
     ),
 ]
 
@@ -304,46 +470,77 @@ def _noise(task: Task) -> float:
 
 TD3_FITTED: Parts = [
     *OFF_POLICY_FITTED,
-    If(_actor_head, dict.fromkeys(("actor_hiddens", "model.post_fcnet_hiddens"), (_actor_head, "They are one thing."))),
+    If(
+        _actor_head,
+        dict.fromkeys(
+            ("actor_hiddens", "model.post_fcnet_hiddens"),
+            (_actor_head, "actor_hiddens and model.post_fcnet_hiddens name the same layers."),
+        ),
+    ),
     If(
         lambda t: _actor_head(t) and not t.given.get("use_state_preprocessor"),
-        {"model.fcnet_hiddens": ([], "actor_hiddens take the place of the encoder.")},
+        {"model.fcnet_hiddens": ([], "The layers of actor_hiddens replace the default encoder layers.")},
     ),
-    If(lambda t: t.given.get("model.use_lstm"), {"model.fcnet_hiddens": ([64], "An LSTM follows the encoder.")}),
+    If(
+        lambda t: t.given.get("model.use_lstm"),
+        {"model.fcnet_hiddens": ([64], "One encoder layer is enough before an LSTM.")},
+    ),
 ]
-_FADING = {"imitation.weight": (lambda t: [[0, 0.2], [t.steps, 0.05]], "A constant one would cap the actor's skill.")}
-_ENDING = {"imitation.weight": (lambda t: [[0, 0.2], [max(t.steps // 4, 1), 0.0]], "Random actions teach little.")}
+_FADING = {
+    "imitation.weight": (
+        lambda t: [[0, 0.2], [t.steps, 0.05]],
+        "The imitation weight decays, so that the policy can exceed the demonstrations.",
+    )
+}
+_ENDING = {
+    "imitation.weight": (
+        lambda t: [[0, 0.2], [max(t.steps // 4, 1), 0.0]],
+        "Random actions are hardly worth imitating, so imitation ends after a quarter of the run.",
+    )
+}
 _SKILLED_TD3: Parts = [
     {
-        "exploration_config.random_timesteps": (0, "A skilled policy explores better than random actions do."),
-        "normalize_q": (True, "The imitation weight then means the same at any scale of rewards."),
+        "exploration_config.random_timesteps": (0, "A pretrained policy explores better than random actions do."),
+        "normalize_q": (True, "This gives the imitation weight the same effect at any scale of rewards."),
     },
     If(has_demos, _FADING),
 ]
 _FINE_NOISE = {
     **dict.fromkeys(
         ("exploration_config.stddev", "exploration_config.ou_base_scale", "target_noise"),
-        (_noise, "A fifth of the demonstrated deviation. A share of the range would throw a precise clone off."),
+        (
+            _noise,
+            "This is a fifth of the demonstrated actions' standard deviation. More would derail a precise policy.",
+        ),
     ),
-    "target_noise_clip": (lambda t: 2.5 * _noise(t), "It is 2.5 times target_noise, as in the paper."),
+    "target_noise_clip": (lambda t: 2.5 * _noise(t), "This is 2.5 times target_noise, as in the TD3 paper."),
 }
-_RANDOM_START = {"exploration_config.random_timesteps": (_warm_up, "Act at random until learning starts.")}
+_RANDOM_START = {"exploration_config.random_timesteps": (_warm_up, "Actions are random until the updates begin.")}
 _GOAL_TD3: Parts = [
     _RANDOM_START,
     If(starts_skilled, _SKILLED_TD3),
     {
-        "exploration_config.type": ("gaussian", "Noise that drifts would carry the policy off a goal that it holds."),
-        "exploration_config.stddev": (0.2, "Hindsight learns from wherever the noise leads."),
-        "action_l2": (0.5, "At the goal all actions look alike, and large ones would knock it away."),
-        "target_noise": (0.1, "More would blur a small goal."),
-        "target_noise_clip": (0.25, "It is 2.5 times target_noise, as in the paper."),
+        "exploration_config.type": (
+            "gaussian",
+            "Correlated noise would carry the policy away from a goal that it has reached.",
+        ),
+        "exploration_config.stddev": (
+            0.2,
+            "Hindsight learns from every state that is reached, so more exploration noise helps.",
+        ),
+        "action_l2": (
+            0.5,
+            "At the goal all actions have similar values, and a penalty keeps large ones from leaving it.",
+        ),
+        "target_noise": (0.1, "More smoothing noise would blur the value of a small goal region."),
+        "target_noise_clip": (0.25, "This is 2.5 times target_noise, as in the TD3 paper."),
     },
     If(
         has_demos,
         {
             "imitation.weight": (
                 lambda t: [[0, 1.0], [max(t.steps // 3, 1), 0.05], [t.steps + 1, 0.01]],
-                "The clone has to last until the critics know the way to a goal, and would cap the skill after that.",
+                "Imitation is strong until the critics have learned, and then decays so that the policy can improve.",
             )
         },
     ),
@@ -365,27 +562,41 @@ def _has_radius(task: Task) -> bool:
     return bool(task.given.get("trust_radius"))
 
 
-_NO_BACKUP = {"backup_entropy": (False, "In a trust region alpha is not in units of reward.")}
+_NO_BACKUP = {"backup_entropy": (False, "With a trust region, the entropy weight alpha is not in units of reward.")}
 SAC_FITTED: Parts = [
     *OFF_POLICY_FITTED,
-    {"target_entropy": (lambda t: -float(t.dimensions), "It is -1 for each action dimension, as in the paper.")},
-    If(tasks.cannot_squash, {"model.action_distribution": ("gaussian", "The actions are not squashed into bounds.")}),
+    {"target_entropy": (lambda t: -float(t.dimensions), "This is -1 for each action dimension, as in the SAC paper.")},
+    If(
+        tasks.cannot_squash,
+        {
+            "model.action_distribution": (
+                "gaussian",
+                "The actions have no bounds, or the policy of --init does not squash them with tanh.",
+            )
+        },
+    ),
     If(_has_radius, _NO_BACKUP),
 ]
 _SKILLED_SAC = {
-    "model.free_log_std": (True, "Exploration can then be set apart from the clone."),
+    "model.free_log_std": (
+        True,
+        "A standard deviation that ignores the state can be set independently of behaviour cloning.",
+    ),
     "policy_delay": (2, _FAST_VALUES),
 }
 _NARROW_SAC = {
     **_NO_BACKUP,
     **_FAR_SIGHTED,
-    "imitation.exploration_std": (0.2, "A share of the range would throw a precise clone off."),
-    "target_entropy": (_entropy_of_fifth, "It keeps exploration at a fifth of the demonstrated deviation."),
-    "initial_alpha": (0.01, "The clone starts at its target entropy."),
+    "imitation.exploration_std": (0.2, "Exploration starts narrow, because wider noise would derail a precise policy."),
+    "target_entropy": (
+        _entropy_of_fifth,
+        "This keeps the exploration noise at a fifth of the demonstrated actions' standard deviation.",
+    ),
+    "initial_alpha": (0.01, "The pretrained policy already starts at its target entropy."),
 }
 SAC = _actor_critic(
     goals=[
-        {"backup_entropy": (False, "Future entropy would outweigh a sparse reward.")},
+        {"backup_entropy": (False, "Future entropy in the TD targets would outweigh a sparse reward.")},
         If(starts_skilled, _SKILLED_SAC),
     ],
     random=[_SKILLED_SAC, If(_has_radius, _NARROW_SAC)],
@@ -396,17 +607,40 @@ SAC = _actor_critic(
 )
 
 DQN_FITTED: Parts = [*REPLAY_FITTED, *_scaled_rewards(0.1)]
-_EPSILON = {"exploration_config.epsilon_timesteps": (lambda t: max(t.steps // 5, 1), "A fifth of the run explores.")}
+_EPSILON = {
+    "exploration_config.epsilon_timesteps": (
+        lambda t: max(t.steps // 5, 1),
+        "Epsilon reaches its final value after a fifth of the run.",
+    )
+}
 _SKILLED_DQN: Parts = [
     _FROM_SKILL | _EPSILON | _FAR_SIGHTED,
-    {"exploration_config.initial_epsilon": (0.03, "A skilled policy explores better than random actions do.")},
-    {"final_lr_fraction": (0.0, "The last policy converges.")},
+    {"exploration_config.initial_epsilon": (0.03, "A pretrained policy explores better than random actions do.")},
+    {"final_lr_fraction": (0.0, "The learning rate decays to 0, so that the final policy converges.")},
 ]
 _DQFD: Parts = [
     _cloning(2000, 2),
-    {"imitation.weight": (lambda t: [[0, 0.03], [max(t.steps // 2, 1), 0.0]], "A lasting one would cap the skill.")},
-    {"imitation.batch_size": (32, "A small batch is enough beside the demonstrated rows.")},
-    If(has_rewards, {"demo_fraction": (0.25, "Q learns from demonstrated steps at once.")}),
+    {
+        "imitation.weight": (
+            lambda t: [[0, 0.03], [max(t.steps // 2, 1), 0.0]],
+            "The imitation weight decays, so that the policy can exceed the demonstrations.",
+        )
+    },
+    {
+        "imitation.batch_size": (
+            32,
+            "A small imitation batch is enough beside the demonstrated steps in each replay batch.",
+        )
+    },
+    If(
+        has_rewards,
+        {
+            "demo_fraction": (
+                0.25,
+                "Demonstrated steps in each batch give the Q-network good episodes to learn from at the start.",
+            )
+        },
+    ),
 ]
 _GOAL_DQN: Parts = [
     _FROM_SCRATCH | _EPSILON,
@@ -415,8 +649,11 @@ _GOAL_DQN: Parts = [
     *_GOAL_REPLAY,
     _FAST_TARGETS,
     {
-        "n_step": (1, "The later actions of a window went for another goal, or were random."),
-        "dueling": (False, "A separate value's errors would drown the small gaps between actions."),
+        "n_step": (1, "Multi-step returns are biased when the later actions pursued another goal or were random."),
+        "dueling": (
+            False,
+            "The errors of a separate state value would outweigh the small differences between actions.",
+        ),
     },
 ]
 DQN = (
@@ -459,24 +696,43 @@ def _first_steps(key: str) -> If:
     def steps(task: Task) -> int:
         return max(task.given[key], min(8 * _copies(task), task.steps // 10))
 
-    return If(lambda t: t.given.get(key), {key: (steps, "Every copy has to get some way into an episode first.")})
+    return If(
+        lambda t: t.given.get(key),
+        {key: (steps, "Each environment copy has to take several steps of an episode first.")},
+    )
 
 
 _MANY_FOR_ROLLOUTS: Parts = [
-    {"train_batch_size": (_rollout_batch, "Each copy makes 4 to 32 steps a round, and a run has some 40 rounds.")},
-    {"sgd_minibatch_size": (_minibatch, "A pass has eight updates, however large the batch.")},
+    {
+        "train_batch_size": (
+            _rollout_batch,
+            "Each environment copy takes 4 to 32 steps per round, aiming at about 40 rounds of updates.",
+        )
+    },
+    {"sgd_minibatch_size": (_minibatch, "Each pass over a large batch then makes eight updates.")},
 ]
 MANY_ROLLOUTS: Parts = [If(_has_many_copies, [part]) for part in _MANY_FOR_ROLLOUTS]
 MANY_FRAGMENTS: Parts = [
-    If(_has_many_copies, {"rollout_fragment_length": (_fragment, "Long fragments would leave a run few gradients.")})
+    If(
+        _has_many_copies,
+        {
+            "rollout_fragment_length": (
+                _fragment,
+                "With many environment copies, long fragments would leave the run too few updates.",
+            )
+        },
+    )
 ]
 _MANY_FOR_REPLAY: Parts = [
     {
         "rollout_fragment_length": (
             lambda t: min(max(128 // t.given["num_envs"], 1), t.given["rollout_fragment_length"]),
-            "One step of many copies is enough between rounds of updates.",
+            "Many environment copies collect enough in a few steps between rounds of updates.",
         ),
-        "updates_per_step": (_updates_per_step, "Steps come cheaply from many copies, and updates do not."),
+        "updates_per_step": (
+            _updates_per_step,
+            "Many environment copies make steps cheap compared with updates, so each step gets fewer updates.",
+        ),
     },
     _first_steps(_STARTS),
     _first_steps("exploration_config.random_timesteps"),
@@ -488,46 +744,76 @@ MANY_FOR_REPLAY: Parts = [If(_has_many_copies, _MANY_FOR_REPLAY)]
 
 def _values_from_logs(scale: Callable[[Task], float], reason: str) -> Parts:
     discrete = {
-        "model.squash_actions": (False, "Discrete actions have no bounds to squash into."),
+        "model.squash_actions": (False, "Squashing with tanh does not apply to Discrete actions."),
         "initial_value": (
             lambda t: tasks.usual_value(t, scale(t)),
-            "The value of the mean reward. On a long way down from 0, rare actions would lag, and look best.",
+            "This is the value of the mean logged reward. Starting far above it would make rare actions look best.",
         ),
     }
     return [*LOGS_FITTED, {"reward_scale": (scale, reason)}, If(tasks.is_discrete, discrete)]
 
 
-OFFLINE_FITTED = _values_from_logs(tasks.reward_scale, "It brings a typical reward to 1.")
-CQL_FITTED = _values_from_logs(tasks.scale_of_returns, "The penalty hides differences in value below about 1.")
+OFFLINE_FITTED = _values_from_logs(tasks.reward_scale, "This scales a typical reward to 1.")
+CQL_FITTED = _values_from_logs(
+    tasks.scale_of_returns,
+    "Returns are scaled to differ by 1 or more, because CQL's penalty hides smaller differences.",
+)
 _WINDOW = {
     "n_step": (
         lambda t: min(1 + round(8 * t.action_correlation), 5),
-        "A window carries a distant outcome back fast, but misleads where the logged actions are random.",
+        "Multi-step returns propagate delayed rewards faster. They are shorter if the logged actions are noisy.",
     )
 }
-_EDGES = {"edge_penalty": (2.0, "Logs that pay best at their edge do not show where that ends.")}
+_EDGES = {
+    "edge_penalty": (
+        2.0,
+        "If rewards are highest at the edge of the logged states, the policy must not go beyond that edge.",
+    )
+}
 _DISTANT_OUTCOMES = Recipe("distant-outcomes", tasks.has_distant_outcomes, _WINDOW)
 _LOGGED_GOALS = Recipe("goals", tasks.relabels_goals, [_WINDOW, *_GOALS], needs=tasks.relabels_goals)
 TD3BC = (
     _LOGGED_GOALS,
     _DISTANT_OUTCOMES,
-    Recipe("steady-process", always, {"n_step": (1, "A window would blur what one action does with the next ones.")}),
+    Recipe(
+        "steady-process",
+        always,
+        {"n_step": (1, "Multi-step returns would mix the effect of one action with that of the following ones.")},
+    ),
 )
 IQL = (
     _LOGGED_GOALS,
     _DISTANT_OUTCOMES,
     Recipe("steady-process", always, [_WINDOW, If(lambda t: not t.given.get("model.lstm_use_prev_reward"), _EDGES)]),
 )
-_CLONE_FIRST = {"bc_iters": (lambda t: t.steps // 10, "The policy clones the logs while the critics are still poor.")}
+_CLONE_FIRST = {
+    "bc_iters": (
+        lambda t: t.steps // 10,
+        "The policy imitates the logs for the first tenth of the run, while the critics are inaccurate.",
+    )
+}
 CQL = (Recipe("conservative", always, [_WINDOW, If(lambda t: t.dimensions, _CLONE_FIRST)]),)
 
 _TABLE: Parts = [
-    {"tabular": (True, "Logged frequencies are the exact model of few states.")},
+    {"tabular": (True, "With few states, the logged transition frequencies are an exact model.")},
     If(
         lambda t: t.has_numbered_states,
-        {"model.post_fcnet_hiddens": ([], "Without layers, the policy over numbered states is the table itself.")},
+        {
+            "model.post_fcnet_hiddens": (
+                [],
+                "For Discrete observations, a policy without hidden layers is itself a table.",
+            )
+        },
     ),
-    If(lambda t: not t.has_numbered_states, {"model.post_fcnet_hiddens": ([128, 128], "It has to hold the table.")}),
+    If(
+        lambda t: not t.has_numbered_states,
+        {
+            "model.post_fcnet_hiddens": (
+                [128, 128],
+                "The network has to be large enough to reproduce the tabular policy.",
+            )
+        },
+    ),
 ]
 
 
@@ -543,19 +829,28 @@ def _rate_for_inputs(task: Task) -> float:
 
 _ENSEMBLE: Parts = [
     {
-        "horizon": (_rollout_length, "Later steps count little, or lie beyond the logged episodes."),
-        "lr": (_rate_for_inputs, "The more inputs, the more of a step is noise."),
-        "window": (lambda t: t.window.length, "It predicts held-out steps best."),
+        "horizon": (
+            _rollout_length,
+            "Rollouts end where rewards are heavily discounted or logged episodes end, and at most at 60 steps.",
+        ),
+        "lr": (_rate_for_inputs, "Gradients are noisier with more inputs, so the rate falls as the inputs grow."),
+        "window": (
+            lambda t: t.window.length,
+            "The dynamics model predicts held-out steps best from this many observations.",
+        ),
         "window_has_actions": (
             lambda t: t.window.with_actions,
-            "Past actions count where they predict held-out steps.",
+            "Past actions are included only if they improve the prediction of held-out steps.",
         ),
     },
     If(
         lambda t: not t.initialized,
-        {"model.history": (lambda t: t.window.length, "The policy sees what the model does.")},
+        {"model.history": (lambda t: t.window.length, "The policy sees as many observations as the dynamics model.")},
     ),
-    If(lambda t: t.initialized, {"clone_updates": (0, "--init gives the policy.")}),
+    If(
+        lambda t: t.initialized,
+        {"clone_updates": (0, "The policy comes from --init, so it needs no behaviour cloning.")},
+    ),
 ]
 WORLD = (
     Recipe("table", tasks.has_few_states, _TABLE, needs=tasks.has_few_states),

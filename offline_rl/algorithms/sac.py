@@ -40,15 +40,18 @@ class SACConfig(OffPolicyConfig):
     recipes = recipes.SAC
 
     initial_alpha: PositiveFloat = 0.2
-    """The entropy's weight at the start."""
+    """The initial weight of the policy's entropy (the temperature alpha). The weight is then learned."""
     entropy_lr: PositiveFloat = 3e-3
-    """The learning rate of its logarithm."""
+    """The learning rate of the logarithm of alpha, the weight of the policy's entropy."""
     target_entropy: float = -1.0
-    """The entropy toward which that weight steers, for actions scaled to [-1, 1]. By default -1 for each."""
+    """The policy entropy that the learned weight alpha aims for, in nats, for actions scaled to [-1, 1]. The default is
+    minus the number of action dimensions."""
     backup_entropy: bool = True
-    """Count future entropy as reward. Beside sparse rewards it would outweigh them."""
+    """Include the entropy of future steps in the critics' TD targets. Turn it off for sparse rewards, which the entropy
+    would outweigh."""
     n_step_entropy: bool = True
-    """Count it for each of the `n_step` steps of a target, and not for the last alone."""
+    """With `backup_entropy`, count the entropy for each of the `n_step` steps of a TD target, instead of for the last
+    step alone."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -66,6 +69,18 @@ class SACConfig(OffPolicyConfig):
 
 
 class SAC(OffPolicy):
+    """Soft actor-critic (Haarnoja et al. 2018), for Box actions. Its name is `sac`.
+
+    Args:
+        config: The run's options.
+        model: The actor.
+
+    Example:
+        ```python
+        offline_rl.train("sac", env="Pendulum-v1", steps=20_000, out="run")
+        ```
+    """
+
     Config = SACConfig
     config: SACConfig
 

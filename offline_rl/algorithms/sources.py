@@ -13,16 +13,27 @@ from offline_rl.core.options import Fraction, Options, dotted
 
 
 class Source(enum.Enum):
+    """Where an algorithm's batches come from. An `Algorithm` names one as its `source`, which selects the training loop
+    and adds that loop's options to its `Config`.
+
+    Example:
+        ```python
+        from offline_rl.algorithms import SAC, Source
+
+        assert SAC.source is Source.REPLAY
+        ```
+    """
+
     LOGS = enum.auto()
-    """Recorded steps alone."""
+    """Recorded steps alone, without an environment."""
     ROLLOUTS = enum.auto()
-    """Several passes over steps that the present policy has just collected."""
+    """Several passes over the steps that the current policy has just collected, as in PPO."""
     FRAGMENTS = enum.auto()
-    """Short rollouts, each of which a worker turns into a gradient."""
+    """Short rollouts, each of which a worker turns into one gradient, as in A3C."""
     REPLAY = enum.auto()
-    """The learner's earlier steps, and demonstrated ones."""
+    """A replay buffer of the algorithm's own steps, mixed with any demonstrated steps."""
     OWN_POLICY = enum.auto()
-    """Rollouts for a user's policy, which makes its own updates."""
+    """Rollouts for a user-written `Policy`, which makes its own updates."""
 
     @property
     def config(self) -> type:
@@ -43,15 +54,17 @@ class HindsightConfig(Options):
     """The options under `hindsight.`."""
 
     share: Fraction = 0.0
-    """The share of each batch whose `desired_goal` becomes a later `achieved_goal` of its episode. Learners from replay
-    turn it on in environments that have a `compute_reward`, and `bc` and `flow` on random play."""
+    """The fraction of each batch whose `desired_goal` is replaced by an `achieved_goal` from later in the episode
+    (hindsight experience replay). 0 turns relabelling off. It is on by default for algorithms with a replay buffer in
+    environments that have `compute_reward`, and for `bc` and `flow` on goal data with random actions."""
 
 
 class ReplayHindsightConfig(HindsightConfig):
     """The options under `hindsight.`, for a learner from replay."""
 
     in_imitation: bool = False
-    """Relabel every goal in cloning and in the imitation loss. That suits demonstrations that pursue no goal."""
+    """Relabel the goal of every step in behaviour cloning and in the imitation loss. Use this for demonstrations that
+    did not pursue their recorded goals."""
 
 
 class RelabellingConfig(Options):
@@ -64,14 +77,15 @@ class LogsConfig(AlgorithmConfig):
     fitted = recipes.LOGS_FITTED
 
     train_batch_size: PositiveInt = 256
-    """Steps per update."""
+    """The number of steps in the batch of each update."""
 
 
 class LabellingConfig(RewardConfig):
     """The options under `imitation.`: how an offline learner makes a reward for its logs."""
 
     examples: str = ""
-    """The path of a few good episodes, whose states the reward is for being near."""
+    """The path of a dataset with a few good episodes. With `imitation.reward=nearest`, an offline algorithm rewards
+    each logged step for being close to the states of these episodes."""
 
 
 class RewardedLogsConfig(LogsConfig):
@@ -86,20 +100,21 @@ class RolloutsConfig(OnlineConfig):
     for_many_copies = recipes.MANY_ROLLOUTS
 
     train_batch_size: PositiveInt = 2048
-    """Steps collected between rounds of updates, over all environments and workers."""
+    """The number of environment steps collected before each round of updates, over all environments and workers."""
     sgd_minibatch_size: PositiveInt = 256
-    """Steps per update."""
+    """The number of steps in the minibatch of each update."""
     num_sgd_iter: PositiveInt = 10
-    """Passes over each train batch."""
+    """The number of passes (epochs) over each batch of collected steps."""
 
 
 class FragmentsConfig(OnlineConfig):
     for_many_copies = recipes.MANY_FRAGMENTS
 
     rollout_fragment_length: PositiveInt = 16
-    """Steps in each of a worker's environments per gradient."""
+    """The number of steps that a worker takes in each of its environments to compute one gradient."""
     apply_on_arrival: bool = False
-    """Apply whichever worker's gradient is ready first, not each in turn. The run then depends on timing."""
+    """Apply the workers' gradients in the order in which they arrive, instead of in turn. The result then depends on
+    timing, and a seed does not reproduce it."""
 
     def idle_options(self, task: Task) -> dict[str, str]:
         return super().idle_options(task) | idle_if(task.workers < 2, "it needs two workers", "apply_on_arrival")
@@ -109,15 +124,17 @@ class BufferConfig(Options):
     """The options under `replay_buffer_config.`."""
 
     capacity: PositiveInt = 1_000_000
-    """Steps kept."""
+    """The number of steps that the replay buffer holds. When it is full, new steps replace the oldest."""
     prioritized_replay_alpha: Fraction = 0.0
-    """How strongly large TD errors are preferred; 0 samples uniformly."""
+    """The exponent on the TD error in prioritised replay. Higher values sample steps with large errors more often, and
+    0 samples uniformly."""
     prioritized_replay_beta: Fraction = 0.4
-    """How fully importance weights correct for that."""
+    """The exponent of the importance weights that correct the bias of prioritised replay. 0 gives no correction, and 1
+    a full one."""
     prioritized_replay_eps: PositiveFloat = 1e-6
-    """Added to every priority."""
+    """A constant that is added to each absolute TD error in prioritised replay, so that every step can be sampled."""
     worker_side_prioritization: bool = False
-    """Give new rows their TD error as priority, instead of the greatest so far."""
+    """Give each new step its own TD error as its first priority, instead of the highest priority so far."""
 
 
 class ReplayConfig(OnlineConfig):
@@ -125,17 +142,19 @@ class ReplayConfig(OnlineConfig):
     for_many_copies = recipes.MANY_FOR_REPLAY
 
     train_batch_size: PositiveInt = 256
-    """Steps per update."""
+    """The number of steps in the batch of each update."""
     demo_fraction: float = Field(default=0.0, ge=0, lt=1)
-    """Share of each batch drawn from the demonstrations, which are never evicted."""
+    """The fraction of each batch that is drawn from the demonstrations instead of the replay buffer. The demonstrations
+    must have rewards, and they stay available for the whole run."""
     normalize_rewards: bool = True
-    """Let the scale of rewards follow those collected, starting at `reward_scale`. Setting that turns this off."""
+    """Adapt the factor on rewards to the size of the collected rewards, starting from `reward_scale`. Setting
+    `reward_scale` yourself turns this off by default."""
     updates_per_step: PositiveFloat = 1.0
-    """Updates per step in the environment."""
+    """The number of gradient updates per environment step. It may be a fraction."""
     rollout_fragment_length: PositiveInt = 8
-    """Steps in each environment between rounds of updates."""
+    """The number of steps that each environment takes between rounds of updates."""
     num_steps_sampled_before_learning_starts: NonNegativeInt = 1000
-    """Steps collected before the first update."""
+    """The number of environment steps collected before the first update."""
     replay_buffer_config: BufferConfig = BufferConfig()
     hindsight: ReplayHindsightConfig = ReplayHindsightConfig()
 
@@ -157,13 +176,15 @@ class ReplayConfig(OnlineConfig):
 
 class OwnPolicyConfig(RunConfig):
     train_batch_size: PositiveInt = 2048
-    """Steps collected for each call of `learn_on_batch`."""
+    """The number of environment steps collected for each call of the policy's `learn_on_batch`."""
     num_envs: PositiveInt = 1
-    """Environments per process. A function that gives a vector environment decides this itself."""
+    """The number of environment copies in each process that collects. It does not apply if `env` is a function that
+    returns a vector environment."""
     vector_env: bool = False
-    """Take the id's vector environment from `gymnasium.make_vec`, with `num_envs` copies."""
+    """Make the environment with `gymnasium.make_vec`, as one vector environment with `num_envs` copies. `--env` must be
+    a Gymnasium id."""
     policy_config: dict[str, Any] = Field(default={})
-    """Keyword arguments for the policy's class."""
+    """Keyword arguments for the constructor of your policy class."""
 
     @classmethod
     def inherited(cls, earlier: Mapping[str, Any]) -> dict[str, Any]:

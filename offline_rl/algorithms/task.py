@@ -28,38 +28,61 @@ _UNKNOWN_SPREAD = 0.5  # of a policy from another run
 
 @dataclass(frozen=True)
 class Task:
-    """All that defaults may depend on. The environment's name is not part of it."""
+    """What is known about a run when its defaults are chosen. Recipes and `Algorithm.defaults` receive one.
+
+    The environment's name is not part of it, so no default can depend on that.
+
+    Example:
+        ```python
+        from offline_rl.algorithms import BC
+
+
+        class ScaledBC(BC):
+            @classmethod
+            def defaults(cls, task):
+                return super().defaults(task) | {"train_batch_size": min(task.demos.steps // 10, 512)}
+
+
+        offline_rl.train(ScaledBC, demos="datasets/cartpole-expert.parquet", steps=1000, explain=True)
+        ```
+    """
 
     observation_space: Space
+    """The space of the observations that the policy gets."""
     action_space: Space
+    """The space of the policy's actions."""
     steps: int
+    """The length of the run: environment steps for an online algorithm, and updates for an offline one."""
     demos: Demos | None = None
+    """The demonstrations or logs that the run learns from, or None."""
     initialized: bool = False
-    """Whether the policy comes from another run."""
+    """Whether the policy starts from another run, through `--init`."""
     workers: int = 0
+    """The number of worker processes that collect."""
     given: Mapping[str, Any] = field(default_factory=dict)
-    """The options that come from the user, or from the run to start from."""
+    """The options that the user or the run in `--init` has set, by dotted key."""
     has_gpu: bool = False
-    """Whether heavy arithmetic would run on one."""
+    """Whether a GPU is available to the run."""
     recipe: str | None = None
-    """The one that the user asked for by name."""
+    """The name of the recipe that the user asked for, or None."""
     time_limit: int | None = None
-    """The most steps that an episode of the environment has, where that is known."""
+    """The environment's limit on the steps of an episode. It is known only in runs that relabel goals."""
     goal_reward: float | None = None
-    """The most that a goal environment pays for a step, where that is known."""
+    """The highest reward that a goal-conditioned environment gives for a step, if that is known."""
 
     @property
     def starts_skilled(self) -> bool:
+        """Whether the run has demonstrations or starts from another run."""
         return self.demos is not None or self.initialized
 
     @property
     def dimensions(self) -> int:
-        """How many continuous entries an action has."""
+        """The number of continuous entries in an action."""
         return sum(spaces.flat_size(leaf) for leaf in spaces.leaf_spaces(self.action_space) if isinstance(leaf, Box))
 
     @property
     def rewards(self) -> np.ndarray | None:
-        """The demonstrated ones."""
+        """The rewards of the demonstrations, or None."""
         return self.demos["rewards"] if self.demos is not None and "rewards" in self.demos else None
 
     @property
@@ -117,7 +140,7 @@ class Task:
 
 
 def always(task: Task) -> bool:
-    """no earlier one is"""
+    """no earlier recipe is chosen"""
     return True
 
 
@@ -137,7 +160,7 @@ def starts_skilled(task: Task) -> bool:
 
 
 def has_random_teacher(task: Task) -> bool:
-    """states say next to nothing of the demonstrated actions"""
+    """the demonstrated actions are random: the observations hardly predict them"""
     return task.is_teacher_random
 
 
@@ -179,12 +202,12 @@ def has_continuous_goals(task: Task) -> bool:
 
 
 def has_chunks(task: Task) -> bool:
-    """the policy of --init plans in chunks"""
+    """the policy of --init predicts chunks of actions"""
     return bool(task.given.get("model.chunks.executed"))
 
 
 def has_pictures(task: Task) -> bool:
-    """the observations hold pictures, and the user has not shaped their encoder"""
+    """the observations hold images, and you have not set their encoder"""
     is_shaped = task.given.get("model.conv_filters") or replaced_part(task.given.get("model.custom_model")) == "encoder"
     shrinker = Shrinker(task.given.get("model.image_size", ()), task.observation_space)  # it knows depth maps too
     return bool(shrinker.small or spaces.has_pictures(task.observation_space)) and not is_shaped

@@ -33,11 +33,11 @@ class SmoothingConfig(CriticConfig):
     defaults: ClassVar[dict[str, Any]] = {"model.action_distribution": "deterministic", "policy_delay": 2}
 
     smooth_target_policy: bool = True
-    """Add noise to the target's action."""
+    """Add clipped Gaussian noise to the target policy's action in the TD target (target policy smoothing)."""
     target_noise: NonNegativeFloat = 0.2
-    """Its deviation, as a fraction of half the action range."""
+    """The standard deviation of the noise in target policy smoothing, as a fraction of half the action range."""
     target_noise_clip: NonNegativeFloat = 0.5
-    """Its bound, in the same units."""
+    """The largest absolute value of the noise in target policy smoothing, as a fraction of half the action range."""
 
     def idle_options(self, task: Task) -> dict[str, str]:
         idle = super().idle_options(task) | self.model.idle_without_value()
@@ -53,19 +53,23 @@ class TD3Config(OffPolicyConfig, SmoothingConfig):
     recipes = recipes.TD3
 
     actor_hiddens: list[PositiveInt] = Field(default=[])
-    """The actor's layers. They replace the default encoder, or follow one that is asked for."""
+    """The widths of the actor's fully connected layers, under RLlib's name for `model.post_fcnet_hiddens`. They replace
+    the default encoder layers, or follow any that you set. An empty list keeps the default."""
     use_state_preprocessor: bool = False
-    """Share the encoder between actor and critic. Only the critic's loss trains it."""
+    """Share one encoder between the actor and the critics. Only the critics' loss trains it."""
     use_huber: bool = False
-    """Use the Huber error instead of the squared one."""
+    """Train the critics with the Huber loss instead of the squared error."""
     huber_threshold: PositiveFloat = 1.0
-    """Where it turns linear."""
+    """The TD error, in units of scaled reward, beyond which the Huber loss is linear instead of quadratic."""
     l2_reg: NonNegativeFloat = 0.0
-    """Weight of `0.5 * sum(w^2)` over each network's weights; 0 turns it off."""
+    """The weight of the penalty `0.5 * sum(w^2)` on the actor's and the critics' weights, without biases. 0 turns it
+    off."""
     action_l2: NonNegativeFloat = 0.0
-    """The actor pays this much, in scaled rewards, for an action at its bounds, and less by the square within them."""
+    """The weight of a penalty in the actor's loss on the mean square of the actions, scaled to [-1, 1]. It is in units
+    of scaled reward. 0 turns it off."""
     normalize_q: bool = False
-    """Divide the policy loss by the mean of |Q|, so that other terms weigh the same at any reward scale."""
+    """Divide the actor's loss by the mean absolute Q-value, so that the imitation loss and custom terms have the same
+    effect at any scale of rewards."""
     exploration_config: ExplorationConfig = ExplorationConfig()
 
     @model_validator(mode="after")
@@ -86,6 +90,18 @@ class TD3Config(OffPolicyConfig, SmoothingConfig):
 
 
 class TD3(OffPolicy):
+    """Twin delayed deep deterministic policy gradient (Fujimoto et al. 2018), for Box actions. Its name is `td3`.
+
+    Args:
+        config: The run's options.
+        model: The actor.
+
+    Example:
+        ```python
+        offline_rl.train("td3", env="Pendulum-v1", steps=20_000, out="run")
+        ```
+    """
+
     Config = TD3Config
     config: TD3Config
     noise_shares: Tensor

@@ -26,12 +26,26 @@ class TD3BCConfig(SmoothingConfig, OfflineCriticConfig):
     recipes = recipes.TD3BC
 
     alpha: PositiveFloat = 10.0
-    """Weight of the value against the cloning error."""
+    """The weight of the normalised Q-value in the actor's loss, where the squared error from the logged action has
+    weight 1. Lower values keep the policy closer to the logs."""
     critic_penalty: NonNegativeFloat = 0.0
-    """Weight, in the target, of the squared distance from the logged next action."""
+    """The weight of a penalty in the TD target on the squared distance between the target policy's next action and the
+    logged one, as in ReBRAC. 0 turns it off."""
 
 
 class TD3BC(OffPolicy):
+    """TD3 with a behaviour cloning term (Fujimoto and Gu 2021), from logs with Box actions. Its name is `td3bc`.
+
+    Args:
+        config: The run's options.
+        model: The actor.
+
+    Example:
+        ```python
+        offline_rl.train("td3bc", demos="datasets/pendulum-noisy.parquet", steps=10_000, out="run")
+        ```
+    """
+
     Config = TD3BCConfig
     source = Source.LOGS
     config: TD3BCConfig

@@ -45,29 +45,34 @@ class WorldConfig(RewardedLogsConfig):
     }
 
     gamma: Fraction = 0.99
-    """Discount."""
+    """The discount factor on future rewards, per step."""
     distance: NonNegativeFloat = 1.0
-    """How far the policy may go from the logs. It divides both penalties, and 0 keeps the clone."""
+    """How far the policy may depart from the logs. The penalties for leaving the logged actions and the logged states
+    are both divided by this number. 0 keeps the policy that behaviour cloning gave."""
     train_batch_size: PositiveInt = 96
-    """Rollouts per update, half of them from the first steps of episodes."""
+    """The number of simulated rollouts in each update. Half of them start at the first step of a logged episode, and
+    half at a random logged step."""
     horizon: PositiveInt = 60
-    """Steps per rollout."""
+    """The number of steps in each simulated rollout."""
     lr: PositiveFloat = 1e-3
-    """Learning rate, which falls to 0."""
+    """The peak learning rate of the policy. It falls linearly to 0 over the last two thirds of the run."""
     clone_updates: NonNegativeInt = 2000
-    """Updates of behaviour cloning before the first rollout. Small logs get fewer."""
+    """The number of behaviour cloning updates before the first simulated rollout. Small datasets get fewer."""
     ensemble_size: PositiveInt = 4
-    """Networks in the model of the process."""
+    """The number of networks in the ensemble that models the dynamics."""
     window: PositiveInt = 1
-    """Observations from which that model predicts the next."""
+    """The number of consecutive observations from which the dynamics model predicts the next one."""
     window_has_actions: bool = False
-    """Whether it also reads the actions between them, as it must where controls act after a delay."""
+    """Also give the dynamics model the past actions within its `window`. It needs them if actions take effect after a
+    delay."""
     process_updates: PositiveInt = 3000
-    """Updates of that model. Small logs get fewer."""
+    """The number of updates that train the dynamics model. Small datasets get fewer."""
     tabular: bool = False
-    """Model the process as a table of the logged frequencies, for Discrete actions in states that recur."""
+    """Model the dynamics as a table of logged transition frequencies instead of with networks. This needs Discrete
+    actions and a small number of recurring states."""
     min_count: PositiveInt = 10
-    """An action that was logged less often than this in a state keeps its logged probability there."""
+    """With `tabular`, an action that was logged fewer times than this in a state keeps its logged probability in that
+    state."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -90,6 +95,18 @@ class WorldConfig(RewardedLogsConfig):
 
 
 class World(Algorithm):
+    """Model-based offline RL: a policy trained on rollouts in a learned model of the dynamics. Its name is `world`.
+
+    Args:
+        config: The run's options.
+        model: The policy to train.
+
+    Example:
+        ```python
+        offline_rl.train("world", demos="datasets/pendulum-noisy.parquet", steps=1000, out="run")
+        ```
+    """
+
     Config = WorldConfig
     config: WorldConfig
     is_traced = False  # a trace of a whole rollout takes longer to record than it would save

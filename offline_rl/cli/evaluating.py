@@ -48,20 +48,32 @@ def _show(result: Result) -> None:
 
 @command(_show)
 @click.argument("run")
-@click.option("--env", metavar="ENV", help="The environment, if not the one that the run trained in.")
+@click.option(
+    "--env",
+    metavar="ENV",
+    help="The environment to evaluate in.  [default: the one that the run trained in, or its data came from]",
+)
 @flags.env_args
-@click.option("--task", metavar="TEXT", help="The task to do. By default, the environment's own or else each in turn.")
-@click.option("--episodes", type=click.IntRange(min=1), default=100, show_default=True, help="How many to play.")
+@click.option(
+    "--task",
+    metavar="TEXT",
+    help="The task to perform, for a policy that learned several. By default the environment names the task, "
+    "or else the policy performs each of its tasks in turn.",
+)
+@click.option(
+    "--episodes", type=click.IntRange(min=1), default=100, show_default=True, help="The number of episodes to run."
+)
 @flags.seed
 @flags.checkpoint
 @judging_flags
-@click.option("--video", metavar="FILE", help="Film the first 3 episodes, as .gif, .mp4 or .webm.")
+@click.option("--video", metavar="FILE", help="Write a video of the first 3 episodes to a .gif, .mp4 or .webm file.")
 @flags.overwrite
 @trust_flag
 def evaluate(run: str, **options: Any) -> Result:
-    """Score a run's policy, or those of a group of seeds, on fresh episodes or on logs.
+    """Score a policy on new episodes, or compare its actions with logged ones.
 
-    RUN may also be module:name of a callable or of a Stable-Baselines3 model, which needs --env.
+    RUN is a run folder or a group of seeds. With --env, it may also be module:name of a callable or of a
+    Stable-Baselines3 model.
 
     \b
     Examples:

@@ -23,32 +23,57 @@ def _show_recording(result: Result) -> None:
     "--policy",
     default="random",
     show_default=True,
-    help="expert, random, keyboard, a run's folder, or module:name of a callable or an SB3 model.",
+    help="The policy to record: expert (a built-in scripted controller), random, keyboard, a run folder, or "
+    "module:name of a callable or of a Stable-Baselines3 model.",
 )
 @click.option(
     "--supervisor",
     metavar="keyboard|module:name",
-    help="Who may take over from the policy. A callable returns an action to do so, or None.",
+    help="Let the keyboard or a callable take over from the policy. The callable gets each observation, and "
+    "returns an action to take over or None to let the policy act.",
 )
-@click.option("--episodes", type=click.IntRange(min=1), default=10, show_default=True, help="How many to record.")
-@click.option("--out", metavar="PATH", required=True, help="A .jsonl or .parquet file, or a folder/ for shards.")
+@click.option(
+    "--episodes", type=click.IntRange(min=1), default=10, show_default=True, help="The number of episodes to record."
+)
+@click.option(
+    "--out",
+    metavar="PATH",
+    required=True,
+    help="The .jsonl or .parquet file to write, or a path that ends in / for a folder of shards.",
+)
 @flags.env_args
-@click.option("--task", metavar="TEXT", help="What the episodes are about. A run's policy is told it.")
+@click.option(
+    "--task",
+    metavar="TEXT",
+    help="Write this text as the task of every step. A run's policy that learned several tasks performs this one.",
+)
 @flags.seed
 @click.option(
-    "--noise", type=click.FloatRange(0, 1), default=0.0, help="Probability that a random action replaces the policy's."
+    "--noise",
+    type=click.FloatRange(0, 1),
+    default=0.0,
+    help="The probability, at each step, that a random action replaces the policy's.  [default: 0]",
 )
-@click.option("--append", is_flag=True, help="Add to PATH, with new ids and new seeds.")
 @click.option(
-    "--workers", type=click.IntRange(min=0), help="Play in this many processes.  [default: 2 with --ray, else 0]"
+    "--append", is_flag=True, help="Add the episodes to the dataset in --out, with new episode ids and new seeds."
+)
+@click.option(
+    "--workers",
+    type=click.IntRange(min=0),
+    help="Run the episodes in this many worker processes. 0 runs them in the main process.  [default: 2 with "
+    "--ray, else 0]",
 )
 @flags.ray
 @flags.keys
-@click.option("--fps", type=click.FloatRange(min=0), help="For the keyboard: steps per second; 0 waits for each key.")
+@click.option(
+    "--fps",
+    type=click.FloatRange(min=0),
+    help="The steps per second when the keyboard is in use. At 0, each step waits for a key.",
+)
 @flags.output
 @trust_flag
 def record(env: str, policy: str, **options: Any) -> Result:
-    """Record a policy's episodes.
+    """Run a policy in an environment, and write its episodes to a dataset.
 
     ENV is a Gymnasium id, module:Id, or module:name of a function that makes an environment or a vector environment.
 

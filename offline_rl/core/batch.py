@@ -108,10 +108,19 @@ def as_column(values: Any) -> Tree:
 
 
 class Batch(dict[str, Any]):
-    """Columns with a common leading shape: `[B]` for steps, or `[B, T]` for sequences.
+    """A dict of columns with a common leading shape: `[B]` for steps, or `[B, T]` for sequences.
 
-    Sequences have a `mask` column, 1 on real steps and 0 on padding. Leaves are NumPy arrays or torch
-    tensors; text and other objects always stay NumPy object arrays.
+    A column is a NumPy array or a torch tensor, or for a Dict or Tuple space a dict or tuple of them. Text and other
+    objects are always NumPy object arrays. Sequences have a column `mask`, which is 1 on real steps and 0 on padding. A
+    batch is constructed like any dict.
+
+    Example:
+        ```python
+        import numpy as np
+
+        batch = offline_rl.Batch(obs=np.zeros((3, 4)), rewards=np.array([1.0, 2.0, 6.0]))
+        assert batch.count == 3 and batch.mean(batch["rewards"]) == 3
+        ```
     """
 
     @property
@@ -120,17 +129,48 @@ class Batch(dict[str, Any]):
         return len(next(leaf for column in self.values() for leaf in leaves(column)))
 
     def rows(self, index: Any) -> "Batch":
+        """Select rows of every column.
+
+        Args:
+            index: A slice, an array of row numbers, or a boolean mask.
+
+        Returns:
+            A batch of those rows.
+        """
         return take(self, index)
 
     def select(self, *names: str) -> "Batch":
-        """Those of the named columns that exist."""
+        """Keep some columns.
+
+        Args:
+            *names: The columns to keep. Names that the batch lacks are ignored.
+
+        Returns:
+            A batch that shares those columns with this one.
+        """
         return Batch({name: self[name] for name in names if name in self})
 
     def without(self, *names: str) -> "Batch":
+        """Leave out some columns.
+
+        Args:
+            *names: The columns to leave out. Names that the batch lacks are ignored.
+
+        Returns:
+            A batch that shares the other columns with this one.
+        """
         return Batch({name: column for name, column in self.items() if name not in names})
 
     def info(self, key: str, default: float = 0.0) -> Any:
-        """One entry of every step's `infos` as numbers, `[B]` or `[B, T]`; a tensor if the batch holds tensors."""
+        """Collect one numeric entry from the `infos` of every step.
+
+        Args:
+            key: The entry's key in the environment's `info` dict.
+            default: The value for steps that lack the entry.
+
+        Returns:
+            The values as float32, `[B]` or `[B, T]`. They are a tensor if the batch holds tensors.
+        """
         like = leaves(self["obs"])[0]
         infos = self["infos"] if "infos" in self else np.full(self["mask"].shape if "mask" in self else len(like), {})
         values = np.array([info.get(key, default) for info in infos.ravel()], np.float32)
@@ -138,15 +178,36 @@ class Batch(dict[str, Any]):
         return values if isinstance(like, np.ndarray) else like.new_empty(0).float().new_tensor(values)
 
     def masked(self, values: Any) -> Any:
-        """One value per step, with 0 on padding."""
+        """Set values on padding to 0.
+
+        Args:
+            values: One value per step.
+
+        Returns:
+            The values times the `mask`, or unchanged if the batch has none.
+        """
         return values * self["mask"] if "mask" in self else values
 
     def mean(self, values: Any) -> Any:
-        """The mean of one value per step, leaving out padding."""
+        """Average over the steps, leaving out padding.
+
+        Args:
+            values: One value per step.
+
+        Returns:
+            The mean, as a scalar.
+        """
         if "mask" not in self:
             return values.mean()
         return self.sum(values) / self["mask"].sum().clip(min=1)
 
     def sum(self, values: Any) -> Any:
-        """The sum of one value per step, leaving out padding."""
+        """Sum over the steps, leaving out padding.
+
+        Args:
+            values: One value per step.
+
+        Returns:
+            The sum, as a scalar.
+        """
         return self.masked(values).sum()

@@ -281,7 +281,23 @@ class environment_failure:  # a class, because it is entered at every step and g
 
 
 class MaskFromInfo(gymnasium.Wrapper):
-    """For environments that give legal actions as `info["action_mask"]`: moves the mask into the observation."""
+    """A Gymnasium wrapper that moves the mask of legal actions from `info["action_mask"]` into the observation.
+
+    The observation becomes a Dict with the entries `action_mask` and `observation`. Policies then take only legal
+    actions.
+
+    Args:
+        env: An environment with discrete actions, whose `reset` and `step` both give `info["action_mask"]`.
+
+    Example:
+        ```python
+        import gymnasium
+
+        env = offline_rl.MaskFromInfo(gymnasium.make("Taxi-v4"))
+        obs, info = env.reset(seed=0)
+        assert obs["action_mask"].shape == (6,)
+        ```
+    """
 
     def __init__(self, env: gymnasium.Env) -> None:
         super().__init__(env)

@@ -13,15 +13,43 @@ _Result = TypeVar("_Result")
 
 
 class OfflineRLError(Exception):
-    """A problem that the user can put right. The command line prints it without a traceback."""
+    """An error that the user can correct, such as an unknown option. Its message names the cause and the remedy.
+
+    The command line prints the message without a traceback.
+
+    Example:
+        ```python
+        try:
+            offline_rl.load_policy("missing")
+        except offline_rl.OfflineRLError as error:
+            print(error)
+        ```
+    """
 
 
 class DataError(OfflineRLError):
-    """A dataset cannot be read or written as asked."""
+    """An `OfflineRLError` for a dataset that cannot be read or written as asked.
+
+    Example:
+        ```python
+        try:
+            offline_rl.load("missing.parquet")
+        except offline_rl.DataError as error:
+            print(error)
+        ```
+    """
 
 
 class OfflineRLWarning(UserWarning):
-    """Work goes on, but something was left out or assumed."""
+    """The category of this library's warnings, such as that an option has no effect. The work continues.
+
+    Example:
+        ```python
+        import warnings
+
+        warnings.simplefilter("error", offline_rl.OfflineRLWarning)
+        ```
+    """
 
 
 def warn(message: str) -> None:

@@ -30,7 +30,21 @@ class Tasks(Discrete):
 
 
 class Simplex(Box):
-    """Vectors of `n` non-negative numbers that sum to 1, such as the shares of a portfolio."""
+    """A Gymnasium space of vectors with non-negative entries that sum to 1, such as the shares of a portfolio.
+
+    Use it as an action space. Stochastic policies then use a Dirichlet distribution.
+
+    Args:
+        n: The number of entries.
+        dtype: Their floating-point type.
+        seed: The seed for `sample`.
+
+    Example:
+        ```python
+        space = offline_rl.Simplex(3)
+        assert space.contains(space.sample())
+        ```
+    """
 
     def __init__(self, n: int, dtype: Any = np.float32, seed: int | None = None) -> None:
         super().__init__(0.0, 1.0, (n,), dtype, seed)

@@ -18,7 +18,7 @@ _NEVER_DRAWN = 3.7  # an outcome that n draws do not show may still have a chanc
 
 
 class Unsupported(Exception):
-    """The logs cannot vouch for a figure. The message is the reason that stands in its place."""
+    """The logs cannot support an estimate. The message is the reason that stands in its place."""
 
 
 @dataclass(frozen=True)

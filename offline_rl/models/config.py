@@ -16,102 +16,141 @@ _OF_PICTURES = ("conv_filters", "image_encoder", "image_channels", "pretrained_e
 
 
 class ChunksConfig(Options):
-    """The options under `model.chunks.`: a policy that plans several actions at once."""
+    """The options under `model.chunks.`, for a policy that predicts a chunk of several actions at once."""
 
     length: NonNegativeInt = 0
-    """Actions predicted at once. It is 0 for a policy that takes one step at a time."""
+    """The number of consecutive actions in a chunk, which the policy predicts at once. 0 means a policy that predicts
+    one action at a time."""
     executed: NonNegativeInt = 0
-    """How many of them are taken before the next plan. 0 chooses: by evaluation, or without that by the data."""
+    """How many actions of each chunk are executed before the policy predicts the next chunk. With 0 the run chooses: by
+    evaluating several values if it has an environment, and otherwise by how long the demonstrated actions stay
+    correlated."""
     smooth: bool = True
-    """Whether each plan continues the one before and is faded in while it is executed, so that commands do not jump."""
+    """Correct the start of each chunk so that it continues the actions just executed, and commands do not jump between
+    chunks. It needs at least 3 executed actions per chunk."""
     history: PositiveInt = 2
-    """Observations seen, the newest included."""
+    """The number of consecutive observations that a chunk is predicted from, including the newest."""
     sampling_steps: NonNegativeInt = 10
-    """Euler steps from noise to a chunk. 0 learns the mean chunk instead, by regression."""
+    """The number of Euler steps that turn noise into a chunk. 0 replaces flow matching with regression to the mean
+    chunk."""
     width: PositiveInt = 256
-    """Of the head's residual blocks."""
+    """The width of the residual blocks in the network that predicts a chunk."""
     blocks: PositiveInt = 3
-    """Their number."""
+    """The number of residual blocks in the network that predicts a chunk."""
     steered: bool = False
-    """Freeze the policy, and learn the noise that its plans start from. `ppo --init` of a `flow` run sets it."""
+    """Freeze the flow policy, and train only a small network that chooses the noise from which each chunk is sampled.
+    `ppo` sets this when `--init` names a `flow` run."""
 
 
 class ModelConfig(Options):
-    """The options under `model.`."""
+    """The architecture of a `Model`. These are the options under `model.`, and each is a keyword argument.
+
+    `train` builds one from its options, so you need this class only to build a model by hand. An instance is immutable.
+
+    Example:
+        ```python
+        import gymnasium
+
+        env = gymnasium.make("CartPole-v1")
+        config = offline_rl.ModelConfig(fcnet_hiddens=[32, 32], use_lstm=True)
+        model = offline_rl.Model(env.observation_space, env.action_space, config)
+        ```
+    """
 
     obs_keys: list[str] = Field(default=[])
-    """The entries of a Dict observation to use, a nested one as `a.b`; empty uses all. An action mask is kept."""
+    """The entries of a Dict observation that the policy uses, with a nested entry written as `a.b`. An empty list uses
+    all entries. An action mask is always kept."""
     fcnet_hiddens: list[PositiveInt] = Field(default=[64, 64])
-    """Widths of the encoder's layers."""
+    """The widths of the encoder's fully connected layers. An empty list gives no such layers."""
     fcnet_activation: Activation = "tanh"
-    """Activation after each of them."""
+    """The activation function after each layer of `model.fcnet_hiddens` and `model.post_fcnet_hiddens`."""
     layer_norm: bool = False
-    """Normalise each layer before its activation."""
+    """Apply layer normalisation before the activation in each layer of `model.fcnet_hiddens` and
+    `model.post_fcnet_hiddens`."""
     post_fcnet_hiddens: list[PositiveInt] = Field(default=[])
-    """Widths of further layers, after the encoder and the memory."""
+    """The widths of further fully connected layers, which follow the encoder and any recurrent network."""
     conv_filters: list[list[PositiveInt]] = Field(default=[])
-    """`[channels, kernel, stride]` per convolution of an image; empty chooses by its size."""
+    """The convolutions that encode an image, as one `[channels, kernel, stride]` for each layer. An empty list chooses
+    them from the image's size."""
     image_size: list[Annotated[int, Field(ge=8)]] = Field(default=[])
-    """`[height, width]` to which larger pictures are shrunk, as they are read and inside the policy. Empty keeps their
-    size. It is [96, 128] by default if a camera has over 128x128 pixels, or [224, 224] for a pretrained encoder."""
+    """The `[height, width]` in pixels to which larger images are shrunk, both when data is read and inside the policy.
+    An empty list keeps their size. If a camera has more than 128x128 pixels, the default is `[96, 128]`, or `[224,
+    224]` with `model.pretrained_encoder`."""
     image_encoder: Literal["spatial_softmax", "flatten"] = "flatten"
-    """How convolutions end: in the places of what they find, or flattened."""
+    """How the convolutions' feature maps become a vector. `spatial_softmax` gives the coordinates of keypoints, and
+    `flatten` keeps every value. Runs with images default to `spatial_softmax`, unless you give `model.conv_filters` or
+    your own encoder."""
     image_channels: PositiveInt = 16
-    """Points that a spatial softmax finds, and the width of the first convolution before it."""
+    """The number of keypoints that a spatial softmax finds in each image. Unless you give `model.conv_filters`, the
+    first convolution before it has this many channels too."""
     random_shift: float = Field(default=0.0, ge=0, lt=0.5)
-    """In training, move pictures at random by up to this fraction of their shorter side. Above 0, a pretrained encoder
-    has to run at every update, and not once for each frame."""
+    """During training, shift each image at random by up to this fraction of its shorter side. 0 turns this augmentation
+    off. Above 0, a pretrained encoder has to run at every update instead of once per frame."""
     pretrained_encoder: str = ""
-    """`module:name` of a function that gives a network for pictures, which stays frozen."""
+    """The `module:name` of a function without arguments that returns a pretrained `nn.Module` for images. The network
+    stays frozen. An empty string trains convolutions from scratch."""
     weight_init: Literal["orthogonal", "xavier"] = "orthogonal"
-    """How layers start. `orthogonal` also starts the action head near zero."""
+    """How the weights of fully connected layers are initialised. `orthogonal` also starts the action head near zero."""
     vf_share_layers: bool = False
-    """Whether the value head reads the policy's network, memory included, instead of its own."""
+    """Compute the state value from the policy's network, including any recurrent layer, instead of from a separate
+    network."""
 
     action_distribution: Literal["gaussian", "squashed", "mixture", "beta", "deterministic"] = "gaussian"
-    """For Box actions. Discrete kinds are categorical, and a Simplex is Dirichlet."""
+    """The policy's distribution over Box actions. `squashed` is a Gaussian passed through tanh, and `mixture` is a
+    mixture of Gaussians. Discrete actions always use a categorical distribution, and a `Simplex` uses a Dirichlet."""
     mixture_components: PositiveInt = 5
-    """Gaussians in a `mixture`, which can hold several right answers for one state."""
+    """The number of Gaussians when `model.action_distribution` is `mixture`. A mixture can represent several good
+    actions in one state."""
     free_log_std: bool = True
-    """Whether a Gaussian's deviation is a parameter of its own, instead of depending on the state."""
+    """Learn a Gaussian policy's standard deviation as a parameter that is the same in every state. Otherwise the
+    network computes it from the state."""
     squash_actions: bool = False
-    """Pass the mean of bounded actions through tanh. Otherwise actions are clipped."""
+    """Keep the mean of bounded Box actions within the bounds with tanh. Otherwise actions are clipped to the bounds."""
     normalize_actions: bool = True
-    """Let networks read and write bounded actions in [-1, 1]. Batches hold environment units either way."""
+    """Scale bounded Box actions to [-1, 1] inside the networks. Batches, files and the policy's outputs are in the
+    environment's units either way."""
     normalize_observations: bool = True
-    """Standardise vectors: by the demonstrations if there are any, otherwise by running statistics."""
+    """Standardise vector observations to mean 0 and standard deviation 1. The statistics come from the run in `--init`,
+    or else from the demonstrations, or else from the steps collected so far."""
     relative_goal: bool = False
-    """Show the networks `desired_goal` less `achieved_goal`, in place of the desired goal itself."""
+    """Give the networks the difference `desired_goal - achieved_goal` in place of the observation's `desired_goal`."""
     wrap_angles: bool = True
-    """Find the inputs and actions that wrap around in the demonstrations, and learn them as angles."""
+    """Detect the observation and action entries that wrap around in the demonstrations, such as angles at ±π, and treat
+    them as circular."""
     remove_spikes: bool = True
-    """Leave out single demonstrated values that lie far from the steps before and after."""
+    """Replace each isolated value in the demonstrations that lies far from the steps before and after it with the
+    median of the steps around it. The files are not changed."""
     action_mask_key: str = "action_mask"
-    """The entry of a Dict observation that marks legal discrete actions with 1."""
+    """The entry of a Dict observation that marks each legal discrete action with 1 and each illegal one with 0."""
 
     history: PositiveInt = 1
-    """Observations that the policy sees: the newest, and the changes that led to it. It is a memory without weights."""
+    """The number of consecutive observations that the policy sees, as the newest one and the differences between them.
+    1 gives only the current observation. This is an alternative to `model.use_lstm`."""
     use_lstm: bool = False
-    """Put an LSTM after the encoder."""
+    """Put an LSTM after the encoder, so that the policy remembers earlier steps of the episode."""
     lstm_cell_size: PositiveInt = 64
-    """Its width."""
+    """The size of the LSTM's hidden state, when `model.use_lstm` is on."""
     lstm_use_prev_action: bool = False
-    """Feed the memory the previous action."""
+    """Give the previous action to the recurrent network as a further input."""
     lstm_use_prev_reward: bool = False
-    """Feed the memory the previous reward."""
+    """Give the previous reward to the recurrent network as a further input. The trained policy is then called as
+    `policy(obs, reward)`."""
     max_seq_len: PositiveInt = 20
-    """Length of the sequences that a recurrent model trains on."""
+    """The length, in steps, of the sequences that a recurrent model trains on."""
     burn_in: NonNegativeInt = 10
-    """Steps that rebuild the state before a sequence from demonstrations or replay; at most `max_seq_len` are used."""
+    """The number of earlier steps that a recurrent model reads to rebuild its state before each training sequence from
+    demonstrations or replay. At most `model.max_seq_len` steps are used, and 0 starts from the initial state."""
     time_major: bool = Field(default=False, alias="_time_major")
-    """Give `forward_rnn` its inputs as `[T, B, F]`."""
+    """Pass inputs to a custom `RecurrentNetwork.forward_rnn` as `[T, B, F]` instead of `[B, T, F]`."""
 
     chunks: ChunksConfig = ChunksConfig()
 
     custom_model: str = ""
-    """`module:name` of a `Model`, a `RecurrentNetwork`, or any `nn.Module` to use as the encoder."""
+    """The `module:name` of your own class: a `Model` replaces the whole model, a `RecurrentNetwork` follows the
+    encoder, and any other `nn.Module` replaces the encoder. From Python, you can give the class itself. An empty string
+    uses the built-in model."""
     custom_model_config: dict[str, Any] = Field(default={})
-    """Keyword arguments for it."""
+    """Keyword arguments for the constructor of the class in `model.custom_model`."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -19,42 +19,109 @@ _EDGE = 1e-6  # Beta and Dirichlet densities can be infinite at the very edge
 
 
 class Distribution:
-    """`log_prob`, `entropy` and `kl` give one number per step, summed over the action's dimensions."""
+    """The base class of distributions over actions, in the environment's units. A `ModelOutput` holds one.
+
+    It has one distribution for each step of a batch, `[B]` or `[B, T]`. `log_prob`, `entropy` and `kl` return one
+    number per step, summed over the action's dimensions. To be trained by imitation, a subclass needs only `mode` and
+    `imitation_loss`.
+
+    Example:
+        ```python
+        import torch
+
+        model = offline_rl.Run("run").load_model()
+        distribution = model.distribution(offline_rl.Batch(obs=torch.zeros(8, 4)))
+        assert distribution.log_prob(distribution.sample()).shape == (8,)
+        ```
+    """
 
     @property
     def inputs(self) -> Tensor:
-        """Its parameters as one vector per step, from which `with_inputs` rebuilds it."""
+        """The parameters as one vector per step, from which `with_inputs` rebuilds the distribution."""
         raise NotImplementedError
 
     def with_inputs(self, inputs: Tensor) -> Self:
+        """Make a distribution of the same kind and shape with other parameters.
+
+        Args:
+            inputs: One vector per step, laid out as the property `inputs` is.
+
+        Returns:
+            The new distribution.
+        """
         raise NotImplementedError
 
     def sample(self) -> Tree:
+        """Draw actions at random.
+
+        Returns:
+            One action per step.
+        """
         raise NotImplementedError
 
     def mode(self) -> Tree:
-        """The action to take when not exploring."""
+        """Give the deterministic actions, which the policy takes when it is not exploring.
+
+        Returns:
+            One action per step.
+        """
         raise NotImplementedError
 
     def log_prob(self, actions: Tree) -> Tensor:
+        """Compute the log probability, or the log density, of actions.
+
+        Args:
+            actions: One action per step.
+
+        Returns:
+            One number per step.
+        """
         raise NotImplementedError
 
     def sample_with_log_prob(self) -> tuple[Tree, Tensor]:
+        """Draw actions at random, together with their log probabilities.
+
+        Returns:
+            One action per step, and the log probability of each.
+        """
         return (actions := self.sample()), self.log_prob(actions)
 
     def entropy(self) -> Tensor:
+        """Compute the entropy, in nats.
+
+        Returns:
+            One number per step.
+        """
         raise NotImplementedError
 
     def kl(self, other: Self) -> Tensor:
-        """KL(self || other)."""
+        """Compute the KL divergence KL(self || other), in nats.
+
+        Args:
+            other: A distribution of the same kind and shape.
+
+        Returns:
+            One number per step.
+        """
         raise NotImplementedError
 
     def imitation_loss(self, actions: Tree) -> Tensor:
-        """How unlike the policy each action is: its negative log-likelihood, where there is a likelihood."""
+        """Compute the behaviour cloning loss of demonstrated actions.
+
+        Args:
+            actions: One action per step.
+
+        Returns:
+            One loss per step: the negative log-likelihood, or a squared error for a kind that has no usable likelihood.
+        """
         return -self.log_prob(actions)
 
     def with_fixed_spread(self) -> Self:
-        """The same distribution, through which gradients do not reach a Gaussian's deviation."""
+        """Stop gradients from reaching a Gaussian's standard deviation.
+
+        Returns:
+            A distribution with the same probabilities.
+        """
         return self
 
 
@@ -68,7 +135,21 @@ def _vectors(values: Tensor, rank: int) -> Tensor:
 
 
 class Categorical(Distribution):
-    """Independent choices: logits `[..., *action shape, n]` for the values `start` to `start + n - 1`."""
+    """Independent categorical distributions, for Discrete, MultiDiscrete and MultiBinary actions.
+
+    Args:
+        logits: Unnormalised log probabilities, `[..., *action shape, n]`.
+        rank: The number of axes of one action: 0 for Discrete, and 1 for a MultiDiscrete vector.
+        start: The action that the first logit stands for. The default is 0.
+
+    Example:
+        ```python
+        import torch
+        from offline_rl.models.distributions import Categorical
+
+        assert Categorical(torch.tensor([[0.0, 2.0, 1.0]])).mode().tolist() == [1]
+        ```
+    """
 
     def __init__(self, logits: Tensor, rank: int = 0, start: Tensor | None = None) -> None:
         self.logits, self.rank, self.start = logits, rank, start
@@ -106,7 +187,21 @@ class Categorical(Distribution):
 
 
 class Gaussian(Distribution):
-    """Independent normals. Samples are not clipped here: their likelihood needs them whole."""
+    """Independent normal distributions, for Box actions. Samples are not clipped, so that their likelihood is exact.
+
+    Args:
+        mean: The means, `[..., *action shape]`.
+        log_std: The logarithms of the standard deviations, in a shape that broadcasts to that of `mean`.
+        rank: The number of axes of one action.
+
+    Example:
+        ```python
+        import torch
+        from offline_rl.models.distributions import Gaussian
+
+        assert Gaussian(torch.zeros(8, 2), log_std=torch.zeros(2)).sample().shape == (8, 2)
+        ```
+    """
 
     def __init__(self, mean: Tensor, log_std: Tensor, rank: int = 1) -> None:
         self.mean, self.log_std, self.rank = mean, log_std, rank
@@ -141,9 +236,24 @@ class Gaussian(Distribution):
 
 
 class Squashed(Distribution):
-    """A Gaussian passed through tanh and scaled to the bounds (Haarnoja et al. 2018, appendix C).
+    """A Gaussian passed through tanh and scaled to the action bounds (Haarnoja et al. 2018, appendix C).
 
-    Demonstrated actions often lie on a bound, where it has no density, so it is cloned by the error of its mode.
+    Demonstrated actions often lie on a bound, where this distribution has no density. So its imitation loss is the
+    squared error of its mode.
+
+    Args:
+        inner: The Gaussian before tanh.
+        scale: The map to the action bounds, as `ActionScale(action_space, normalize=True)`.
+
+    Example:
+        ```python
+        import torch
+        from gymnasium.spaces import Box
+        from offline_rl.models.distributions import ActionScale, Gaussian, Squashed
+
+        scale = ActionScale(Box(-2.0, 2.0, (1,)), normalize=True)
+        assert Squashed(Gaussian(torch.zeros(8, 1), torch.zeros(1)), scale).sample().abs().max() <= 2
+        ```
     """
 
     def __init__(self, inner: Gaussian, scale: ActionScale) -> None:
@@ -176,7 +286,23 @@ class Squashed(Distribution):
 
 
 class Mixture(Distribution):
-    """Gaussians `[..., components, dimensions]` with their logits. Entropy and KL are upper bounds."""
+    """A mixture of Gaussians, for Box actions. `entropy` and `kl` return upper bounds.
+
+    Args:
+        logits: The components' unnormalised log weights, `[..., components]`.
+        means: Their means, `[..., components, dimensions]`.
+        log_stds: The logarithms of their standard deviations, shaped like `means`.
+        shape: The shape of one action.
+
+    Example:
+        ```python
+        import torch
+        from offline_rl.models.distributions import Mixture
+
+        means = torch.tensor([[[-1.0], [1.0]]])
+        assert Mixture(torch.tensor([[0.0, 1.0]]), means, torch.zeros_like(means), shape=(1,)).mode() == 1
+        ```
+    """
 
     def __init__(self, logits: Tensor, means: Tensor, log_stds: Tensor, shape: tuple[int, ...]) -> None:
         self.choice, self.components, self.shape = Categorical(logits), Gaussian(means, log_stds), shape
@@ -214,7 +340,22 @@ class Mixture(Distribution):
 
 
 class Deterministic(Distribution):
-    """One action and no likelihood, so imitation is the mean squared error in the networks' units."""
+    """One fixed action per step. It has no likelihood, so its imitation loss is the mean squared error.
+
+    Args:
+        action: The actions, in the environment's units.
+        scale: The map between those units and [-1, 1], in which the error is measured.
+
+    Example:
+        ```python
+        import torch
+        from gymnasium.spaces import Box
+        from offline_rl.models.distributions import ActionScale, Deterministic
+
+        scale = ActionScale(Box(-2.0, 2.0, (1,)), normalize=True)
+        assert Deterministic(torch.zeros(1, 1), scale).imitation_loss(torch.tensor([[2.0]])) == 1
+        ```
+    """
 
     def __init__(self, action: Tensor, scale: ActionScale) -> None:
         self.action, self.scale = action, scale
@@ -231,7 +372,22 @@ class Deterministic(Distribution):
 
 
 class Beta(Distribution):
-    """Independent Beta distributions, scaled from [0, 1] to `[low, high]`."""
+    """Independent Beta distributions, scaled from [0, 1] to the action bounds. `mode` returns the mean.
+
+    Args:
+        alpha: The first concentration parameters, `[..., *action shape]`.
+        beta: The second concentration parameters, in the same shape.
+        low: The lower bounds, shaped like one action.
+        high: The upper bounds, shaped like one action.
+
+    Example:
+        ```python
+        import torch
+        from offline_rl.models.distributions import Beta
+
+        assert Beta(torch.tensor([[3.0]]), torch.tensor([[1.0]]), torch.zeros(1), torch.tensor([4.0])).mode() == 3
+        ```
+    """
 
     def __init__(self, alpha: Tensor, beta: Tensor, low: Tensor, high: Tensor) -> None:
         self.unit = torch.distributions.Beta(alpha, beta, validate_args=False)
@@ -265,6 +421,20 @@ class Beta(Distribution):
 
 
 class Dirichlet(Distribution):
+    """A Dirichlet distribution, for `Simplex` actions. `mode` returns the mean.
+
+    Args:
+        concentration: The positive concentration parameters, `[..., n]`.
+
+    Example:
+        ```python
+        import torch
+        from offline_rl.models.distributions import Dirichlet
+
+        assert Dirichlet(torch.tensor([[1.0, 3.0]])).mode().tolist() == [[0.25, 0.75]]
+        ```
+    """
+
     def __init__(self, concentration: Tensor) -> None:
         self.concentration = concentration
         self.dirichlet = torch.distributions.Dirichlet(concentration, validate_args=False)
@@ -339,7 +509,21 @@ class Wrapped(Distribution):
 
 
 class Composite(Distribution):
-    """Independent distributions for the leaves of a Dict or Tuple space."""
+    """Independent distributions for the parts of a Dict or Tuple action space.
+
+    Args:
+        parts: One distribution per part, with a Dict's keys in alphabetical order.
+        structure: Any dict or tuple that is nested like one action. Its values are not used.
+
+    Example:
+        ```python
+        import torch
+        from offline_rl.models.distributions import Categorical, Composite, Gaussian
+
+        parts = [Gaussian(torch.zeros(8, 3), torch.zeros(3)), Categorical(torch.zeros(8, 2))]
+        assert Composite(parts, {"arm": None, "gripper": None}).sample()["arm"].shape == (8, 3)
+        ```
+    """
 
     def __init__(self, parts: list[Distribution], structure: Tree) -> None:
         self.parts, self.structure = parts, structure

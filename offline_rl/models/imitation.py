@@ -19,7 +19,7 @@ class ImitationTerm(NamedTuple):
     """A constant, or a schedule."""
     batch_size: int
     fixed_spread: bool
-    """Leave a Gaussian's deviation alone, so that a noisy teacher does not widen it."""
+    """Leave a Gaussian's standard deviation alone, so that noisy demonstrations do not widen it."""
 
 
 def step_losses(model: Model, demos: Batch, fixed_spread: bool = False) -> Tensor:
@@ -74,9 +74,27 @@ def with_imitation(losses: Losses, term: Tensor, weight: Tensor) -> tuple[Losses
 
 
 class ImitationModel(nn.Module):
-    """Wraps a model so that its policy loss gains `weight * imitation_loss`, on a fresh batch of `input_files`.
+    """A wrapper that adds a behaviour cloning term to a model's policy loss, for a training loop of your own.
 
-    It is for a training loop of your own. `--demos` adds the same term.
+    Each call of `custom_loss` adds `weight * imitation_loss` on a new batch of demonstrations. You do not need this
+    class with `train`, where `demos=` adds the same term.
+
+    Args:
+        model: The model to wrap.
+        input_files: The demonstrations: a path, a `Dataset` or a stream, or a list of them.
+        weight: The weight of the imitation loss.
+        batch_size: The number of demonstrated steps in each imitation loss.
+        fixed_spread: Whether to fit only the mean of a Gaussian policy, and not its standard deviation.
+        seed: The seed for drawing demonstrated steps. By default it comes from torch's generator.
+
+    Example:
+        ```python
+        import torch
+
+        model = offline_rl.ImitationModel(offline_rl.Run("run").load_model(), "datasets/cartpole-expert.parquet")
+        losses = model.custom_loss({"policy": torch.zeros(())}, offline_rl.Batch())
+        losses["policy"].backward()
+        ```
     """
 
     def __init__(
@@ -102,10 +120,24 @@ class ImitationModel(nn.Module):
         return imitation_loss(self.model, self.reader.next(), self.fixed_spread)
 
     def custom_loss(self, losses: Losses, batch: Batch) -> Losses:
+        """Add the imitation term to the policy loss, and then call the wrapped model's `custom_loss`.
+
+        Args:
+            losses: Your losses by name. The one named "policy" gets the term.
+            batch: Your training batch, which is passed on to the wrapped model.
+
+        Returns:
+            The losses to minimise.
+        """
         self._metrics = {}
         if "policy" in losses:
             losses, self._metrics = with_imitation(losses, self.imitation_loss(), self.weight)
         return self.model.custom_loss(losses, batch)
 
     def metrics(self) -> Mapping[str, Tensor | float]:
+        """Report the parts of the latest policy loss.
+
+        Returns:
+            `policy_loss` and the unweighted `imitation_loss`, with the wrapped model's own metrics.
+        """
         return {**self._metrics, **self.model.metrics()}

@@ -41,7 +41,22 @@ _names_of_new_model: ContextVar[Names] = ContextVar("names")
 
 
 class ModelOutput(NamedTuple):
-    """Everything that one forward pass gives, with the batch's leading shape, `[B]` or `[B, T]`."""
+    """The results of one forward pass of a `Model`. Tensors start with the batch's shape, `[B]` or `[B, T]`.
+
+    Args:
+        distribution: The policy's distribution over actions, in the environment's units.
+        value: The state value of each step.
+        state: The recurrent state after the last step, as a tuple of tensors. It is empty for a model without memory.
+        features: The policy network's last hidden layer, `[B, features]` or `[B, T, features]`.
+
+    Example:
+        ```python
+        import torch
+
+        model = offline_rl.Run("run").load_model()
+        distribution, value, state, features = model(offline_rl.Batch(obs=torch.zeros(8, 4)))
+        ```
+    """
 
     distribution: Distribution
     value: Tensor
@@ -50,15 +65,33 @@ class ModelOutput(NamedTuple):
 
 
 class Model(nn.Module):
-    """A policy and a value function over raw observations and actions in the environment's units.
+    """A policy and a value function. It takes raw observations, and gives actions in the environment's units.
 
-    Subclass it to change the losses (`custom_loss`, `custom_optimizers`, `metrics`) or the networks
-    (`build_encoder`, `build_memory`, `forward`). A subclass takes `model.custom_model_config` as keywords.
+    Subclass it to change the losses (`custom_loss`, `custom_optimizers`, `metrics`) or the networks (`build_encoder`,
+    `build_memory`, `forward`), and give the subclass as the option `model.custom_model`. Its constructor then also
+    receives `model.custom_model_config` as keyword arguments.
+
+    Args:
+        observation_space: The space of the observations.
+        action_space: The space of the actions.
+        config: The architecture. The default is `ModelConfig()`.
+
+    Example:
+        ```python
+        class Regularised(offline_rl.Model):
+            def custom_loss(self, losses, batch):
+                activity = batch.mean(self(batch).features.square().mean(-1))
+                return {**losses, "policy": losses["policy"] + 0.01 * activity}
+
+
+        offline_rl.train("ppo", env="CartPole-v1", steps=20_000, out="run", options={"model.custom_model": Regularised})
+        ```
     """
 
     replaces = "model"
     traceable = False
-    """Set by a subclass whose code keeps no Python state and does not branch on values, so it may be traced."""
+    """Set this to True in a subclass that keeps no Python state and never branches on values. Its code is then traced,
+    and runs faster."""
 
     def __init__(self, observation_space: Space, action_space: Space, config: ModelConfig | None = None) -> None:
         super().__init__()
@@ -92,13 +125,30 @@ class Model(nn.Module):
     # Networks
 
     def build_encoder(self, widths: Sequence[int]) -> nn.Module:
-        """A module from preprocessed observations, with one batch axis, to `[B, features]`."""
+        """Build the network that turns observations into features. Override it to use your own.
+
+        It is called once for the policy, and again for each value function or critic with its own network.
+
+        Args:
+            widths: The widths of the fully connected layers that the options ask for.
+
+        Returns:
+            A module from preprocessed observations, with one batch axis, to `[B, features]`.
+        """
         custom = _custom_class(self.config)
         if custom and not issubclass(custom, Model | RecurrentNetwork):
             return _construct(custom, self.config, self.preprocess.space)
         return Encoder(self.observation_space, widths, self.config)
 
     def build_memory(self, input_size: int) -> RecurrentNetwork | None:
+        """Build the recurrent network that follows the encoder. Override it to use your own.
+
+        Args:
+            input_size: The width of the encoder's features, plus any previous action and reward.
+
+        Returns:
+            The network, or None for a model without memory.
+        """
         config, custom = self.config, _custom_class(self.config)
         if custom and issubclass(custom, RecurrentNetwork):
             if config.use_lstm:
@@ -196,14 +246,24 @@ class Model(nn.Module):
     # Forward
 
     def initial_state(self) -> State:
-        """The state at the start of an episode, without a batch axis."""
+        """Give the recurrent state at the start of an episode.
+
+        Returns:
+            A tuple of tensors without a batch axis. It is empty for a model without memory.
+        """
         return self.actor.initial_state() + (self.value_tower.initial_state() if self.value_tower else ())
 
     def forward(self, batch: Batch, state: State | None = None) -> ModelOutput:
-        """Run steps `[B]` or sequences `[B, T]` from `state`. Nothing is cached between calls.
+        """Run the policy and the value function on a batch. Nothing is cached between calls.
 
-        Without `state`, they start from the batch's `state_in` or `burn_in`, or else as new episodes. Padded
-        sequences then give no final state back, because finding it takes a call per step.
+        Args:
+            batch: Steps `[B]`, or sequences `[B, T]` with a `mask`, as tensors. `obs` holds raw observations.
+            state: The recurrent state to start from. Without it, the model starts from the batch's `state_in` or
+                `burn_in`, or else as at the start of an episode.
+
+        Returns:
+            The distribution, the value, the next state and the features. For sequences the next state is empty unless
+            you pass `state`, because finding it takes one call per step.
         """
         wants_state = state is not None or "mask" not in batch
         state = tuple(state or batch.get("state_in", ()))
@@ -221,7 +281,14 @@ class Model(nn.Module):
         return ModelOutput(distribution, value.squeeze(-1), after if wants_state else (), features)
 
     def distribution(self, batch: Batch) -> Distribution:
-        """`self(batch).distribution`, without the cost of the value network."""
+        """Compute `self(batch).distribution` without the cost of the value network.
+
+        Args:
+            batch: Steps or sequences, as for `forward`.
+
+        Returns:
+            The policy's distribution over actions at each step.
+        """
         if self.overrides("forward"):
             return self(batch).distribution
         features, _ = self.actor(batch, self.preprocess, tuple(batch.get("state_in", ()))[: self._actor_states])
@@ -259,23 +326,47 @@ class Model(nn.Module):
     # Hooks
 
     def custom_loss(self, losses: Losses, batch: Batch) -> Losses:
-        """Called once per update, with one loss per optimizer and the train batch. Return them, changed or extended.
+        """Change or add losses. Every algorithm calls this once per update.
 
-        `losses["policy"]` moves the policy. `losses["value"]`, present where the critic has its own network,
-        moves only the critic. A further name needs an optimizer of that name from `custom_optimizers`.
+        Args:
+            losses: One scalar loss per optimizer. "policy" trains the policy and any parameters that you add to the
+                model. "value" is present if the critic has its own network, and trains only the critic.
+            batch: The batch of this update.
+
+        Returns:
+            The losses to minimise. A new name needs an optimizer of that name from `custom_optimizers`.
         """
         return losses
 
     def custom_optimizers(self) -> Mapping[str, torch.optim.Optimizer]:
-        """Optimizers for the losses that `custom_loss` adds, by name."""
+        """Make optimizers for the losses that `custom_loss` adds. It is called once, when training starts.
+
+        Returns:
+            An optimizer for each added loss, by the loss's name. The names "policy" and "value" are reserved.
+        """
         return {}
 
     def metrics(self) -> Mapping[str, Tensor | float]:
-        """Numbers to log under `model/` after an update. Keep tensors as they are: `.item()` waits for the device."""
+        """Report numbers after each update. They are averaged, and logged under `model/`.
+
+        Returns:
+            Numbers or scalar tensors, by name. Return tensors as they are, because `.item()` waits for the GPU.
+        """
         return {}
 
     def critic_values(self, batch: Batch, actions: Tensor | None = None) -> Tensor:
-        """For `custom_loss`: each Q-network's value of these actions, or of the batch's, as `[critics, B]`."""
+        """Evaluate the algorithm's Q-networks, for use in `custom_loss`.
+
+        Args:
+            batch: The steps whose observations to use.
+            actions: One action per step, in the environment's units. The default is the batch's own actions.
+
+        Returns:
+            Each Q-network's value at each step, `[critics, B]`.
+
+        Raises:
+            OfflineRLError: If the algorithm has no Q-networks.
+        """
         if self._critic is None:
             raise OfflineRLError(
                 "critic_values needs an algorithm with Q-networks, such as td3. Use self(batch).value."
@@ -290,6 +381,7 @@ class Model(nn.Module):
 
     @property
     def device(self) -> torch.device:
+        """The device that holds the model's parameters."""
         return self.value_head.weight.device
 
     @property
@@ -347,7 +439,19 @@ class Model(nn.Module):
         return BatchShape(seq_len, min(self.config.burn_in, seq_len), n_step, gamma)
 
     def make_reader(self, input_files: Sources | Demos, batch_size: int = 256, seed: int | None = None) -> Reader:
-        """A reader whose batches this model takes: fitted to its spaces, on its device, in sequences if need be."""
+        """Open demonstrations as a source of batches for this model.
+
+        The data is checked against the model's spaces. Batches are on the model's device, and hold sequences or chunks
+        if the model needs them.
+
+        Args:
+            input_files: A path, a `Dataset` or a stream, or a list of them.
+            batch_size: The number of steps in a batch.
+            seed: The seed for drawing steps. By default it comes from torch's generator, which a run seeds.
+
+        Returns:
+            A `Reader`, whose `next()` draws a new batch.
+        """
         both = self.observation_space, self.action_space
         shrinker = Shrinker(self.config.image_size)
         demos = gather(input_files, both, self.config.kept_keys, self.data_names, checks_units=True, shrinker=shrinker)

@@ -17,20 +17,57 @@ State = tuple[Tensor, ...]
 
 
 class RecurrentNetwork(nn.Module):
-    """Write `initial_state` and `forward_rnn`; take the width of the input as the first argument.
+    """The base class for a recurrent network of your own, which follows the model's encoder.
 
-    The base class adds and removes the time axis, and keeps padding out of the final state.
+    A subclass takes the width of its input as its first argument, and writes `initial_state` and `forward_rnn`. The
+    base class adds and removes the time axis, and keeps padding out of the final state. Give the subclass as the option
+    `model.custom_model`.
+
+    Example:
+        ```python
+        import torch
+
+
+        class GRU(offline_rl.RecurrentNetwork):
+            def __init__(self, input_size):
+                super().__init__()
+                self.gru = torch.nn.GRU(input_size, 32, batch_first=True)
+
+            def initial_state(self):
+                return [self.gru.weight_hh_l0.new_zeros(32)]
+
+            def forward_rnn(self, inputs, state, seq_lens):
+                outputs, hidden = self.gru(inputs, state[0][None].contiguous())
+                return outputs, [hidden[0]]
+
+
+        demos = "datasets/cartpole-expert.parquet"
+        offline_rl.train("bc", demos=demos, steps=2000, out="run", options={"model.custom_model": GRU})
+        ```
     """
 
     replaces = "memory"
     time_major = False
 
     def initial_state(self) -> Sequence[Tensor]:
-        """The state at the start of an episode, without a batch axis."""
+        """Give the state at the start of an episode.
+
+        Returns:
+            The tensors of the state, without a batch axis.
+        """
         raise NotImplementedError
 
     def forward_rnn(self, inputs: Tensor, state: State, seq_lens: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
-        """Map `[B, T, F]` inputs and a `[B, ...]` state to `[B, T, outputs]` and the state after step T."""
+        """Run the network over sequences.
+
+        Args:
+            inputs: The features `[B, T, F]`, or `[T, B, F]` if the attribute `time_major` is True.
+            state: The tensors of the state before the first step, each `[B, ...]`.
+            seq_lens: The number of steps in each sequence that are not padding, `[B]`.
+
+        Returns:
+            The outputs, with the same first two axes as `inputs`, and the state after step T.
+        """
         raise NotImplementedError
 
     def forward(

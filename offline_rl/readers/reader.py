@@ -18,12 +18,27 @@ from offline_rl.readers.steps import BatchShape, Steps, Transform, chained, epis
 
 
 class Reader:
-    """Draws batches of one size for ever, every step equally likely, whichever file or episode holds it.
+    """An endless source of random batches from recorded episodes, as torch tensors.
 
-    `source` is a dataset, a path, or a list of those. `prepare` may add columns to whole episodes, once, and
-    `columns` limits what the batches hold. `transform` changes each `Window` as it is drawn. Without a `seed`, one is
-    drawn from torch's generator, which a run seeds differently in each process. Data over the memory limit is held
-    one random pool at a time, each for as many draws as it has rows.
+    Every step is equally likely, whichever file or episode holds it. Data beyond the memory limit is held one random
+    part at a time, and each part supplies as many draws as it has steps.
+
+    Args:
+        source: A path, a `Dataset` or a stream, or a list of them.
+        batch_size: The number of steps in a batch. A batch of sequences has `batch_size // shape.seq_len` rows.
+        seed: The seed for drawing steps. By default it comes from torch's generator, which a run seeds differently in
+            each process.
+        device: The device of the batches.
+        shape: Whether batches hold single steps, n-step transitions, sequences or chunks. The default is single steps.
+        columns: The columns that batches hold. The default is all.
+        prepare: A function that changes or adds columns of whole episodes, before steps are drawn from them.
+        transform: A function that takes each drawn `Window` and returns its changed `steps`.
+
+    Example:
+        ```python
+        reader = offline_rl.Reader("datasets/cartpole-expert.parquet", batch_size=64, seed=0)
+        assert reader.next()["obs"].shape == (64, 4)
+        ```
     """
 
     def __init__(
@@ -56,6 +71,11 @@ class Reader:
             self.columns = self.columns and (*self.columns, *hindsight.columns)
 
     def next(self) -> Batch:
+        """Draw a batch at random, with replacement.
+
+        Returns:
+            The batch, as tensors on the reader's device.
+        """
         self.batches += 1
         return self.drawn_ahead.pop(0) if self.drawn_ahead else self.draw(self.rows_per_batch)
 

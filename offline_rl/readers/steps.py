@@ -17,18 +17,30 @@ from offline_rl.readers.tensors import gather, home_for, to_numpy, to_stored, to
 
 @dataclass(frozen=True)
 class BatchShape:
-    """How steps are put into a batch."""
+    """How a `Reader` arranges steps in a batch: as single steps, n-step transitions, sequences or chunks.
+
+    Example:
+        ```python
+        shape = offline_rl.BatchShape(n_step=3, gamma=0.99)
+        batch = offline_rl.Reader("datasets/pendulum-noisy.parquet", shape=shape).next()
+        print(batch["rewards"], batch["discounts"])
+        ```
+    """
 
     seq_len: int = 0
-    """Sequences of this length, `[B, T]`; 0 gives single steps, `[B]`."""
+    """The length T of sequences, which come as `[B, T]` with a `mask`. 0 gives single steps, `[B]`."""
     burn_in: int = 0
-    """Steps before each sequence that warm up the model's state."""
+    """The number of steps before each sequence that are added as the column `burn_in`, to warm up a recurrent state."""
     n_step: int = 0
-    """Rewrite `rewards` and `new_obs` to span up to this many steps, and add `discounts`; 0 leaves them."""
+    """Make `rewards` and `new_obs` span up to this many steps, and add the column `discounts`. 0 leaves them as
+    stored."""
     gamma: float = 1.0
+    """The discount factor of the n-step sums."""
     history: int = 1
+    """With `chunk`, the number of observations per row. The earlier ones are `past_obs`, `[B, history - 1]`, newest
+    first."""
     chunk: int = 0
-    """Add `past_obs`, `[B, history - 1]` with the newest first, and `future_actions`, `[B, chunk - 1]`."""
+    """The number of consecutive actions per row. The later ones are `future_actions`, `[B, chunk - 1]`. 0 adds none."""
 
     def rows_for(self, steps: int) -> int:
         """How many rows a batch of about `steps` steps has."""
@@ -37,16 +49,31 @@ class BatchShape:
 
 @dataclass(frozen=True)
 class Window:
-    """The consecutive steps around each drawn one that a batch is about to be made of, before n-step sums."""
+    """The consecutive steps around each drawn step, as a batch transform receives them.
+
+    The transform returns `steps` with changed or added columns. N-step sums are taken afterwards.
+
+    Example:
+        ```python
+        def clip_rewards(window):
+            window.steps["rewards"] = window.steps["rewards"].clamp(-1, 1)
+            return window.steps
+
+
+        batch = offline_rl.Reader("datasets/pendulum-noisy.parquet", transform=clip_rewards).next()
+        assert batch["rewards"].min() >= -1
+        ```
+    """
 
     steps: Batch
-    """`[B, T]`, on the learner's device. A copy, whose `mask` is 0 beyond the ends of the episode."""
+    """A copy of the steps as tensors `[B, T]` on the training device. Its `mask` is 0 beyond the ends of the
+    episode."""
     start: int
-    """The place of the drawn step on the axis T. Those before it are a burn-in or a history."""
+    """The index of the drawn step on the axis T. Any steps before it are a burn-in or an observation history."""
     rng: np.random.Generator
-    """Seeded by the run and saved with it."""
+    """A random generator that the run seeds, and saves for resuming."""
     shape: BatchShape
-    """That of the batch."""
+    """The shape of the batch that will be made from this window."""
     _store: "Steps"
     _rows: np.ndarray
 
@@ -55,21 +82,22 @@ class Window:
         return self._store.episodes.steps_left(self._rows)
 
     def steps_left(self) -> np.ndarray:
-        """`[B]`: how many stored steps follow the drawn one in its episode."""
+        """Count the stored steps that follow each drawn step in its episode.
+
+        Returns:
+            One count per row, `[B]`.
+        """
         return self._steps_left.copy()
 
     def ahead(self, offsets: np.ndarray | int, *columns: str) -> Batch:
-        """Later steps of the drawn ones' episodes, as they are stored.
+        """Read later steps from the episodes of the drawn steps, as they are stored.
 
         Args:
             offsets: How many steps later, for each row or for all. Beyond its end, an episode gives its last step.
-            *columns: The columns to read. Without any, all are.
+            *columns: The columns to read. The default is all.
 
         Returns:
             One step for each row, `[B]`.
-
-        Example:
-            `final_obs = window.ahead(window.steps_left(), "new_obs")["new_obs"]`
         """
         if np.min(offsets) < 0:
             raise OfflineRLError("Window.ahead takes offsets of 0 or more.")

@@ -41,11 +41,11 @@ class _Group:
         folders = {str(Path(name).parent) for name in self.names if re.fullmatch(r"seed-\d+", Path(name).name)}
         is_one_folder = len(runs) > 1 and len(folders) == 1 and folders != {"."}
         self.label = folders.pop() if is_one_folder else ", ".join(self.names)
-        self.teacher = runs[0].settings.get("demos_return_mean")
+        self.demos_return = runs[0].settings.get("demos_return_mean")
 
     def curve(self, key: str) -> charts.Curve | None:
         seeds = [[(row["steps"], row[key]) for row in rows if row.get(key) is not None] for rows in self.metrics]
-        level = self.teacher if key in _RETURNS else None
+        level = self.demos_return if key in _RETURNS else None
         return charts.Curve(self.colour, [np.array(x, float) for x in seeds if x], level) if any(seeds) else None
 
 
@@ -140,7 +140,7 @@ def _section(env: str, groups: list[_Group], rankings: list[Table]) -> Section:
         Gallery("Learning", _pictures(groups, _LEARNING), note),
         Gallery("Losses", _pictures(groups, losses), note),
     ]
-    header = ["Run", "Algorithm", "Seed", "Steps", "Best step", "Best return", "Last return", "Teacher", "Seconds"]
+    header = ["Run", "Algorithm", "Seed", "Steps", "Best step", "Best return", "Last return", "Demo return", "Seconds"]
     summary = Table(
         header, [_summary(*each) for group in groups for each in zip(group.runs, group.names, group.metrics)]
     )
@@ -195,7 +195,8 @@ def _pictures(groups: list[_Group], titles: dict[str, str]) -> list[Picture]:
     for key, title in titles.items():
         if lines := [line for group in groups if (line := group.curve(key))]:
             levels = " and ".join(dict.fromkeys(shown(line.level) for line in lines if line.level is not None))
-            pictures.append(Picture(title, charts.curves(lines), levels and f"Dashed: the teacher, at {levels}."))
+            caption = levels and f"The dashed line is the demonstrations' mean return, {levels}."
+            pictures.append(Picture(title, charts.curves(lines), caption))
     return pictures
 
 

@@ -14,18 +14,33 @@ Checkpoints = bool | Literal["all"] | Sequence[Checkpoint]
 
 @dataclass(frozen=True)
 class Comparison:
-    """The results of several checkpoints, on the same episodes."""
+    """The results of several checkpoints on the same episodes, as `evaluate(checkpoints=...)` returns them.
+
+    Example:
+        ```python
+        comparison = offline_rl.evaluate("run", episodes=2, checkpoints=["best", "last"])
+        print(comparison.best, comparison.checkpoints[comparison.best].return_mean)
+        ```
+    """
 
     checkpoints: dict[Checkpoint, Evaluation | ActionErrors]
-    """By step count. For a group of seeds, "best" and "last" keep their names, as they differ from run to run."""
+    """Each checkpoint's result, by step count. A group of seeds keeps the keys "best" and "last", which differ by
+    run."""
 
     @property
     def best(self) -> Checkpoint:
-        """The one with the most success and then return, or the lowest `relative_error`. A later one wins a tie."""
+        """The checkpoint with the highest success rate and then return, or on logs the lowest `relative_error`.
+
+        Of equally good checkpoints, the later one is chosen.
+        """
         return max(reversed(self.checkpoints), key=lambda checkpoint: self.checkpoints[checkpoint].merit)
 
     def as_dict(self) -> dict[str, Any]:
-        """The figures of the best, whose name is under `checkpoint`, and those of all under `checkpoints`."""
+        """Convert the comparison to what `evaluate --checkpoints --json` prints.
+
+        Returns:
+            The figures of the best checkpoint, its name under `checkpoint`, and the figures of all under `checkpoints`.
+        """
         rows = {name: {"checkpoint": name, **result.as_dict()} for name, result in self.checkpoints.items()}
         return rows[self.best] | {"checkpoints": list(rows.values())}
 

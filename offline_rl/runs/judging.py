@@ -28,31 +28,41 @@ from offline_rl.runs.run import Checkpoint, Run
 
 @dataclass(frozen=True)
 class ActionErrors:
-    """How far a policy's actions are from logged ones. Each error is a list, with one figure per entry of the action.
+    """How far a policy's actions are from logged actions, as `evaluate(demos=...)` returns it.
 
-    A figure is a mean absolute difference in the entry's units, or for a discrete entry a share of mistakes.
+    Each error is a list with one number per entry of the action. The number is the mean absolute difference in the
+    entry's units, or for a discrete entry the fraction of mistakes.
+
+    Example:
+        ```python
+        errors = offline_rl.evaluate("run", demos="datasets/cartpole-expert.parquet")
+        print(errors.action_error, errors.baseline_error)
+        ```
     """
 
     names: list[str]
-    """Of the entries."""
+    """The names of the action's entries."""
     action_error: list[float]
+    """The error of the policy's actions."""
     baseline_error: list[float] | None
-    """That of repeating the last logged action. None where no step has one before it."""
+    """The error of repeating the previous logged action. It is None if no step has a previous one."""
     relative_error: float
     """The mean over the entries of `action_error`, each divided by the error of a logged action drawn at random."""
     judged_on: Literal["unseen", "training", "all"]
-    """The episodes behind those figures: the ones that the run did not train on, or its training episodes if there
-    are no others, or all if that cannot be told."""
+    """Which episodes the errors are from. "unseen" means those that the run did not train on, "training" that there are
+    no such episodes, and "all" that it is unknown which episodes the run trained on."""
     episodes: int
+    """The number of episodes that the errors are from."""
     steps: int
+    """The number of steps that the errors are from."""
     training_episodes: list[int] | None
-    """The places in the data, from 0, of the episodes that the run trained on. None if that cannot be told."""
+    """The numbers, from 0, of the episodes in the data that the run trained on. It is None if they are unknown."""
     training_error: list[float] | None
-    """The action error on those."""
+    """The error of the policy's actions on the episodes that it trained on, if the data has any."""
     by_task: "dict[str, ActionErrors]" = field(default_factory=dict)
-    """Where the logs have several tasks, the same for each."""
+    """The errors for each task, if the logs have several."""
     runs: "dict[str, ActionErrors]" = field(default_factory=dict)
-    """For a group of seeds, each run's. The errors of the group are their means, and its counts their sums."""
+    """For a group of seeds, the errors of each run. The group's errors are their means, and its counts their sums."""
 
     @property
     def merit(self) -> float:
@@ -81,7 +91,11 @@ class ActionErrors:
         )
 
     def as_dict(self) -> dict[str, Any]:
-        """What `evaluate --demos --json` prints."""
+        """Convert the errors to what `evaluate --demos --json` prints.
+
+        Returns:
+            The fields as plain values, with any errors by task under `tasks` and by seed under `runs`.
+        """
         parts = {
             "tasks": [{"task": task, **own.as_dict()} for task, own in self.by_task.items()],
             "runs": [{"run": path, **own.as_dict()} for path, own in self.runs.items()],

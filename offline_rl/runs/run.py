@@ -37,9 +37,25 @@ Row = dict[str, Any]
 
 
 class Run:
-    """A folder that `train` wrote. It names no file outside itself that loading needs, so it can be moved.
+    """A run folder that `train` or `improve` wrote, with its options, metrics and checkpoints.
 
-    With `trust`, it may import the Python that its config names, though someone else made it.
+    The folder holds every file that loading needs, so you can move it. A `Run` is accepted wherever its path is.
+
+    Args:
+        path: The run folder.
+        trust: Allow a run that someone else made to import the Python modules that its `config.toml` names.
+
+    Attributes:
+        path: The run folder, as a `Path`.
+        options: The value of every option, as nested dicts.
+        settings: The table `[run]` of `config.toml`, with the algorithm, the environment, the seed and the steps.
+
+    Example:
+        ```python
+        run = offline_rl.Run("run")
+        row, metric = run.best()
+        print(f"The best checkpoint by {metric} is that of step {row['steps']}.")
+        ```
     """
 
     def __init__(self, path: "str | os.PathLike[str]", trust: bool = False) -> None:
@@ -66,7 +82,8 @@ class Run:
 
     @functools.cached_property
     def spaces(self) -> tuple[Space, Space]:
-        """The observation space and the action space. The first has an entry for the task, if the policy is told it."""
+        """The observation space and the action space. For a policy with several tasks, the first has an entry for the
+        task."""
         try:
             described = json.loads((self.path / "spaces.json").read_bytes())
             return spaces.from_json(described["observation_space"]), spaces.from_json(described["action_space"])
@@ -94,7 +111,7 @@ class Run:
 
     @functools.cached_property
     def improvement(self) -> dict[str, Any]:
-        """What `improve` found, if that made the run."""
+        """The verdict, the gain and the candidates that `improve` found. It is empty for a run that `train` made."""
         path = self.path / IMPROVEMENT
         try:
             return private.with_paths(json.loads(path.read_bytes())) if path.exists() else {}
@@ -118,6 +135,11 @@ class Run:
     # Metrics and checkpoints
 
     def metrics(self) -> list[Row]:
+        """Read the run's `metrics.jsonl`. The run may still be training.
+
+        Returns:
+            One dict for each row of metrics, the oldest first. Each has `steps` and `seconds`.
+        """
         path = self.path / "metrics.jsonl"
         try:
             *lines, _torn = path.read_text(encoding="utf-8").split("\n")
@@ -126,7 +148,12 @@ class Run:
             raise OfflineRLError(f"{path} is missing or damaged ({error}). Copy the run again.") from None
 
     def best(self) -> tuple[Row, str]:
-        """The row of the best checkpoint, and the metric that chose it. An earlier row wins a tie."""
+        """Find the best checkpoint. Of equally good ones, the earliest is chosen.
+
+        Returns:
+            Its row of metrics, and the name of the metric that chose it. The name is "steps" if the run has nothing to
+            compare by, and the row is then the last.
+        """
         rows = self.metrics()
         if not rows:
             raise OfflineRLError(f"{self.path} has no checkpoint yet. Let the run go on for longer.")
@@ -147,7 +174,11 @@ class Run:
         return rows[-1], "steps"
 
     def checkpoints(self) -> list[int]:
-        """The step counts that have one: those of the rows, and that at which the run was interrupted."""
+        """List the saved checkpoints. There is one for each row of metrics, and one where the run was interrupted.
+
+        Returns:
+            Their step counts, in rising order.
+        """
         return sorted(
             int(path.stem[5:]) for path in self.path.glob("checkpoints/step-*.safetensors") if path.stem[5:].isdecimal()
         )
@@ -164,12 +195,28 @@ class Run:
         return int(checkpoint)
 
     def weights(self, checkpoint: Checkpoint = "best") -> Any:
+        """Load the tensors of a checkpoint.
+
+        Args:
+            checkpoint: "best", "last" or a step count.
+
+        Returns:
+            The state dict of each of the algorithm's networks, by the name of its attribute, such as "model" or
+            "critic". For a user-written policy, "policy" holds the result of its `get_weights`.
+        """
         return tensor_files.load(checkpoint_path(self.path, self.steps_of(checkpoint)), self.path / FROZEN)
 
     # Policies
 
     def load_model(self, checkpoint: Checkpoint = "best") -> Model:
-        """The model, on the CPU and in evaluation mode."""
+        """Load the network of a checkpoint, to inspect it or to train it in a loop of your own.
+
+        Args:
+            checkpoint: "best", "last" or a step count.
+
+        Returns:
+            The model, on the CPU and in evaluation mode.
+        """
         if self.has_custom_policy:
             raise OfflineRLError(f"{self.path} holds a user-written policy, not a model. Use load_policy.")
         self.check_trust(trust.model_names(self.options))
@@ -212,17 +259,14 @@ class Run:
         return None if is_registered(name) else f"a recording of {name}, which is not registered here"
 
     def load_policy(self, checkpoint: Checkpoint = "best", *, warm_up: bool = True) -> Agent:
-        """The policy of one of its checkpoints.
+        """Load the policy of a checkpoint, as the function `load_policy` does.
 
         Args:
             checkpoint: "best", "last" or a step count.
-            warm_up: Whether to trace the policy now, so that its first step is as quick as later ones.
+            warm_up: Whether to trace the policy while loading, so that its first step is as fast as later ones.
 
         Returns:
             A callable from one observation to one action, whose `reset` starts an episode.
-
-        Example:
-            >>> policy = offline_rl.Run("run").load_policy("last")
         """
         if not self.has_custom_policy:
             acting = ModelPolicy(self.load_model(checkpoint), patience=0)
@@ -262,10 +306,25 @@ def is_run(path: Path) -> bool:
 
 @suggests_keywords
 def load_policy(run: str | os.PathLike[str], checkpoint: Checkpoint = "best", *, trust: bool = False) -> Agent:
-    """A run's policy: `policy.reset()` starts an episode, and `policy(obs)` gives the deterministic action.
+    """Load a run's policy, to control an environment or a real system.
 
-    One that has `policy.tasks` is told which to do, as `policy.reset(task=...)`.
-    `policy.predict(table)` answers many unrelated observations. `checkpoint` is "best", "last" or a step count.
-    `trust` lets someone else's run import the Python that it names.
+    Args:
+        run: The run folder.
+        checkpoint: "best", "last" or a step count.
+        trust: Allow a run that someone else made to import the Python modules that its `config.toml` names.
+
+    Returns:
+        The policy. `policy.reset()` starts an episode, `policy(obs)` gives the deterministic action for a raw
+        observation, and `policy.predict(table)` gives actions for many unrelated observations.
+
+    Example:
+        ```python
+        import gymnasium
+
+        env, policy = gymnasium.make("CartPole-v1"), offline_rl.load_policy("run")
+        obs, info = env.reset()
+        policy.reset()
+        obs, reward, terminated, truncated, info = env.step(policy(obs))
+        ```
     """
     return Run(run, trust).load_policy(checkpoint)

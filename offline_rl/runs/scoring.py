@@ -101,7 +101,7 @@ def evaluate(
     run = cast("str | Path | Run", run)
     if (group := RunGroup(run, trust)).runs:
         if video is not None:
-            raise OfflineRLError(f"--video films one run. Give one of the group's, such as {group.runs[0].path}.")
+            raise OfflineRLError(f"--video records one run. Give one of the group's, such as {group.runs[0].path}.")
         if unfinished := [x for x in group.seeds if not _is_finished(group.folder(x))]:
             warn(f"The seeds {unfinished} of {group.path} have not finished. Go on with `train --resume`.")
     runs = group.runs or [Run(run, trust)]

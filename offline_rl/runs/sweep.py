@@ -25,16 +25,17 @@ _LONGEST_NAME = 100
 
 
 class Sweep:
-    """A folder that `train(sweep=...)` wrote.
+    """A folder with one run or group of seeds per combination of options, as `train(sweep=...)` writes it.
 
     Args:
-        path: The folder.
-        trust: Let its runs import the Python that they name, though someone else made them.
+        path: The folder of the sweep.
+        trust: Allow runs that someone else made to import the Python modules that their `config.toml` names.
 
     Example:
         ```python
-        sweep = offline_rl.Sweep("sweep")
-        print(sweep.ranking["runs"][0]["options"], offline_rl.evaluate(sweep.best).return_mean)
+        demos = "datasets/cartpole-expert.parquet"
+        offline_rl.train("bc", env="CartPole-v1", demos=demos, steps=2000, out="sweep", sweep={"lr": [3e-4, 3e-3]})
+        print(offline_rl.Sweep("sweep").best.options["lr"])
         ```
     """
 
@@ -62,9 +63,10 @@ class Sweep:
 
     @property
     def ranking(self) -> dict[str, Any]:
-        """The measure, as `ranked_by`, and the combinations as `runs`, the best first.
+        """The ranking, as a dict. `ranked_by` names the measure, and `runs` lists the combinations, the best first.
 
-        Each has its folder as `run`, its `options`, `rank`, `score` and `interval`, and a `reason` if it has no rank.
+        Each combination has its folder as `run`, and its `options`, `rank`, `score` and 95% `interval`. One that could
+        not be ranked has a `reason`.
         """
         stored = self.stored_ranking()
         entries = [

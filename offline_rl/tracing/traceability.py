@@ -16,7 +16,7 @@ _STATELESS = (
 class Traceability(enum.Enum):
     BUILT_IN = "The options alone say what the networks compute."
     KNOWN_LAYERS = "They are a user's arrangement of layers that keep no state."
-    DECLARED = "Tracing them rests on a user's word, which is checked."
+    DECLARED = "The user has declared them traceable, which is checked."
     NONE = "They have to run as written."
 
 

@@ -44,26 +44,30 @@ def train(
     explain: bool = False,
     **keywords: Any,
 ) -> Run | RunGroup | Sweep | dict[str, Any]:
-    """Train to the end. Without `progress`, it shows how far it has come in a terminal or a notebook.
+    """Train a policy, and write its config, metrics and checkpoints to a run folder.
 
-    Several runs go side by side as far as the cores allow, or without `workers` on the cluster in `ray`. The rows that
-    `on_row` gets then also have the `run`'s folder, its `seed` and its swept `options`, and False ends only that run.
+    In a terminal or a notebook it shows a progress bar, unless you give `progress`. With `seeds` or `sweep`, the runs
+    train in parallel as far as the cores allow, or on the cluster in `ray` if there are no `workers`. Each row that
+    `on_row` gets then also has its `run` folder, its `seed` and its swept `options`, and False ends only that run.
 
     Args:
-        algorithm: A built-in one's name, a subclass of `Algorithm`, or a policy class.
-        seeds: Make one run for each, in `out/seed-N`.
-        sweep: A list of values for each of some options. Every combination gets a run, or a group of seeds, in `out`.
-        explain: Train nothing, and need no `out`.
-        **keywords: The arguments of `Trainer`.
+        algorithm: The name of a built-in algorithm, such as "ppo" or "bc". Or an `Algorithm` subclass or a `Policy`
+            class, or the `module:name` of either.
+        seeds: Train one run for each of these seeds, in `out/seed-N`.
+        sweep: Lists of values to try, by option. Each combination gets a run, or a group of seeds, inside `out`.
+        explain: Do not train, and return the recipe and the options that it sets. No `out` is needed.
+        **keywords: The arguments of `Trainer`. `steps` and `out` are required, and most runs need `env`, `demos` or
+            both. `options` sets the hyperparameters.
 
     Returns:
-        The `Run`, or with `seeds` the `RunGroup`, or with `sweep` the `Sweep`. With `explain`, the `recipe` and the
-        `options` that it sets.
+        The `Run`, or with `seeds` a `RunGroup`, or with `sweep` a `Sweep`. With `explain`, a dict with the name of the
+        `recipe` and with `options`, which maps each key to its `value` and `reason`.
 
     Example:
         ```python
-        run = offline_rl.train("ppo", env="CartPole-v1", steps=20_000, out="run")
-        best = offline_rl.train("ppo", env="CartPole-v1", steps=20_000, out="sweep", sweep={"lr": [3e-4, 3e-3]}).best
+        demos = "datasets/mountaincar-noisy.jsonl"
+        run = offline_rl.train("ppo", env="MountainCar-v0", demos=demos, steps=20_000, out="run", options={"lr": 3e-4})
+        policy = run.load_policy()
         ```
     """
     if explain:

@@ -74,7 +74,7 @@ def judged(
             raise OfflineRLError(f"{SHARE} cannot be used. {cause}") from cause
         log.info("Goals are not relabelled in hindsight. %s", cause)
         return Judgement(demos)
-    usual = {SHARE: (_USUAL_SHARE, "The environment can pay for goals other than its own.")}
+    usual = {SHARE: (_USUAL_SHARE, "The environment's compute_reward allows relabelling goals.")}
     return found if is_asked else found._replace(options=usual)
 
 
@@ -85,7 +85,7 @@ def _fit_for_relabelling(
         remedy = "Keep both in model.obs_keys" if given.get("model.obs_keys") else "Give them as entries of a Dict"
         raise OfflineRLError(f"The observations lack the arrays {ACHIEVED} and {DESIRED}, of one shape. {remedy}.")
     if given.get("imitation.reward") == "nearest":
-        raise OfflineRLError("imitation.reward=nearest pays for no goal. Use the environment's reward.")
+        raise OfflineRLError("imitation.reward=nearest does not depend on the goal. Use the environment's reward.")
     if "rewards" not in kind.columns:
         if given.get("model.lstm_use_prev_reward"):
             raise OfflineRLError("model.lstm_use_prev_reward would show the old goals' rewards. Turn that off.")
@@ -125,7 +125,7 @@ def _check_environment(rules: GoalRules, steps: Batch) -> None:
             name = type(wrapper).__name__
             raise OfflineRLError(f"{name} changes the goals. Give that wrapper a compute_reward in their new units.")
     if cause := rules.disagreement(steps):
-        raise OfflineRLError(f"In a trial, {cause}. {_AGREE}.")
+        raise OfflineRLError(f"In a test with random actions, {cause}. {_AGREE}.")
 
 
 def _check_goal_counts(rules: GoalRules, steps: Batch) -> None:
@@ -134,7 +134,7 @@ def _check_goal_counts(rules: GoalRules, steps: Batch) -> None:
     ignores_goal = np.allclose(rules.rewards(achieved, achieved, infos), rules.rewards(achieved, desired, infos))
     may_need_more = rules.reads_infos and not {"is_success", "success"} & steps["infos"][0].keys()
     if ignores_goal and not (may_need_more or np.array_equal(achieved, desired)):
-        raise OfflineRLError("compute_reward pays no more at a goal than away from it. Let it compare its arguments.")
+        raise OfflineRLError("compute_reward is the same at a goal as away from it. Make it compare its arguments.")
 
 
 def _changes_goals(wrapper: gymnasium.ObservationWrapper) -> bool:

@@ -31,7 +31,7 @@ def chosen_size(shrinker: Shrinker | None, space: Space) -> dict[str, tuple[Any,
     """The option and its reason, if observations of this space are shrunk."""
     if shrinker:
         shrinker.expect(space)
-    reason = "Time and memory grow with the pixels, and control seldom needs more."
+    reason = "Large images are shrunk, because time and memory grow with the number of pixels."
     return {_KEY: (shrinker.size, reason)} if shrinker and shrinker.small else {}
 
 

@@ -105,7 +105,7 @@ def make_plan(request: Request, replicas: Replicas = ALONE) -> Plan:
     _check_request(request, kind, replicas)
     workers = worker_count(request.workers, request.ray, default=kind.source.usual_workers)
 
-    given = _because(inherited_options(kind, init) if init else {}, "The run of --init has it.")
+    given = _because(inherited_options(kind, init) if init else {}, "It is taken from the run in --init.")
     given |= _because(request.options, "You set it.")
     names = request.names or (init.names if init else Names())
     shrinker = shrinker_for(kind, _values(given))
@@ -226,13 +226,18 @@ def _values(options: Explained) -> dict[str, Any]:
 
 def _intervals(request: Request, source: Source) -> Explained:
     rows = max(request.steps // 20, 1)
-    intervals: Explained = {"report_interval": (rows, "A run has twenty rows of metrics.")}
+    intervals: Explained = {
+        "report_interval": (rows, "This gives the run twenty rows of metrics, each with a checkpoint.")
+    }
     if source.is_online:
-        intervals["evaluation_interval"] = 2 * rows, "Every second row is evaluated."
+        intervals["evaluation_interval"] = 2 * rows, "The policy is evaluated at every second row of metrics."
         if "evaluation_interval" not in request.options:
-            intervals["evaluation_share"] = 0.2, "Most steps in the environment go into learning."
+            intervals["evaluation_share"] = 0.2, "This leaves most of the environment steps for learning."
     elif request.env is not None:
-        intervals["evaluation_interval"] = rows, "Offline checkpoints differ widely, and only evaluation shows it."
+        intervals["evaluation_interval"] = (
+            rows,
+            "Every checkpoint is evaluated, because those of an offline run can differ widely in return.",
+        )
     return intervals
 
 

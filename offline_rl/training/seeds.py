@@ -86,7 +86,7 @@ def as_begun(
     saved: Mapping[str, Any], options: Mapping[str, Any], arguments: dict[str, Any], named: Sequence[Any]
 ) -> dict[str, Any]:
     """With what a resuming call leaves out, for a run that has no folder of its own to take it from."""
-    if arguments["init"] is None and saved.get("init"):  # the stored names must not vouch for what that run names
+    if arguments["init"] is None and saved.get("init"):  # stored names must not make that run trusted
         for start in RunGroup(saved["init"], arguments["trust"]).runs or [Run(saved["init"], arguments["trust"])]:
             start.check_trust(trust.model_names(start.options), named)
     is_chosen = arguments["device"] != "auto" or saved.get("device", "auto") == "auto"

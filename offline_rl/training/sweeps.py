@@ -146,7 +146,7 @@ def _jobs(
     for_new = as_begun(begun.settings, begun.options, arguments, named) if begun and is_needed else arguments
     for name, swept in every.items():
         own, options = arguments if has_begun[name] else for_new, dotted(swept)
-        if has_begun[name]:  # what the sweep's file names must not vouch for what the run's does
+        if has_begun[name]:  # names in the sweep's file must not make those in the run's trusted
             options = {key: x for key, x in options.items() if not (isinstance(x, str) and ":" in x)}
         own = own | {"out": folder / name, "options": own["options"] | options}
         if seeds is None:

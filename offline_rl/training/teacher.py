@@ -50,7 +50,7 @@ def judged(
         faults = _faults(sample(demos), env, min(steps // 4, _MOST_STEPS), given)
         for key in (key for key in open_keys if key in faults):
             log.info("The run sets %s=false, because %s.", key, faults[key])
-            verdicts[key] = False, f"In a trial, {faults[key]}."
+            verdicts[key] = False, f"A test in the environment showed that {faults[key]}."
     options = {**given, **dict.fromkeys(verdicts, False)}
     if not options.get("imitation.use_teacher", True):
         return None, verdicts
@@ -74,17 +74,17 @@ def _faults(demos: Dataset, env: Environment, steps: int, given: Mapping[str, An
         random = trial(made, RandomActions(made.action_space), steps)
         cloned = trial(made, _acting(clone, demos), steps) if clone and not has_mask else None
     tried = [random] if cloned is None else [random, cloned]
-    log.info("Trying the demonstrations took %s steps in the environment.", f"{sum(x.steps for x in tried):,}")
+    log.info("Testing the demonstrations took %s steps in the environment.", f"{sum(x.steps for x in tried):,}")
 
     faults = {}
     if "rewards" in demos and (pair := contradiction(demos, tried, clone)):
         faults["imitation.use_rewards"] = (
-            f"the demonstrations have rewards of {pair[0]:.3g} on steps for which the environment pays {pair[1]:.3g}"
+            f"the demonstrations have rewards of {pair[0]:.3g} on steps for which the environment gives {pair[1]:.3g}"
         )
     own = _returns(demos, random) if "rewards" in demos and not faults else None
     if (returns := _returns_if_useless(demos, own, cloned, random, bool(clone and clone.is_predictive))) is not None:
         faults["imitation.use_teacher"] = (
-            f"acting as the teacher does returns {returns.mean():.4g}, and at random {_returns(random).mean():.4g}"
+            f"the demonstrated behaviour returns {returns.mean():.4g}, and random actions {_returns(random).mean():.4g}"
         )
     return faults
 

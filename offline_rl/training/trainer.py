@@ -42,36 +42,51 @@ log = logging.getLogger(__name__)
 
 @dataclass(eq=False, repr=False)
 class Trainer(Arguments):
-    """A run as a generator of metric rows. Leaving the loop stops the run there, and a further loop goes on with it.
+    """A training run that you drive with a `for` loop. Each iteration trains, saves, and yields a row of metrics.
+
+    Leaving the loop stops the run, and a later loop over the same trainer continues it. `train` takes the same
+    arguments, and runs the loop to its end.
 
     Args:
-        algorithm: A built-in one's name, a subclass of `Algorithm`, or a policy class.
-        steps: Steps in the environment, or updates for the algorithms that need none.
-        out: The folder to write.
-        env: The environment to learn in, or for the offline learners to be evaluated in.
-        env_args: Keywords for the environment.
-        task: The one to do in `env`, for a policy that is told its task.
-        demos: Demonstrations: paths, datasets, or streams with options for reading.
-        hold_out: The share of their episodes that an offline learner does not train on, whatever the seed.
-        seed: The seed for everything random, 0 unless given.
-        device: "auto", "cpu", "cuda" or "cuda:N".
-        init: A run whose policy this one starts from.
-        workers: How many processes collect.
-        ray: The address of a cluster for the workers. "none" resumes without the one that the run remembers.
-        recipe: The name of the defaults to take, where they are otherwise chosen for the task.
-        options: Values that override those, by dotted or nested keys.
+        algorithm: The name of a built-in algorithm, such as "ppo" or "bc". Or an `Algorithm` subclass or a `Policy`
+            class, or the `module:name` of either.
+        steps: The length of the run: environment steps for online algorithms, and updates for offline ones.
+        out: The run folder to write.
+        env: A Gymnasium id, `module:Id`, or a function that makes an environment or a vector environment, or its
+            `module:name`. Online algorithms learn in it, and offline algorithms are only evaluated in it.
+        env_args: Keyword arguments for making the environment.
+        task: The task to perform in `env`, for a policy that learns from data with several tasks.
+        demos: Demonstrations or logs: a path, a `Dataset` or a stream, or a list of them. To give options for reading,
+            pass `offline_rl.stream(path, ...)`.
+        hold_out: The fraction of the episodes that an offline algorithm does not train on. The same episodes are held
+            out for every seed.
+        seed: The seed for all random numbers. The default is 0.
+        device: "cpu", "cuda" or "cuda:N". "auto" takes a GPU, if there is one, for images and for layers of 512 units
+            or more.
+        init: A run whose policy this run starts from. It may be of another algorithm.
+        workers: The number of worker processes that collect experience. The default is 2 for "a3c" and with `ray`, and
+            otherwise 0, which collects in this process.
+        ray: The address `HOST:PORT` of a Ray cluster for the workers. With `resume`, "none" stops using the cluster
+            that the run was started on.
+        recipe: The name of the recipe, a set of defaults, to use instead of the one chosen for the task. "none" gives
+            the plain algorithm.
+        options: Hyperparameters by dotted or nested keys, such as `{"model.fcnet_hiddens": [128, 128]}`. They override
+            the recipe.
         compile: Whether to compile the update step.
-        tensorboard: Whether to log the metrics for TensorBoard too.
-        resume: Continue the run in `out` up to `steps` in total, and take from it whatever is left out.
-        overwrite: Replace the run in `out`, once the new one has saved.
-        trust: Let someone else's run, in `init` or `out`, import the Python and join the cluster that it names.
-        progress: Called with the number of steps just made.
-        on_row: Called with each row of metrics, once that is saved. Returning False ends the run there.
+        tensorboard: Whether to also write the metrics for TensorBoard, in `out/tensorboard`.
+        resume: Continue the run in `out` until it has made `steps` in total. Arguments that you leave out keep the
+            run's values.
+        overwrite: Replace the run in `out`, once the new run has saved a checkpoint.
+        trust: Allow a run that someone else made, in `init` or `out`, to import the Python modules and join the cluster
+            that it names.
+        progress: A function that is called with the number of steps made since its last call.
+        on_row: A function that is called with each row of metrics after it is saved. Returning False ends the run.
 
     Example:
         ```python
         for row in offline_rl.Trainer("ppo", env="CartPole-v1", steps=20_000, out="run"):
-            print(row["steps"], row.get("evaluation/return_mean"))
+            if row.get("evaluation/return_mean", 0) >= 475:
+                break
         ```
     """
 
@@ -111,7 +126,7 @@ class Trainer(Arguments):
 
     @property
     def run(self) -> Run:
-        """The run folder, once the first row is out."""
+        """The run folder. It exists once the first row of metrics has been yielded."""
         return Run(self._out, self.trust)
 
     def __iter__(self) -> Iterator[Row]:

@@ -37,7 +37,7 @@ def copies_option(
             f"num_envs is {given['num_envs']}, and {env} gives a vector environment of {facts.copies} copies. "
             "Leave the option out, or change the function."
         )
-    return {"num_envs": (facts.copies, "The vector environment has so many copies.")}
+    return {"num_envs": (facts.copies, "This is the number of copies in the vector environment.")}
 
 
 def device_name(asked: str, facts: Facts | None, config: RunConfig) -> str:

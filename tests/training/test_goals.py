@@ -210,7 +210,7 @@ def in_other_units():
 UNSOUND = [
     (lambda: Penalised(Drift()), {}, "a step has the reward -1.5 where compute_reward gives -1"),
     (in_other_units, {}, "TransformObservation changes the goals"),
-    (OwnGoal, {}, "pays no more at a goal"),
+    (OwnGoal, {}, "the same at a goal"),
     (Unstopped, {}, "goes on where compute_terminated ends it"),
     (OtherSignature, {}, "The environment failed with TypeError"),
     (Drift, {"model.obs_keys": ["observation", "desired_goal"]}, "Keep both in model.obs_keys"),

@@ -15,7 +15,7 @@ from offline_rl.data.schema import layout, objects
 
 FORMAT_VERSION = 1
 PICTURES_VERSION = 2
-"""Of the Parquet files and journals that hold pictures. Other files stay readable by the first release."""
+"""Of the Parquet files and journals that hold pictures. Other files keep version 1, which older readers open."""
 KEY = "offline_rl"
 
 

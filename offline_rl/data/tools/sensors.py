@@ -144,7 +144,7 @@ class _Holds:
         return np.append(0, is_moving.cumsum())
 
     def _long(self, first: np.ndarray, last: np.ndarray) -> tuple[np.ndarray, float]:
-        """Which holds last far longer than is usual, and what is usual. Only steps in which the rest moves count."""
+        """Which holds last far longer than is usual, and what is usual. Only steps in which others move count."""
         steps = self._steps_in_motion[last] - self._steps_in_motion[first]
         usual = self._recurring(steps) + 1
         return steps + 1 >= max(SHORTEST_FREEZE, _RATIO * usual), usual
@@ -168,7 +168,7 @@ class _Holds:
                 yield Fault("frozen", int(_episode_of(signals, first[hold])), int(first[hold]), [str(entry)], message)
 
     def _frozen(self, values: np.ndarray, changes: np.ndarray, first: np.ndarray, last: np.ndarray) -> dict[int, str]:
-        """The holds of one entry that are no rest, each with the evidence."""
+        """The holds of one entry that standing still does not explain, each with the evidence."""
         offsets, episodes = self.signals.offsets, _episode_of(self.signals, first)
         from_start, to_end = first == offsets[episodes], last == offsets[episodes + 1] - 1
         typical, large = np.quantile(changes[:: len(changes) // 20_000 + 1], [0.5, 0.9])
@@ -187,7 +187,7 @@ class _Holds:
                 slows_down or (from_start[hold] and not to_end[hold]) or self._is_left_alone(first[hold], last[hold])
             )
             if catches_up[hold] or (never_rests and not may_rest):
-                found[hold] = "the rest moves"
+                found[hold] = "other signals move"
         if (command := self._command_of(values, first, last)) is not None:
             name, travels = command
             usual = self._recurring(travels[~(from_start & to_end)])
@@ -241,5 +241,7 @@ class _Holds:
                         if not any(a <= stop and start <= b for start, stop in found.items()):
                             found[a] = b
             for start, stop in found.items():
-                message = f"{path} is frozen: it repeats one frame for {stop - start + 1:,} steps, while the rest moves"
+                message = (
+                    f"{path} is frozen: it repeats one frame for {stop - start + 1:,} steps, while other signals move"
+                )
                 yield Fault("frozen", int(_episode_of(self.signals, start)), start, [path], message)
