@@ -55,8 +55,8 @@ def test_the_page_in_a_browser_at_desktop_and_phone_width(page):
             assert tab.get_by_text("bands span them").count() == 2
             hostile, seeds = tab.locator(".legend li").all_inner_texts()
             assert hostile.endswith(HOSTILE) and seeds == "a0, a1"
-            teacher = f"mean return, {offline_rl.load(DEMOS).return_mean:.1f}."
-            assert tab.locator("figure .note").first.inner_text() == teacher
+            caption = f"The dashed line is the demonstrations' mean return, {offline_rl.load(DEMOS).return_mean:.1f}."
+            assert tab.locator("figure .note").first.inner_text() == caption
             assert tab.locator("#part-1 table").last.locator("td").all_inner_texts() == ["lr", "0.002", "0.001"]
         browser.close()
 
