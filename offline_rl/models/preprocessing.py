@@ -191,8 +191,10 @@ class Preprocessor(nn.Module):
                 part.angles.fit(loaded(rows), offsets)
 
     def update(self, obs: Tree) -> None:
-        """Take a column of raw observations into the statistics."""
-        for part, rows in zip(self.parts, self.inputs(self.shrinker(obs))):
+        """Take a column of raw observations into the statistics. Leaves that have none may hold features instead."""
+        columns = zip(self.parts, leaves(obs), leaves(self.structure))
+        needed = (x if isinstance(part, Standardize) else np.empty((0, *leaf.shape)) for part, x, leaf in columns)
+        for part, rows in zip(self.parts, self.inputs(self.shrinker(with_leaves(obs, needed)))):
             if isinstance(part, Standardize):
                 part.update(rows)
 

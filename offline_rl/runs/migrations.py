@@ -1,8 +1,9 @@
 """What runs of earlier format versions need, in order to act and resume as they did."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from offline_rl.core.batch import Batch, leaves
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.loading import Sources, Stream, listed, options_of
 
@@ -57,6 +58,12 @@ def resumed_settings(saved: Mapping[str, Any], settings: Mapping[str, Any]) -> d
     """A run keeps its version, and gains no claim about the recipe or the reading that it started with."""
     kept = {name: x for name, x in settings.items() if name not in ("demos_reading", "recipe") or name in saved}
     return kept | {"format_version": saved["format_version"]}
+
+
+def replay_with_features(replay: Mapping[str, Any], encoded: Callable[[Batch], Batch]) -> dict[str, Any] | None:
+    """Before version 3, replay held pictures in place of a frozen encoder's features. None if this state holds none."""
+    after = encoded(before := Batch(replay.get("columns", {})))
+    return {**replay, "columns": after} if any(x is not y for x, y in zip(leaves(before), leaves(after))) else None
 
 
 def lasting_name(name: str) -> str:

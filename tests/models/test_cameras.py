@@ -15,6 +15,7 @@ from offline_rl import Batch
 from offline_rl.core.pictures import Shrinker, shrink, shrunk_shape
 from offline_rl.models.pictures import KeypointNet, Shrink
 from offline_rl.readers.tensors import to_tensors
+from offline_rl.training.loops.base import OnlineLoop
 from tests.cameras import SHAPE, Watched, noise
 from tests.learners import tiny
 from tests.pretend_gpu import pretend_gpus
@@ -203,6 +204,24 @@ def test_online_it_does_not_run_in_updates(recording, name):
         return Counting.frames
 
     assert frames_seen(1) == frames_seen(3)
+
+
+def test_ppo_without_demonstrations_scales_the_state_beside_features():
+    run = offline_rl.train("ppo", env=Watched, steps=16, out="run", options=tiny("ppo", **FROZEN))
+    assert run.load_model("last").preprocess.parts[0].shift.abs().min() > 0
+
+
+def test_a_replay_buffer_of_pictures_from_version_2_resumes_as_features():
+    options = tiny("td3", **FROZEN, evaluation_interval=0, num_steps_sampled_before_learning_starts=8)
+
+    def resumed(out):
+        return offline_rl.train("td3", steps=12, out=out, resume=True).metrics()[-1]["critic_loss"]
+
+    offline_rl.train("td3", env=Watched, steps=8, out="new", options=options)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(OnlineLoop, "encoded", lambda self, steps: steps)
+        offline_rl.train("td3", env=Watched, steps=8, out="old", options=options)
+    assert resumed("old") == pytest.approx(resumed("new"), rel=1e-4)
 
 
 @pytest.mark.parametrize("options", [SIZE, FROZEN])

@@ -193,9 +193,12 @@ class OnlineLoop(LearnerLoop):
     def collect(self, steps: int) -> Batch:
         if hasattr(self.explorer, "advance"):
             self.latest |= self.explorer.advance(self.steps)
-        collected = encoded(self.model, super().collect(steps), scales_move=tracks_observations(self.plan))
+        collected = self.encoded(super().collect(steps))
         self.track_rewards(collected)
         return collected
+
+    def encoded(self, steps: Batch) -> Batch:
+        return encoded(self.model, steps, scales_move=tracks_observations(self.plan))
 
     def track_rewards(self, batch: Batch) -> None:
         if isinstance(self.learner.algorithm, OnPolicy):

@@ -13,6 +13,7 @@ from offline_rl.core.seeding import derive_seed
 from offline_rl.core.spaces import has_pictures
 from offline_rl.readers.replay import ReplayBuffer
 from offline_rl.readers.steps import chained
+from offline_rl.runs import migrations
 from offline_rl.training import goals
 from offline_rl.training.loops.base import OnlineLoop
 from offline_rl.training.plan import Plan
@@ -120,6 +121,11 @@ class OffPolicyLoop(OnlineLoop):
         else:
             drawn = tree_map(lambda x: x.reshape(count, -1, *x.shape[1:]), drawn)
         return list(zip(unstacked(drawn), rows.reshape(count, -1)))
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)  # first, as the features must be those of the run's own encoder
+        if replay := migrations.replay_with_features(state["replay"], self.encoded):
+            self.replay.load_state_dict(replay)
 
     def report(self) -> dict[str, float]:
         return super().report() | {"replay_size": len(self.replay)}
