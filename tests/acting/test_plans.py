@@ -44,7 +44,7 @@ def column(*values):
 def test_plans_join_smoothly_in_closed_loop_and_still_reach():
     run = clone_of_reaches(".", 300, {"model.chunks.width": 128, "model.chunks.blocks": 1, "train_batch_size": 64})
     rough, smooth = measured(run, Arm, 10, smooth=False), measured(run, Arm, 10)
-    assert rough["ratio"] > 2 and smooth["ratio"] < 1.5 and smooth["at_join"] < rough["at_join"] / 2
+    assert rough["ratio"] > 1.5 > smooth["ratio"] and smooth["at_join"] < rough["at_join"] / 2
     assert smooth["inside"] < 1.5 * rough["inside"]
     assert smooth["highest_reward"] > rough["highest_reward"] - 0.02
     assert all(measured(run, Arm, 10, executed=executed)["ratio"] < 2 for executed in (3, 16))

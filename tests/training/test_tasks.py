@@ -14,6 +14,8 @@ import offline_rl
 from offline_rl import Dataset, OfflineRLError
 from offline_rl.algorithms.bc import BC
 from offline_rl.data.demos.tasks import told
+from tests.goal_envs import Bits, Point
+from tests.learners import tiny
 
 GOALS = {"go east": (1, 0), "go north": (0, 1), "go west": (-1, 0)}
 KNOWN = "'go east', 'go north', 'go west'"
@@ -200,6 +202,8 @@ def test_data_on_disk_is_told_as_data_in_memory_is():
         ("bc", {"options": {"model.use_lstm": True}}),
         ("td3", {"env": Errands, "options": {"imitation.clone_updates": 2}}),
         ("sac", {"env": Errands, "env_args": {"mode": "silent"}, "task": "go east", "recipe": "none"}),
+        ("ddpg", {"env": Errands, "options": {"imitation.clone_updates": 2}}),
+        ("a3c", {"env": Errands, "workers": 1, "options": {"imitation.clone_updates": 2}}),
         ("ppo", {"env": Errands, "workers": 1, "options": {"imitation.clone_updates": 2}}),
     ],
 )
@@ -209,6 +213,17 @@ def test_every_learner_is_told_the_task_and_resumes(algorithm, more):
     train(algorithm, "all.parquet", steps, **more)
     policy = offline_rl.load_policy(offline_rl.train(algorithm, steps=steps + 2, out="run", resume=True), "last")
     assert len({action.tobytes() for action in first_actions(policy)}) == 3
+
+
+@pytest.mark.parametrize(("algorithm", "env"), [("dqn", Bits), ("td3", Point), ("bc", Point)])
+def test_hindsight_goes_with_tasks(algorithm, env):
+    for seed, task in enumerate("ab"):
+        offline_rl.record(env, task=task, episodes=3, seed=10 * seed, out=f"{task}.parquet")
+    online = {} if algorithm == "bc" else {"imitation.clone_updates": 2, "num_steps_sampled_before_learning_starts": 20}
+    options = tiny(algorithm, **online, **{"hindsight.share": 0.8})
+    run = train(algorithm, ["a.parquet", "b.parquet"], 30, env=env, task="b", options=options)
+    assert run.metrics()[-1]["updates"] > 0 and run.load_policy().tasks == ["a", "b"]
+    assert offline_rl.evaluate(run, episodes=1, task="a").tasks == ["a"]
 
 
 def test_a_policy_of_init_keeps_its_tasks(clone):
