@@ -54,7 +54,7 @@ class ParameterGroup:
 class Objective(NamedTuple):
     """What `Algorithm.losses` returns for one batch.
 
-    Args:
+    Attributes:
         losses: One scalar loss for each parameter group, by the group's name.
         metrics: Numbers or scalar tensors to log. Each is averaged over the updates of a row of metrics.
         td_errors: The TD error of each row of the batch. Prioritised replay needs them.

@@ -43,7 +43,7 @@ _names_of_new_model: ContextVar[Names] = ContextVar("names")
 class ModelOutput(NamedTuple):
     """The results of one forward pass of a `Model`. Tensors start with the batch's shape, `[B]` or `[B, T]`.
 
-    Args:
+    Attributes:
         distribution: The policy's distribution over actions, in the environment's units.
         value: The state value of each step.
         state: The recurrent state after the last step, as a tuple of tensors. It is empty for a model without memory.
