@@ -1,4 +1,4 @@
-"""What a goal environment pays, and whether it ends, for goals other than the one that it set."""
+"""A goal environment's rewards and terminations for goals other than the one that it set."""
 
 import contextlib
 from collections.abc import Callable

@@ -14,7 +14,7 @@ _BUFFERS = ("low", "turn", "centre", "readout")
 
 
 class Angles(nn.Module):
-    """Of the entries of one Box. Its buffers exist only where some entry is an angle, so that others pay nothing."""
+    """Of the entries of one Box. Its buffers exist only where some entry is an angle, so that others cost nothing."""
 
     low: Tensor
     turn: Tensor

@@ -1,4 +1,4 @@
-"""Networks that read pictures, and the shifts that keep them from learning pixels by heart."""
+"""Networks that read pictures, and the shifts that keep them from overfitting."""
 
 import functools
 import math

@@ -35,7 +35,7 @@ class Neighbours:
 class NearestReward:
     """`exp(-2 D)`, for the root mean square distance D from a standardised observation to the nearest demonstrated one.
 
-    That is positive, and so pays for surviving. Where ending is the aim it is lowered by 2, so that every step costs.
+    That is positive, and so rewards surviving. Where ending is the aim it is lowered by 2, so that every step costs.
     Where only the demonstrated endings are, any other costs as much as a whole demonstration could.
     """
 

@@ -161,7 +161,7 @@ class Run:
             return max(judged, key=lambda row: row["fqe"]), "fqe"
         if imitating := [row for row in rows if row.get(IMITATION_RETURN) is not None]:
             return max(imitating, key=lambda row: row[IMITATION_RETURN]), IMITATION_RETURN
-        # An environment that pays alike whatever the task would favour a policy that ignores what it is told.
+        # An environment whose reward ignores the task would favour a policy that ignores what it is told.
         success, by_evaluation = "evaluation/success_rate", not self.settings.get("tasks_in_turn")
         if by_evaluation and migrations.ranks_by_success(self.settings) and any(success in row for row in rows):
             evaluated = [row for row in rows if row.get("evaluation/return_mean") is not None]

@@ -1,4 +1,4 @@
-"""Planning a run that relabels goals: whether it can, and what the environment pays for the demonstrations."""
+"""Planning a run that relabels goals: whether it can, and the environment's rewards for the demonstrations."""
 
 import contextlib
 import logging
@@ -129,7 +129,7 @@ def _check_environment(rules: GoalRules, steps: Batch) -> None:
 
 
 def _check_goal_counts(rules: GoalRules, steps: Batch) -> None:
-    """A compute_reward that goes by the environment's own goal, or by `is_success`, cannot pay for another."""
+    """A compute_reward that goes by the environment's own goal, or by `is_success`, cannot reward another."""
     achieved, desired, infos = steps["new_obs"][ACHIEVED], steps["new_obs"][DESIRED], steps.get("infos")
     ignores_goal = np.allclose(rules.rewards(achieved, achieved, infos), rules.rewards(achieved, desired, infos))
     may_need_more = rules.reads_infos and not {"is_success", "success"} & steps["infos"][0].keys()

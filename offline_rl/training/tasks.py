@@ -28,7 +28,7 @@ def check_tasks(request: Request, demos: Demonstrations | None, tasks: list[str]
 def telling(env: Environment, tasks: list[str], wanted: str | None, learns_from_its_rewards: bool) -> Environment:
     """The environment whose observations hold the task.
 
-    One that names no task pays for the same thing whatever the policy is told. So the tasks can be tried in turn
+    One that names no task rewards the same thing whatever the policy is told. So the tasks can be tried in turn
     there, but not learned from its rewards.
     """
     if not tasks and wanted is None:

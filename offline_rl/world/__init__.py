@@ -1,1 +1,1 @@
-"""A model of the logged process: what follows an action, what it pays, and how far the logs can speak for it."""
+"""A model of the logged process: what follows an action, its reward, and how far the logs support that."""

@@ -77,7 +77,7 @@ class Dynamics:
             mean, deviation = self._predicted(x[rows])
             return (deviation.detach() * (((y[rows] - mean) / deviation).square() / 2 + deviation.log())).mean()
 
-        updates = min(updates, len(steps) // 8 + 20) if data.goes_on.any() else 1  # more would learn few steps by heart
+        updates = min(updates, len(steps) // 8 + 20) if data.goes_on.any() else 1  # more would overfit few steps
         minimize(loss, self.networks.parameters(), data.draw(steps, updates, members, 160), 3e-3)
         self.networks.requires_grad_(False)
         # Rollouts redraw the logs' own residuals, so that jumps, skew and correlations stay as they were.

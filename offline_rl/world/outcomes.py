@@ -1,4 +1,4 @@
-"""What a step pays, and whether it ends its episode."""
+"""A step's reward, and whether the step ends its episode."""
 
 import contextlib
 from collections.abc import Callable
@@ -110,7 +110,7 @@ def _simplest(errors: Tensor, tolerance: float) -> int:
 
 
 class Endings:
-    """The chance that a step is its episode's last, and what it pays if it is."""
+    """The chance that a step is its episode's last, and its reward if it is."""
 
     def __init__(self, data: Transitions, window: Window, members: int, updates: int) -> None:
         self.data, steps = data, data.steps()

@@ -202,7 +202,7 @@ def _agreeing_on_rewards(
 
 
 def check_rewards_have_targets(data: Dataset) -> None:
-    """Steps without a next observation are left out of value learning, which matters if they are the ones that pay."""
+    """Steps without a next observation are left out of value learning, which matters if they hold the rewards."""
     if "rewards" not in data or not (lost := ~(data.batch.get("has_new_obs", True) | data["terminateds"])).any():
         return
     unusual = np.abs(data["rewards"] - np.median(data["rewards"]), dtype=float)

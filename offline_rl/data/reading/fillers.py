@@ -157,7 +157,7 @@ def looks_padded(found: EpisodeSet) -> bool:
 
 
 class Resets:
-    """Gymnasium's vector environments spend the step after an end on resetting. It ignores its action, and pays 0."""
+    """Gymnasium's vector environments spend the step after an end on resetting. It ignores its action, and earns 0."""
 
     def __init__(self, reading: Reading) -> None:
         self.reading = reading
