@@ -17,10 +17,18 @@ def log_row(row):
     mlflow.log_metrics(metrics, step=row["steps"])
 
 
+def flattened(options, prefix=""):
+    """With dotted keys, such as `model.fcnet_hiddens`, so that MLflow can compare runs by each option."""
+    flat = {}
+    for key, value in options.items():
+        flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat
+
+
 def main(steps, out):
     with mlflow.start_run():
         run = offline_rl.train("ppo", env="CartPole-v1", steps=steps, out=out, on_row=log_row, overwrite=True)
-        mlflow.log_params(run.settings | run.options)
+        mlflow.log_params(flattened(run.settings | run.options))
         mlflow.log_artifacts(run.path, "run")
 
 

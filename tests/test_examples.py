@@ -42,6 +42,7 @@ def test_mlflow_gets_every_row(monkeypatch):
     runpy.run_path(str(ROOT / "examples/mlflow_logging.py"))["main"](steps=64, out="run")
     logged = [call.kwargs["step"] for call in mlflow.log_metrics.call_args_list]
     assert logged == [row["steps"] for row in offline_rl.Run("run").metrics()]
+    assert mlflow.log_params.call_args.args[0]["model.fcnet_hiddens"] == [64, 64]
 
 
 def test_the_demo_ends_with_its_table():

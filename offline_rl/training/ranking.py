@@ -44,7 +44,7 @@ class Scoring:
             return result | {"reason": reason}
         if held_out is None or has_simulator(plan):
             return result | {"figures": self._played(run, plan)}
-        figures = self._estimated(run, held_out) if _has_rewards(held_out) else {}
+        figures = self._estimated(run, held_out) if _rewards_can_rank(held_out) else {}
         if _is_cloning(plan):
             figures["action_error"] = {"value": action_errors(run, held_out, ["best"])[0].relative_error}
         return result | {"figures": figures}
@@ -74,8 +74,9 @@ def obstacle(plan: Plan, held_out: Demos | None) -> str | None:
         return None
     if held_out is None:
         return "With no environment to judge them, runs are ranked on held-out episodes, and there are none."
-    if not (_has_rewards(held_out) or _is_cloning(plan)):
-        return f"The logs have no rewards to judge {plan.algorithm} by. Give --env, or rewards with --reward."
+    if not (_rewards_can_rank(held_out) or _is_cloning(plan)):
+        lack = "the same reward at every step" if "rewards" in held_out else "no rewards"
+        return f"The held-out logs have {lack}, and cannot judge {plan.algorithm}. Give --env, or use --reward."
     if plan.init and _has_seen(plan.init, plan, held_out):
         return (
             "The run of --init has trained on held-out episodes. Train it with the sweep's --hold-out, or give --env."
@@ -83,8 +84,12 @@ def obstacle(plan: Plan, held_out: Demos | None) -> str | None:
     return None
 
 
-def _has_rewards(logs: Demos) -> bool:
-    return "rewards" in logs and any(pool["rewards"].any() for pool in pools(logs))
+def _rewards_can_rank(logs: Demos) -> bool:
+    """Where every step has one reward and nothing terminates, as with an expert at balancing, all estimates agree."""
+    if "rewards" not in logs:
+        return False
+    extremes = {float(x) for pool in pools(logs) for x in (pool["rewards"].min(), pool["rewards"].max())}
+    return len(extremes) > 1 or (extremes != {0} and any(pool["terminateds"].any() for pool in pools(logs)))
 
 
 def _is_cloning(plan: Plan) -> bool:

@@ -89,6 +89,23 @@ def test_clones_of_logs_without_rewards_are_ranked_by_their_actions():
     assert sweep.ranking["ranked_by"] == "action_error" and sweep.best.options["lr"] == 0.1
 
 
+def test_rewards_that_never_vary_rank_no_run():
+    columns = {"rewards": np.ones(600, np.float32), "truncateds": np.arange(600) % 60 == 59}
+    logs = Dataset.from_arrays({**columns, **decisions().batch.select("obs", "actions")})
+    task = {"demos": logs, "sweep": {"lr": [1e-9, 0.1]}, "options": SMALL | {"report_interval": 40}}
+    sweep = offline_rl.train("bc", steps=40, out="clones", **task)
+    assert sweep.ranking["ranked_by"] == "action_error" and sweep.best.options["lr"] == 0.1
+    with pytest.warns(OfflineRLWarning, match="the same reward at every step"):
+        assert offline_rl.train("marwil", steps=1, out="others", **task).ranking["ranked_by"] is None
+
+
+def test_resumed_runs_and_added_ones_compile_as_the_first_did():
+    options = SMALL | {"fqe_updates": 1}
+    offline_rl.train("bc", demos=DEMOS, steps=1, out="s", sweep={"lr": [0.1]}, options=options, compile=True)
+    sweep = offline_rl.train("bc", steps=2, out="s", sweep={"lr": [0.2]}, resume=True)
+    assert [run.settings["compile"] for run in sweep.runs] == [True, True]
+
+
 def test_a_start_that_has_seen_the_held_out_episodes_leaves_no_rank():
     task = {"demos": decisions(False), "steps": 2, "options": SMALL}
     for name, share in (("saw", None), ("fair", 0.2)):
