@@ -1,4 +1,8 @@
-"""A self-supervised term with an optimizer of its own: rebuild the observation from the policy's features."""
+"""Add a self-supervised loss with its own optimizer to PPO.
+
+A decoder reconstructs the observation from the policy's features. `custom_loss` returns that error under a new name,
+and `custom_optimizers` supplies the optimizer of that name.
+"""
 
 import argparse
 

@@ -1,9 +1,9 @@
-"""A whole algorithm in one file: advantage-weighted actor-critic (Nair et al. 2020), from logs.
+"""Write a complete offline algorithm in one file: advantage-weighted actor-critic (Nair et al. 2020).
 
 y = r + discount * min_i Q_target_i(s', a'),  a' ~ pi(s')
 policy loss = -mean(exp(A / temperature) * log pi(a | s)),  A = Q(s, a) - Q(s, a~),  a~ ~ pi(s)
 
-From this folder, the command line trains it too:
+The command line can train it too. From this folder, run:
 
     offline-rl train awac:AWAC --demos ../datasets/pendulum-noisy.parquet --steps 5000 --out run
 """
@@ -20,7 +20,7 @@ from offline_rl.algorithms.losses import advantage_weights, td_loss, td_target
 LONG_WINDOW = Recipe(
     "long-window",
     when=lambda task: task.demos.steps > 50 * task.demos.episodes,
-    options={"n_step": (3, "In long episodes, values have far to spread.")},
+    options={"n_step": (3, "In long episodes, values have to propagate over many steps.")},
 )
 
 
@@ -31,7 +31,7 @@ class AWAC(OffPolicy):
         recipes = (LONG_WINDOW,)
 
         temperature: float = 0.3
-        """The advantage that makes a step e times as worth cloning."""
+        """An advantage of this size multiplies a step's weight in the policy loss by e."""
 
     def losses(self, batch, wanted=()):
         policy, q = self.model.distribution(batch), self.model.critic_values(batch)

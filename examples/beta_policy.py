@@ -1,6 +1,7 @@
-"""A policy written from scratch, with its own networks and optimizers: PPO with a Beta actor, on Pendulum.
+"""Train a policy class that has its own networks and optimizers: PPO with a Beta distribution, on Pendulum.
 
-Every extra that `compute_actions` returns arrives in `learn_on_batch`, text included.
+The toolkit collects steps, evaluates and saves, and the class does the learning. Every extra output of
+`compute_actions`, even text, arrives in `learn_on_batch` as a column of the batch.
 """
 
 import argparse
@@ -21,7 +22,7 @@ def network(inputs, outputs):
 
 
 class BetaPPO:
-    """Acts in [0, 1], stretched over the action bounds. `reward_scale` keeps values within the critic's reach."""
+    """Samples actions in [0, 1], and scales them to the bounds. `reward_scale` keeps the critic's targets small."""
 
     def __init__(self, observation_space, action_space, distribution="beta", reward_scale=0.1):
         self.low, self.width = action_space.low, action_space.high - action_space.low
@@ -89,14 +90,14 @@ class BetaPPO:
         return torch.from_numpy(advantages), torch.from_numpy(advantages + values)
 
     def get_weights(self):
-        """What acting needs, copied so that later updates do not change it."""
+        """Return what acting needs, as a copy that later updates do not change."""
         return copy.deepcopy(self.actor.state_dict())
 
     def set_weights(self, weights):
         self.actor.load_state_dict(weights)
 
     def get_state(self):
-        """What learning needs."""
+        """Return what `--resume` needs in order to continue learning."""
         parts = {name: getattr(self, name).state_dict() for name in STATEFUL}
         return copy.deepcopy({**parts, "entropy_coeff": self.entropy_coeff})
 

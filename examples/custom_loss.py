@@ -1,6 +1,7 @@
-"""RLlib's custom-loss example, `policy_loss + 10 * imitation_loss`, written against the public hook.
+"""Add an imitation loss to PPO through `custom_loss`, as RLlib's custom-loss example does.
 
-The built-in equivalent is `--demos PATH --set imitation.weight=10`.
+The policy's loss becomes `policy_loss + 10 * imitation_loss`. The built-in way to add the same term is
+`--demos PATH --set imitation.weight=10`, which also clones the demonstrations first.
 """
 
 import argparse

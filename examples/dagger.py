@@ -1,8 +1,8 @@
-"""DAgger (Ross et al. 2011): the learner acts, an expert says what it would have done, and the dataset grows.
+"""Run DAgger (Ross et al. 2011): the policy acts, an expert labels each state, and the policy is trained again.
 
-A clone that has seen only the expert's states is lost after its first mistake. Here it is taught in the states that
-it reaches by itself. The expert labels every step and takes none, which suits a program. For a supervisor who takes
-over, as a person does, use `record --supervisor`.
+A policy that has seen only the expert's states does not know how to recover from its own mistakes. Here it is taught
+in the states that it reaches by itself. The expert labels every step without taking control, which suits a program.
+For a supervisor who takes control, as a person does, use `record --supervisor`.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Record an imperfect teacher, convert its file, and train a policy that passes it. `make demo` runs this."""
+"""Record a noisy controller, convert the file, and train a policy that does better. `make demo` runs this script."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""Ending a run once its evaluations have stopped improving, through `on_row`."""
+"""Stop a run when its evaluations no longer improve, with an `on_row` callback."""
 
 import argparse
 import math
@@ -7,7 +7,7 @@ import offline_rl
 
 
 class Patience:
-    """Returns False once so many evaluations in a row have not beaten the best."""
+    """A callback that returns False once this many `evaluations` in a row have not beaten the best return."""
 
     def __init__(self, evaluations):
         self.evaluations, self.best, self.since_best = evaluations, -math.inf, 0

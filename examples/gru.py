@@ -1,4 +1,4 @@
-"""Your own recurrent network: a GRU that balances CartPole without seeing velocities."""
+"""Use your own recurrent network: a GRU that balances CartPole without observing the velocities."""
 
 import argparse
 

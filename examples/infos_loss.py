@@ -1,4 +1,8 @@
-"""A loss that reads per-step `infos`: the environment gives hints in training, and the policy learns without them."""
+"""Write a loss that reads each step's `info`.
+
+The environment gives a hint in `info`, and the loss teaches the policy to follow it. The hint is no part of the
+observation, so the trained policy does not need it.
+"""
 
 import argparse
 
@@ -8,7 +12,7 @@ import offline_rl
 
 
 class Hinting(gymnasium.Wrapper):
-    """Tells, after each step, which way the pole was falling before it."""
+    """Adds to each step's `info` which way the pole was falling before that step."""
 
     def step(self, action):
         _, _, angle, spin = self.unwrapped.state

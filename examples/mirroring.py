@@ -1,4 +1,7 @@
-"""A batch transform: a pendulum swings left as it does right, so TD3 learns from half of its steps in a mirror."""
+"""Augment data with a batch transform.
+
+A pendulum behaves the same to the left as to the right. So this TD3 mirrors a random half of the steps that it samples.
+"""
 
 import argparse
 
@@ -9,7 +12,7 @@ from offline_rl.algorithms import TD3
 
 
 def mirror(window):
-    """All steps of a window, `[B, T]`, are mirrored alike, so that n-step sums still follow one swing."""
+    """Mirror random rows of the window, `[B, T]`. All steps of a row are treated alike, so n-step sums stay valid."""
     steps = window.steps
     signs = steps["actions"].new_tensor(window.rng.choice(np.float32([-1, 1]), (steps.count, 1, 1)))
     steps["actions"] *= signs

@@ -1,6 +1,7 @@
-"""Sending a run's metrics, options and policy to MLflow, through `on_row`.
+"""Send a run's metrics, options and folder to MLflow, with an `on_row` callback.
 
-It needs `pip install mlflow`, and logs to the store in MLFLOW_TRACKING_URI, or else to MLflow's local one.
+It needs `pip install mlflow`. It logs to the store that MLFLOW_TRACKING_URI names, such as `sqlite:///mlflow.db`, or
+otherwise to MLflow's default local store.
 """
 
 import argparse
@@ -18,7 +19,7 @@ def log_row(row):
 
 
 def flattened(options, prefix=""):
-    """With dotted keys, such as `model.fcnet_hiddens`, so that MLflow can compare runs by each option."""
+    """Give nested options dotted keys, such as `model.fcnet_hiddens`, so that MLflow can compare runs by each."""
     flat = {}
     for key, value in options.items():
         flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}

@@ -1,6 +1,6 @@
-"""A search beyond a grid: Optuna proposes options, and prunes the trials that fall behind, through `on_row`.
+"""Search for options with Optuna, and prune the trials that fall behind with an `on_row` callback.
 
-It needs `pip install optuna`.
+It needs `pip install optuna`. For a plain grid of values, `train --sweep` is enough.
 """
 
 import argparse
@@ -22,13 +22,13 @@ def main(steps, trials, out):
             if "evaluation/return_mean" in row:
                 trial.report(row["evaluation/return_mean"], row["steps"])
                 if trial.should_prune():
-                    raise optuna.TrialPruned  # the row is saved already, so the run stays whole
+                    raise optuna.TrialPruned  # the row is saved already, so the run stays intact
 
         folder = f"{out}/trial-{trial.number}"
         run = offline_rl.train(
             "ppo", env="CartPole-v1", steps=steps, out=folder, options=options, on_row=prune, overwrite=True
         )
-        return offline_rl.evaluate(run, episodes=20).return_mean  # on other episodes than chose its checkpoint
+        return offline_rl.evaluate(run, episodes=20).return_mean  # not the episodes that chose the checkpoint
 
     sampler, pruner = optuna.samplers.TPESampler(seed=0), optuna.pruners.MedianPruner(n_startup_trials=3)
     study = optuna.create_study(direction="maximize", sampler=sampler, pruner=pruner)

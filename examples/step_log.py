@@ -1,10 +1,13 @@
-"""A format of your own: a line of facts, and then a line per step, with a blank line after each episode.
+"""Add a file format that can be read and written.
+
+The file begins with a line that states its rate and its number of episodes. Each further line is one step, as
+`state | action | reward | terminal`, and a blank line follows each episode:
 
     STEPLOG rate=10 episodes=1
     0.5 0.25 | 1 | 1.0 | 0
 
-`python step_log.py SOURCE OUT.steps` converts a dataset to it and reads that back.
-For the command line to know it, name it in your `pyproject.toml`:
+`python step_log.py SOURCE OUT.steps` converts a dataset to this format, and reads the result back. To make the format
+known to the command line, name it in your `pyproject.toml`:
 
     [project.entry-points."offline_rl.formats"]
     steplog = "step_log:STEP_LOG"

@@ -1,4 +1,8 @@
-"""Demonstrations with two right answers: a Gaussian averages them into the obstacle, and a mixture picks one."""
+"""Clone demonstrations that pass an obstacle on either side.
+
+A Gaussian policy learns the average of the two routes, and drives into the obstacle. A mixture of Gaussians learns
+both routes, and takes one.
+"""
 
 import argparse
 
@@ -9,7 +13,7 @@ import offline_rl
 
 
 class Obstacle(gymnasium.Env):
-    """Steer around a block in the middle of the road, on either side. Passing it pays 1."""
+    """Steer around a block in the middle of the road, on either side. Passing it gives a reward of 1."""
 
     observation_space = gymnasium.spaces.Box(-1, 1, (1,))
     action_space = gymnasium.spaces.Box(-1, 1, (1,))
