@@ -14,8 +14,10 @@ from offline_rl.algorithms import ALGORITHMS
 from offline_rl.algorithms.config import OnlineConfig
 from offline_rl.core import spaces
 from tests.envs import Masked, Spaces
+from tests.helpers import ROOT
 from tests.learners import can_remember, tiny
 
+METRICS_PAGE = (ROOT / "docs/metrics.md").read_text()
 VECTOR, IMAGE = Box(-1, 1, (3,)), Box(0, 255, (8, 9, 3), np.uint8)
 NESTED = Dict(picture=IMAGE, more=Tuple([Discrete(3, start=1), Dict(x=Box(-1, 1, (2, 2), np.float64))]))
 SPACES = {
@@ -52,6 +54,7 @@ def test_trains_saves_loads_and_acts(name, pair, with_demos, memory):
     )
     last = list(trainer)[-1]
     assert last["updates"] > 0 and all(np.isfinite(value) for value in last.values())
+    assert [key for key in last if f"`{key}`" not in METRICS_PAGE] == []
 
     shutil.move("run", "moved")
     Path("demos.parquet").unlink(missing_ok=True)
