@@ -23,7 +23,7 @@ def _clamp(x: np.ndarray, low: Any = None, high: Any = None, *, out: np.ndarray)
 
 # NumPy's calls cost a fraction of torch's, while torch's loops win on large tensors. The choice goes by size and never
 # by timing, so that a seed gives the same run on a fast machine and on a slow one.
-SMALL, _TINY = 8192, 512
+SMALL, TINY = 8192, 512
 # IEEE 754 fixes these results.
 _IN_NUMPY: dict[Any, Any] = {
     aten.add: np.add,
@@ -62,7 +62,7 @@ def kernel(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any) ->
     packet = op.overloadpacket
     # A factor on the second term is an argument that only `op` expects there.
     is_scaled = packet in (aten.add, aten.sub, aten.rsub) and len(args) > 2
-    function = _IN_NUMPY.get(packet) or (packet in _TINY_IN_NUMPY and out.numel() <= _TINY and _TINY_IN_NUMPY[packet])
+    function = _IN_NUMPY.get(packet) or (packet in _TINY_IN_NUMPY and out.numel() <= TINY and _TINY_IN_NUMPY[packet])
     if function and not (kwargs or is_scaled) and (arrays := _small_arrays(*args, out)):
         # NumPy has a quicker loop for arrays of one shape, and for a result that is not passed by name.
         *operands, place = (x.reshape(out.shape) if np.size(x) == out.numel() > 1 else x for x in arrays)
@@ -93,8 +93,11 @@ def kernel(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any) ->
 
 
 def is_small_product(a: Tensor, b: Tensor) -> bool:
-    """Whether NumPy multiplies these matrices. In larger products torch's routines make up for its slower call."""
-    return a.numel() * b.shape[1] <= 4 * SMALL
+    """Whether NumPy multiplies these matrices. It is several times as fast as torch for a result with few columns.
+
+    Beyond this size the two are on a par, and NumPy's OpenBLAS would start threads of its own.
+    """
+    return a.numel() * b.shape[1] <= 2**18
 
 
 def _has_long_vectors(a: Tensor, b: Tensor) -> bool:

@@ -14,7 +14,7 @@ from torch import Tensor, fx
 from torch.utils._pytree import tree_leaves
 
 from offline_rl.tracing.graphs import Trace, aten, changed_in_place, trace
-from offline_rl.tracing.kernels import SMALL, is_small_product
+from offline_rl.tracing.kernels import SMALL, TINY, is_small_product
 
 
 def lowered(traced: Trace, inputs: Sequence[Tensor]) -> Trace:
@@ -42,7 +42,7 @@ class _Lowering(fx.Interpreter):
             return result
         args, kwargs = self.fetch_args_kwargs_from_env(node)
         tensors = [x for x in tree_leaves((args, result)) if isinstance(x, Tensor)]
-        limit = math.inf if node.target in _CONVOLUTIONS else SMALL  # their rules have a limit of their own
+        limit = math.inf if node.target in _OF_ANY_SIZE else SMALL
         if not all(x.dtype is torch.float32 and 0 < x.numel() <= limit for x in tensors):
             return result
         if (cheaper := _RULES[node.target](*args, **kwargs)) is None:
@@ -80,6 +80,11 @@ def _addmm(bias: Tensor, x: Tensor, weight: Tensor, **factors: float) -> Tensor 
 
 def _without_one(x: Tensor, number: Any) -> Tensor | None:
     return x if not isinstance(number, Tensor) and number == 1 else None
+
+
+def _tanh(x: Tensor) -> Tensor | None:
+    """Torch's sigmoid is several times as fast as its tanh."""
+    return (x + x).sigmoid() * 2 - 1 if x.numel() > TINY else None
 
 
 def _normal_cdf(x: Tensor) -> Tensor:
@@ -171,7 +176,12 @@ def _only(wanted: Sequence[bool], *gradients: Tensor) -> tuple[Tensor | None, ..
     return tuple(gradient if is_wanted else None for gradient, is_wanted in zip(gradients, wanted))
 
 
-_CONVOLUTIONS = {aten.convolution.default: _convolution, aten.convolution_backward.default: _convolution_backward}
+_OF_ANY_SIZE = {
+    aten.tanh.default: _tanh,
+    aten.convolution.default: _convolution,
+    aten.convolution_backward.default: _convolution_backward,
+}
+"""These rules judge the size themselves."""
 _RULES: dict[Any, Callable[..., Any]] = {
     aten.sum.default: _sum,
     aten.sum.dim_IntList: _sum,
@@ -187,6 +197,6 @@ _RULES: dict[Any, Callable[..., Any]] = {
     aten.native_layer_norm.default: _layer_norm,
     aten.native_layer_norm_backward.default: _layer_norm_backward,
     aten._log_softmax_backward_data.default: _log_softmax_backward,
-    **_CONVOLUTIONS,
+    **_OF_ANY_SIZE,
 }
 """A rule that gives None leaves the operation to torch."""

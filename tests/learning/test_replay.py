@@ -98,6 +98,11 @@ def multiplies_long_vectors(x, y):
     return [torch.baddbmm(x[:2, None, :1], wide, column), wide.mT.bmm(column), column.bmm(column.mT)]
 
 
+def has_a_large_layer(x, y):
+    hidden = (x.flatten()[:, None] * y.flatten().exp()).repeat(16, 2).tanh()
+    return [hidden, hidden.t().mm(hidden[:, :3]) / len(hidden)]
+
+
 def gives_back_an_input(x, y):
     return [x, y.t(), x.expand(2, 6, 4).reshape(12, 4), x[:0] * 2]
 
@@ -106,6 +111,7 @@ FUNCTIONS = [
     *(changes_a_view, changes_a_constant, reads_itself_transposed, keeps_a_view_for_long, mixes_types),
     *(leaves_the_numbers, has_keywords, has_several_results, draws, differentiates, gives_back_an_input),
     *(changes_shapes, attends, reduces, changes_what_it_multiplied_by_one, multiplies_long_vectors),
+    has_a_large_layer,
 ]
 
 
@@ -134,7 +140,7 @@ def test_it_gives_what_the_function_gives(function):
         assert_same(found, expected)
 
 
-@pytest.mark.parametrize("function", [differentiates, attends, reduces, multiplies_long_vectors])
+@pytest.mark.parametrize("function", [differentiates, attends, reduces, multiplies_long_vectors, has_a_large_layer])
 def test_the_first_call_gives_the_bits_of_later_ones(function):
     replay = replay_of(function)
     assert_same(replay(inputs(1)), replay(inputs(1)), tolerance=0)
