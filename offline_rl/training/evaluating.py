@@ -67,8 +67,9 @@ class Evaluator:
         copies = min(self.envs.num_envs, loop.config.evaluation_duration)
         spent, cost = sum(self._steps) / copies, self._steps[-1] / copies
         calls = loop.steps / (getattr(loop.config, "num_envs", 1) if isinstance(self.envs, Vectorized) else 1)
-        earned = share / (1 - share) * calls
-        return spent + cost <= max(earned - cost * loop.steps / loop.plan.task.steps, _FREE_CALLS)
+        earned, progress = share / (1 - share) * calls, loop.steps / loop.plan.task.steps
+        free = self._steps[0] / copies + _FREE_CALLS * progress  # spread over the run, whose late policies matter most
+        return spent + cost <= max(earned - cost * progress, free)
 
     def _evaluated(self) -> Row:
         """The last evaluation is preceded by those that the algorithm makes its choices by."""

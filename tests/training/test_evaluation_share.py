@@ -9,8 +9,8 @@ import offline_rl
 from offline_rl.training import evaluating
 
 
-def evaluated_rows(monkeypatch, stop_at=None, **options):
-    monkeypatch.setattr(evaluating, "_FREE_CALLS", 10)
+def evaluated_rows(monkeypatch, stop_at=None, free_calls=10, **options):
+    monkeypatch.setattr(evaluating, "_FREE_CALLS", free_calls)
     options |= {
         "train_batch_size": 50,
         "num_envs": 1,
@@ -41,3 +41,7 @@ def test_by_default_it_takes_a_fifth_and_ends_the_run(tick, stop_at, monkeypatch
 @pytest.mark.parametrize("options", [{"evaluation_interval": 100}, {"evaluation_share": 0.0}])
 def test_what_was_asked_for_is_never_skipped(options, monkeypatch):
     assert evaluated_rows(monkeypatch, **options) == list(range(100, 1001, 100))
+
+
+def test_the_free_evaluations_are_spread_over_the_run(monkeypatch):
+    assert evaluated_rows(monkeypatch, free_calls=250) == [100, 200, 400, 600, 800, 1000]
