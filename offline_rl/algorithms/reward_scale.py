@@ -32,7 +32,7 @@ class RewardNormalizer(nn.Module):
     def start_from(self, demos: Demos) -> None:
         """Keep the scale, which was chosen for their rewards."""
         if "rewards" in demos and demos["rewards"].any():
-            self.size.fill_(typical_size(demos["rewards"]))
+            self.size.fill_(self.target / float(self.scale))
 
     def update(self, rewards: np.ndarray) -> float:
         """Take in all rewards so far. Gives the factor by which learned values have to change."""

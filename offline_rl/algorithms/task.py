@@ -13,8 +13,9 @@ from pydantic import PositiveFloat
 from offline_rl.core import goals, spaces
 from offline_rl.core.options import Fraction, Options
 from offline_rl.core.pictures import Shrinker
-from offline_rl.core.returns import discounted_sums, typical_size
+from offline_rl.core.returns import discounted_sums, typical_size, without_glitches
 from offline_rl.core.seeding import borrowed_globals
+from offline_rl.data.dataset import Dataset
 from offline_rl.data.demos.gathering import Demos, unbroken
 from offline_rl.models.config import replaced_part
 from offline_rl.readers.demonstrations import sample
@@ -236,8 +237,23 @@ def cloning_noise(task: Task) -> float:
 
 
 def reward_scale(task: Task, target: float = 1.0) -> float:
-    """The factor that brings the demonstrated rewards to the size `target`."""
-    return float(f"{target / (1.0 if task.rewards is None else typical_size(task.rewards)):.3g}")
+    """The factor that brings the demonstrated rewards to the size `target`.
+
+    A rare reward may last once it is reached. Critics would take most of a run to grow to the values that it adds up
+    to, so no logged return may exceed that of a hundred typical rewards.
+    """
+    if task.demos is None or task.rewards is None:
+        return target
+    size = typical_size(task.rewards)
+    if has_sparse_rewards(task):
+        logs = sample(task.demos)
+        size = max(size, np.abs(_returns(logs, without_glitches(logs["rewards"]), 0.99)).max() / 100)
+    return float(f"{target / size:.3g}")
+
+
+def _returns(logs: Dataset, rewards: np.ndarray, gamma: float) -> np.ndarray:
+    goes_on = ~np.isin(np.arange(1, logs.steps + 1), logs.offsets)
+    return discounted_sums(rewards, gamma * goes_on).astype(np.float64)
 
 
 class _Discounting(Options):
@@ -265,8 +281,7 @@ def scale_of_returns(task: Task) -> float:
     if task.demos is None or task.rewards is None:
         return usual
     logs = sample(task.demos)
-    goes_on = ~np.isin(np.arange(1, logs.steps + 1), logs.offsets)
-    returns = usual * discounted_sums(logs["rewards"], _discounting(task, usual).gamma * goes_on).astype(np.float64)
+    returns = usual * _returns(logs, logs["rewards"], _discounting(task, usual).gamma)
     spread = np.abs(returns - np.median(returns)).mean()
     least = np.abs(returns).mean() / 100  # much larger values are slow to learn
     return float(f"{usual / np.clip(spread, min(least, 1), 1):.2g}") if 0 < spread < 1 else usual

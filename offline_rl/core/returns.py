@@ -5,16 +5,20 @@ import numpy as np
 _NEGLIGIBLE = 1e-3  # of a large reward
 
 
+def without_glitches(rewards: np.ndarray) -> np.ndarray:
+    """With a cap on the largest thousandth of those that are not 0."""
+    sizes = np.abs(rewards[rewards != 0], dtype=float)
+    cap = np.quantile(sizes, 0.999, method="lower") if sizes.size else 0.0
+    return np.clip(rewards.astype(float), -cap, cap)
+
+
 def typical_size(rewards: np.ndarray) -> float:
     """The mean size of those that are not 0, so that rare rewards count as they are.
 
-    The largest thousandth are capped, as they may be glitches. Those that are tiny beside the cap count partly as 0.
+    Those that are tiny beside the largest count partly as 0.
     """
-    sizes = np.abs(rewards[rewards != 0], dtype=float)
-    if not sizes.size:
-        return 1.0
-    cap = np.quantile(sizes, 0.999, method="lower")
-    return float(np.minimum(sizes, cap).sum() / np.minimum(sizes / (_NEGLIGIBLE * cap), 1).sum())
+    sizes = np.abs(without_glitches(rewards[rewards != 0]))
+    return float(sizes.sum() / np.minimum(sizes / (_NEGLIGIBLE * sizes.max()), 1).sum()) if sizes.size else 1.0
 
 
 def discounted_sums(values: np.ndarray, discounts: np.ndarray) -> np.ndarray:

@@ -115,3 +115,15 @@ def test_every_row_has_the_loss_of_a_delayed_actor():
         "actor_loss" in row
         for row in offline_rl.train("td3bc", demos=logs(), steps=140, out="run", options=options).metrics()
     )
+
+
+@pytest.mark.parametrize(("rewarded", "scale"), [(50, 0.1 / (1 - 0.99**50)), (1, 200 / (10 + 19.9))])
+def test_no_logged_return_is_scaled_past_a_hundred_typical_rewards(rewarded, scale):
+    t = np.arange(2000)
+    rewards = np.where(t % 200 >= 200 - rewarded, 10, -0.1)
+    logs = offline_rl.Dataset.from_arrays(
+        {"obs": t[:, None] / 2000, "actions": np.sin(t)[:, None], "rewards": rewards, "eps_id": t // 200}
+        | {"terminateds": t % 200 == 199}
+    )
+    run = offline_rl.train("td3bc", demos=logs, steps=1, out="run")
+    assert run.options["reward_scale"] == pytest.approx(scale, rel=0.01)
