@@ -7,15 +7,29 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Names:
+    """The names of the entries of observations and actions.
+
+    Args:
+        obs: One name for each entry of the observation vector, or none. A text column has one entry `Column=label`
+            for each of its labels, which is 0 or 1.
+        actions: One name for each entry of the action, or none. The entry of a text column is its label's index.
+        labels: The labels of each text column, in the order of their indices.
+        vectors: The names within vectors that are part of the observation or the action. The key is a path such as
+            `obs.state`, or the column `x` that the entries `x[0]`, `x[1]`, ... come from. A format's `read` gives these
+            under the file's own column names.
+
+    Example:
+        ```python
+        from offline_rl.data.formats import Names
+
+        names = Names(vectors={"state": ("hip", "knee"), "action": ("hip_torque", "knee_torque")})
+        ```
+    """
+
     obs: tuple[str, ...] = ()
-    """One for each entry of the vector, or none. A text column has an entry `Column=label` per label, 0 or 1."""
     actions: tuple[str, ...] = ()
-    """One for each entry, or none. The entry of a text column is the position of its label."""
     labels: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    """Of each text column, in the order of their codes."""
     vectors: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    """Of vectors within the observation or the action: by a path such as `obs.state`, or by the column `x` that the
-    entries `x[0]`, `x[1]`, ... come from. A format's reader gives them by its own columns."""
 
     def __bool__(self) -> bool:
         return bool(self.obs or self.actions or self.vectors)

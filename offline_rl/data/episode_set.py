@@ -28,18 +28,22 @@ class EpisodeSet:
 
     @property
     def steps(self) -> int:
+        """The total number of steps."""
         return int(self.offsets[-1])
 
     @property
     def episodes(self) -> int:
+        """The number of episodes."""
         return len(self.offsets) - 1
 
     @property
     def columns(self) -> list[str]:
+        """The names of the columns."""
         return list(self.batch)
 
     @functools.cached_property
     def observation_space(self) -> Space:
+        """The Gymnasium space of the observations. It is inferred from them if the source did not state it."""
         if self.header.observation_space is not None:
             return self.header.observation_space
 
@@ -51,43 +55,51 @@ class EpisodeSet:
 
     @functools.cached_property
     def action_space(self) -> Space:
+        """The Gymnasium space of the actions. It is inferred from them if the source did not state it."""
         declared = self.header.action_space
         declared = alignment.labelled_space(self.names) if declared is None else declared
         return spaces.infer(self.batch["actions"], actions=True) if declared is None else declared
 
     @property
     def env_id(self) -> str | None:
+        """The Gymnasium id of the environment that the steps come from, or None if it is unknown."""
         return self.header.env_id
 
     @property
     def metadata(self) -> dict[str, Any]:
+        """Further values that are stored with the dataset, such as `env_args` and `reward_formula`."""
         return self.header.metadata
 
     @property
     def names(self) -> Names:
+        """The names of the observation and action entries, as `names.obs` and `names.actions`. They may be empty."""
         return self.header.names
 
     @property
     def lengths(self) -> np.ndarray:
+        """The number of steps in each episode."""
         return np.diff(self.offsets)
 
     @property
     def first_rows(self) -> np.ndarray:
+        """The row of each episode's first step."""
         return self.offsets[:-1]
 
     @property
     def last_rows(self) -> np.ndarray:
+        """The row of each episode's last step."""
         return self.offsets[1:] - 1
 
     @property
     def returns(self) -> np.ndarray:
-        """The sum of each episode's rewards."""
+        """The undiscounted sum of each episode's rewards. Raises `DataError` if there are no rewards."""
         if "rewards" not in self.batch:
             raise DataError("The dataset has no rewards. If a column holds them, name it with --map rewards=COLUMN.")
         return np.add.reduceat(self.batch["rewards"].astype(np.float64), self.first_rows)
 
     @property
     def return_mean(self) -> float | None:
+        """The mean of `returns`, or None if there are no rewards."""
         return float(self.returns.mean()) if "rewards" in self.batch else None
 
     def description(self) -> dict[str, Any]:
@@ -113,6 +125,20 @@ class EpisodeSet:
     # Parts
 
     def episode(self, index: int) -> Batch:
+        """Get the steps of one episode.
+
+        Args:
+            index: The position of the episode, counted from 0, or from the end if negative. It is not the `eps_id`.
+
+        Returns:
+            A batch with every column, and one row per step of that episode.
+
+        Example:
+            ```python
+            dataset = offline_rl.load("datasets/pendulum-noisy.parquet")
+            print(dataset.episode(-1)["actions"].shape)
+            ```
+        """
         index = range(self.episodes)[index]
         return self.batch.rows(slice(self.offsets[index], self.offsets[index + 1]))
 
@@ -121,20 +147,65 @@ class EpisodeSet:
         return np.repeat(self.first_rows[episodes] - (lengths.cumsum() - lengths), lengths) + np.arange(lengths.sum())
 
     def select(self, episodes: Sequence[int] | np.ndarray) -> Self:
-        """The episodes at these positions, or where this mask is true."""
+        """Make a dataset of some of the episodes.
+
+        Args:
+            episodes: The positions of the episodes to keep, or a boolean mask with one entry per episode.
+
+        Returns:
+            A new dataset with those episodes, in the order given.
+
+        Example:
+            ```python
+            dataset = offline_rl.load("datasets/pendulum-noisy.parquet")
+            better_half = dataset.select(dataset.returns > dataset.return_mean)
+            ```
+        """
         episodes = np.asarray(episodes, None if len(episodes) else np.int64)
         offsets = np.append(0, self.lengths[episodes].cumsum())
         return type(self)(self.batch.rows(self.rows_of(episodes)), offsets, self.header)
 
     def with_columns(self, **columns: Tree) -> Self:
-        """A dataset with these columns added or replaced."""
+        """Make a dataset with added or replaced columns.
+
+        Args:
+            **columns: The arrays by column name, each with one row per step.
+
+        Returns:
+            A new dataset. This one is left unchanged.
+
+        Example:
+            ```python
+            dataset = offline_rl.load("datasets/pendulum-noisy.parquet")
+            scaled = dataset.with_columns(rewards=dataset["rewards"] / 10)
+            ```
+        """
         batch = Batch(self.batch, **as_column(columns))
         if any(len(leaf) != self.steps for leaf in leaves(batch)):
             raise DataError(f"Every column needs {self.steps} rows, one per step.")
         return type(self)(batch, self.offsets, alignment.still_fitting(self.header, batch))
 
     def with_spaces(self, observation_space: Space, action_space: Space) -> Self:
-        """The same steps in the shapes and dtypes of these spaces."""
+        """Make a dataset that has other spaces.
+
+        Observations and actions are converted to the shapes and dtypes of the spaces. They are neither rescaled nor
+        clipped to the bounds.
+
+        Args:
+            observation_space: The space for the columns `obs` and `new_obs`.
+            action_space: The space for the column `actions`.
+
+        Returns:
+            A new dataset. This one is left unchanged.
+
+        Example:
+            ```python
+            from gymnasium.spaces import Box
+
+            dataset = offline_rl.load("datasets/pendulum-noisy.parquet")
+            wider = dataset.with_spaces(dataset.observation_space, Box(-3, 3, (1,)))
+            ```
+        """
         batch = Batch(self.batch)
         for name, space in (("obs", observation_space), ("new_obs", observation_space), ("actions", action_space)):
             batch[name] = spaces.conform(space, batch[name], name)
@@ -143,7 +214,22 @@ class EpisodeSet:
 
     @classmethod
     def concatenate(cls, datasets: Sequence[Self]) -> Self:
-        """All their episodes. One whose id is already taken gets a new id."""
+        """Join datasets into one.
+
+        Named entries are put in the order of the first dataset. An episode whose id is already taken gets a new id.
+
+        Args:
+            datasets: The datasets to join. Spaces, names and rates must agree wherever they are stated.
+
+        Returns:
+            A dataset with the episodes of all, in order.
+
+        Example:
+            ```python
+            dataset = offline_rl.load("datasets/pendulum-noisy.parquet")
+            joined = offline_rl.Dataset.concatenate([dataset.select([0, 1]), dataset.select([5])])
+            ```
+        """
         if len(datasets) == 1:
             return datasets[0]
         names = alignment.common([(dataset.batch, dataset.header) for dataset in datasets])

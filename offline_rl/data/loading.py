@@ -43,12 +43,54 @@ class Stream:
 
 
 def stream(path: PathLike | Sequence[PathLike], **options: Unpack[ReadKeywords]) -> Stream:
-    """A dataset to read a chunk at a time, or to pass to `train` with options. Takes the options of `load`."""
+    """Open a dataset without loading it, to be read one chunk at a time.
+
+    Use it for data that is larger than memory. Also use it to attach reading options to a path for `train`, `improve`
+    and `ope`, which take a stream wherever they take a path.
+
+    Args:
+        path: Anything that `load` takes.
+        **options: The reading options of `load`, such as `columns` or `env`. The limit `memory_bytes` sets the
+            size of a chunk, which is about 64 MiB by default.
+
+    Returns:
+        An iterable of `Dataset` chunks, each of whole episodes. Every iteration reads the files again.
+
+    Example:
+        ```python
+        for chunk in offline_rl.stream("datasets/pendulum-noisy.parquet", limits={"memory_bytes": 50_000}):
+            print(chunk.episodes, chunk.return_mean)
+        ```
+    """
     return Stream(path, **options)
 
 
 def load(path: PathLike | Sequence[PathLike], **options: Unpack[ReadKeywords]) -> Dataset:
-    """Read a file, folder, glob, archive or URI, or a list of them, in any format that `docs/datasets.md` lists."""
+    """Read a whole dataset into memory.
+
+    The format is recognised from the content. `docs/datasets.md` lists the formats and all reading options.
+
+    Args:
+        path: A file, a folder, a glob, a zip or tar archive, a URI, the id of a local Minari dataset or a
+            `MinariDataset`. A list of these is read as one dataset.
+        **options: The reading options. `columns` says which of the file's columns hold what, as in
+            `{"obs": ["x", "y"], "actions": "force"}`. `env` and `env_args` name an environment to take the spaces from.
+            `horizon`, `episode_per_file` and `assume` say where episodes end and how rows are laid out. `actions`,
+            `action_units` and `policy` say what the actions are. `time`, `dates`, `every`, `missing`, `reward` and
+            `encoding` are for exported tables. `salvage` skips damaged episodes, and `limits` changes the size limits.
+
+    Returns:
+        The dataset.
+
+    Raises:
+        DataError: If a file is damaged or ambiguous. The message names the place and the remedy.
+
+    Example:
+        ```python
+        dataset = offline_rl.load("datasets/pendulum-noisy.parquet")
+        print(dataset.episodes, dataset.steps, dataset.return_mean)
+        ```
+    """
     source = Stream(path, **options)
     return joined(list(source.datasets(float("inf"))), source_names(source))
 

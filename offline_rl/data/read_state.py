@@ -15,7 +15,20 @@ from offline_rl.data.read_options import ReadOptions
 
 
 class Place(NamedTuple):
-    """Where something lies: a file and, if known, a `line`, `row` or `episode` in it."""
+    """A position in a file, for messages.
+
+    Args:
+        file: The name of the file, which is `source.name` in a format's `read`.
+        unit: What `number` counts: `"line"`, `"row"` or `"episode"`. Leave it empty to mean the whole file.
+        number: The number of that line, row or episode.
+
+    Example:
+        ```python
+        from offline_rl.data.formats import Place
+
+        print(Place("valve.log", "line", 12))
+        ```
+    """
 
     file: str
     unit: str = ""
@@ -57,7 +70,27 @@ class Changes:
 
 
 class Reading:
-    """One pass over a dataset. Unless it `tolerates` damage and notes it, the first ends the pass."""
+    """The state of one pass over a dataset. The package makes it, and gives it to a format's `read`.
+
+    A format uses four of its members. `options` has the reading options of `load` as attributes. `limits` has the size
+    limits, `part_bytes` says how much of a file to take at a time, and `note` gives a warning.
+
+    Args:
+        options: The reading options.
+        tolerates: Whether to collect damage and failed checks, as `validate` does, instead of raising the first.
+        quiet: Whether to collect notes without issuing them as warnings.
+        lazy_frames: Whether large pictures are kept in a temporary file instead of memory.
+        shrinker: What resizes pictures as they are read, if anything does.
+
+    Example:
+        ```python
+        def read(source, reading):
+            with source.open() as file:
+                while lines := file.readlines(reading.part_bytes):
+                    for states, actions in (line.split(b"|") for line in lines):
+                        yield {"state": list(map(float, states.split())), "action": list(map(float, actions.split()))}
+        ```
+    """
 
     def __init__(
         self,
@@ -118,7 +151,23 @@ class Reading:
         self.failed_checks.setdefault(check.name, problem)
 
     def note(self, place: Place, kind: str, message: str) -> None:
-        """Warn, once for each kind, of something that leaves the result right."""
+        """Warn of something that is worth knowing, though the result is correct. For damage, raise `DataError`.
+
+        Args:
+            place: Where in the data it was found.
+            kind: A short name for it. Only the first note of each kind in a pass is issued.
+            message: The text of the warning.
+
+        Example:
+            ```python
+            from offline_rl.data.formats import Place
+
+
+            def read(source, reading):
+                reading.note(Place(source.name), "audio", "the audio track is left out")
+                yield {"state": [0.5, 0.7], "action": [0.1, 0.2]}
+            ```
+        """
         if all(note.kind != kind for note in self.notes):
             self.notes.append(Problem(place, kind, message))
             if not self.quiet:

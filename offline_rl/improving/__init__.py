@@ -1,1 +1,1 @@
-"""`improve`: from logs to the best policy that they can vouch for."""
+"""`improve`: from logs to the best policy that held-out episodes show to be better."""

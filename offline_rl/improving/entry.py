@@ -44,12 +44,32 @@ def improve(
     resume: bool = False,
     overwrite: bool = False,
 ) -> dict[str, Any]:
-    """Find the best policy that the logs can vouch for, and write it to `out` as an ordinary run.
+    """Train several policies on logs, and keep the best one that held-out episodes show to be better than the logs.
 
-    Gives what `offline-rl improve --json` prints: the `verdict`, which is "better" or "not shown"; the `chosen`
-    candidate, which is the clone unless a gain is shown; its `gain` in discounted return over the logs, with a
-    `gain_interval`; all `candidates`; and what more the logs would `need`. `gamma` is 0.99 and `seed` 0 unless given.
-    `resume` goes on with work that was stopped.
+    No environment is used. If no candidate is shown to be better, the result is a behaviour clone of the logs.
+
+    Args:
+        demos: Logs with rewards: a path, a `Dataset` or a stream, or a list of them. Use `stream` to give reading
+            options.
+        out: The run folder to write, which `load_policy`, `evaluate` and `export` take.
+        gamma: The discount factor. The default is 0.99, or with `resume` the value that the run began with.
+        seed: The seed of everything random. The default is 0, or with `resume` the value that the run began with.
+        device: Where to train: `"auto"`, `"cpu"` or `"cuda"`.
+        resume: Whether to continue an interrupted call from its last checkpoint.
+        overwrite: Whether to replace an earlier result in `out`. Its policy stays until the new one is ready.
+
+    Returns:
+        The dict that `offline-rl improve --json` prints. `verdict` is `"better"` or `"not shown"`, and `chosen` names
+        the candidate in `out`. `gain` is its estimated discounted return minus that of the logs, `logged_value`, and
+        `gain_interval` is the 95% interval of the gain. `candidates` has the same figures for every candidate. If no
+        gain is shown, `needs` says what further data would help.
+
+    Example:
+        ```python
+        offline_rl.record("FrozenLake-v1", "random", episodes=40, out="logs.parquet")
+        result = offline_rl.improve("logs.parquet", out="run")
+        print(result["verdict"], result["needs"])
+        ```
     """
     imports.refuse_while_importing("improve")
     files.refuse_uri(out)

@@ -25,22 +25,28 @@ def inspect(
     overwrite: bool = False,
     **options: Unpack[ReadKeywords],
 ) -> dict[str, Any]:
-    """Sizes, spaces, tasks, returns and column statistics, as `offline-rl inspect --json` prints them.
+    """Summarise a dataset or one of its episodes. The data is read in chunks, so it need not fit in memory.
 
     Args:
-        path: A file, folder, glob, archive or URI, a `Dataset` or a stream, or a list of them.
-        episode: Describe only this episode, by its place in the data from 0.
-        video: Write that episode's cameras, beside plots of its states and actions, to this .mp4, .webm or .gif file.
-        list_episodes: Whether to give a row for every episode.
+        path: Anything that `load` takes, a `Dataset` or a stream, or a list of them.
+        episode: The number of the one episode to describe, which is its position in the data, counted from 0.
+        video: An `.mp4`, `.webm` or `.gif` file to write, which shows that episode's cameras beside plots of its states
+            and actions. It needs `episode`.
+        list_episodes: Whether to add a row for every episode to the result.
         overwrite: Whether to replace an existing video.
-        **options: Those of `load`.
+        **options: The reading options of `load`, such as `columns` or `env`.
 
     Returns:
-        The figures by name. With `episode` or `list_episodes`, `episode_list` has each one's place (`episode`),
-        `eps_id`, `steps`, `return`, `end` and `task`.
+        The dict that `offline-rl inspect --json` prints. It has `episodes` and `steps`, statistics such as
+        `return_mean` and `length_max`, the spaces as text, `names`, `tasks`, `metadata` and `column_statistics`.
+        With `episode` or `list_episodes`, `episode_list` has each episode's number (`episode`), `eps_id`, `steps`,
+        `return`, `end` and `task`.
 
     Example:
-        `offline_rl.inspect("arm", episode=3, video="three.mp4")`
+        ```python
+        summary = offline_rl.inspect("datasets/pendulum-noisy.parquet", list_episodes=True)
+        print(summary["return_mean"], summary["episode_list"][0])
+        ```
     """
     if overwrite and video is None:
         raise DataError("--overwrite replaces a video. Name one with --video.")

@@ -25,7 +25,22 @@ _MOST_PLANNERS = 4
 def report(
     sources: Source | Sequence[Source], out: str | Path, *, overwrite: bool = False, **options: Unpack[ReadKeywords]
 ) -> dict[str, Any]:
-    """Write one HTML page about runs, folders of runs and datasets. Takes the options of `load` for the datasets."""
+    """Write one self-contained HTML page about training runs and datasets.
+
+    Args:
+        sources: One or a list of: a run folder, a folder that holds runs, a dataset's path, a `Dataset` or a stream.
+        out: The local file to write. Its name must end in `.html` or `.htm`.
+        overwrite: Whether to replace an existing file.
+        **options: The reading options of `load`, such as `columns` or `env`. They apply to the datasets.
+
+    Returns:
+        A dict with the `path` of the page, and the numbers of `runs` and `datasets` that it covers.
+
+    Example:
+        ```python
+        offline_rl.report("datasets/pendulum-noisy.parquet", "pendulum.html")
+        ```
+    """
     files.refuse_uri(out)
     path = Path(out).expanduser()
     if path.suffix not in (".html", ".htm"):

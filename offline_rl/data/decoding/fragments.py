@@ -18,22 +18,44 @@ CUT = "$cut"
 
 @dataclass
 class Fragment:
+    """Consecutive rows of a file, under the file's own column names.
+
+    A format's `read` yields fragments where the file does not separate its episodes. They are then found from the
+    ids, end flags or step numbers in the rows. A format of your own needs only the first three arguments.
+
+    Args:
+        batch: The rows, as one array per column.
+        place: Where the rows lie, for error messages. With `numbers`, only its file and unit are used.
+        numbers: The line or row number of each row in the file.
+        is_episode: Whether the structure of the file makes these rows exactly one episode.
+        header: The spaces and names that the file states. It is filled in from the `Facts` that `read` has yielded.
+        is_ours: Whether this package wrote the rows, so that their names and dtypes need no interpretation.
+        from_rllib: Whether RLlib wrote the rows, whose actions may then be normalised to [-1, 1].
+        from_stable_baselines: Whether the rows are from a Stable-Baselines3 buffer, which normalises its actions.
+        starts_anew: Whether the rows belong to another environment than those before them in the file.
+        is_resampled: Whether the format has already applied `--every`, `--missing` and `--reward`.
+
+    Example:
+        ```python
+        import numpy as np
+
+        from offline_rl.data.formats import Fragment, Place
+
+        rows = offline_rl.Batch(state=np.array([0.5, 0.7]), action=np.array([1, 0]), done=np.array([False, True]))
+        fragment = Fragment(rows, Place("valve.log", "line"), np.array([2, 3]))
+        ```
+    """
+
     batch: Batch
     place: Place
-    """Of the whole fragment, or with `numbers` of its first row."""
     numbers: np.ndarray | None = None
-    """Each row's own line or row number, where rows have one."""
     is_episode: bool = False
-    """Whether the file's structure makes this exactly one episode."""
     header: Header = NO_HEADER
     is_ours: bool = False
-    """Written by this package, so that names and dtypes stand as they are."""
     from_rllib: bool = False
     from_stable_baselines: bool = False
     starts_anew: bool = False
-    """Whether its rows are another environment's than those before it in the file."""
     is_resampled: bool = False
-    """Whether its reader has made the steps itself, and applied `--every`, `--missing` and `--reward`."""
 
     def place_of(self, row: int) -> Place:
         return self.place if self.numbers is None else self.place._replace(number=int(self.numbers[row]))

@@ -17,31 +17,50 @@ _MAX_GROWTH = 200
 
 @dataclass(frozen=True)
 class Source:
-    """One file. `open` gives its bytes, already unpacked if it was compressed."""
+    """The file that a format's `read` is given. It may be local, remote, compressed or inside an archive.
+
+    Args:
+        name: The path or address of the file, for messages.
+        open: A function that opens the file for reading bytes. They are already decompressed.
+        size: The size of the file as it is stored, in bytes.
+        found_by_search: Whether the file was found in a folder or an archive, and so may not be data at all.
+        local: The path of the file, if it lies uncompressed on a local disk.
+        files: If the file describes a dataset of several files, those files by their paths within its folder.
+        format_name: The name of the format whose `find_folders` found those files.
+
+    Example:
+        ```python
+        from pathlib import Path
+
+        from offline_rl.data.formats import Source
+
+        source = Source.of(Path("datasets/room-export.csv"), found_by_search=False)
+        with source.open() as file:
+            print(source.path.suffix, file.readline())
+        ```
+    """
 
     name: str
     open: Callable[[], IO[bytes]]
     size: int
-    """Bytes as stored."""
     found_by_search: bool = False
-    """Whether it turned up in a folder or an archive, and so may be a note rather than data."""
     local: Path | None = None
-    """Where it is on disk, if it can be read from there as it is."""
     files: dict[str, "Source"] = field(default_factory=dict)
-    """If it describes a dataset of several files: those, by their paths within its folder."""
     format_name: str = ""
-    """Of the format that found those."""
 
     @staticmethod
     def of(file: Path, found_by_search: bool) -> "Source":
+        """The source for an uncompressed local file."""
         return Source(str(file), lambda: file.open("rb"), file.stat().st_size, found_by_search, file)
 
     @cached_property
     def path(self) -> PurePosixPath:
+        """`name` as a path, for its suffix or its parents. Use `open` to read the file."""
         return PurePosixPath(self.name.replace("\\", "/"))
 
     @cached_property
     def first_bytes(self) -> bytes:
+        """The first 512 bytes of the content."""
         return self.head(512)
 
     def head(self, size: int = 512) -> bytes:
@@ -49,6 +68,22 @@ class Source:
             return file.read(size)
 
     def read(self, limits: Limits) -> bytes:
+        """Read the whole content into memory.
+
+        Args:
+            limits: `reading.limits`. Content that is larger than its `unpacked_bytes` raises `DataError`.
+
+        Returns:
+            The decompressed bytes.
+
+        Example:
+            ```python
+            def read(source, reading):
+                for line in source.read(reading.limits).splitlines():
+                    states, actions = line.split(b"|")
+                    yield {"state": list(map(float, states.split())), "action": list(map(float, actions.split()))}
+            ```
+        """
         with self.open() as file:
             blocks, size = [], 0
             while block := file.read(2**20):
@@ -58,6 +93,24 @@ class Source:
             return b"".join(blocks)
 
     def open_seekable(self, limits: Limits) -> IO[bytes]:
+        """Open the file for a library that needs to seek. A compressed stream is first read into memory.
+
+        Args:
+            limits: `reading.limits`. Its `unpacked_bytes` bounds what is read into memory.
+
+        Returns:
+            A seekable binary file, which the caller closes.
+
+        Example:
+            ```python
+            import numpy as np
+
+
+            def read(source, reading):
+                with source.open_seekable(reading.limits) as file:
+                    yield dict(np.load(file))
+            ```
+        """
         file = self.open()
         if file.seekable():
             return file
@@ -70,7 +123,24 @@ class Source:
 
 
 def folders(descriptions: Mapping[PurePosixPath, Source], found: list[Source]) -> list[Source]:
-    """The file that describes each of these folders, with the `files` that lie in it and in no inner one."""
+    """Group files into datasets that are folders, for a format's `find_folders`.
+
+    Args:
+        descriptions: For each folder that is a dataset, the file that describes it.
+        found: All the files that `find_folders` was given.
+
+    Returns:
+        Each describing file, with the files of its folder as `files`. Those of a dataset nested in it are left out.
+
+    Example:
+        ```python
+        from offline_rl.data.formats import folders
+
+
+        def find_folders(found, reading):
+            return folders({file.path.parent: file for file in found if file.path.name == "trials.ini"}, found)
+        ```
+    """
     datasets = {folder: replace(source, files={}) for folder, source in descriptions.items()}
     for source in found if datasets else ():
         if folder := next((parent for parent in source.path.parents if parent in datasets), None):

@@ -18,14 +18,34 @@ from offline_rl.data.schema.header import Header
 
 @dataclasses.dataclass(frozen=True)
 class Facts(Header):
-    """What a file states about the steps that follow: all that a dataset's header holds, its tasks and its counts."""
+    """What a file states about its steps. A format's `read` yields it before the steps that it describes.
+
+    Args:
+        observation_space: The space of the observations. By default it is inferred from the data.
+        action_space: The space of the actions. By default it is inferred from the data.
+        env_id: The Gymnasium id of the environment that the steps come from.
+        metadata: Any further values, which become the dataset's `metadata`.
+        names: The names of the entries of the file's vectors.
+        rate: The number of steps per second.
+        has_end_flags: Set it to False if the format never marks terminations or truncations. `validate` then does not
+            report an episode without a flag as unfinished.
+        joins_as_is: Whether to join these steps to other data even if names or rates differ. `--assume as-is` sets it,
+            and a format need not.
+        tasks: The text of the task for each number in the column `task_index`.
+        episodes: The number of episodes that the file lists. It is refused as cut off if `read` yields fewer.
+        steps: The number of rows that the file lists. It is refused as cut off if `read` yields fewer.
+
+    Example:
+        ```python
+        from offline_rl.data.formats import Facts, Names
+
+        facts = Facts(rate=30, names=Names(vectors={"state": ("hip", "knee")}), has_end_flags=False)
+        ```
+    """
 
     tasks: Mapping[int, Any] = dataclasses.field(default_factory=dict)
-    """The text of each number in the column `task_index`."""
     episodes: int = 0
-    """How many the file lists. It is refused as cut off if its reader yields fewer whole episodes."""
     steps: int = 0
-    """Likewise for rows."""
 
     def header(self) -> Header:
         return Header(**{field.name: getattr(self, field.name) for field in dataclasses.fields(Header)})
@@ -46,33 +66,67 @@ Contents = Iterator[Facts | Fragment | Mapping[str, Any]]
 
 @dataclasses.dataclass(frozen=True)
 class Format:
-    """How one kind of file or folder is recognised, read and perhaps written."""
+    """How one kind of file or folder is recognised, read and perhaps written. Pass it to `register`.
+
+    Column aliases, `--map`, the checks, streaming, archives and compression are applied to every format alike.
+
+    Args:
+        name: The name that `--format` takes.
+        read: A generator function `read(source, reading)`. It yields any `Facts`, and then the steps under the file's
+            own column names: a dict of columns for each episode, or `Fragment`s of rows that are not yet divided into
+            episodes. It raises `DataError` if the file is damaged.
+        suffixes: The endings of its files' names, in lower case. A file with one of them is expected to hold steps,
+            and an output with one of them is written in this format.
+        read_suffixes: Further endings, which are read but never written.
+        known_by: A regular expression, as bytes, that matches the start of its files, or a function
+            `known_by(source, reading)` that tests a file. By default the suffix decides.
+        find_folders: For datasets of several files, a function `find_folders(found, reading)`. It gets all the files
+            under a path, and returns one `Source` for each dataset among them, as `folders` makes it.
+        write: A function `write(datasets, path)` that writes chunks of whole episodes to a temporary path. The output
+            gets its real name once the function has returned.
+        write_compressed: A function `write_compressed(datasets, path, codec)` that writes through one of Arrow's
+            codecs. By default, the output of `write` is compressed afterwards.
+        written_files: If `write` fills a folder, glob patterns for the files that it makes there. The first is the
+            file that describes the dataset.
+        is_ours: A function `is_ours(source)` that says whether `write` made this file, or this description of a folder.
+            Only then may `--append` add to the file, or `--overwrite` replace the folder.
+        is_lossless: Whether a dataset is read back exactly as it was written. Only then can one record in this format,
+            or replace a source by its own conversion.
+        takes_frames: Whether `write` accepts large pictures as `Frames`, which it reads a piece at a time. By default
+            it gets arrays.
+
+    Example:
+        ```python
+        from pathlib import Path
+
+        from offline_rl.data.formats import Format, register
+
+
+        def read(source, reading):
+            with source.open() as file:
+                for line in file:  # one episode of state:action pairs
+                    states, actions = zip(*(map(float, pair.split(b":")) for pair in line.split()))
+                    yield {"state": list(states), "action": list(actions)}
+
+
+        register(Format("pairs", read, suffixes=(".pairs",)))
+        Path("valve.pairs").write_text("0.5:0.1 0.7:0.2")
+        print(offline_rl.load("valve.pairs"))
+        ```
+    """
 
     name: str
-    """As `--format` takes it."""
     read: Callable[[Source, Reading], Contents]
-    """Yields any `Facts`, and then the steps as the file names them: a dict of columns for each episode, or
-    `Fragment`s of rows in which the episodes are yet to be found."""
     suffixes: tuple[str, ...] = ()
-    """A file that ends in one is taken to hold steps, and an output that ends in one is written in this format."""
     read_suffixes: tuple[str, ...] = ()
-    """Further ones, which are read but not written."""
     known_by: bytes | Callable[[Source, Reading], bool] | None = None
-    """A regular expression for a file's first bytes, or a test of the file. Without either, its suffix decides."""
     find_folders: Callable[[list[Source], Reading], Iterable[Source]] | None = None
-    """For datasets of several files: those among all the files found, each as one source that has `files`."""
     write: Callable[[Iterable[EpisodeSet], Path], None] | None = None
-    """Writes chunks of whole episodes to a temporary path, which gets its name once that has succeeded."""
     write_compressed: Callable[[Iterable[EpisodeSet], Path, str], None] | None = None
-    """The same through one of Arrow's codecs. Without it, what `write` makes is compressed afterwards."""
     written_files: tuple[str, ...] = ()
-    """If `write` fills a folder: patterns for the files that it makes there, beginning with their description."""
     is_ours: Callable[[Source], bool] | None = None
-    """Whether `write` made this file, or this description of a folder. Only such are added to, or emptied."""
     is_lossless: bool = False
-    """Whether all of a dataset comes back, so that it can be recorded in this format and replace its own source."""
     takes_frames: bool = False
-    """Whether `write` takes large pictures as `Frames`, and reads them a piece at a time. Otherwise it gets arrays."""
 
     def recognises(self, source: Source, reading: Reading) -> bool:
         if isinstance(self.known_by, bytes):

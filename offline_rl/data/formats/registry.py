@@ -38,7 +38,30 @@ _added: dict[str, Format] = {}
 
 
 def register(new: Format) -> Format:
-    """Add a format, or replace the one that was added under its name. It is tried before the built-in ones."""
+    """Add a format for the rest of this process. Added formats are tried before the built-in ones.
+
+    For the command line to know a format, list it under the entry point `offline_rl.formats` of your package instead.
+
+    Args:
+        new: The format. It replaces one that was added under the same name. A built-in name is refused.
+
+    Returns:
+        The same format.
+
+    Example:
+        ```python
+        import json
+
+        from offline_rl.data.formats import Format, register
+
+
+        def read(source, reading):
+            yield from json.loads(source.read(reading.limits))["trials"]
+
+
+        register(Format("trials", read, suffixes=(".trials",)))
+        ```
+    """
     if any(new.name == each.name for each in _BUILT_IN):
         raise DataError(f"'{new.name}' is a built-in format. Give yours another name.")
     for suffixes in (new.suffixes, new.read_suffixes):
@@ -49,7 +72,18 @@ def register(new: Format) -> Format:
 
 
 def formats() -> list[Format]:
-    """All of them, in the order in which they are tried."""
+    """List the known formats.
+
+    Returns:
+        The registered and installed formats, and then the built-in ones, in the order in which they are tried.
+
+    Example:
+        ```python
+        from offline_rl.data.formats import formats
+
+        print([each.name for each in formats()])
+        ```
+    """
     _register_installed()
     return [*_added.values(), *_BUILT_IN]
 

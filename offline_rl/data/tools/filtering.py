@@ -38,36 +38,41 @@ def filter_episodes(
     progress: Progress | None = None,
     **options: Unpack[ReadKeywords],
 ) -> Totals:
-    """Write the episodes that pass every filter.
+    """Write the episodes of a dataset that pass every filter.
 
-    Episodes are dropped first, and then trimmed. The other filters judge them as they would be written.
+    `drop` is applied first and `trim_idle` second. The other filters then see each episode as it would be written.
+    An episode's number is its position in the source, counted from 0, and need not equal its `eps_id`.
 
     Args:
         source: A path, a `Dataset` or a stream, or a list of them.
-        out: Where to write.
-        drop: The episodes to leave out, by their place in the data from 0: `[3, 17]`, or a text such as `"3,17,20-25"`.
-        where: A formula that an episode must meet, such as `"length > 50 and any(infos.is_success)"`.
-        trim_idle: Whether to cut the still steps at either end of each episode. One that never moves is left out.
-        min_return: The least return to keep.
-        max_return: The greatest return to keep.
-        min_length: The fewest steps to keep.
-        max_length: The most steps to keep.
+        out: A path or URI. Its suffix chooses the format, and a final `/` makes it a folder of shards.
+        drop: The numbers of the episodes to leave out: a list such as `[3, 17]`, or a text such as `"3,17,20-25"`.
+        where: A condition that an episode must meet, such as `"length > 50 and any(infos.is_success)"`.
+        trim_idle: Whether to remove the steps without motion at the start and the end of each episode. An episode in
+            which nothing moves is left out.
+        min_return: The lowest return to keep.
+        max_return: The highest return to keep.
+        min_length: The fewest steps that a kept episode may have.
+        max_length: The most steps that a kept episode may have.
         best_fraction: Of the episodes that pass the other filters, the share with the highest returns to keep.
-        overwrite: Whether to replace what is there, once its successor is whole.
-        file_format: The format, such as `lerobot`, where the suffix of `out` does not say.
-        shard_bytes: The size of each shard in a folder.
-        fps: Steps per second, for data that does not state them.
-        task: A text to give every written step as its task.
-        progress: Is called with the number of steps of each chunk that has been read.
-        **options: Those of `load`.
+        overwrite: Whether to replace an existing output. It is replaced only once the new one is complete.
+        file_format: The format, such as `"lerobot"` or `"minari"`, if the suffix of the output does not name it.
+        shard_bytes: The size of each shard in a folder, measured in memory. The default is 64 MiB.
+        fps: The number of steps per second, for data that does not state it.
+        task: A text that becomes the `task` column of every step.
+        progress: A function that is called with the number of steps in each chunk that has been read.
+        **options: The reading options of `load`, such as `columns` or `env`.
 
     Returns:
-        The `path`, `episodes`, `steps` and `return_mean` of what was written, and `left_out`, the places of the other
-        episodes. With `trim_idle`, `trimmed` lists each written `episode` that lost steps, with how many from its
-        `start` and its `end`, and `motionless` has the places of those that never moved.
+        A dict with the `path`, `episodes`, `steps` and `return_mean` of what was written, and `left_out`, the numbers
+        of the other episodes. With `trim_idle`, `trimmed` lists each written `episode` that lost steps, with how many
+        from its `start` and its `end`, and `motionless` has the numbers of the episodes in which nothing moved.
 
     Example:
-        `offline_rl.filter_episodes("arm", "clean", drop=[3, 17], trim_idle=True, file_format="lerobot")`
+        ```python
+        result = offline_rl.filter_episodes("datasets/pendulum-noisy.parquet", "best.parquet", best_fraction=0.3)
+        print(result["return_mean"], result["left_out"])
+        ```
     """
     by_return = (min_return, max_return, best_fraction) != (None, None, None)
     if not (by_return or trim_idle) and all(x is None for x in (drop, where, min_length, max_length)):

@@ -43,24 +43,26 @@ def convert(
     progress: Progress | None = None,
     **options: Unpack[ReadKeywords],
 ) -> Totals:
-    """Write a dataset in another format.
+    """Write a dataset in another format. The data is read in chunks, so it need not fit in memory.
 
     Args:
         source: A path, a `Dataset` or a stream, or a list of them.
-        out: Where to write. Its suffix names the format, and `/` makes it a folder of shards.
-        overwrite: Whether to replace what is there, once its successor is whole.
-        file_format: The format, such as `lerobot` or `minari`, where the suffix does not say.
-        shard_bytes: The size of each shard in a folder.
-        fps: Steps per second, for data that does not state them.
-        task: A text to give every step as its task.
-        progress: Is called with the number of steps of each chunk that has been read.
-        **options: Those of `load`.
+        out: A path or URI. Its suffix chooses the format, and a final `/` makes it a folder of shards.
+        overwrite: Whether to replace an existing output. It is replaced only once the new one is complete.
+        file_format: The format, such as `"lerobot"` or `"minari"`, if the suffix of the output does not name it.
+        shard_bytes: The size of each shard in a folder, measured in memory. The default is 64 MiB.
+        fps: The number of steps per second, for data that does not state it.
+        task: A text that becomes the `task` column of every step.
+        progress: A function that is called with the number of steps in each chunk that has been read.
+        **options: The reading options of `load`, such as `columns` or `env`.
 
     Returns:
-        The `path`, `episodes`, `steps` and `return_mean` of what was written.
+        A dict with the `path`, `episodes`, `steps` and `return_mean` of what was written.
 
     Example:
-        `offline_rl.convert("demos.parquet", "arm", file_format="lerobot", fps=30, task="stack the cups")`
+        ```python
+        print(offline_rl.convert("datasets/mountaincar-noisy.jsonl", "mountaincar.parquet"))
+        ```
     """
     check_output(source, out, file_format, options)
     datasets = (dataset for dataset, _ in numbered_chunks(source, options, progress))
@@ -71,18 +73,21 @@ def convert(
 
 @suggests_keywords
 def merge(sources: Sources, out: PathLike, **options: Unpack[ConvertKeywords]) -> Totals:
-    """Join datasets. Episodes stay apart, and an id that is taken is replaced.
+    """Join several datasets into one output. An episode whose id is already taken gets a new id.
 
     Args:
-        sources: Paths, datasets or streams.
-        out: Where to write.
-        **options: Those of `convert`.
+        sources: A list of paths, datasets or streams. Spaces, names and rates must agree wherever they are stated.
+        out: A path or URI. Its suffix chooses the format, and a final `/` makes it a folder of shards.
+        **options: The keywords of `convert`, such as `overwrite` and `file_format`, and the reading options of `load`.
 
     Returns:
-        The totals of what was written, as `convert` gives them.
+        A dict with the `path`, `episodes`, `steps` and `return_mean` of what was written.
 
     Example:
-        `offline_rl.merge(["monday.jsonl", "tuesday.parquet"], "all.parquet")`
+        ```python
+        offline_rl.record("Pendulum-v1", "random", episodes=1, out="more.jsonl")
+        print(offline_rl.merge(["datasets/pendulum-noisy.parquet", "more.jsonl"], "all.parquet"))
+        ```
     """
     return convert(sources, out, **options)
 
@@ -103,27 +108,31 @@ def split(
     progress: Progress | None = None,
     **options: Unpack[ReadKeywords],
 ) -> tuple[Totals, Totals]:
-    """Divide a dataset in two at random, by whole episodes. Copies of an episode stay together.
+    """Divide a dataset at random into a training set and a held-out set, and write both.
+
+    Episodes stay whole, exact copies of an episode go into the same part, and neither part is empty.
 
     Args:
         source: A path, a `Dataset` or a stream, or a list of them.
-        out: Where to write the remaining episodes.
-        held_out: Where to write the chosen ones.
-        fraction: The share of the episodes to choose.
-        seed: For the choice.
-        overwrite: Whether to replace what is there.
-        file_format: The format of both parts, where their suffixes do not say.
-        shard_bytes: The size of each shard in a folder.
-        fps: Steps per second, for data that does not state them.
-        task: A text to give every step as its task.
-        progress: Is called with the number of steps of each chunk that has been read.
-        **options: Those of `load`.
+        out: Where to write the training set.
+        held_out: Where to write the held-out set.
+        fraction: The share of the episodes to hold out, above 0 and below 1.
+        seed: The seed of the random choice.
+        overwrite: Whether to replace an existing output. It is replaced only once the new one is complete.
+        file_format: The format, such as `"lerobot"` or `"minari"`, if the suffix of the output does not name it.
+        shard_bytes: The size of each shard in a folder, measured in memory. The default is 64 MiB.
+        fps: The number of steps per second, for data that does not state it.
+        task: A text that becomes the `task` column of every step.
+        progress: A function that is called with the number of steps in each chunk that has been read.
+        **options: The reading options of `load`, such as `columns` or `env`.
 
     Returns:
-        The totals of `out` and of `held_out`, as `convert` gives them.
+        One dict for `out` and one for `held_out`, each with `path`, `episodes`, `steps` and `return_mean`.
 
     Example:
-        `offline_rl.split("all.parquet", "train.parquet", "test.parquet", fraction=0.2)`
+        ```python
+        offline_rl.split("datasets/pendulum-noisy.parquet", "train.parquet", "test.parquet", fraction=0.2)
+        ```
     """
     if overlaps(os.fspath(out), held_out, file_format) or overlaps(os.fspath(held_out), out, file_format):
         raise DataError("The two parts of a split need different paths, neither inside the other.")

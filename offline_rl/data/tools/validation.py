@@ -22,20 +22,27 @@ LISTED_PER_KIND = 100
 
 
 def validate(path: PathLike | Sequence[PathLike], **options: Unpack[ReadKeywords]) -> dict[str, Any]:
-    """Find every fault of a dataset, as `offline-rl validate --json` prints them.
+    """Read a whole dataset and list its faults, where `load` would stop at the first.
 
     Args:
-        path: A file, folder, glob, archive or URI, or a list of them.
-        **options: Those of `load`.
+        path: Anything that `load` takes.
+        **options: The reading options of `load`, such as `columns` or `env`. With `env`, the values are also
+            checked against that environment's spaces.
 
     Returns:
-        `valid`, which says whether there is no fault; `counts` by kind; `faults`, the first hundred of each kind; and
-        `warnings`. A frozen sensor, a spike or a motionless episode also has its `episode`, `step` and `entries`.
-        `drop` has the places of all such episodes, for `filter_episodes`. It is None while other faults keep the data
-        from loading, since putting those right may move the episodes.
+        The dict that `offline-rl validate --json` prints. `valid` is True if there is no fault, and `episodes` and
+        `steps` count what could be read. `counts` has the number of faults of each kind. `faults` lists the first 100
+        of each kind, with `kind`, `file`, `position` and `message`, and `warnings` has the same form.
+
+        A frozen sensor, a spike or a motionless episode also has its `episode`, `step` and `entries`. `drop` has the
+        numbers of all such episodes, for `filter_episodes`. It is None while other faults keep the data from loading,
+        since correcting those may renumber the episodes.
 
     Example:
-        `offline_rl.filter_episodes("arm", "clean.parquet", drop=offline_rl.validate("arm")["drop"])`
+        ```python
+        result = offline_rl.validate("datasets/mountaincar-noisy.jsonl", env="MountainCar-v0")
+        print(result["valid"], result["counts"])
+        ```
     """
     source = Stream(path, **options)
     reading = Reading(source.options, tolerates=True, quiet=True, lazy_frames=True)

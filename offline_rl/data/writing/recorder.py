@@ -88,10 +88,35 @@ def _resets_itself(env: gymnasium.Env) -> bool:
 
 
 class Recorder:
-    """Writes steps as you take them. Each episode is safe on disk as soon as it ends.
+    """Writes the steps of your own interaction loop to a dataset.
 
-    `env` gives the spaces, the id and its keywords; without one, pass the two spaces. `path` ends in `.jsonl` or
-    `.parquet`, or in `/` for rolling shards of `file_format`.
+    Each episode is written as soon as it ends, so a crash of the program loses only the unfinished one. Use the
+    recorder as a context manager, or call `close`.
+
+    Args:
+        path: A local path that ends in `.jsonl` or `.parquet`, or in `/` for a folder of shards.
+        env: The environment, from which the spaces, the id and the keywords are stored. The recorder never steps it.
+        observation_space: The space of the observations. It is required without `env`, and overrides that of `env`.
+        action_space: The space of the actions. It is required without `env`, and overrides that of `env`.
+        metadata: Any further values to store with the dataset.
+        append: Whether to add episodes to an existing recording.
+        overwrite: Whether to replace an existing recording. It is removed once the first new episode is written.
+        file_format: The format, such as `"jsonl"`, if the suffix of `path` does not name it. Shards default to Parquet.
+        shard_bytes: The size at which a new shard is started in a folder. The default is 64 MiB.
+
+    Example:
+        ```python
+        import gymnasium
+
+        env = gymnasium.make("CartPole-v1")
+        with offline_rl.Recorder("mine.jsonl", env) as recorder:
+            obs, _ = env.reset(seed=0)
+            for _ in range(50):
+                action = env.action_space.sample()
+                new_obs, reward, terminated, truncated, info = env.step(action)
+                recorder.add(obs, action, reward, new_obs, terminated, truncated, info)
+                obs = env.reset()[0] if terminated or truncated else new_obs
+        ```
     """
 
     @suggests_keywords
@@ -141,7 +166,29 @@ class Recorder:
         info: Mapping[str, Any] | None = None,
         **extras: Any,
     ) -> None:
-        """One step. Either flag ends the episode. Keyword extras, such as `action_logp`, become columns."""
+        """Record one step. The values are copied, so the caller may reuse its arrays.
+
+        Args:
+            obs: The observation on which the action was chosen.
+            action: The action, in the environment's units.
+            reward: The reward. To record without rewards, give None at every step.
+            new_obs: The observation that `env.step` returned.
+            terminated: Whether the episode reached a terminal state. This ends the episode and writes it.
+            truncated: Whether the episode was cut off, as by a time limit. This also ends the episode and writes it.
+            info: The step's info dict, which is stored in the column `infos`.
+            **extras: Values for further columns, such as `action_logp` or `task`.
+
+        Example:
+            ```python
+            import gymnasium
+
+            env = gymnasium.make("CartPole-v1")
+            with offline_rl.Recorder("steps.jsonl", env) as recorder:
+                obs, _ = env.reset(seed=0)
+                new_obs, reward, terminated, truncated, info = env.step(1)
+                recorder.add(obs, 1, reward, new_obs, terminated, truncated, info, pilot="script")
+            ```
+        """
         if self._appender is None:
             raise DataError("This Recorder is closed. Open another with append=True.")
         self._episode.add(obs, action, reward, new_obs, terminated, truncated, info, extras)
@@ -149,16 +196,56 @@ class Recorder:
             self.end_episode()
 
     def end_episode(self) -> None:
-        """End the episode here, as truncated."""
+        """End the current episode as truncated, and write it. This does nothing if the episode has no steps.
+
+        Example:
+            ```python
+            import gymnasium
+
+            env = gymnasium.make("CartPole-v1")
+            with offline_rl.Recorder("short.jsonl", env) as recorder:
+                obs, _ = env.reset(seed=0)
+                new_obs, reward, terminated, truncated, info = env.step(1)
+                recorder.add(obs, 1, reward, new_obs, terminated, truncated)
+                recorder.end_episode()
+            ```
+        """
         if self._appender and self._episode.steps:
             self._appender.add(self._episode.finish(self._appender.next_id))
             self._appender.next_id += 1
 
     def discard_episode(self) -> None:
-        """Forget the steps of the episode that is under way."""
+        """Drop the steps of the current episode. An episode that has ended is already written, and stays.
+
+        Example:
+            ```python
+            import gymnasium
+
+            env = gymnasium.make("CartPole-v1")
+            with offline_rl.Recorder("kept.jsonl", env) as recorder:
+                obs, _ = env.reset(seed=0)
+                new_obs, reward, terminated, truncated, info = env.step(1)
+                recorder.add(obs, 1, reward, new_obs, terminated, truncated)
+                recorder.discard_episode()
+            ```
+        """
         self._episode.steps.clear()
 
     def close(self) -> None:
+        """Write any unfinished episode as truncated, and complete the file. Closing again does nothing.
+
+        Example:
+            ```python
+            import gymnasium
+
+            env = gymnasium.make("CartPole-v1")
+            recorder = offline_rl.Recorder("closed.parquet", env)
+            obs, _ = env.reset(seed=0)
+            new_obs, reward, terminated, truncated, info = env.step(1)
+            recorder.add(obs, 1, reward, new_obs, terminated, truncated)
+            recorder.close()
+            ```
+        """
         if appender := self._appender:
             try:
                 self.end_episode()
@@ -174,7 +261,25 @@ class Recorder:
 
 
 class RecordExperience(gymnasium.Wrapper):
-    """Records every step that passes through it, until it is closed. Takes the keywords of `Recorder`."""
+    """A Gymnasium wrapper that records every step to a dataset.
+
+    Calling `reset` in the middle of an episode stores that episode as truncated. Call `close` to complete the file.
+
+    Args:
+        env: The environment to wrap.
+        path: A local path that ends in `.jsonl` or `.parquet`, or in `/` for a folder of shards.
+        **options: The keywords of `Recorder`, such as `append` and `metadata`.
+
+    Example:
+        ```python
+        import gymnasium
+
+        with offline_rl.RecordExperience(gymnasium.make("CartPole-v1"), "wrapped.parquet") as env:
+            env.reset(seed=0)
+            for _ in range(5):
+                env.step(env.action_space.sample())
+        ```
+    """
 
     def __init__(self, env: gymnasium.Env, path: str | os.PathLike[str], **options: Any) -> None:
         super().__init__(env)
