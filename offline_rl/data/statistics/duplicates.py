@@ -1,5 +1,6 @@
 """Knowing an episode when it comes again."""
 
+import collections
 import hashlib
 import zlib
 from collections.abc import Iterable, Iterator
@@ -12,6 +13,8 @@ from offline_rl.data.checks import motion
 from offline_rl.data.episode_set import EpisodeSet
 
 _COMPARED_AS = {"f": np.float32, "i": np.int64}  # whichever format each copy came through
+_FAMILIAR_SHARE = 0.05
+_MOST_COPIES, _SHORT = 4, 10
 
 
 def fingerprints(dataset: EpisodeSet) -> Iterator[bytes]:
@@ -40,5 +43,24 @@ def originals(datasets: Iterable[EpisodeSet]) -> np.ndarray:
 
 
 def has_few_states(dataset: EpisodeSet) -> bool:
-    """Then, as in a grid world, equal episodes are to be expected."""
-    return not motion.is_real(dataset["obs"])
+    """Then, as in a grid world or a log of offers, equal episodes are to be expected."""
+    if not motion.is_real(dataset["obs"]):
+        return True
+    offsets = dataset.offsets[dataset.offsets <= motion.SAMPLE]
+    if len(offsets) < 3 or any(leaf.ndim > 2 for leaf in leaves(dataset["obs"])):
+        return False
+    sample = dataset.batch.select("obs", "actions", "rewards").rows(slice(offsets[-1]))
+    return _states_recur(EpisodeSet(sample, offsets))
+
+
+def _states_recur(dataset: EpisodeSet) -> bool:
+    """Floats may have few values too, as labels and price levels do. Copying a file is no such recurrence."""
+    distinct = dict(zip(fingerprints(dataset), zip(dataset.first_rows, dataset.offsets[1:]))).values()
+    if dataset.episodes > _MOST_COPIES * len(distinct) and dataset.steps < _SHORT * dataset.episodes:
+        return True
+    rows = np.hstack([leaf.reshape(len(leaf), -1) for leaf in leaves(dataset["obs"])], dtype=np.float64)
+    visited = [set(map(bytes, rows[start:stop])) for start, stop in distinct]
+    visitors = collections.Counter(state for states in visited for state in states)
+    # An episode is familiar if different ones visit all of its states. A fixed first state is not enough.
+    familiar = sum(all(visitors[state] > 1 for state in states) for states in visited)
+    return familiar >= max(2, _FAMILIAR_SHARE * len(visited))

@@ -76,6 +76,26 @@ def test_copies_of_an_episode_stay_in_one_part_of_a_split():
     assert (train.episodes, test.episodes) == (30, 10) and not np.isin(test["obs"], train["obs"]).any()
 
 
+@pytest.mark.parametrize(("states", "varies"), [(2, True), (3, False), (500, True)])
+def test_decisions_that_are_equal_by_chance_are_no_copies(states, varies):
+    rng = np.random.default_rng(0)
+    state, (actions, rewards) = rng.integers(states, size=600), rng.integers(2, size=(2, 600)) * varies
+    steps = {"obs": rng.random((states, 2))[state], "actions": actions, "rewards": rewards, "eps_id": range(600)}
+    offline_rl.Dataset.from_arrays(steps | {"terminateds": np.ones(600, bool)}).save("offers.parquet")
+    assert "duplicate" not in offline_rl.validate("offers.parquet")["counts"]
+    offline_rl.split("offers.parquet", "train.parquet", "test.parquet", fraction=0.5)
+    for part in (*offline_rl.load("offers.parquet").split(0.5), offline_rl.load("test.parquet")):
+        assert part.episodes == 300 and abs(part.return_mean - rewards.mean()) < 0.06
+
+
+def test_copies_are_known_though_all_episodes_have_one_first_state():
+    obs = np.random.default_rng(0).random((20, 3, 2))
+    obs[:, 0] = 0.5
+    steps = {"obs": obs.reshape(60, 2), "actions": np.arange(60) % 2, "eps_id": np.arange(60) // 3}
+    offline_rl.merge([offline_rl.Dataset.from_arrays(steps)] * 2, "twice.parquet")
+    assert offline_rl.validate("twice.parquet")["counts"]["duplicate"] == 20
+
+
 def test_minari_gets_no_made_up_final_observation():
     pytest.importorskip("h5py")
     obs, rows = RNG.normal(size=(20, 2)), np.arange(20)
