@@ -120,9 +120,8 @@ def _contest(logs: Dataset, folder: Path, gamma: float, seed: int, device: str) 
             )
             arguments: dict[str, Any] = {"demos": seen, "steps": each.steps, "seed": seed, "device": device}
             start = {"init": runs[each.init]} if each.init else {}
-            runs[each.name] = train(
-                each.algorithm, out=folder / each.name, options=options, resume=True, **arguments, **start
-            )
+            out = folder / each.name
+            runs[each.name] = train(each.algorithm, out=out, options=options, resume=out.exists(), **arguments, **start)
 
     judge = Judge(held_out, gamma, _FQE_UPDATES, derive_seed(seed, "judge"), len(candidates)) if held_out else None
     entries = [_judged(each, runs[each.name], judge, contest.estimators) for each in candidates]

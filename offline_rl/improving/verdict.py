@@ -27,10 +27,10 @@ def needs(entries: list[Entry], logs: Dataset, process: Process | None) -> list[
     if best := min(hopeful, key=lambda each: -each["gain_interval"][0] / each["gain"], default=None):
         factor = (1 - best["gain_interval"][0] / best["gain"]) ** 2
         amount = f"at least {max(math.ceil(factor), 2)} times as many" if factor < 100 else "over 100 times as many"
-        where = ", above all ones that go where it does" if process else ""
+        where = f", especially in the states that {best['name']} visits" if process else ""
         found.append(
-            f"More episodes{where}. {best['name']} may gain {best['gain']:.3g}, and {logs.episodes:,} episodes cannot "
-            f"tell that from nothing. It would take {amount}."
+            f"More episodes{where}. {best['name']} may gain {best['gain']:.3g}, but {logs.episodes:,} episodes cannot "
+            f"tell that from no gain. It would take {amount}."
         )
     elif any(each["gain_interval"] for each in entries):
         found.append(
