@@ -2,38 +2,63 @@
 
 import re
 from pathlib import Path
+from types import ModuleType
 
 from offline_rl.data.checks import formats, layouts, tables
 from offline_rl.data.checks.check import Check
 from offline_rl.data.read_options import OPTIONS
 
-CHECKS = [each for topic in (layouts, tables, formats) for each in vars(topic).values() if isinstance(each, Check)]
 DOCS = Path(__file__).parents[1] / "docs"
+TOPICS = {"Rows and episodes": layouts, "Cells, labels and times": tables, "Folders, formats and joins": formats}
+"""The checks under each heading of the page."""
+GENERAL = {
+    "{key}": "eps_id",
+    "{slowest:g}s": "DURATION",
+    "{advice}": "Export plain numbers, or leave the column out of --map",
+    "this order: {labels}": "sorted order",
+}
+"""What the manual says where a message has the facts of a file. Other fields become capitals."""
+
+
+def _as_code(text: str) -> str:
+    """With flags, their values and examples in backticks."""
+    value = r"(?<!--env)(?<!--episode-per-file) (?!(?:and|or|to|column)\b)[\w=,.-]*[\w=](?:\.\.\.)?"
+    return re.sub(rf"--[a-z-]+(?:{value})?|\w+=[\w,.*]*[\w*]|(?<!\w)'[^']+'|module:name", r"`\g<0>`", text)
 
 
 def _remedy(text: str) -> str:
-    """With placeholders in capitals, and flags as code."""
-    text = re.sub(r"\{(\w+)[^}]*\}", lambda field: field[1].upper(), text)
-    value = r"(?<!--env)(?<!--salvage)(?<!--episode-per-file)(?: (?!and\b|or\b|to\b)[\w=,.-]*[\w=](?:\.\.\.)?)?"
-    return re.sub(rf"(?<!`)--[a-z-]+(?:{value})?", lambda flag: f"`{flag[0]}`", text).replace("|", r"\|")
+    for field, general in GENERAL.items():
+        text = text.replace(field, general)
+    return _as_code(re.sub(r"\{(\w+)[^}]*\}", lambda field: field[1].upper(), text))
 
 
-def _with_table(page: str, header: str, rows: list[str]) -> tuple[Path, str]:
-    before, after = (DOCS / page).read_text().split(header + "\n|---|---|---|\n")
-    table = "".join(f"{line}\n" for line in (header, "|---|---|---|", *rows))
-    return DOCS / page, before + table + re.sub(r"\A(\|.*\n)*", "", after)
+def _check_rows(topic: ModuleType) -> list[str]:
+    checks = [each for each in vars(topic).values() if isinstance(each, Check)]
+    return [f"| {check.name} | {check.evidence} | {_remedy(check.remedy)}. |" for check in checks]
+
+
+def _option_rows() -> list[str]:
+    rows = []
+    for name, option in OPTIONS.items():
+        usage = f"`{option.usage}` " + " or ".join(f"`{choice}`" for choice in option.choices)
+        rows.append(f"| {usage.strip()} | `{name}` | {_as_code(option.help)} |")
+    return rows
+
+
+def _with_tables(page: str, rows_by_heading: dict[str, list[str]]) -> tuple[Path, str]:
+    """The page, with new rows in the first table under each heading."""
+    text = (DOCS / page).read_text()
+    for heading, rows in rows_by_heading.items():
+        table = re.search(rf"(?s)# {heading}\n.*?\|---\|\n((?:\|[^\n]*\n)*)", text)
+        assert table, f"{page} has no table under '{heading}'"
+        text = text[: table.start(1)] + "".join(f"{row}\n" for row in rows) + text[table.end(1) :]
+    return DOCS / page, text
 
 
 def pages() -> list[tuple[Path, str]]:
-    checks = [f"| {check.name} | {check.evidence} | {_remedy(check.remedy)}. |" for check in CHECKS]
-    options = []
-    for name, option in OPTIONS.items():
-        usage = " ".join(filter(None, (option.usage, r"\|".join(option.choices))))
-        use = re.sub(r"--[a-z-]+|\w+=[\w,*]*[\w*]|'-.*'", r"`\g<0>`", option.help)
-        options.append(f"| `{usage}` | `{name}` | {use} |")
     return [
-        _with_table("checks.md", "| Check | It fails when | Remedy |", checks),
-        _with_table("datasets.md", "| Flag | Keyword | Use |", options),
+        _with_tables("checks.md", {heading: _check_rows(topic) for heading, topic in TOPICS.items()}),
+        _with_tables("datasets.md", {"Reading options": _option_rows()}),
     ]
 
 

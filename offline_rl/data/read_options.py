@@ -52,51 +52,130 @@ class Option(NamedTuple):
 
 
 class ReadKeywords(TypedDict, total=False):
-    """The keyword arguments of `load`, `stream` and the dataset tools."""
+    """The reading options, which are the keyword arguments of `load`, `stream` and the dataset tools."""
 
     env: Annotated[
         str | Callable[[], Any] | None,
-        Option("--env ENV", "Take the spaces from this environment, and fit the data to them."),
+        Option(
+            "--env ENV",
+            "A Gymnasium id, or module:name of a function that makes an environment. The data is converted to that "
+            "environment's spaces, and its time limit is used to find truncations.",
+        ),
     ]
     env_args: Annotated[
         Mapping[str, Any] | None,
-        Option("--env-arg KEY=VALUE", "A keyword for making the environment. The value is TOML."),
+        Option(
+            "--env-arg KEY=VALUE",
+            "A keyword argument for making the environment, such as g=9.81. The value is read as TOML. May be "
+            "repeated.",
+        ),
     ]
     columns: Annotated[
         Mapping[str, str | Sequence[str]],
-        Option("--map OURS=THEIRS", "Name a column, or several for a vector, as in obs=x,y or actions=motor_*.", {}),
+        Option(
+            "--map OURS=THEIRS",
+            "Say which of the file's columns holds obs, actions, rewards, eps_id or another standard column. Several "
+            "columns or a pattern make a vector, as in obs=x,y or actions=motor_*. May be repeated.",
+            {},
+        ),
     ]
-    policy: Annotated[str | None, Option("--policy NAME", "The policy to take from a multi-agent RLlib file.")]
+    policy: Annotated[
+        str | None, Option("--policy NAME", "The id of the policy whose steps are read from a multi-agent RLlib file.")
+    ]
     action_units: Annotated[
         Literal["env", "normalized", None],
-        Option("--action-units", "Take actions as they are, or restore them from [-1, 1] to the bounds of --env."),
+        Option(
+            "--action-units",
+            "The units of the stored actions. With env they are used as they are. With normalized they are rescaled "
+            "from [-1, 1] to the bounds of the environment given by --env.",
+        ),
     ]
     actions: Annotated[
         Literal["continuous", "discrete", None],
-        Option("--actions", "The kind of the actions, where the values leave it open."),
+        Option(
+            "--actions",
+            "Whether the actions are continuous values or discrete choices. By default, whole numbers and text are "
+            "discrete and other numbers are continuous.",
+        ),
     ]
-    horizon: Annotated[int | None, Option("--horizon N", "The time limit, where the file does not mark it.")]
-    episode_per_file: Annotated[bool, Option("--episode-per-file", "Take each file as one episode or log.", False)]
-    time: Annotated[str | None, Option("--time COLUMN", "Order rows by it, drop repeats, and truncate at outages.")]
+    horizon: Annotated[
+        int | None,
+        Option("--horizon N", "The time limit of an episode in steps, for files that do not mark truncations."),
+    ]
+    episode_per_file: Annotated[
+        bool,
+        Option(
+            "--episode-per-file",
+            "Read each file as one episode, for files without episode ids or end flags. With --time, read each file "
+            "as a separate log.",
+            False,
+        ),
+    ]
+    time: Annotated[
+        str | None,
+        Option(
+            "--time COLUMN",
+            "The column of timestamps in a continuous log. Rows are sorted by it, repeated rows are dropped, and a "
+            "gap in time truncates the episode.",
+        ),
+    ]
     dates: Annotated[
         Literal["day-first", "month-first", "year-first", None],
-        Option("--dates", "How to read dates such as 01/02/2026, where the column does not show it."),
+        Option(
+            "--dates", "The order of day, month and year in the --time column, for ambiguous dates such as 01/02/2026."
+        ),
     ]
     every: Annotated[
-        str | float | None, Option("--every DURATION", "With --time, or for a bag: resample to an interval, as 50ms.")
+        str | float | None,
+        Option(
+            "--every DURATION",
+            "Resample the data to one step per interval, such as 50ms or 15min. Needs --time, except for ROS bags.",
+        ),
     ]
     missing: Annotated[
         Literal["refuse", "cut", "hold"],
-        Option("--missing", "For a cell that is no number: fail, cut its row out, or repeat the last value.", "refuse"),
+        Option(
+            "--missing",
+            "What to do with a missing value in a table: stop with an error (refuse, the default), drop the row and "
+            "truncate the episode there (cut), or repeat the column's last value (hold).",
+            "refuse",
+        ),
     ]
-    reward: Annotated[str | None, Option("--reward FORMULA", "Rewards from the row's columns, as in '-abs(T - 70)'.")]
-    encoding: Annotated[str | None, Option("--encoding NAME", "Of text files that are not UTF-8, such as cp1251.")]
+    reward: Annotated[
+        str | None,
+        Option(
+            "--reward FORMULA",
+            "Compute each step's reward from the columns of its row, as in '-abs(T - 70)'. It replaces any logged "
+            "reward.",
+        ),
+    ]
+    encoding: Annotated[
+        str | None,
+        Option("--encoding NAME", "The character encoding of text files that are not UTF-8, such as cp1251."),
+    ]
     assume: Annotated[
-        str | Sequence[str], Option("--assume LAYOUT", f"What the file leaves open: {', '.join(ASSUMPTIONS)}.", ())
+        str | Sequence[str],
+        Option(
+            "--assume LAYOUT",
+            "State how an ambiguous file is laid out, as its error message suggests. May be repeated. "
+            f"One of {', '.join(ASSUMPTIONS)}.",
+            (),
+        ),
     ]
-    salvage: Annotated[bool, Option("--salvage", "Leave out damaged episodes, and report them.", False)]
+    salvage: Annotated[
+        bool,
+        Option(
+            "--salvage", "Skip damaged episodes and list them in a warning, instead of stopping with an error.", False
+        ),
+    ]
     limits: Annotated[
-        Limits | Mapping[str, int], Option("--limit NAME=SIZE", f"Change one of {', '.join(vars(Limits()))}.", Limits())
+        Limits | Mapping[str, int],
+        Option(
+            "--limit NAME=SIZE",
+            "Change a size limit on reading, as in memory_bytes=1G. May be repeated. "
+            f"The limits are {', '.join(vars(Limits()))}.",
+            Limits(),
+        ),
     ]
 
 

@@ -29,28 +29,36 @@ def ope(
     seed: int = 0,
     trust: bool = False,
 ) -> dict[str, Any]:
-    """Estimate each policy's discounted return from logs alone, as `offline-rl ope --json` prints it.
+    """Estimate the discounted return of policies from logs alone, which is off-policy evaluation.
 
     Args:
-        runs: One or several of: a run, a sweep or a group of seeds, a callable from one observation to one action, a
-            model with Stable-Baselines3's `predict`, or the `module:name` of such a callable or model.
-        demos: The logs.
-        checkpoints: Judge all of a run's checkpoints instead of its best.
-        estimators: Their names. By default all but "world" that the logs allow.
-        gamma: The discount.
-        stochastic: Judge a run's distribution instead of the actions that `load_policy` takes.
-        deterministic: The opposite of `stochastic`.
-        fqe_updates: The training length of "fqe".
-        seed: The seed for everything random.
-        trust: Let someone else's run import the Python that it names.
+        runs: The policies. Give one or a list of: a run folder, the folder of a sweep or a group of seeds, a callable
+            from one observation to one action, a model with Stable-Baselines3's `predict`, or the `module:name` of such
+            a callable or model.
+        demos: Logs with rewards that the policies were not trained on: a path, a `Dataset` or a stream, or a list of
+            them. Use `stream` to give reading options.
+        checkpoints: Whether to evaluate every checkpoint of a run, instead of only its best.
+        estimators: Any of `"is"`, `"wis"`, `"fqe"`, `"dr"` and `"world"`. By default, each of the first four is used if
+            the logs allow it. All but `"fqe"` and `"world"` need logged action probabilities.
+        gamma: The discount factor.
+        stochastic: Whether to evaluate a run's distribution over actions, instead of the actions that `load_policy`
+            takes.
+        deterministic: The opposite of `stochastic`, so False means `stochastic=True`. Give only one of the two.
+        fqe_updates: The number of gradient updates for fitted Q evaluation, where it uses networks.
+        seed: The seed of everything random.
+        trust: Whether a run that someone else made may import the Python modules that it names.
 
     Returns:
-        The estimates of each policy under `runs`, the best first. A figure that the logs cannot support is None, beside
-        a `reason`.
+        The dict that `offline-rl ope --json` prints. `logged_value` is the discounted return of the logs. `runs` lists
+        the policies, the best first, each with its `rank`, its `gain` over the logs and the 95% `gain_interval`. Its
+        `estimates` has these, with the `value` and its `interval`, for each estimator. A figure that the logs cannot
+        support is None, and `reason` says why.
 
     Example:
         ```python
-        offline_rl.ope(["run-a", "run-b"], "held-out.parquet")["runs"][0]["gain"]
+        offline_rl.record("FrozenLake-v1", "random", episodes=200, out="logs.parquet")
+        result = offline_rl.ope(lambda obs: 2, "logs.parquet")  # always move right
+        print(result["runs"][0]["estimates"]["fqe"])
         ```
     """
     if stochastic and deterministic:

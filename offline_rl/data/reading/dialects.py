@@ -89,6 +89,6 @@ def _rlds(batch: Batch, last: np.ndarray, terminal: np.ndarray, place: Place, re
         rewards = values.scalars(values.numbers(batch[name], name), name)
         if (paid := last & (np.nan_to_num(rewards) != 0)).any():
             batch[FINAL] = last & ~paid
-            reading.refuse(layouts.PAID_LAST_ROW, place)
+            reading.refuse(layouts.REWARD_ON_LAST_ROW, place)
     if "invalid" in batch:
         batch["is_step"] = ~values.flags(batch.pop("invalid"), "invalid")
