@@ -118,7 +118,7 @@ def make_plan(request: Request, replicas: Replicas = ALONE) -> Plan:
         demos, reward, ending = rewards.nearest(demos, env if kind.source.is_online else None, _values(given), read)
         data = None if NO_ACTIONS in demos.data else rewards.relabelled(demos.data, reward)
         given |= ending
-    data, relabelling, facts = goals.judged(kind, env, both[0], data, _values(given), request.recipe)
+    data, relabelling, of_goals = goals.judged(kind, env, both[0], data, _values(given), request.recipe)
     given |= relabelling
     if env and data is not None and issubclass(kind.Config, OnlineConfig):
         data, verdicts = teacher.judged(data, env, kind.source, request.steps, _values(given), request.recipe)
@@ -126,7 +126,7 @@ def make_plan(request: Request, replicas: Replicas = ALONE) -> Plan:
 
     has_gpu = request.device != "cpu" and torch.cuda.is_available()
     task = Task(*both, request.steps, data, init is not None, workers, _values(given), has_gpu, request.recipe)
-    task = dataclasses.replace(task, **facts)
+    task = dataclasses.replace(task, **of_goals)
     recipe = recipes.choose(kind.Config.recipes, task)
     defaults = _intervals(request, kind.source) | _explained_defaults(kind, task)
     config = kind.Config.build(_values(defaults), _values(given))
