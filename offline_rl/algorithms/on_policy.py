@@ -15,7 +15,7 @@ from offline_rl.algorithms.config import OnlineConfig, idle_if
 from offline_rl.algorithms.sources import Source
 from offline_rl.algorithms.task import Task
 from offline_rl.core.arrays import like
-from offline_rl.core.batch import Batch, tree_map
+from offline_rl.core.batch import Batch, Tree, tree_map
 from offline_rl.core.options import Fraction, Points
 from offline_rl.core.returns import advantages_and_targets, discounted_sums
 from offline_rl.core.schedules import decayed, value_at
@@ -23,6 +23,8 @@ from offline_rl.models.model import Losses, Model, ModelOutput, overrides_forwar
 from offline_rl.models.preprocessing import CLIP, RunningMoments
 from offline_rl.readers.open_episodes import OpenEpisodes
 from offline_rl.readers.tensors import gather, to_numpy, to_tensors
+
+_CACHED_ROWS = 2048  # a CPU takes a larger batch faster in parts, whose activations stay in its cache
 
 
 class OnPolicyConfig(OnlineConfig):
@@ -214,7 +216,7 @@ class OnPolicy(Algorithm):
         """
         config, device = self.config, self.model.device
         steps = self.model.augmented(to_tensors(batch, device))
-        distribution, value, state, _ = self.outputs(steps)
+        logps, inputs, value, state = self._assessed(steps)
         values = to_numpy(value) if config.use_critic else np.zeros(batch.count, np.float32)
         cuts, next_values = fragment_ends(batch), np.roll(values, -1)
         if config.use_critic:
@@ -233,12 +235,24 @@ class OnPolicy(Algorithm):
         return Batch(
             batch,
             obs=tree_map(like, steps["obs"], batch["obs"]) if config.model.random_shift else batch["obs"],
-            action_logp=to_numpy(distribution.log_prob(steps["actions"])),
-            action_dist_inputs=to_numpy(distribution.inputs),
+            action_logp=to_numpy(logps),
+            action_dist_inputs=to_numpy(inputs),
             vf_preds=values,
             advantages=advantages,
             value_targets=targets if config.use_critic else np.zeros_like(targets),
         )
+
+    def _assessed(self, steps: Batch) -> tuple[Tensor, Tree, Tensor, Tree]:
+        """Each action's log-probability, the inputs of its distribution, the value and the next state."""
+
+        def assessed(part: Batch) -> Tree:
+            distribution, value, state, _ = self.outputs(part)
+            return distribution.log_prob(part["actions"]), distribution.inputs, value, tuple(state)
+
+        if steps.count <= _CACHED_ROWS or self.model.device.type != "cpu":
+            return assessed(steps)
+        parts = (steps.rows(slice(start, start + _CACHED_ROWS)) for start in range(0, steps.count, _CACHED_ROWS))
+        return tree_map(lambda *columns: torch.cat(columns), *map(assessed, parts))
 
 
 def explained_variance(batch: Batch, values: Tensor) -> Tensor:
