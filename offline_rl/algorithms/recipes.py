@@ -443,7 +443,7 @@ _GOAL_CRITICS: Parts = [
         "model.layer_norm": (True, "Layer normalisation keeps the actor's tanh from saturating early."),
     },
     If(
-        lambda t: t.goal_reward is not None and t.goal_reward <= 0,
+        lambda t: t.goal_reward is not None and t.goal_reward <= 0 and not t.given.get("backup_entropy"),
         {"cap_values": (True, "No reward is above 0, so any higher value is an error that the actor would exploit.")},
     ),
 ]

@@ -150,7 +150,7 @@ def _changes_goals(wrapper: gymnasium.ObservationWrapper) -> bool:
 
 
 def _with_rewards(demos: Demos, rules: GoalRules, is_online: bool) -> Demos:
-    """A row that keeps its goal has to be paid as one that gets another."""
+    """Rows that keep their goal and rows that get another must have rewards from the same function."""
     if rules.reads_infos and "infos" not in demos:
         raise OfflineRLError("compute_reward reads `info`, and the demonstrations have no infos. Record those too.")
     steps = sample(demos).batch

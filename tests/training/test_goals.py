@@ -288,6 +288,7 @@ def test_random_actions_are_not_cloned_under_their_logged_goals():
 def test_values_are_capped_only_where_no_reward_is_positive():
     capped = [explained("td3", env)["options"].get("cap_values") is not None for env in (Drift, doubled, Tolled)]
     assert capped == [True, False, False]
+    assert "cap_values" not in explained("sac", Drift, {"backup_entropy": True})["options"]
     steps = offline_rl.Batch(rewards=-torch.ones(2), discounts=torch.full((2,), 0.5))
     td3 = make_algorithm("td3", {"cap_values": True})
     assert td3.bootstrapped(steps, torch.tensor([-4.0, 4.0])).tolist() == [-3, -1]
