@@ -117,6 +117,9 @@ class WithoutOurDisk(offline_rl.Model):
 
         def refuse(event, details):
             if event == "open" and isinstance(details[0], str | Path):
+                # shutil.rmtree opens a folder by its bare name, relative to the descriptor of its parent.
+                if sys._getframe(1).f_code.co_name.startswith("_rmtree"):
+                    return
                 assert not os.path.abspath(details[0]).startswith(folder), details  # noqa: PTH100
 
         if "NODE" in os.environ:
@@ -127,7 +130,8 @@ def sweep_on(cluster):
     offline_rl.record(Counter, episodes=5, out="demos.parquet")
     options = {"model.fcnet_hiddens": [4], "report_interval": 2, "model.custom_model": WithoutOurDisk}
     options["model.custom_model_config"] = {"folder": str(Path.cwd())}
-    task = {"demos": "demos.parquet", "env": Counter, "sweep": {"lr": [0.1, 0.2]}, "options": options}
+    task = {"demos": "demos.parquet", "env": Counter, "sweep": {"lr": [0.1, 0.2]}}
+    task["options"] = options | {"evaluation_interval": 2, "evaluation_duration": 2}
     task["init"] = offline_rl.train("bc", demos="demos.parquet", steps=1, out="start", options=options)
     on_ray = []
 
@@ -137,7 +141,7 @@ def sweep_on(cluster):
 
     offline_rl.train("bc", steps=2, out="there", ray=cluster.address, on_row=look, **task)
     there = offline_rl.train("bc", steps=4, out="there", resume=True, on_row=look, sweep={"lr": [0.3]})
-    assert len(on_ray) == 9 and all(on_ray)
+    assert on_ray == [True] * 9, on_ray  # each of three runs has rows at the steps 0, 2 and 4
     side_by_side.usable_cores = lambda: 1  # this process is the test's own
     offline_rl.train("bc", steps=2, out="here", **task)
     here = offline_rl.train("bc", steps=4, out="here", resume=True, sweep={"lr": [0.3]})
