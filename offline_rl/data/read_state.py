@@ -17,7 +17,7 @@ from offline_rl.data.read_options import ReadOptions
 class Place(NamedTuple):
     """A position in a file, for messages.
 
-    Args:
+    Attributes:
         file: The name of the file, which is `source.name` in a format's `read`.
         unit: What `number` counts: `"line"`, `"row"` or `"episode"`. Leave it empty to mean the whole file.
         number: The number of that line, row or episode.
