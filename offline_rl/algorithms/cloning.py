@@ -116,7 +116,7 @@ class Cloning(Algorithm):
             few = "One episode" + " of each kind" * (demos.episodes > 1)
             warn(f"{few} leaves none to validate on, so there is no validation loss.")
             return demos, None
-        log.info("Training on %d episodes, and validating on %d others.", kept.episodes, held_out.episodes)
+        log.info("Training on %d episodes, and validating on %d.", kept.episodes, held_out.episodes)
         return kept, held_out
 
     def fit(self, demos: Demos) -> None:

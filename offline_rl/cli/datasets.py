@@ -37,7 +37,7 @@ def _show_summary(result: Result) -> None:
         **{f"Names of {path}": ", ".join(own) for path, own in names.get("vectors", {}).items()},
         **{f"Labels of {name}": ", ".join(labels) for name, labels in names.get("labels", {}).items()},
         "Steps": result["steps"],
-        "Episodes": f"{result['episodes']:,} ({ends})",
+        "Episodes": f"{result['episodes']:,} ({ends or 'no end flags'})",
         **({"Rate": f"{result['rate']:g} steps a second"} if result["rate"] else {}),
         "Length": f"{number(result['length_mean'])}, from {result['length_min']:,} to {result['length_max']:,}",
         "Return": "no rewards" if result["return_mean"] is None else f"{number(result['return_mean'])} {spread}",

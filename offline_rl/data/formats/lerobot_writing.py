@@ -89,14 +89,17 @@ class _Folder:
         lasts = np.append(starts[1:], dataset.steps) - 1
         self.breaks += len(starts) - dataset.episodes
         self.final_observations += int(known[lasts].sum())
-        self.unstated_flags -= {"dones", "truncateds"} if dataset.header.has_end_flags else set()
+        ended = dataset["terminateds"] | dataset["truncateds"]
+        self.unstated_flags -= {"dones", "truncateds"} if dataset.header.has_end_flags or ended.any() else set()
         late = late_columns.of_steps(dataset.batch)
         for name in (late_columns.BLANKS.keys() & dataset.batch) - late.keys():
             self.omit(name, "which holds other values than its name says")
         self.unstated_flags -= late.keys()
         tasks, intervened = (late.get(name, [blank] * dataset.steps) for name, blank in late_columns.BLANKS.items())
         batch = Batch(dataset.batch, truncateds=dataset["truncateds"].copy(), intervened=np.array(intervened))
-        batch["truncateds"][np.setdiff1d(lasts, dataset.last_rows)] = True
+        # Beside episodes with flags, those of a format that has none would look unfinished.
+        cuts = np.setdiff1d(lasts, dataset.last_rows) if dataset.header.has_end_flags else lasts[~ended[lasts]]
+        batch["truncateds"][cuts] = True
         columns = self._in_common(features.of_steps(batch, dataset.header, self.omit))
         for rows in map(slice, starts, lasts + 1):
             self._add_episode({feature: column[rows] for feature, column in columns.items()}, tasks[rows])

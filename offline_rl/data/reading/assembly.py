@@ -36,7 +36,6 @@ class Chunk:
     dataset: EpisodeSet
     files: list[Place]
     origins: Batch
-    has_end_flags: bool = True
     normalizer: str | None = None
     """The library that wrote the actions, if it may have normalised them."""
 
@@ -245,8 +244,9 @@ class Assembler:
             if not (self.action_kind_is_known or self.reading.options.env or self.reading.options.actions):
                 self.whole_actions.add(batch["actions"])
         columns = batch.without(*_WORKING, *(("has_new_obs",) if batch["has_new_obs"].all() else ()))
-        dataset = EpisodeSet(Batch(columns.select(*layout.CORE) | columns), found.offsets, found.header)
-        return Chunk(dataset, self.files, batch.select(FILE, NUMBER), self.has_end_flags, self.normalizer)
+        header = found.header if self.has_end_flags else dataclasses.replace(found.header, has_end_flags=False)
+        dataset = EpisodeSet(Batch(columns.select(*layout.CORE) | columns), found.offsets, header)
+        return Chunk(dataset, self.files, batch.select(FILE, NUMBER), self.normalizer)
 
     def _surveyed(self) -> endings.LoneDones:
         """In a pass of its own, without the cameras if the file has other observations."""

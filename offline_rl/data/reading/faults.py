@@ -75,13 +75,12 @@ def broken_episodes(chunk: Chunk) -> Findings:
     as_new = Batch(obs=dataset["obs"], new_obs=dataset["obs"])
     always = len(starts) > 1 and continued[last].all() and not continues(as_new, starts[:-1], starts[1:]).any()
     unflagged = marked(dataset, dataset.last_rows) & ~ends(dataset.batch)
-    has_end_flags = chunk.has_end_flags and dataset.header.has_end_flags
     checks = (
         (~continued & ~last & known, "discontinuous", "new_obs does not continue into the next step's obs,"),
         (last & known & always, "discontinuous", "the final new_obs is the next episode's first obs,"),
         (~last & (np.diff(dataset["t"].astype(np.int64)) != 1), "missing steps", "t jumps,"),
         (~last & ends(dataset.batch)[:-1], "doubtful end", "an end flag is set before the episode's last step,"),
-        (unflagged & has_end_flags, "missing end", "the episode is unfinished: no end flag is set"),
+        (unflagged & dataset.header.has_end_flags, "missing end", "the episode is unfinished: no end flag is set"),
     )
     for faulty, kind, text in checks:
         for episode, row, step in _first_in_each_episode(chunk, faulty):

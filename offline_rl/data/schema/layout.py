@@ -82,7 +82,9 @@ def widen(first: Layout, second: Layout) -> Layout:
         ours, theirs = first.get(name), second.get(name)
         if ours is None or theirs is None:
             if name in CORE:
-                raise DataError(f"some steps have {name} and others have none, so they cannot form one dataset")
+                remedy = ". To set the rewards aside, first convert the set that has them with --map score=rewards"
+                cause = f"some steps have {name} and others have none, so they cannot form one dataset"
+                raise DataError(cause + remedy * (name == "rewards"))
             present = theirs if ours is None else ours
             joined[name] = present if name == "has_new_obs" or present == Leaf(TEXT) else Leaf(OBJECT)
         elif (common := _common(ours, theirs, exact=name not in CORE)) is not None:

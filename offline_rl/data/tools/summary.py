@@ -59,7 +59,7 @@ def summarize(chunks: Iterable[tuple[EpisodeSet, np.ndarray]], lists_episodes: b
         "length_max": int(lengths.max()),
         "terminated": tally.terminated,
         "truncated": tally.truncated,
-        "unfinished": len(lengths) - tally.terminated - tally.truncated,
+        "unfinished": len(lengths) - tally.terminated - tally.truncated if tally.header.has_end_flags else 0,
         "env_id": tally.header.env_id,
         "observation_space": str(observation_space),
         "action_space": str(action_space),

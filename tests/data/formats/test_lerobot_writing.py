@@ -70,6 +70,15 @@ def test_outcomes_tasks_and_other_columns():
     assert_same(pd.read_parquet("out/data")["next.done"].to_numpy(), LAST)
 
 
+def test_episodes_without_end_flags_stay_valid_alone_and_beside_others():
+    back(steps())
+    assert "next.done" not in meta("info")["features"] and offline_rl.validate("out")["valid"]
+    both = back(steps(), steps(STATE + 1, terminateds=LAST), overwrite=True)
+    assert_same(both["truncateds"], np.append(LAST, IDS < 0))
+    assert_same(both["terminateds"], np.append(IDS < 0, LAST))
+    assert offline_rl.validate("out")["valid"]
+
+
 def test_only_a_flag_may_be_missing_from_some_episodes():
     with pytest.warns(OfflineRLWarning, match="'grip', which only some episodes have"):
         dataset = back(steps(grip=IDS), steps(np.float64(STATE) + 1e-9, intervened=IDS == 1))
@@ -140,7 +149,7 @@ def test_the_rate_is_never_made_up():
 def test_no_episode_spans_a_gap():
     t = np.append(np.arange(10), np.arange(20, 26))
     with pytest.warns(OfflineRLWarning, match="each of the 1 "):
-        dataset = back(steps(eps_id=IDS * 0, t=t))
+        dataset = back(steps(eps_id=IDS * 0, t=t, terminateds=t == 25))
     assert dataset.lengths.tolist() == [10, 6] and dataset["truncateds"][9]
 
 

@@ -334,6 +334,8 @@ def test_pickled_rewards_are_not_passed_over(rng):
 def test_episodes_are_unfinished_only_where_the_file_has_end_flags(rng):
     steps = {"obs": rng.random(6), "actions": rng.random(6), "episode": [0, 0, 0, 1, 1, 1]}
     assert offline_rl.validate(saved(**steps))["valid"]
+    offline_rl.convert(saved(**steps), "copy.parquet")
+    assert offline_rl.validate("copy.parquet")["valid"] and offline_rl.inspect("copy.parquet")["unfinished"] == 0
     assert offline_rl.validate(saved(**steps, done=np.arange(6) == 2))["counts"] == {"missing end": 1}
 
 
