@@ -15,7 +15,7 @@ from offline_rl.acting.collector import Collector
 from tests.envs import Counter
 from tests.helpers import ROOT
 
-OWN_TESTS = ("demo", "step_log", "optuna_search", "mlflow_logging")
+OWN_TESTS = ("demo", "step_log", "simulated_arm", "optuna_search", "mlflow_logging")
 EXAMPLES = sorted(path for path in (ROOT / "examples").glob("*.py") if path.stem not in OWN_TESTS)
 
 
