@@ -71,39 +71,41 @@ def record(
     trust: bool = False,
     progress: Callable[[int], None] | None = None,
 ) -> dict[str, Any]:
-    """Play episodes, and write each as it ends.
+    """Run a policy in an environment, and write each episode to a dataset as it ends.
 
     Args:
-        env: A Gymnasium id, `module:Id`, `module:name`, or a function that makes an environment. The copies of a vector
-            environment play side by side, one episode each, and are written when all have ended.
-        policy: "expert", "random", "keyboard", a run, a callable from one observation to one action, a model with
-            Stable-Baselines3's `predict`, or the `module:name` of such a callable or model.
-        episodes: How many to record.
-        out: A `.jsonl` or `.parquet` file, or a folder for shards, which ends in `/`.
-        env_args: Keywords for the environment.
-        task: What the episodes are about, for the column `task`. A run's policy is told it. By default it is the
-            environment's `info["task"]`, if that has one.
-        seed: An episode depends only on this and on its id, and in a vector environment on those beside it.
-        noise: The probability that a random action replaces the policy's.
+        env: A Gymnasium id, `module:Id`, `module:name`, or a function that returns an environment or a vector
+            environment. The copies of a vector environment run one episode each, and are written when all have ended.
+        policy: "expert", "random", "keyboard", a run folder, a callable from one observation to one action, a model
+            with Stable-Baselines3's `predict`, or the `module:name` of such a callable or model.
+        episodes: The number of episodes to record.
+        out: A `.jsonl` or `.parquet` file, or a folder for shards, whose name ends in `/`.
+        env_args: Keyword arguments for making the environment.
+        task: The text for the column `task`, which a run's policy is also told. By default it is the environment's
+            `info["task"]`, if there is one.
+        seed: The seed from which, together with its id, each episode's own seed is derived.
+        noise: The probability that a random action replaces the policy's, at each step.
         supervisor: "keyboard", `module:name`, or a callable that sees each observation, and returns an action to take
-            over or None to let the policy act. The column `intervened` marks its steps.
-        append: Add to `out`, with new ids and new seeds.
+            over or None to let the policy act. The column `intervened` marks the steps on which it took over.
+        append: Add to an existing `out`, with new episode ids and so with new seeds.
         overwrite: Replace an existing `out`.
-        workers: How many other processes play.
-        ray: The address of a Ray cluster for the workers.
-        keys: For the keyboard, actions by the names of keys.
-        fps: For the keyboard, the steps per second. At 0, each step waits for a key.
-        file_format: The format of a folder's shards, or of a file whose suffix does not say.
-        shard_bytes: The size of each shard.
-        trust: Let someone else's run import the Python that it names.
-        progress: Called with 1 after each episode.
+        workers: The number of worker processes that run episodes. By default there are none, or two with `ray`.
+        ray: The address of a running Ray cluster, on which the workers run.
+        keys: For the keyboard, the action of each key by the key's name, in place of the default keys.
+        fps: For the keyboard, the number of steps per second. At 0, each step waits for a key.
+        file_format: The format of a folder's shards, or of a file whose suffix does not name one.
+        shard_bytes: The size in bytes at which a new shard begins.
+        trust: Let a run that someone else made import the Python modules that it names.
+        progress: A function that is called with 1 after each episode.
 
     Returns:
-        The `path` and the totals of what was recorded. With a supervisor, `intervened_steps` counts its steps.
+        The `path` and the totals of what was recorded, such as `episodes`, `steps` and `return_mean`, as
+        `offline-rl record --json` prints them. With a supervisor, `intervened_steps` counts its steps.
 
     Example:
         ```python
-        offline_rl.record("CartPole-v1", "expert", episodes=5, out="demos.parquet")
+        totals = offline_rl.record("CartPole-v1", "expert", episodes=2, noise=0.1, out="demos.parquet")
+        print(totals["steps"], totals["return_mean"])
         ```
     """
     imports.refuse_while_importing("record")

@@ -27,9 +27,6 @@ class Predictor:
 
     Args:
         model: Its `predict(obs, ...)` gives the action and the next state.
-
-    Example:
-        >>> action = Predictor(PPO.load("model.zip"))(obs)
     """
 
     def __init__(self, model: Any) -> None:
@@ -39,6 +36,8 @@ class Predictor:
         takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         self._keywords = {*parameters, *("state", "episode_start", "deterministic") * takes_any}
         self.is_deterministic = "deterministic" in self._keywords
+        self.takes_batches = any(kind.__module__.startswith("stable_baselines3.") for kind in type(model).__mro__)
+        """Whether `predict` is known to answer for several environments at once."""
         self.has_memory = False
         """Whether the model has answered with a state."""
         # An on-policy model keeps raw observations only under VecNormalize, and is saved with them but without that.
@@ -54,8 +53,9 @@ class Predictor:
         """Start an episode."""
         self._state, self._is_first = None, True
 
-    def __call__(self, obs: Any) -> Any:
-        keywords = {"state": self._state, "episode_start": np.array([self._is_first]), "deterministic": True}
+    def __call__(self, obs: Any, copies: int = 1) -> Any:
+        """With several `copies`, whose episodes began together, `obs` and the answer have a row for each."""
+        keywords = {"state": self._state, "episode_start": np.full(copies, self._is_first), "deterministic": True}
         if "action_masks" in self._keywords:
             if not (isinstance(obs, dict) and "action_mask" in obs):
                 raise OfflineRLError(
@@ -95,9 +95,6 @@ def as_actor(given: Any, role: str = "The policy") -> Actor:
 
     Returns:
         The callable. If it has a `reset()`, that is to be called before each episode.
-
-    Example:
-        >>> act = as_actor("teacher:model")
     """
     thing = imports.resolve(given)
     thing = thing() if isinstance(thing, type) else thing
@@ -137,10 +134,6 @@ def refuse_saved_model(given: Any) -> None:
 
 
 def side_by_side(actor: Actor, copies: int) -> int:
-    """In how many of `copies` environments an `actor` can play at once. A user's own memory follows one episode."""
-    return copies if isinstance(actor, Agent | Predictor) or not hasattr(actor, "reset") else 1
-
-
-def one_for_each(actor: Actor, count: int) -> list[Actor]:
-    """The `actor` for each of `count` episodes, which is at most what `side_by_side` gives."""
-    return [actor, *(Predictor(actor.model) if isinstance(actor, Predictor) else actor for _ in range(count - 1))]
+    """In how many of `copies` environments an `actor` can play at once. One with a `reset` may remember its episode."""
+    takes_batches = isinstance(actor, Agent) or (isinstance(actor, Predictor) and actor.takes_batches)
+    return copies if takes_batches or not hasattr(actor, "reset") else 1

@@ -18,33 +18,47 @@ from offline_rl.core.vectorized import Step
 
 @dataclass(frozen=True)
 class Evaluation:
-    """The outcome of each episode that a policy played."""
+    """The result of `evaluate` in an environment: the outcome of each episode, with means and confidence intervals.
+
+    Args:
+        returns: The undiscounted return of each episode.
+        lengths: The number of steps in each episode.
+        successes: `info["is_success"]` or `info["success"]` at the last step of each episode. The list is empty if the
+            environment reports neither.
+        successes_once: Whether that flag was true at any step of each episode.
+        tasks: The task with which each episode began. The list is empty unless the policy is told its task.
+
+    Example:
+        ```python
+        evaluation = offline_rl.evaluate("run", episodes=5)
+        print(evaluation.return_mean, evaluation.return_interval, evaluation.lengths)
+        ```
+    """
 
     returns: list[float]
     lengths: list[int]
     successes: list[bool]
-    """`info["is_success"]` or `info["success"]` at the last step of each episode, where the environment gives it."""
     successes_once: list[bool] = field(default_factory=list, kw_only=True)
-    """Whether that was true at any step of each episode."""
     tasks: list[str] = field(default_factory=list, kw_only=True)
-    """The task with which each episode began, if the policy is told one."""
 
     @property
     def return_mean(self) -> float:
+        """The mean of the episodes' returns."""
         return float(np.mean(self.returns))
 
     @property
     def success_rate(self) -> float | None:
+        """The fraction of episodes that ended in success, or None if the environment does not report success."""
         return float(np.mean(self.successes)) if self.successes else None
 
     @property
     def success_once_rate(self) -> float | None:
-        """The share of episodes that succeeded at some step, though they may have ended otherwise."""
+        """The fraction of episodes that succeeded at any step, or None if the environment does not report success."""
         return float(np.mean(self.successes_once)) if self.successes_once else None
 
     @property
     def by_task(self) -> "dict[str, Evaluation]":
-        """The episodes of each task that was played, by its text."""
+        """An `Evaluation` of each task's episodes, by the task's text. It is empty for a policy without tasks."""
         return {task: self._of_task(task) for task in sorted(set(self.tasks))}
 
     def _of_task(self, task: str) -> "Evaluation":
@@ -56,12 +70,12 @@ class Evaluation:
 
     @property
     def return_interval(self) -> tuple[float, float] | None:
-        """Student's 95% interval for the mean return. One episode gives none."""
+        """The 95% confidence interval of the mean return, by Student's t, or None for a single episode."""
         return mean_interval(self.returns)
 
     @property
     def success_interval(self) -> tuple[float, float] | None:
-        """Wilson's 95% interval, which keeps a width when every episode ends alike."""
+        """Wilson's 95% interval of the success rate, or None if the environment does not report success."""
         if (rate := self.success_rate) is None:
             return None
         k = 1.959964**2 / len(self.successes)
@@ -84,6 +98,13 @@ class Evaluation:
         return f"{self.return_mean:.4g}" + ("" if self.success_rate is None else f" ({self.success_rate:.0%} success)")
 
     def as_dict(self) -> dict[str, Any]:
+        """Give the result as plain values, as `offline-rl evaluate --json` prints them.
+
+        Returns:
+            `episodes`, `return_mean`, `return_interval`, `return_std`, `return_min`, `return_max`, `length_mean`,
+            `success_rate`, `success_interval`, `success_once_rate`, `returns` and `lengths`. For a policy with tasks,
+            `tasks` lists the same entries for each task.
+        """
         return {
             "episodes": len(self.returns),
             "return_mean": self.return_mean,

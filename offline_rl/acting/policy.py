@@ -26,18 +26,51 @@ Decision = tuple[Tree, Sequence[np.ndarray], Mapping[str, Any]]
 
 
 class Policy(Protocol):
-    """Chooses actions for several environments at once.
+    """The protocol of a user-written policy, which chooses actions for several environments at once.
 
-    To be trained by `train`, a policy also has `learn_on_batch(batch) -> metrics`, `get_weights()` and
-    `set_weights(weights)`, and its class is called with the observation space and the action space. One with
-    memory also has `initial_state()`, a list of arrays without a batch axis.
+    A policy class needs no base class. `train` calls it with the observation space, the action space and the keywords
+    of the option `policy_config`. To be trained, it also needs `learn_on_batch(batch)`, which returns a dict of
+    metrics, and `get_weights()` and `set_weights(weights)`. A recurrent policy also has `initial_state()`, which
+    returns a list of arrays without a batch axis.
+
+    Example:
+        ```python
+        import numpy as np
+
+
+        class AlwaysLeft:
+            def __init__(self, observation_space, action_space):
+                pass
+
+            def compute_actions(self, batch, state, explore):
+                return np.zeros(batch.count, int), state, {}
+
+            def learn_on_batch(self, batch):
+                return {"mean_reward": batch["rewards"].mean()}
+
+            def get_weights(self):
+                return {}
+
+            def set_weights(self, weights):
+                pass
+
+
+        offline_rl.train(AlwaysLeft, env="CartPole-v1", steps=100, out="always-left")
+        ```
     """
 
     def compute_actions(self, batch: Batch, state: Sequence[np.ndarray], explore: bool) -> Decision:
-        """Actions in the environment's units, the next state, and extras, each with one row per environment.
+        """Choose one action for each environment.
 
-        `batch["obs"]` holds raw observations. A policy with state also gets `prev_actions`, `prev_rewards`
-        and `is_first`. Every extra becomes a column of the batches that it learns from.
+        Args:
+            batch: NumPy columns with one row per environment. `obs` holds the raw observations. A recurrent policy
+                also gets `prev_actions`, `prev_rewards` and `is_first`.
+            state: The recurrent state, as arrays with one row per environment. It is empty without `initial_state`.
+            explore: True while steps are collected for training, and False in evaluation and recording.
+
+        Returns:
+            The actions in the environment's units, the next state, and a dict of extra outputs, each with one row per
+            environment. Every extra output becomes a column of the batches that `learn_on_batch` gets.
         """
 
 

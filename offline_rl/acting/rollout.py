@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from offline_rl.acting.controllers import one_for_each
+from offline_rl.acting.controllers import Predictor
 from offline_rl.acting.policy import Actor, Agent, Memory, Policy
 from offline_rl.acting.vector_env import VectorEnv
 from offline_rl.core import arrays, spaces
 from offline_rl.core.batch import Batch, Tree, concatenate, leaves, tree_map
 from offline_rl.core.environments import environment_failure
 from offline_rl.core.errors import DataError, OfflineRLError, located, warn
+from offline_rl.core.tasks import without_task
 from offline_rl.core.vectorized import Step
 from offline_rl.data.writing.recorder import one_row
 
@@ -43,7 +44,7 @@ class Rollout:
 
 
 class Episodes(Rollout):
-    """One episode from each seed, side by side. An actor that is no `Agent` is asked about each copy in turn.
+    """One episode from each seed, side by side. A plain callable is asked about each copy in turn.
 
     Copies that have ended keep their rows, so that the policy sees one shape.
     """
@@ -53,12 +54,10 @@ class Episodes(Rollout):
         self.actor, self.are_over = actor, False
         self.lengths = np.zeros(len(self.active), np.int64)
         self._seen = spaces.space_tree(actor.input_space) if isinstance(actor, Agent) else None
-        self._actors = [] if isinstance(actor, Agent) else one_for_each(actor, len(seeds))
         self._answers: list[Any] = [None] * len(seeds)
-        with _policy_failure():
-            for each in self._actors:
-                if hasattr(each, "reset"):
-                    each.reset()
+        if hasattr(actor, "reset") and not isinstance(actor, Agent):  # whose memory is kept here
+            with _policy_failure():
+                actor.reset()
 
     def __iter__(self) -> Iterator[Step]:
         while not self.are_over:
@@ -72,8 +71,11 @@ class Episodes(Rollout):
                 obs = tree_map(lambda leaf, column: arrays.copied(column, leaf.dtype), self._seen, self.obs)
                 actions, state, _ = actor.policy.compute_actions(Batch(memory.previous, obs=obs), memory.state, False)
                 return spaces.clip(actor.action_space, actions), state
+            if isinstance(actor, Predictor) and (copies := len(self.active)) > 1:
+                actions = actor(tree_map(np.copy, without_task(self.obs)), copies)
+                return spaces.conform(envs.action_space, actions, "the model's action"), ()
             for copy in self.active.nonzero()[0].tolist():
-                self._answers[copy] = _as_row(envs, self._actors[copy](envs.single_obs(copy)))
+                self._answers[copy] = _as_row(envs, actor(envs.single_obs(copy)))
             return concatenate(self._answers), ()
         except Exception:
             with _policy_failure():

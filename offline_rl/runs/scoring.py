@@ -39,35 +39,40 @@ def evaluate(
     trust: bool = False,
     progress: Callable[[int], None] | None = None,
 ) -> Any:
-    """Score a policy in an environment, or compare a run's actions with logged ones.
+    """Evaluate a policy in an environment, or compare a run's actions with logged ones.
+
+    The policy takes its deterministic actions. An episode counts only if it runs to its end, so the copies of a vector
+    environment each finish one episode before any starts another.
 
     Args:
-        run: A run or a group of seeds. Or else a callable from one observation to one action, a model with
-            Stable-Baselines3's `predict`, or the `module:name` of either.
-        env: The environment, by default the one that the run trained in. Each copy of a vector environment plays one
-            episode to its end before any begins another.
-        env_args: Keywords for the environment.
-        demos: Logs to judge on, in place of an environment: paths, datasets, or streams with options for reading.
-        task: The one to do. By default, a policy that has `tasks` does the one that the environment's `info["task"]`
-            names, or else each in turn. Of `demos`, only this task's steps count.
-        episodes: How many to play.
-        seed: Episode i starts from `seed + i`. A vector environment is reset with the seed of its first copy.
-        checkpoint: "best", "last" or a step count.
-        checkpoints: "all" or a list of checkpoints, to compare on the same episodes.
-        video: A .gif, .mp4 or .webm file for the first three episodes.
-        overwrite: Replace an existing video.
-        trust: Let someone else's run import the Python that it names.
-        progress: Called with the number of episodes that have just ended.
+        run: A run folder, or a folder of runs that `train(seeds=...)` made. It may also be a callable from one
+            observation to one action, a model with Stable-Baselines3's `predict`, or the `module:name` of either.
+        env: A Gymnasium id, `module:Id`, `module:name`, or a function that returns an environment or a vector
+            environment. By default it is the one that the run trained in, or that its data was recorded in.
+        env_args: Keyword arguments for making the environment.
+        demos: Logs to compare the run's actions with, in place of an environment: paths, datasets or streams.
+        task: The task to evaluate. By default, a policy that has `tasks` is given the one that the environment's
+            `info["task"]` names, or else each in turn. With `demos`, only this task's steps count.
+        episodes: The number of episodes.
+        seed: Episode `i` is reset with the seed `seed + i`. A vector environment gets the seed of its first copy.
+        checkpoint: The checkpoint to evaluate: "best", "last" or a step count.
+        checkpoints: "all" or a list of checkpoints, to compare them on the same episodes.
+        video: A `.gif`, `.mp4` or `.webm` file, to which the first three episodes are written.
+        overwrite: Replace the video if it exists.
+        trust: Let a run that someone else made import the Python modules that it names.
+        progress: A function that is called with the number of episodes that have just ended.
 
     Returns:
-        An `Evaluation`, or with `demos` the `ActionErrors`, or with `checkpoints` a `Comparison` of either. The first
-        two have each task's result in `by_task`. For a group of seeds they have each run's in `runs`, and intervals
-        are over the seeds.
+        An `Evaluation`. With `demos` it is an `ActionErrors`, and with `checkpoints` a `Comparison` of either. The
+        first two have each task's result in `by_task`. For several seeds they have each run's result in `runs`, and
+        their intervals are taken over the seeds.
 
     Example:
         ```python
-        offline_rl.evaluate("run", episodes=20).return_mean
-        offline_rl.evaluate("run", demos="held-out.parquet").action_error
+        trained = offline_rl.evaluate("run", episodes=3)
+        baseline = offline_rl.evaluate(lambda obs: int(obs[2] > 0), env="CartPole-v1", episodes=3)
+        print(trained.return_mean, baseline.return_mean)
+        print(offline_rl.evaluate("run", demos="datasets/cartpole-expert.parquet").action_error)
         ```
     """
     if episodes < 1:

@@ -8,13 +8,17 @@ import os
 import numpy as np
 import pytest
 import torch
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 
 import offline_rl
 from examples.autoencoder_loss import AutoencoderModel
 from examples.gru import GRU
 from examples.mirroring import MirroringTD3
+from examples.torch_cartpole import TorchCartPole
 from offline_rl import OfflineRLError
+from offline_rl.acting.collector import Collector
 from offline_rl.algorithms import ALGORITHMS
+from offline_rl.core.batch import leaves, tree_map
 from offline_rl.readers import tensors
 from offline_rl.tracing import acceleration
 from tests.envs import Spaces
@@ -190,3 +194,64 @@ def test_a_cuda_graph_on_the_last_gpu_passes_its_comparison_with_the_plain_step(
     monkeypatch.setattr(acceleration, "CALLS_BEFORE_TRACING", 1)
     *_, replayed = (learner.gradients(batch).gradients for _ in range(3))
     assert learner.accelerator.compile and all(gradient.isfinite().all() for gradient in replayed.values())
+
+
+class OnGPU(VectorWrapper):
+    """A simulator that takes and gives tensors there."""
+
+    def __init__(self, plain, mode):
+        super().__init__(SyncVectorEnv([plain] * 3, autoreset_mode=mode))
+
+    def reset(self, seed=None, options=None):
+        obs, _ = self.env.reset(seed=seed, options=options and tensors.to_numpy(options))
+        return tensors.to_tensors(obs, "cuda"), {}
+
+    def step(self, actions):
+        assert all(leaf.is_cuda for leaf in leaves(actions))
+        *outcome, info = self.env.step(tensors.to_numpy(actions))
+        if "final_obs" in info:
+            finals = [x if x is None else tree_map(np.asarray, x) for x in info["final_obs"]]
+            info = {"final_obs": [x if x is None else tensors.to_tensors(x, "cuda") for x in finals]}
+        return *tensors.to_tensors(tuple(outcome), "cuda"), info
+
+
+@pytest.fixture
+def collected(monkeypatch):
+    """The batches that collectors gave."""
+    batches, collect = [], Collector.collect
+    monkeypatch.setattr(Collector, "collect", lambda *x: batches.append(collect(*x)) or batches[-1])
+    return batches
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "seen", "options"),
+    [
+        ("ppo", AutoresetMode.NEXT_STEP, NESTED, MEMORY | {"model.random_shift": 0.2}),
+        ("a3c", AutoresetMode.DISABLED, VECTOR, {}),
+        ("ddpg", AutoresetMode.SAME_STEP, VECTOR, {"exploration_config.type": "ornstein_uhlenbeck"}),
+        ("td3", AutoresetMode.NEXT_STEP, VECTOR, MEMORY),
+        ("sac", AutoresetMode.SAME_STEP, NESTED, {}),
+        ("dqn", AutoresetMode.DISABLED, NESTED, MEMORY),
+    ],
+)
+def test_a_vector_environments_tensors_stay_on_the_gpu(name, mode, seen, options, collected):
+    arguments = task(name, seen, **options, num_envs=3)
+    env = functools.partial(OnGPU, arguments.pop("env"), mode)
+    assert_actor_learned(offline_rl.train(name, env=env, out="run", **arguments), "cuda:0")
+    assert all(leaf.is_cuda for batch in collected for leaf in leaves(batch.select("obs", "actions", "new_obs")))
+
+
+@pytest.mark.parametrize(("name", "device"), [("ppo", "cuda"), ("dqn", "cuda"), ("ppo", "cpu")])
+def test_a_simulator_on_the_gpu_is_learned_from_scratch_resumed_evaluated_and_recorded(name, device, collected):
+    where = {"env": TorchCartPole, "env_args": {"num_envs": 2, "device": "cuda"}}
+    for steps in (16, 32):
+        offline_rl.train(name, steps=steps, out="run", device=device, options=tiny(name), resume=True, **where)
+    assert {torch.is_tensor(batch["obs"]) for batch in collected} == {device == "cuda"}
+    assert len(offline_rl.evaluate("run", episodes=3).returns) == 3
+    assert offline_rl.record(policy="run", episodes=3, out="played.parquet", **where)["episodes"] == 3
+
+
+def test_hindsight_takes_a_simulators_tensors_to_the_host(collected):
+    env, options = functools.partial(OnGPU, Tolled, AutoresetMode.NEXT_STEP), tiny("td3", num_envs=3)
+    run = offline_rl.train("td3", env=env, steps=32, out="run", options=options)
+    assert run.settings["recipe"] == "goals" and isinstance(collected[0]["actions"], np.ndarray)
