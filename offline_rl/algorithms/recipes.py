@@ -683,8 +683,14 @@ def _minibatch(task: Task) -> int:
     return size if tasks.has_pictures(task) else max(size, task.given["train_batch_size"] // 8)
 
 
+def _passes(task: Task) -> int:
+    enough = max(round(500 * task.given["train_batch_size"] / task.steps), 4)
+    return min(enough, task.given["num_sgd_iter"]) if _copies(task) >= 64 else task.given["num_sgd_iter"]
+
+
 def _fragment(task: Task) -> int:
-    return min(max(task.steps // (1000 * task.given["num_envs"]), 2), task.given["rollout_fragment_length"])
+    usual = task.given["rollout_fragment_length"]
+    return usual if starts_skilled(task) else min(max(task.steps // (1000 * task.given["num_envs"]), 2), usual)
 
 
 def _updates_per_step(task: Task) -> float:
@@ -710,6 +716,7 @@ _MANY_FOR_ROLLOUTS: Parts = [
         )
     },
     {"sgd_minibatch_size": (_minibatch, "Each pass over a large batch then makes eight updates.")},
+    {"num_sgd_iter": (_passes, "A long run with many environment copies has fresh steps to spare, and reuses fewer.")},
 ]
 MANY_ROLLOUTS: Parts = [If(_has_many_copies, [part]) for part in _MANY_FOR_ROLLOUTS]
 MANY_FRAGMENTS: Parts = [

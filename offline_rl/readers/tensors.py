@@ -10,6 +10,7 @@ from offline_rl.core.frames import Frames, pieces
 
 # Torch computes in float32, and has few kernels for the wider unsigned integers.
 _DEVICE_DTYPES = {"f2": np.float32, "f8": np.float32, "u2": np.int64, "u4": np.int64, "u8": np.int64}
+_OF_TENSORS = {getattr(torch, np.dtype(a).name): getattr(torch, np.dtype(b).name) for a, b in _DEVICE_DTYPES.items()}
 _MOST_PINNED_BYTES = 2**26  # torch keeps what it pins, which is worth it for batches and not for whole datasets
 
 
@@ -19,7 +20,7 @@ def to_tensors(tree: Tree, device: torch.device | str = "cpu") -> Tree:
 
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
-            return send(leaf, device)
+            return send(leaf.to(_OF_TENSORS[leaf.dtype]) if leaf.dtype in _OF_TENSORS else leaf, device)
         if leaf.dtype.kind not in "biuf":
             return leaf
         array = np.asarray(leaf, _DEVICE_DTYPES.get(leaf.dtype.str[1:], leaf.dtype), order="C")

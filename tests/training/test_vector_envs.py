@@ -151,8 +151,9 @@ def explained(name, copies, steps=1_000_000, **options):
 
 
 def test_batches_follow_the_number_of_copies_and_what_is_set():
+    expected = {"train_batch_size": 8192, "sgd_minibatch_size": 1024, "num_sgd_iter": 4}
     assert "train_batch_size" not in explained("ppo", 16)
-    assert explained("ppo", 256).items() >= {"train_batch_size": 8192, "sgd_minibatch_size": 1024}.items()
+    assert explained("ppo", 256).items() >= expected.items()
     assert explained("ppo", 256, train_batch_size=4096)["sgd_minibatch_size"] == 512
     assert explained("dqn", 256)["rollout_fragment_length"] == 1
 
