@@ -146,6 +146,11 @@ class Judge:
                 f"{far:.0%} of the policy's actions lie far from those logged in similar states, so the logs do not "
                 "show what follows them. It takes logs that try such actions."
             )
+        if chosen.samples is not None and self.possible[0] == self.possible[1] and support.actions_move_states(logs):
+            raise Unsupported(
+                "Every logged step has the same reward and no episode terminates, so the logs do not show where "
+                "other actions lead to failure. It takes logs in which some episodes go wrong."
+            )
         with borrowed_globals(self.seed):  # every policy gets the same first weights and the same batches
             fit = fitted_q.fit(logs, chosen, self.gamma, self.horizon, self.fqe_updates)
         return dataclasses.replace(fit, estimate=dataclasses.replace(fit.estimate, unseen=max(far - _USUALLY_FAR, 0)))

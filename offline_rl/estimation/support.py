@@ -14,13 +14,27 @@ _MOST_STEPS, _MOST_NUMBERS = 20_000, 2**24
 _NEAR = 0.5  # deviations of the logged actions
 
 
+def _some_steps(logs: Dataset) -> np.ndarray:
+    count = min(logs.steps, _MOST_STEPS, max(_MOST_NUMBERS // spaces.flat_size(logs.observation_space), 100))
+    return np.random.default_rng(0).choice(logs.steps, count, replace=False)
+
+
+def actions_move_states(logs: Dataset) -> bool:
+    """Whether an entry of the action correlates with the change of an entry of the observation, far beyond chance."""
+    steps = _some_steps(logs)
+    obs, new_obs, actions = (take(logs[name], steps) for name in ("obs", "new_obs", "actions"))
+    changes = vectors(logs.observation_space, new_obs, obs) - vectors(logs.observation_space, obs, obs)
+    causes = vectors(logs.action_space, actions, actions)
+    changes, causes = (torch.nn.functional.normalize(x - x.mean(0), dim=0) for x in (changes, causes))
+    return float((causes.T @ changes).abs().max()) > max(0.5, 6 / len(steps) ** 0.5)
+
+
 def far_share(logs: Dataset, choices: Choices) -> float:
     """The share of the policy's actions that are unlike all that were logged in the most similar states.
 
     Unlike is further from the nearest of those than 95% of the logged actions are themselves.
     """
-    count = min(logs.steps, _MOST_STEPS, max(_MOST_NUMBERS // spaces.flat_size(logs.observation_space), 100))
-    steps = np.random.default_rng(0).choice(logs.steps, count, replace=False)
+    count = len(steps := _some_steps(logs))
     obs, actions, asked = take(logs["obs"], steps), take(logs["actions"], steps), steps[:_QUESTIONS]
     states, logged = vectors(logs.observation_space, obs, obs), vectors(logs.action_space, actions, actions)
     distances = torch.cdist(states[: len(asked)], states).fill_diagonal_(-1)  # so that each step's own comes first

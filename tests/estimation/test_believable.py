@@ -11,7 +11,7 @@ from offline_rl.estimation.judge import ESTIMATORS
 from offline_rl.estimation.logged import choices
 from tests.estimation.problems import coverage
 from tests.estimation.test_deciding import controller, drifting
-from tests.helpers import cli
+from tests.helpers import ROOT, cli
 from tests.learners import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::offline_rl.OfflineRLWarning")
@@ -60,6 +60,12 @@ def test_an_action_that_the_logs_avoid_gets_no_figure_and_no_rank():
     assert (known["rank"], known["gain"], known["estimates"]["fqe"]["value"]) == pytest.approx((1, 0, -2))
     assert unknown["rank"] is unknown["gain"] is unknown["estimates"]["fqe"]["value"] is None
     assert "never logged" in unknown["reason"]
+
+
+def test_logs_without_a_failure_give_no_figure_to_a_policy_that_would_fail():
+    logs = ROOT / "datasets/cartpole-expert.parquet"
+    (found,) = offline_rl.ope(lambda obs: 0, logs, estimators=["fqe"], fqe_updates=5)["runs"]
+    assert found["estimates"]["fqe"]["value"] is None and "same reward" in found["reason"]
 
 
 def test_a_far_controller_comes_last_and_the_command_says_why():

@@ -120,7 +120,7 @@ def test_the_imitation_weight_follows_its_schedule_and_the_phases_are_announced(
         run = offline_rl.train("ppo", **PENDULUM, steps=64, out="run", options=options)
     assert [row["imitation_weight"] for row in run.metrics()] == [1, 1, 0.5, 0, 0]
     assert [record.getMessage().split(",")[0] for record in caplog.records] == [
-        "Recipe: imitate. --explain lists the options that the run sets",
+        "Recipe: imitate. `train --explain` lists the options that the run sets",
         "Cloning the demonstrations for 16 updates.",
         "Warming up the critic",
         "Learning from rewards and demonstrations",

@@ -23,5 +23,5 @@ _LOOPS: dict[Source, type[Loop]] = {
 
 
 def make_loop(plan: Plan) -> Loop:
-    log.info("Recipe: %s. --explain lists the options that the run sets, with the reasons.", plan.recipe)
+    log.info("Recipe: %s. `train --explain` lists the options that the run sets, with the reasons.", plan.recipe)
     return _LOOPS[plan.kind.source](plan)
