@@ -1,33 +1,34 @@
 """The timed jobs of `speed.py`: `python speed_jobs.py LIBRARY JOB SEED [ARGUMENT]`, each in a process of its own.
 
-A job prints the seconds of its work, and apart from them those of start-up and of compiling.
+A job prints the seconds of its work, without those of start-up and of compiling.
 """
 
 import functools
 import importlib
 import json
+import os
 import statistics
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-STARTED = time.perf_counter()
-PPO_STEPS, TD3_WARM_UP, TD3_STEPS, OFFLINE_UPDATES = 20_480, 300, 2000, 2000
+ROOT = Path(__file__).resolve().parent.parent
+PPO_STEPS, LONG_PPO_STEPS, VECTOR_STEPS, RECURRENT_STEPS = 4 * 2048, 49 * 2048, 24 * 8192, 2048
+WARM_UP, TD3_UPDATES, SAC_UPDATES, DQN_STEPS, OFFLINE_UPDATES, FLOW_UPDATES = 100, 900, 700, 6000, 800, 300
 WIDE = [256, 256]
-LONG_PPO_STEPS, DQN_STEPS, RECURRENT_STEPS, FLOW_UPDATES = 100_352, 10_000, 4096, 600
+SOLVED, SOLVING_STEPS, EVALUATION_INTERVAL, EVALUATION_EPISODES = 475, 100_000, 4096, 20
 
 
 def timed(work):
     started = time.perf_counter()
     work()
-    return {"seconds": time.perf_counter() - started, "start_up": started - STARTED}
+    return {"seconds": time.perf_counter() - started}
 
 
 def repeated(work):
-    """The median of five. One short call would mostly time the system handing out fresh memory."""
-    results = [timed(functools.partial(work, number)) for number in range(5)]
-    return results[0] | {"seconds": statistics.median(result["seconds"] for result in results)}
+    """The median of three. One short call would mostly time the system handing out fresh memory."""
+    return {"seconds": statistics.median(timed(functools.partial(work, number))["seconds"] for number in range(3))}
 
 
 def busy_env():
@@ -48,26 +49,17 @@ class Ours:
     def __init__(self, seed, scratch):
         self.seed, self.scratch = seed, scratch
 
-    def _train(self, algorithm, steps, options, flags="", **arguments):
+    def _train(self, algorithm, steps, options, flags="", idle=0, **arguments):
+        """The first quarter includes the plain updates that precede tracing, and counts at the speed of the others."""
         import offline_rl
 
-        options = {"evaluation_interval": 0, "report_interval": steps, "num_threads": 1} | options
+        options = {"evaluation_interval": 0, "report_interval": steps // 4, "num_threads": 1} | options
         if "bfloat16" in flags:
             options["bfloat16"] = True
-        device = "cuda" if "cuda" in flags else "cpu"
-        run = offline_rl.train(
-            algorithm,
-            steps=steps,
-            seed=self.seed,
-            out=self.scratch / "run",
-            options=options,
-            device=device,
-            compile="compile" in flags,
-            **arguments,
-        )
-        row = run.metrics()[-1]
-        start_up = time.perf_counter() - STARTED - row["seconds"] - row["compile_seconds"]
-        return {"seconds": row["seconds"], "start_up": start_up, "compile": row["compile_seconds"]}
+        arguments |= {"device": "cuda" if "cuda" in flags else "cpu", "compile": "compile" in flags, "seed": self.seed}
+        run = offline_rl.train(algorithm, steps=steps, out=self.scratch / "run", options=options, **arguments)
+        first, *_, last = (row for row in run.metrics() if row["steps"])
+        return {"seconds": (last["seconds"] - first["seconds"]) * (steps - idle) / (last["steps"] - first["steps"])}
 
     def ppo(self, flags="", steps=PPO_STEPS):
         options = {"num_envs": 1, "sgd_minibatch_size": 64, "kl_stop": 0, "lr": 3e-4}
@@ -78,31 +70,57 @@ class Ours:
     def long_ppo(self):
         return self.ppo(steps=LONG_PPO_STEPS)
 
+    def vector_ppo(self):
+        options = {"vector_env": True, "num_envs": 256, "train_batch_size": 8192, "sgd_minibatch_size": 1024}
+        return self._train("ppo", VECTOR_STEPS, options | {"num_sgd_iter": 4, "kl_stop": 0}, env="CartPole-v1")
+
+    def torch_ppo(self, flags=""):
+        sys.path.append(str(ROOT))
+        env, env_args = "examples.torch_cartpole:TorchCartPole", {"device": "cuda" if "cuda" in flags else "cpu"}
+        return self._train("ppo", 2**21, {"kl_stop": 0}, flags, env=env, env_args=env_args)
+
+    def world(self, flags=""):
+        return self._train("world", 40, {}, flags, demos=ROOT / "datasets/pendulum-noisy.parquet")
+
+    def solve(self, copies=""):
+        """With default options, until an evaluation reaches the return. Gives the time of day then."""
+        import offline_rl
+
+        options = {"evaluation_interval": EVALUATION_INTERVAL, "evaluation_duration": EVALUATION_EPISODES}
+        options |= {"vector_env": True, "num_envs": int(copies)} if copies else {}
+        result = {}
+
+        def is_unsolved(row):
+            if row.get("evaluation/return_mean", 0) >= SOLVED:
+                result.update(reached=time.time(), steps=row["steps"])
+            return not result
+
+        arguments = {"steps": SOLVING_STEPS, "seed": self.seed, "options": options, "on_row": is_unsolved}
+        offline_rl.train("ppo", env="CartPole-v1", out=self.scratch / "run", **arguments)
+        return result
+
     def recurrent_ppo(self):
-        options = {"num_envs": 1, "sgd_minibatch_size": 128, "kl_stop": 0, "lr": 3e-4, "model.use_lstm": True}
-        options |= {"model.lstm_cell_size": 64, "model.fcnet_hiddens": [], "model.post_fcnet_hiddens": [64, 64]}
-        return self._train("ppo", RECURRENT_STEPS, options | {"model.max_seq_len": 32}, env="CartPole-v1")
+        options = {"num_envs": 1, "train_batch_size": 512, "sgd_minibatch_size": 128, "kl_stop": 0, "lr": 3e-4}
+        options |= {"model.use_lstm": True, "model.lstm_cell_size": 64, "model.max_seq_len": 32}
+        options |= {"model.fcnet_hiddens": [], "model.post_fcnet_hiddens": [64, 64]}
+        return self._train("ppo", RECURRENT_STEPS, options, env="CartPole-v1")
+
+    def _replay(self, algorithm, steps, options, flags="", env="Pendulum-v1"):
+        options = options | {"n_step": 1, "num_steps_sampled_before_learning_starts": WARM_UP}
+        return self._train(algorithm, WARM_UP + steps, options, flags, idle=WARM_UP, env=env)
+
+    def td3(self, flags=""):
+        options = {"model.fcnet_hiddens": WIDE, "critic_hiddens": WIDE, "critic_layer_norm": False}
+        return self._replay("td3", TD3_UPDATES, options, flags)
 
     def sac(self):
-        options = {
-            "model.fcnet_hiddens": WIDE,
-            "critic_hiddens": WIDE,
-            "n_step": 1,
-            "model.normalize_observations": False,
-        }
-        options |= {"num_steps_sampled_before_learning_starts": TD3_WARM_UP}
-        return self._train("sac", TD3_WARM_UP + TD3_STEPS // 2, options, env="Pendulum-v1")
+        options = {"model.fcnet_hiddens": WIDE, "critic_hiddens": WIDE, "model.normalize_observations": False}
+        return self._replay("sac", SAC_UPDATES, options)
 
     def dqn(self):
-        options = {"model.fcnet_hiddens": [64, 64], "model.layer_norm": False, "n_step": 1, "train_batch_size": 32}
-        options |= {
-            "double_q": False,
-            "dueling": False,
-            "updates_per_step": 0.25,
-            "model.normalize_observations": False,
-        }
-        options |= {"num_steps_sampled_before_learning_starts": TD3_WARM_UP}
-        return self._train("dqn", DQN_STEPS, options, env="CartPole-v1")
+        options = {"model.fcnet_hiddens": [64, 64], "model.layer_norm": False, "model.normalize_observations": False}
+        options |= {"train_batch_size": 32, "double_q": False, "dueling": False, "updates_per_step": 0.25}
+        return self._replay("dqn", DQN_STEPS, options, env="CartPole-v1")
 
     def flow(self, loop=""):
         """With `loop`, the same network and batches under torch's own optimizer and average."""
@@ -140,11 +158,6 @@ class Ours:
         first, second, *rest = (timed(lambda: policy(obs))["seconds"] for _ in range(2000))
         return {"first two": first + second, "worst": max(rest), "planning": statistics.median(rest[6::8])}
 
-    def td3(self, flags=""):
-        options = {"model.fcnet_hiddens": WIDE, "critic_hiddens": WIDE, "n_step": 1, "critic_layer_norm": False}
-        options |= {"num_steps_sampled_before_learning_starts": TD3_WARM_UP}
-        return self._train("td3", TD3_WARM_UP + TD3_STEPS, options, flags, env="Pendulum-v1")
-
     def bc(self, flags=""):
         options = {"model.fcnet_hiddens": WIDE, "validation_fraction": 0}
         return self._train("bc", OFFLINE_UPDATES, options, flags, demos="data.parquet")
@@ -164,19 +177,14 @@ class Ours:
         dataset = load("data.parquet")
         return repeated(lambda number: dataset.save(self.scratch / f"{number}-{name}"))
 
-    def convert(self, name):
-        from offline_rl import convert
+    def read_export(self, name):
+        from offline_rl import load
 
-        options = {
-            "time": "Time",
-            "missing": "cut",
-            "reward": "-abs(`TI-1` - 70) / 2 - abs(`TI-2` - 50) - `FV-2` / 500",
-        }
-        options |= {"columns": {"obs": "TI-*", "actions": "FV-*"}}
-        return repeated(lambda number: convert(name, self.scratch / f"{number}.parquet", **options))
+        reward, columns = "-abs(`TI-1` - 70) / 2 - abs(`TI-2` - 50) - `FV-2` / 500", {"obs": "TI-*", "actions": "FV-*"}
+        return repeated(lambda _: load(name, time="Time", missing="cut", reward=reward, columns=columns))
 
     def collect(self, workers):
-        options = {"num_sgd_iter": 1, "sgd_minibatch_size": 2048}
+        options = {"num_sgd_iter": 1, "train_batch_size": 1024, "sgd_minibatch_size": 1024}
         return self._train("ppo", 4096, options, env=busy_env, workers=int(workers))
 
     def products(self):
@@ -198,13 +206,12 @@ class SB3:
         self.seed, self.learners = seed, importlib.import_module(self.library)
 
     def _learn(self, name, env, steps, policy="MlpPolicy", **settings):
-        """The first steps are timed apart, as they include any compiling, and count at the later ones' speed."""
+        """The first quarter includes any compiling, and counts at the speed of the others."""
         model = getattr(self.learners, name)(policy, env, seed=self.seed, device="cpu", **settings)
-        first = timed(lambda: model.learn(settings.get("learning_starts", 0) + 20))
+        model.learn(steps // 4)
         done, idle = model.num_timesteps, settings.get("learning_starts", 0)
         rest = timed(lambda: model.learn(steps - done, reset_num_timesteps=False))["seconds"]
-        seconds = min(rest * (steps - idle) / (steps - done), first["seconds"] + rest)
-        return first | {"seconds": seconds, "compile": first["seconds"] + rest - seconds}
+        return {"seconds": rest * (steps - idle) / (model.num_timesteps - done)}
 
     def ppo(self, steps=PPO_STEPS):
         return self._learn("PPO", "CartPole-v1", steps)
@@ -212,16 +219,36 @@ class SB3:
     def long_ppo(self):
         return self.ppo(LONG_PPO_STEPS)
 
-    def td3(self, name="TD3", steps=TD3_STEPS):
-        settings = {"learning_starts": TD3_WARM_UP, "policy_kwargs": {"net_arch": WIDE}}
-        return self._learn(name, "Pendulum-v1", TD3_WARM_UP + steps, **settings)
+    def vector_ppo(self):
+        from speed_sb3 import NativeVecEnv
+
+        env = NativeVecEnv("CartPole-v1", 256)
+        return self._learn("PPO", env, VECTOR_STEPS, n_steps=32, batch_size=1024, n_epochs=4)
+
+    def solve(self):
+        """With RL Zoo's settings for CartPole-v1, and evaluated as ours is."""
+        from stable_baselines3.common.callbacks import EvalCallback, StopTrainingOnRewardThreshold
+        from stable_baselines3.common.env_util import make_vec_env
+
+        settings = {"n_steps": 32, "batch_size": 256, "n_epochs": 20, "gamma": 0.98, "gae_lambda": 0.8}
+        settings |= {"learning_rate": lambda left: 1e-3 * left, "clip_range": lambda left: 0.2 * left}
+        env, judged = make_vec_env("CartPole-v1", 8), make_vec_env("CartPole-v1", EVALUATION_EPISODES, self.seed + 100)
+        model = self.learners.PPO("MlpPolicy", env, seed=self.seed, device="cpu", **settings)
+        stop, calls = StopTrainingOnRewardThreshold(SOLVED), EVALUATION_INTERVAL // env.num_envs
+        evaluation = EvalCallback(judged, stop, n_eval_episodes=EVALUATION_EPISODES, eval_freq=calls, verbose=0)
+        model.learn(SOLVING_STEPS, evaluation)
+        return {"reached": time.time(), "steps": model.num_timesteps} if evaluation.best_mean_reward >= SOLVED else {}
+
+    def td3(self, name="TD3", updates=TD3_UPDATES):
+        settings = {"learning_starts": WARM_UP, "policy_kwargs": {"net_arch": WIDE}}
+        return self._learn(name, "Pendulum-v1", WARM_UP + updates, **settings)
 
     def sac(self):
-        return self.td3("SAC", TD3_STEPS // 2)
+        return self.td3("SAC", SAC_UPDATES)
 
     def dqn(self):
-        settings = {"learning_starts": TD3_WARM_UP, "policy_kwargs": {"net_arch": [64, 64]}}
-        return self._learn("DQN", "CartPole-v1", DQN_STEPS, batch_size=32, train_freq=4, **settings)
+        settings = {"learning_starts": WARM_UP, "policy_kwargs": {"net_arch": [64, 64]}}
+        return self._learn("DQN", "CartPole-v1", WARM_UP + DQN_STEPS, batch_size=32, train_freq=4, **settings)
 
 
 class SBX(SB3):
@@ -232,7 +259,7 @@ class Contrib(SB3):
     library = "sb3_contrib"
 
     def recurrent_ppo(self):
-        settings = {"n_steps": 2048, "batch_size": 128, "policy_kwargs": {"lstm_hidden_size": 64}}
+        settings = {"n_steps": 512, "batch_size": 128, "policy_kwargs": {"lstm_hidden_size": 64}}
         return self._learn("RecurrentPPO", "CartPole-v1", RECURRENT_STEPS, "MlpLstmPolicy", **settings)
 
 
@@ -302,6 +329,8 @@ class Pandas:
 
 if __name__ == "__main__":
     library, job, seed, *arguments = sys.argv[1:]
+    if job != "collect" and hasattr(os, "sched_setaffinity"):  # JAX takes every core, whatever OMP_NUM_THREADS says
+        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     kind = {
         "ours": Ours,
         "sb3": SB3,

@@ -1,4 +1,4 @@
-"""Users' models for the benchmark. Each computes what the built-in one does."""
+"""Users' models for the benchmark. The hooks and `Encoder` compute what the built-in model does."""
 
 from torch import nn
 
@@ -32,3 +32,20 @@ class GeluEncoder(nn.Sequential):
 
     def __init__(self, observation_space):
         super().__init__(nn.Linear(observation_space.shape[0], 64), nn.GELU(), nn.Linear(64, 64), nn.GELU())
+
+
+class NormalizedEncoder(nn.Sequential):
+    traceable = True
+
+    def __init__(self, observation_space):
+        first = nn.Linear(observation_space.shape[0], 64), nn.LayerNorm(64), nn.SiLU()
+        super().__init__(*first, nn.Linear(64, 64), nn.SiLU())
+
+
+class ConvolutionalEncoder(nn.Sequential):
+    traceable = True
+
+    def __init__(self, observation_space):
+        size = observation_space.shape[0]
+        first = nn.Unflatten(1, (1, size)), nn.Conv1d(1, 16, 3, padding=1), nn.ReLU(), nn.Flatten()
+        super().__init__(*first, nn.Linear(16 * size, 64), nn.ReLU())
