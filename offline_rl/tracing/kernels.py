@@ -35,7 +35,6 @@ _IN_NUMPY: dict[Any, Any] = {
     aten.abs: np.absolute,
     aten.minimum: np.minimum,
     aten.maximum: np.maximum,
-    aten.relu: functools.partial(np.maximum, np.zeros((), np.float32)),
     aten.clamp: _clamp,
     aten.eq: np.equal,
     aten.gt: np.greater,
@@ -47,7 +46,7 @@ _IN_NUMPY: dict[Any, Any] = {
     aten.masked_fill_: lambda _, mask, value, out: np.copyto(out, value, where=mask),
 }
 _TINY_IN_NUMPY: dict[Any, Any] = {aten.exp: np.exp, aten.log: np.log, aten.tanh: np.tanh, aten.sqrt: np.sqrt}
-INEXACT = frozenset([*_TINY_IN_NUMPY, aten.mm, aten.bmm, aten.baddbmm])
+INEXACT = frozenset([*_TINY_IN_NUMPY, aten.erf, aten.mm, aten.bmm, aten.baddbmm])
 """The operations whose kernels may round otherwise than torch's."""
 # Torch's own bindings of these parse their arguments faster than `torch.ops` does.
 _BOUND = {
@@ -56,30 +55,35 @@ _BOUND = {
 }
 
 
-def kernel(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any) -> Call:
+def numpy_kernel(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any) -> Call | None:
+    """None where torch is faster, or NumPy has no such operation."""
+    if kwargs or not isinstance(out, Tensor) or out.numel() > (2 * SMALL if op is aten.take.default else SMALL):
+        return None
     if op is aten.pow.Tensor_Scalar and args[1] == 2 and args[0].dtype is out.dtype:
         op, args = aten.mul.Tensor, (args[0], args[0])
-    packet = op.overloadpacket
-    # A factor on the second term is an argument that only `op` expects there.
-    is_scaled = packet in (aten.add, aten.sub, aten.rsub) and len(args) > 2
-    function = _IN_NUMPY.get(packet) or (packet in _TINY_IN_NUMPY and out.numel() <= TINY and _TINY_IN_NUMPY[packet])
-    if function and not (kwargs or is_scaled) and (arrays := _small_arrays(*args, out)):
-        # NumPy has a quicker loop for arrays of one shape, and for a result that is not passed by name.
-        *operands, place = (x.reshape(out.shape) if np.size(x) == out.numel() > 1 else x for x in arrays)
-        if function in (np.minimum, np.maximum) or not isinstance(function, np.ufunc):
-            return functools.partial(function, *operands, out=place)
-        return functools.partial(function, *operands, place)
-    if packet is aten.mm and is_small_product(*args) and (arrays := _small_arrays(*args, out)):
+    if op in (aten.relu.default, aten.relu_.default):
+        op, args = aten.maximum.default, (args[0], torch.zeros_like(out))  # which NumPy takes faster than one zero
+    if (function := _ufunc(op.overloadpacket, out.numel())) and not _is_scaled(op, args):
+        return _elementwise(function, *arrays) if (arrays := _arrays(*args, out)) else None
+    if op is aten.cat.default and all(x.ndim == out.ndim for x in args[0]) and (arrays := _arrays(*args[0], out)):
+        return functools.partial(np.concatenate, arrays[:-1], args[1] if len(args) > 1 else 0, arrays[-1])
+    if op is aten.mm.default and is_small_product(*args) and (arrays := _arrays(*args, out)):
         return functools.partial(arrays[0].dot, *arrays[1:])
-    if packet is aten.take and args[0].dtype is torch.float32 and args[1].numel() <= 2 * SMALL:
+    if op is aten.take.default and out.dtype is torch.float32:
         return functools.partial(args[0].numpy().take, args[1].numpy(), None, out.numpy())
+    return None
+
+
+def torch_kernel(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any) -> Call:
+    """To be called in inference mode."""
+    packet = op.overloadpacket
     if packet in (aten.bmm, aten.baddbmm) and not kwargs and _has_long_vectors(*args[-2:]):
         return _one_by_one(*args, out=out)
     if any(result.alias_info for result in op._schema.returns):  # it works in place
         return functools.partial(op._op, *args, **kwargs)
     if packet is aten.relu:
         return functools.partial(torch.clamp_min, args[0], 0, out=out)
-    if isinstance(out, Tensor) and not is_scaled and (writing := _writing_overload(op)):
+    if isinstance(out, Tensor) and not _is_scaled(op, args) and (writing := _writing_overload(op)):
         named = {writing._schema.arguments[-1].name: out}
         return functools.partial(_BOUND.get(packet, writing._op), *args, **kwargs, **named)
 
@@ -90,6 +94,28 @@ def kernel(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any) ->
                 place.copy_(result)
 
     return copying
+
+
+def _ufunc(packet: Any, size: int) -> Any:
+    if packet is aten.erf and size <= TINY:
+        from scipy.special import erf  # slow to import
+
+        return erf
+    return _IN_NUMPY.get(packet) or (_TINY_IN_NUMPY.get(packet) if size <= TINY else None)
+
+
+def _is_scaled(op: Any, args: Sequence[Any]) -> bool:
+    """Whether the second term has a factor, which is an argument that only `op` expects there."""
+    return op.overloadpacket in (aten.add, aten.sub, aten.rsub) and len(args) > 2
+
+
+def _elementwise(function: Any, *arrays: Any) -> Call:
+    """NumPy has quicker paths for arrays of one shape, for writing to an operand itself, and for positional results."""
+    *operands, out = (x.reshape(arrays[-1].shape) if np.size(x) == arrays[-1].size > 1 else x for x in arrays)
+    operands = [out if x is not None and x.__array_interface__ == out.__array_interface__ else x for x in operands]
+    if function in (np.minimum, np.maximum) or not isinstance(function, np.ufunc):
+        return functools.partial(function, *operands, out=out)
+    return functools.partial(function, *operands, out)
 
 
 def is_small_product(a: Tensor, b: Tensor) -> bool:
@@ -114,11 +140,11 @@ def _one_by_one(*args: Tensor, out: Tensor) -> Call:
     return lambda: [call() for call in calls]
 
 
-def _small_arrays(*values: Any) -> list[Any] | None:
+def _arrays(*values: Any) -> list[Any] | None:
     """Only for float32 and masks, where NumPy and torch agree on the type in which to compute."""
     tensors = [x for x in values if isinstance(x, Tensor)]
     dtypes = {x.dtype for x in tensors}
-    if not dtypes <= {torch.float32, torch.bool} or tensors[-1].numel() > SMALL:
+    if not dtypes <= {torch.float32, torch.bool}:
         return None
     if torch.float32 not in dtypes and len(tensors) < len(values):
         return None

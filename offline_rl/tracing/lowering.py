@@ -42,7 +42,7 @@ class _Lowering(fx.Interpreter):
             return result
         args, kwargs = self.fetch_args_kwargs_from_env(node)
         tensors = [x for x in tree_leaves((args, result)) if isinstance(x, Tensor)]
-        limit = math.inf if node.target in _OF_ANY_SIZE else SMALL
+        limit = math.inf if node.target in _OF_ANY_SIZE else TINY if node.target in _FOR_ACTING else SMALL
         if not all(x.dtype is torch.float32 and 0 < x.numel() <= limit for x in tensors):
             return result
         if (cheaper := _RULES[node.target](*args, **kwargs)) is None:
@@ -87,12 +87,34 @@ def _tanh(x: Tensor) -> Tensor | None:
     return (x + x).sigmoid() * 2 - 1 if x.numel() > TINY else None
 
 
+def _sigmoid(x: Tensor) -> Tensor:
+    return torch.ones((), dtype=x.dtype) / ((-x).exp() + 1)
+
+
+def _silu(x: Tensor) -> Tensor:
+    return x / ((-x).exp() + 1)
+
+
+def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor | None:
+    if input_scale != 1:
+        return None
+    y = x.relu() + (x.clamp(max=0).exp() - 1) * alpha
+    return y if scale == 1 else y * scale
+
+
+def _leaky_relu(x: Tensor, slope: float = 0.01) -> Tensor | None:
+    return x.maximum(x * slope) if 0 < slope < 1 else None
+
+
 def _normal_cdf(x: Tensor) -> Tensor:
     return (x * math.sqrt(0.5)).erf() * 0.5 + 0.5
 
 
 def _gelu(x: Tensor, approximate: str = "none") -> Tensor | None:
-    return x * _normal_cdf(x) if approximate == "none" else None
+    if approximate == "none":
+        return x * _normal_cdf(x)
+    inner = (x * x * 0.044715 + 1) * x * math.sqrt(2 / math.pi)
+    return (inner.tanh() * 0.5 + 0.5) * x if x.numel() <= TINY else None
 
 
 def _gelu_backward(grad: Tensor, x: Tensor, approximate: str = "none") -> Tensor | None:
@@ -182,6 +204,13 @@ _OF_ANY_SIZE = {
     aten.convolution_backward.default: _convolution_backward,
 }
 """These rules judge the size themselves."""
+_FOR_ACTING: dict[Any, Callable[..., Any]] = {
+    aten.sigmoid.default: _sigmoid,
+    aten.silu.default: _silu,
+    aten.elu.default: _elu,
+    aten.leaky_relu.default: _leaky_relu,
+}
+"""For a few rows. Between an environment's steps torch's code leaves the cache, and one call costs ten of NumPy's."""
 _RULES: dict[Any, Callable[..., Any]] = {
     aten.sum.default: _sum,
     aten.sum.dim_IntList: _sum,
@@ -198,5 +227,6 @@ _RULES: dict[Any, Callable[..., Any]] = {
     aten.native_layer_norm_backward.default: _layer_norm_backward,
     aten._log_softmax_backward_data.default: _log_softmax_backward,
     **_OF_ANY_SIZE,
+    **_FOR_ACTING,
 }
 """A rule that gives None leaves the operation to torch."""

@@ -5,6 +5,8 @@ nothing is allocated, and what is left is a flat list of kernel calls.
 """
 
 import collections
+import contextlib
+import contextvars
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,9 +16,10 @@ import torch
 from torch import Tensor, fx
 
 from offline_rl.tracing.graphs import Trace, aten, changed_in_place, is_in_place, owners_in
-from offline_rl.tracing.kernels import INEXACT, kernel
+from offline_rl.tracing.kernels import INEXACT, numpy_kernel, torch_kernel
 
 _READS_ONLY_SHAPES = (aten.ones_like, aten.zeros_like, aten.full_like, aten.empty_like, aten.new_zeros, aten.new_ones)
+_NO_MODE = contextlib.nullcontext()
 
 
 class Scratch:
@@ -36,7 +39,11 @@ class Replay:
     def __init__(self, traced: Trace, scratch: Scratch) -> None:
         self.traced, self.scratch, self.trains = traced, scratch, torch.is_grad_enabled()
         self._addresses: list[int] | None = None
+        self._calls_torch = False
         self._arrays: tuple[list[np.ndarray], list[np.ndarray]] | None = None
+        # NumPy keeps as quiet about infinities as torch does. Entering a context costs less than an `errstate`.
+        self._quietly = contextvars.Context().run
+        self._quietly(np.seterr, all="ignore")
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         # Autograd is off either way, but an LSTM keeps what its backward pass needs only where gradients are enabled.
@@ -44,31 +51,34 @@ class Replay:
             torch._C._set_grad_enabled(self.trains)
             if self._is_laid_out():
                 torch._foreach_copy_(self._inputs, list(inputs))
-                self._run()
+                self._quietly(self._run)
             else:
-                self._lay_out(inputs)
+                self._quietly(self._lay_out, inputs)
             return [output.clone() for output in self._outputs]
 
     def on_arrays(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         """The same in NumPy, which spares a function of a few small operations half of its time."""
         if not self._is_laid_out():
             return [output.numpy() for output in self([*map(torch.tensor, inputs)])]
-        with self.scratch.lock, torch._C._InferenceMode(True):
+        with self.scratch.lock, torch._C._InferenceMode(True) if self._calls_torch else _NO_MODE:
             self._arrays = self._arrays or ([x.numpy() for x in self._inputs], [x.numpy() for x in self._outputs])
             for place, array in zip(self._arrays[0], inputs):
                 place[...] = array
-            self._run()
+            self._quietly(self._run)
             return [output.copy() for output in self._arrays[1]]
 
     def _is_laid_out(self) -> bool:
         return [*map(Tensor.data_ptr, self.traced.state)] == self._addresses  # optimizers and users' code move weights
 
-    @np.errstate(all="ignore")  # as torch does
     def _run(self) -> None:
         for call in self._calls:
             call()
 
-    @np.errstate(all="ignore")
+    def _add_call(self, *operation: Any) -> None:
+        call = numpy_kernel(*operation)
+        self._calls.append(call or torch_kernel(*operation))
+        self._calls_torch |= call is None
+
     def _lay_out(self, inputs: Sequence[Tensor]) -> None:
         """Runs the graph, and notes the calls that will do so again."""
         *nodes, output = self.traced.graph.nodes
@@ -87,12 +97,14 @@ class Replay:
             finished = [owner for owner in read if last_reader[owner] is node]
             is_constant = _reads_only_shapes(node) or (constants.issuperset(read) and not _has_effects(node))
             if is_in_place(node) and owners[node] is not node and not changes_shape:
-                self._calls.append(kernel(op, args, kwargs, result))
+                self._add_call(op, args, kwargs, result)
             elif owners[node] is node and is_constant and node not in changed:
                 constants.add(node)
             elif owners[node] is node:
-                # Writing over the first input, once nothing else needs it, keeps the work in the cache.
-                if torch.Tag.pointwise in op.tags and finished and (first := read[0]) is finished[0]:
+                # Writing over the first input, once nothing else needs it, keeps the work in the cache. For a single
+                # number, NumPy would make a copy first.
+                is_pointwise = torch.Tag.pointwise in op.tags and isinstance(result, Tensor) and result.numel() > 1
+                if is_pointwise and finished and (first := read[0]) is finished[0]:
                     views = [values[each] for each in node.all_input_nodes if owners[each] is first]
                     if all(_is_laid_out_as(x, result) for x in (*views, values[first])):
                         places.release(first)
@@ -101,7 +113,7 @@ class Replay:
                 is_redone = is_called and op.overloadpacket in INEXACT
                 values[node] = places.hold(node, result, is_filled=not is_redone)
                 if is_called:
-                    self._calls.append(kernel(op, args, kwargs, values[node]))
+                    self._add_call(op, args, kwargs, values[node])
                 if is_redone:
                     self._calls[-1]()
             for owner in finished:

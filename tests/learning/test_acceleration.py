@@ -192,3 +192,13 @@ def test_the_step_is_one_graph_without_breaks(name, memory):
 
     operations = {str(node.target) for node in trace(step, leaves(inputs)).graph.nodes}
     assert "aten.cat.default" in operations and not any("local_scalar" in op or "nonzero" in op for op in operations)
+
+
+def test_a_trace_that_is_wrong_by_a_thousandth_is_not_used():
+    def function(x):
+        return x * (1 + x.numpy().max().item() / 1000)  # a trace would keep this number
+
+    accelerator = acceleration.Accelerator(torch.nn.Identity(), declared=True)
+    with pytest.warns(OfflineRLWarning, match="differs from that of the plain step"):
+        results = [accelerator(function, torch.full((4,), float(size)), None) for size in range(1, 6)]
+    assert results[-1].tolist() == pytest.approx([5.025] * 4)

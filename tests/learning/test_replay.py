@@ -98,6 +98,12 @@ def multiplies_long_vectors(x, y):
     return [torch.baddbmm(x[:2, None, :1], wide, column), wide.mT.bmm(column), column.bmm(column.mT)]
 
 
+def activates(x, y):
+    layers = nn.Sigmoid(), nn.SiLU(), nn.ELU(0.5), nn.SELU(), nn.CELU(2.0), nn.GELU("tanh"), nn.GELU()
+    layers += nn.LeakyReLU(), nn.LeakyReLU(2.0), nn.ReLU(), nn.ReLU(inplace=True)
+    return [layer((x * y.exp() ** 4).t()) for layer in layers]  # from almost 0 to beyond where `exp` overflows
+
+
 def has_a_large_layer(x, y):
     hidden = (x.flatten()[:, None] * y.flatten().exp()).repeat(16, 2).tanh()
     return [hidden, hidden.t().mm(hidden[:, :3]) / len(hidden)]
@@ -111,7 +117,7 @@ FUNCTIONS = [
     *(changes_a_view, changes_a_constant, reads_itself_transposed, keeps_a_view_for_long, mixes_types),
     *(leaves_the_numbers, has_keywords, has_several_results, draws, differentiates, gives_back_an_input),
     *(changes_shapes, attends, reduces, changes_what_it_multiplied_by_one, multiplies_long_vectors),
-    has_a_large_layer,
+    *(activates, has_a_large_layer),
 ]
 
 
