@@ -1,5 +1,8 @@
 """The command `train`."""
 
+import functools
+import gc
+import importlib
 import json
 import logging
 import re
@@ -63,6 +66,17 @@ def _sweep(context: click.Context, parameter: click.Parameter, given: tuple[str,
         except OfflineRLError as error:
             raise click.UsageError(str(error)) from None
     return sweep or None
+
+
+@functools.cache
+def _import_trainer() -> None:
+    """Torch's import makes many objects that last. Searching them for garbage, even at exit, takes half a second."""
+    gc.disable()
+    try:
+        importlib.import_module("offline_rl.training.entry")
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _summary(run: "offline_rl.Run", name: str) -> Result:
@@ -252,6 +266,7 @@ def train(
       offline-rl train flow --demos arm --steps 10000 --out run --set 'model.obs_keys=["front","joints"]'
       offline-rl train ppo --env CartPole-v1 --steps 50000 --out sweep --sweep lr=0.0003,0.003 --seeds 0,1,2
     """
+    _import_trainer()
     from offline_rl.core import private
     from offline_rl.core.options import dotted, parse_assignment, read_toml
     from offline_rl.learning.replicas import Replicas
