@@ -17,7 +17,9 @@ ROOT = Path(__file__).resolve().parent.parent
 PPO_STEPS, LONG_PPO_STEPS, VECTOR_STEPS, RECURRENT_STEPS = 4 * 2048, 49 * 2048, 24 * 8192, 2048
 WARM_UP, TD3_UPDATES, SAC_UPDATES, DQN_STEPS, OFFLINE_UPDATES, FLOW_UPDATES = 100, 900, 700, 6000, 800, 300
 WIDE = [256, 256]
-SOLVED, SOLVING_STEPS, EVALUATION_INTERVAL, EVALUATION_EPISODES = 475, 100_000, 4096, 20
+AS_SB3 = {"num_envs": 1, "sgd_minibatch_size": 64, "kl_stop": 0, "lr": 3e-4}
+SOLVED, EVALUATION_INTERVAL, EVALUATION_EPISODES = 475, 4096, 20
+SOLVING_STEPS, VECTOR_SOLVING_STEPS = 100_000, 250_000  # learning rates fall to 0 over these
 
 
 def timed(work):
@@ -45,30 +47,40 @@ def busy_env():
     return gymnasium.wrappers.TransformObservation(env, compute, env.observation_space)
 
 
+def _timing_options(steps):
+    return {"evaluation_interval": 0, "report_interval": steps // 4, "num_threads": 1}
+
+
+def _steady(run, steps):
+    """The first quarter of a run includes the plain updates before tracing, and counts at the speed of the others."""
+    first, *_, last = (row for row in run.metrics() if row["steps"])
+    return {"seconds": (last["seconds"] - first["seconds"]) * steps / (last["steps"] - first["steps"])}
+
+
 class Ours:
     def __init__(self, seed, scratch):
         self.seed, self.scratch = seed, scratch
 
     def _train(self, algorithm, steps, options, flags="", idle=0, **arguments):
-        """The first quarter includes the plain updates that precede tracing, and counts at the speed of the others."""
         import offline_rl
 
-        options = {"evaluation_interval": 0, "report_interval": steps // 4, "num_threads": 1} | options
-        if "bfloat16" in flags:
-            options["bfloat16"] = True
+        options = _timing_options(steps) | options | ({"bfloat16": True} if "bfloat16" in flags else {})
         arguments |= {"device": "cuda" if "cuda" in flags else "cpu", "compile": "compile" in flags, "seed": self.seed}
         run = offline_rl.train(algorithm, steps=steps, out=self.scratch / "run", options=options, **arguments)
-        first, *_, last = (row for row in run.metrics() if row["steps"])
-        return {"seconds": (last["seconds"] - first["seconds"]) * (steps - idle) / (last["steps"] - first["steps"])}
+        return _steady(run, steps - idle)
 
-    def ppo(self, flags="", steps=PPO_STEPS):
-        options = {"num_envs": 1, "sgd_minibatch_size": 64, "kl_stop": 0, "lr": 3e-4}
-        if flags[:1].isupper():
-            options["model.custom_model"] = f"speed_models:{flags}"
-        return self._train("ppo", steps, options, flags, env="CartPole-v1")
+    def ppo(self, flags=""):
+        model = {"model.custom_model": f"speed_models:{flags}"} if flags[:1].isupper() else {}
+        return self._train("ppo", PPO_STEPS, AS_SB3 | model, flags, env="CartPole-v1")
 
     def long_ppo(self):
-        return self.ppo(steps=LONG_PPO_STEPS)
+        """Through the command line."""
+        import offline_rl.cli
+
+        command = f"train ppo --env CartPole-v1 --device cpu --steps {LONG_PPO_STEPS} --seed {self.seed}".split()
+        command += [f"--set={key}={value}" for key, value in (_timing_options(LONG_PPO_STEPS) | AS_SB3).items()]
+        offline_rl.cli.main([*command, f"--out={self.scratch / 'run'}"], standalone_mode=False)
+        return _steady(offline_rl.Run(self.scratch / "run"), LONG_PPO_STEPS)
 
     def vector_ppo(self):
         options = {"vector_env": True, "num_envs": 256, "train_batch_size": 8192, "sgd_minibatch_size": 1024}
@@ -95,7 +107,8 @@ class Ours:
                 result.update(reached=time.time(), steps=row["steps"])
             return not result
 
-        arguments = {"steps": SOLVING_STEPS, "seed": self.seed, "options": options, "on_row": is_unsolved}
+        steps = VECTOR_SOLVING_STEPS if copies else SOLVING_STEPS
+        arguments = {"steps": steps, "seed": self.seed, "options": options, "on_row": is_unsolved}
         offline_rl.train("ppo", env="CartPole-v1", out=self.scratch / "run", **arguments)
         return result
 
