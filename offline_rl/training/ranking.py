@@ -64,7 +64,7 @@ class Scoring:
 
 
 def has_simulator(plan: Plan) -> bool:
-    """An environment that pays alike whatever the task cannot judge a policy that is told its task."""
+    """An environment whose reward ignores the task cannot judge a policy that is told its task."""
     return plan.env is not None and (plan.kind.source.is_online or not getattr(plan.env, "ignores_task", False))
 
 
