@@ -41,9 +41,9 @@ class RunConfig(Options):
     up to 20 for Gymnasium's own environments, up to 256 with `vector_env`, and otherwise 1."""
     evaluation_share: float = Field(default=0.0, ge=0, lt=1)
     """The largest fraction of all environment steps that evaluation may take, where one step of all parallel evaluation
-    copies counts once. Evaluations beyond it are skipped, except the first, the last, and those within the first 20,000
-    such steps. 0 skips none. The default is 0.2 for online algorithms unless you set `evaluation_interval`, and
-    otherwise 0."""
+    copies counts once. Evaluations beyond it are skipped, but the first and the last always take place, and a run may
+    always spend 20,000 such steps. 0 skips none. The default is 0.2 for online algorithms unless you set
+    `evaluation_interval`, and otherwise 0."""
     select_by: Literal["auto", "fqe"] = "auto"
     """How the best checkpoint is chosen. `auto` goes by evaluation in the environment, or else by the validation loss,
     or else takes the last checkpoint. `fqe`, for offline algorithms, goes by the return that fitted Q evaluation

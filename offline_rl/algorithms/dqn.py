@@ -52,8 +52,8 @@ class DQNConfig(OneRateConfig, ReplayConfig):
     tau: Fraction = 0.01
     """The fraction by which the target networks move toward the trained networks at each target update."""
     reward_scale: PositiveFloat = 0.1
-    """The factor on the rewards that the Q-network learns from. The default scales a typical reward to about 0.1.
-    Reported returns are not affected."""
+    """The factor on the rewards that the Q-network learns from. The default scales a typical reward to about 0.1, or to
+    less if sparse rewards add up to large returns. Reported returns are not affected."""
     double_q: bool = True
     """Use double Q-learning: the trained network chooses the next action, and the target network values it."""
     dueling: bool = True

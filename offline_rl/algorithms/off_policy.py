@@ -43,8 +43,8 @@ class CriticConfig(AlgorithmConfig):
     gamma: Fraction = 0.99
     """The discount factor on future rewards, per step."""
     reward_scale: PositiveFloat = 1.0
-    """The factor on the rewards that the critics learn from. The default scales a typical reward to about 1. Reported
-    returns are not affected."""
+    """The factor on the rewards that the critics learn from. The default scales a typical reward to about 1, or to less
+    if sparse rewards add up to large returns. Reported returns are not affected."""
     initial_value: float = 0.0
     """The value that untrained critics predict, in units of scaled reward. For logs with Discrete actions, the default
     is the discounted value of the mean logged reward."""

@@ -272,9 +272,12 @@ def _warm_up(task: Task) -> int:
     return min(1000, task.steps // 10)
 
 
+_SCALED = "This scales a typical reward to {:g}, or to less if sparse rewards add up to large returns."
+
+
 def _scaled_rewards(size: float) -> Parts:
     return [
-        {"reward_scale": (lambda t: tasks.reward_scale(t, size), f"This scales a typical reward to {size:g}.")},
+        {"reward_scale": (lambda t: tasks.reward_scale(t, size), _SCALED.format(size))},
         If(
             lambda t: "reward_scale" in t.given,
             {"normalize_rewards": (False, "reward_scale is set, so it stays fixed.")},
@@ -716,7 +719,12 @@ _MANY_FOR_ROLLOUTS: Parts = [
         )
     },
     {"sgd_minibatch_size": (_minibatch, "Each pass over a large batch then makes eight updates.")},
-    {"num_sgd_iter": (_passes, "A long run with many environment copies has fresh steps to spare, and reuses fewer.")},
+    {
+        "num_sgd_iter": (
+            _passes,
+            "A long run with many environment copies collects new steps cheaply, so it makes fewer passes.",
+        )
+    },
 ]
 MANY_ROLLOUTS: Parts = [If(_has_many_copies, [part]) for part in _MANY_FOR_ROLLOUTS]
 MANY_FRAGMENTS: Parts = [
@@ -760,7 +768,7 @@ def _values_from_logs(scale: Callable[[Task], float], reason: str) -> Parts:
     return [*LOGS_FITTED, {"reward_scale": (scale, reason)}, If(tasks.is_discrete, discrete)]
 
 
-OFFLINE_FITTED = _values_from_logs(tasks.reward_scale, "This scales a typical reward to 1.")
+OFFLINE_FITTED = _values_from_logs(tasks.reward_scale, _SCALED.format(1))
 CQL_FITTED = _values_from_logs(
     tasks.scale_of_returns,
     "Returns are scaled to differ by 1 or more, because CQL's penalty hides smaller differences.",

@@ -39,6 +39,7 @@ class TD3BC(OffPolicy):
     Args:
         config: The run's options.
         model: The actor.
+        shared_encoder: Whether the critics read the actor's encoder instead of having their own.
 
     Example:
         ```python
