@@ -103,7 +103,7 @@ def _rows(options: Table | Parts, task: Task) -> dict[str, tuple[Any, str]]:
     return rows
 
 
-def _cloning(most: int, divisor: int) -> Table:
+def _cloning(most: int, divisor: int) -> dict[str, tuple[Any, str]]:
     def updates(task: Task) -> int:
         return 0 if task.initialized else min(most, max(task.steps // divisor, 1))
 
