@@ -51,7 +51,7 @@ class Scoring:
 
     def _played(self, run: Run, plan: Plan) -> Figures:
         assert plan.env
-        where = {"env": plan.env.env, "env_args": plan.env.args, "task": run.settings.get("task")}
+        where: dict[str, Any] = {"env": plan.env.env, "env_args": plan.env.args, "task": run.settings.get("task")}
         played = evaluate(run, episodes=self.episodes, seed=_FIRST_SEED, **where)
         return {
             "success_rate": {"value": played.success_rate or 0.0, "interval": played.success_interval},
