@@ -53,6 +53,7 @@ plugins:
             members_order: source
             merge_init_into_class: true
             separate_signature: true
+            show_labels: false
             show_root_full_path: false
             show_root_heading: true
             show_source: false
@@ -60,9 +61,12 @@ plugins:
 
 nav:
   - Home:
-      - index.md
+      - Overview: index.md
+      - installation.md
   - Tutorials:
-      - walkthrough.md
+      - tutorials/logs.md
+      - tutorials/demonstrations.md
+      - tutorials/robot.md
   - How-to guides:
       - Data:
           - recording.md
@@ -76,7 +80,9 @@ nav:
           - training.md
           - runs.md
           - sweeps.md
+          - vector-environments.md
           - scaling.md
+          - deployment.md
       - Learning from logs:
           - improve.md
           - offline.md
@@ -90,14 +96,13 @@ nav:
           - tasks.md
           - judging.md
           - corrections.md
-      - Deploying:
-          - deployment.md
-      - Customising:
+      - Your own code:
           - models.md
           - custom-losses.md
           - policies.md
           - extending.md
       - Other libraries:
+          - stable-baselines3.md
           - rllib.md
   - Reference:
       - Python API:
@@ -119,3 +124,4 @@ nav:
           - repository/CHANGELOG.md
   - Design:
       - architecture.md
+      - repository/CONTRIBUTING.md

@@ -8,11 +8,15 @@ import pytest
 import offline_rl
 from tests.helpers import ROOT, cli
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-EVERY_PAGE = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+REFERENCE = ROOT / "docs/reference"
 
 
-@EVERY_PAGE
+def each_of(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.relative_to(ROOT).as_posix())
+
+
+@each_of(PAGES)
 @pytest.mark.filterwarnings("ignore::offline_rl.OfflineRLWarning")
 def test_code_blocks_run(page, short_candidates):
     """With short runs, and one page's blocks in one folder."""
@@ -23,19 +27,19 @@ def test_code_blocks_run(page, short_candidates):
         if language == "python":
             exec(code, {"__name__": page.stem})
             continue
-        for line in code.splitlines():
+        for line in code.replace("\\\n", "").splitlines():
             if line.startswith("offline-rl "):
                 line += " --set evaluation_duration=1" * bool(re.match("offline-rl train .*--env", line))
                 result = cli(*shlex.split(line, comments=True)[1:])
                 assert result.exit_code == 0, f"{line}\n{result.output}"
 
 
-@EVERY_PAGE
+@each_of([*PAGES, ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", ROOT / "datasets/README.md"])
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         linked = page.parent / target if target else page
         assert linked.exists(), target
-        if anchor:
+        if anchor and linked.resolve().parent != REFERENCE:  # `make docs` checks the anchors that it generates
             titles = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles], anchor
 
@@ -46,3 +50,8 @@ def test_the_page_of_options_is_current():
 
 def test_every_public_name_resolves_and_is_documented():
     assert all(getattr(offline_rl, name).__doc__ for name in offline_rl.__all__)
+
+
+def test_every_public_name_is_in_the_reference():
+    text = "".join(page.read_text() for page in REFERENCE.glob("*.md"))
+    assert set(re.findall(r"^::: offline_rl\.(\w+)$", text, re.MULTILINE)) == set(offline_rl.__all__)

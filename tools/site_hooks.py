@@ -1,6 +1,7 @@
 """MkDocs hooks: publish the repository's files that the docs link to, and fill in the reference from the source."""
 
 import inspect
+import json
 import posixpath
 import re
 import textwrap
@@ -39,7 +40,7 @@ def on_files(files, config):
 def on_page_markdown(markdown, page, **_):
     folder = posixpath.dirname(page.file.src_uri) or "."
     markdown = LINK.sub(lambda link: posixpath.relpath(site_path(linked_path(page.file, link[0])), folder), markdown)
-    markdown = re.sub(r"^::: offline_rl\.(\w+)$", with_public_members, markdown, flags=re.MULTILINE)
+    markdown = re.sub(r"^::: offline_rl\.(\w+)$(?!\n +options)", with_public_members, markdown, flags=re.MULTILINE)
     return re.sub("<!-- commands -->", lambda _: commands(), markdown)
 
 
@@ -63,11 +64,12 @@ def published(path):
 
 
 def with_public_members(directive):
-    """Where the pinned interface lists a class's members, the others are for the package's own use."""
+    """A class shows the constructor and the members that the pinned interface lists. Others are the package's own."""
     pinned = (ROOT / "tests/release/interface.txt").read_text()
-    members = re.findall(rf"^python {directive[1]}\.(\w+)$", pinned, re.MULTILINE)
-    options = f"\n    options: {{filters: ['^({'|'.join(members)})$']}}"
-    return directive[0] + options * bool(members)
+    options = {"merge_init_into_class": f"python {directive[1]}(" in pinned}
+    if members := re.findall(rf"^python {directive[1]}\.(\w+)$", pinned, re.MULTILINE):
+        options |= {"filters": [f"^({'|'.join(members)})$"], "inherited_members": True, "show_bases": False}
+    return f"{directive[0]}\n    options: {json.dumps(options)}"
 
 
 def commands():
