@@ -13,9 +13,9 @@ PINNED = Path(__file__).parent.parent / "tests/release/interface.txt"
 # Other members of these classes are for the package's own use.
 MEMBERS = {
     "Batch": "count rows select without info masked mean sum",
-    "Dataset": "steps episodes columns observation_space action_space env_id metadata lengths returns return_mean "
-    "episode select split with_columns with_spaces concatenate from_arrays from_arrow from_pandas to_arrays to_arrow "
-    "to_pandas save",
+    "Dataset": "steps episodes columns observation_space action_space env_id metadata names lengths returns "
+    "return_mean episode select split with_columns with_spaces concatenate from_arrays from_arrow from_pandas "
+    "to_arrays to_arrow to_pandas save",
     "Evaluation": "return_mean return_interval success_rate success_interval as_dict",
     "ImitationModel": "custom_loss metrics",
     "Model": "forward distribution initial_state build_encoder build_memory custom_loss custom_optimizers metrics "
