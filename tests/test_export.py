@@ -16,6 +16,7 @@ from offline_rl.algorithms import ALGORITHMS
 from offline_rl.core import spaces
 from offline_rl.core.batch import leaves
 from tests.envs import Counter, Masked, Spaces
+from tests.goal_envs import Point
 from tests.helpers import cli_json, refused
 from tests.learners import tiny
 from tests.training.test_conformance import MEMORY, NESTED, SPACES
@@ -43,6 +44,7 @@ CASES = {
     "lstm": ("td3", SHIFTED, MEMORY | {"model.lstm_use_prev_reward": True}),
     "nested-lstm": ("ppo", (NESTED, SPACES["scalar-nested"][1]), MEMORY),
     "flow-nested": ("flow", (NESTED, Box(-1, 1, (2, 2))), {"model.chunks.executed": 3, "model.chunks.history": 3}),
+    "relative-goal": ("td3", (Point.observation_space, Point.action_space), {"model.relative_goal": True}),
     "own-memory": ("bc", SHIFTED, {"model.custom_model": StartsAwake}),
     "own-forward": ("bc", SHIFTED, MEMORY | {"model.custom_model": OwnForward}),
 }

@@ -11,6 +11,8 @@ import torch
 import offline_rl
 from offline_rl import BatchShape, Dataset, OfflineRLError, Reader
 from offline_rl.core.goals import GoalRules
+from offline_rl.models.config import ModelConfig
+from offline_rl.models.preprocessing import Preprocessor
 from offline_rl.readers.hindsight import Hindsight
 from offline_rl.training.loops import make_loop
 from tests.goal_envs import Bits, Continuing, Dense, Drift, Point, StatedEnd, Tolled, doubled, path
@@ -299,6 +301,15 @@ def test_the_actor_pays_for_large_actions():
     batch = batch_for(plain)
     cost = 3 * (plain.model.distribution(batch).mode() / 2).square().mean()
     torch.testing.assert_close(paying.losses(batch).losses["policy"], plain.losses(batch).losses["policy"] + cost)
+
+
+def test_a_relative_goal_is_the_way_left_to_go_and_arriving_stays_zero():
+    preprocessor = Preprocessor(Point.observation_space, ModelConfig(relative_goal=True))
+    achieved = np.float32([[0, 0], [0.25, -0.5]])
+    preprocessor.fit({"achieved_goal": achieved, "desired_goal": achieved + 0.5})
+    achieved = torch.from_numpy(achieved)
+    seen = preprocessor({"achieved_goal": achieved, "desired_goal": achieved + torch.tensor([0, 0.5])})
+    torch.testing.assert_close(seen["desired_goal"], torch.tensor([[0.0, 1.0]] * 2), atol=0, rtol=0.01)
 
 
 def test_a_clone_of_random_play_without_rewards_reaches_goals():
