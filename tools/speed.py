@@ -37,14 +37,12 @@ MAIN_ROWS = {
     "Read JSON Lines": ("ours read data.jsonl", ["rllib read data.jsonl"], 0),
 }
 FURTHER_ROWS = {
-    "PPO, CartPole, 8,192 steps": ("ours ppo", ["sbx ppo"], 0),
     "PPO with --compile": ("ours ppo compile", ["ours ppo"], 0),
     "PPO with a hook that keeps state": ("ours ppo Stateful", ["ours ppo"], 0),
     "PPO with a traceable hook": ("ours ppo Traceable", ["ours ppo"], 0),
     "Recurrent PPO": ("ours recurrent_ppo", ["sb3-contrib recurrent_ppo"], 0),
     "PPO collection, 2 workers against none, 1 ms a step": ("ours collect 2", ["ours collect 0"], 0),
-    "TD3 in bfloat16, against float32": ("ours td3 bfloat16", ["ours td3"], 0),
-    "DQN, CartPole, 64x64": ("ours dqn", ["sb3 dqn", "sbx dqn"], 0),
+    "DQN, CartPole, 64x64": ("ours dqn", ["sb3 dqn"], 0),
     "flow updates, against a plain torch loop": ("ours flow", ["ours flow loop"], 0),
     "BC updates, 256x256": ("ours bc", ["d3rlpy bc"], 3 * OFFLINE_UPDATES),
     "TD3+BC updates, 256x256": ("ours td3bc", ["d3rlpy td3bc"], 11.5 * OFFLINE_UPDATES),

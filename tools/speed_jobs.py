@@ -14,8 +14,8 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-PPO_STEPS, LONG_PPO_STEPS, VECTOR_STEPS, RECURRENT_STEPS = 4 * 2048, 49 * 2048, 24 * 8192, 2048
-WARM_UP, TD3_UPDATES, SAC_UPDATES, DQN_STEPS, OFFLINE_UPDATES, FLOW_UPDATES = 100, 900, 700, 6000, 800, 300
+PPO_STEPS, LONG_PPO_STEPS, VECTOR_STEPS, RECURRENT_STEPS = 4 * 2048, 49 * 2048, 24 * 8192, 2 * 2048
+WARM_UP, TD3_UPDATES, SAC_UPDATES, DQN_STEPS, OFFLINE_UPDATES, FLOW_UPDATES = 100, 900, 700, 4000, 600, 400
 WIDE = [256, 256]
 AS_SB3 = {"num_envs": 1, "sgd_minibatch_size": 64, "kl_stop": 0, "lr": 3e-4}
 SOLVED, EVALUATION_INTERVAL, EVALUATION_EPISODES = 475, 4096, 20
@@ -64,7 +64,7 @@ class Ours:
     def _train(self, algorithm, steps, options, flags="", idle=0, **arguments):
         import offline_rl
 
-        options = _timing_options(steps) | options | ({"bfloat16": True} if "bfloat16" in flags else {})
+        options = _timing_options(steps) | options
         arguments |= {"device": "cuda" if "cuda" in flags else "cpu", "compile": "compile" in flags, "seed": self.seed}
         run = offline_rl.train(algorithm, steps=steps, out=self.scratch / "run", options=options, **arguments)
         return _steady(run, steps - idle)
@@ -113,7 +113,7 @@ class Ours:
         return result
 
     def recurrent_ppo(self):
-        options = {"num_envs": 1, "train_batch_size": 512, "sgd_minibatch_size": 128, "kl_stop": 0, "lr": 3e-4}
+        options = {"num_envs": 1, "sgd_minibatch_size": 128, "kl_stop": 0, "lr": 3e-4}
         options |= {"model.use_lstm": True, "model.lstm_cell_size": 64, "model.max_seq_len": 32}
         options |= {"model.fcnet_hiddens": [], "model.post_fcnet_hiddens": [64, 64]}
         return self._train("ppo", RECURRENT_STEPS, options, env="CartPole-v1")
@@ -226,11 +226,8 @@ class SB3:
         rest = timed(lambda: model.learn(steps - done, reset_num_timesteps=False))["seconds"]
         return {"seconds": rest * (steps - idle) / (model.num_timesteps - done)}
 
-    def ppo(self, steps=PPO_STEPS):
-        return self._learn("PPO", "CartPole-v1", steps)
-
     def long_ppo(self):
-        return self.ppo(LONG_PPO_STEPS)
+        return self._learn("PPO", "CartPole-v1", LONG_PPO_STEPS)
 
     def vector_ppo(self):
         from speed_sb3 import NativeVecEnv
@@ -272,7 +269,7 @@ class Contrib(SB3):
     library = "sb3_contrib"
 
     def recurrent_ppo(self):
-        settings = {"n_steps": 512, "batch_size": 128, "policy_kwargs": {"lstm_hidden_size": 64}}
+        settings = {"n_steps": 2048, "batch_size": 128, "policy_kwargs": {"lstm_hidden_size": 64}}
         return self._learn("RecurrentPPO", "CartPole-v1", RECURRENT_STEPS, "MlpLstmPolicy", **settings)
 
 
