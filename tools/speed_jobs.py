@@ -89,7 +89,7 @@ class Ours:
     def torch_ppo(self, flags=""):
         sys.path.append(str(ROOT))
         env, env_args = "examples.torch_cartpole:TorchCartPole", {"device": "cuda" if "cuda" in flags else "cpu"}
-        return self._train("ppo", 2**21, {"kl_stop": 0}, flags, env=env, env_args=env_args)
+        return self._train("ppo", 2**20, {"kl_stop": 0}, flags, env=env, env_args=env_args)
 
     def world(self, flags=""):
         return self._train("world", 40, {}, flags, demos=ROOT / "datasets/pendulum-noisy.parquet")
