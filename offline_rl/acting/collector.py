@@ -62,7 +62,7 @@ class Collector(Rollout):
         rounds, real, count, copies = [], [], 0, self.envs.num_envs
         while count < steps:
             real.append(self.active)
-            count += copies if self._resetting is None else np.count_nonzero(self.active)
+            count += copies if self._resetting is None else int(np.count_nonzero(self.active))
             rounds.append(self._step())
         order = None
         if copies > 1 or count < len(rounds):

@@ -62,11 +62,11 @@ class Evaluation:
         return {task: self._of_task(task) for task in sorted(set(self.tasks))}
 
     def _of_task(self, task: str) -> "Evaluation":
-        returns, lengths, successes, once = (
-            [x for x, own in zip(column, self.tasks) if own == task]
-            for column in (self.returns, self.lengths, self.successes, self.successes_once)
-        )
-        return Evaluation(returns, lengths, successes, successes_once=once)
+        def kept(column: list[Any]) -> list[Any]:
+            return [x for x, own in zip(column, self.tasks) if own == task]
+
+        once = kept(self.successes_once)
+        return Evaluation(kept(self.returns), kept(self.lengths), kept(self.successes), successes_once=once)
 
     @property
     def return_interval(self) -> tuple[float, float] | None:

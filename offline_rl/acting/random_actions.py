@@ -47,8 +47,8 @@ class RandomActions:
             elif isinstance(leaf, spaces.Simplex):
                 column = self.rng.dirichlet(np.ones(leaf.shape), count)
             else:
-                bounds = (np.broadcast_to(x, shape) for x in (leaf.low, leaf.high))
-                column = Box(*bounds, dtype=leaf.dtype, seed=self.rng).sample()
+                low, high = (np.broadcast_to(x, shape) for x in (leaf.low, leaf.high))
+                column = Box(low, high, dtype=leaf.dtype, seed=self.rng).sample()
             columns.append(column.astype(leaf.dtype))
         return with_leaves(self.structure, iter(columns))
 

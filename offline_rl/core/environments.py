@@ -177,7 +177,7 @@ def stored_args(args: Mapping[str, Any]) -> dict[str, Any]:
     return stored(private.without_paths(private.without_secrets(args)))
 
 
-def _factory(env: EnvLike) -> Callable[..., gymnasium.Env] | None:
+def _factory(env: EnvLike) -> Callable[..., Any] | None:
     if not isinstance(env, str):
         return env
     module, _, name = env.partition(":")

@@ -60,7 +60,7 @@ class Infos(Sequence[dict[str, Any]]):
             if is_mask or key in (*FINAL_OBS, _FINAL_INFO) or (f"_{key}" in columns and not columns[f"_{key}"][index]):
                 continue
             if isinstance(column, Mapping):
-                value = self._row(column, index)
+                value: Any = self._row(column, index)
             else:  # anything that has no row per copy is true of them all
                 length = (len(column),) if isinstance(column, list | tuple) else getattr(column, "shape", ())[:1]
                 value = column[index] if length == self._ended.shape else column

@@ -123,7 +123,8 @@ class Vectorized:
             ) from None
 
     def _per_copy(self, values: Any, dtype: type) -> np.ndarray:
-        if (column := np.array(arrays.on_host(values), dtype).ravel()).size != self.num_envs:
+        column: np.ndarray = np.array(arrays.on_host(values), dtype).ravel()
+        if column.size != self.num_envs:
             raise OfflineRLError(f"The environment gave {column.size} rewards or flags for its {self.num_envs} copies.")
         return column
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from offline_rl.acting.controllers import Predicts, as_actor, is_python_name, refuse_saved_model
 from offline_rl.acting.policy import Actor, Agent
@@ -36,7 +37,7 @@ def members(given: Judged, trust: bool) -> Sequence[Judged]:
     """A sweep or a group of seeds stands for all of its runs."""
     if not isinstance(given, str | os.PathLike):
         return [given]
-    groups = Sweep(given, trust).runs if is_sweep(Path(given).expanduser()) else [given]
+    groups: Sequence[Any] = Sweep(given, trust).runs if is_sweep(Path(given).expanduser()) else [given]
     return [run for group in groups for run in RunGroup(group, trust).runs or [group]]
 
 

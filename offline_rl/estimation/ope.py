@@ -69,7 +69,7 @@ def ope(
         raise OfflineRLError(f"Unknown estimator '{unknown[0]}'.{hint} Choose from {', '.join(ALL_ESTIMATORS)}.")
     if not 0 <= gamma <= 1 or fqe_updates < 1:
         raise OfflineRLError("--gamma must lie within 0 and 1, and --fqe-updates be at least 1.")
-    given = [runs] if isinstance(runs, str | os.PathLike) or is_policy(runs) else runs
+    given: Any = [runs] if isinstance(runs, str | os.PathLike) or is_policy(runs) else runs
     groups = [list(candidates(each, checkpoints, trust)) for named in given for each in members(named, trust)]
     if not groups:
         raise OfflineRLError("Give at least one run.")

@@ -170,3 +170,9 @@ def test_batches_follow_the_number_of_copies_and_what_is_set():
 def test_mistakes_are_refused(env, options, message):
     with pytest.raises(OfflineRLError, match=message):
         offline_rl.train("ppo", env=env, steps=16, out="run", options=options)
+
+
+def test_a_recorder_of_single_steps_refuses_one():
+    for start in (lambda: offline_rl.Recorder("a.jsonl", poles()), lambda: offline_rl.RecordExperience(poles(), "a/")):
+        with pytest.raises(OfflineRLError, match="this is a vector environment"):
+            start()

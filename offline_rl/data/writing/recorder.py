@@ -83,6 +83,14 @@ def one_row(space: Any, value: Any, name: str) -> Tree:
         raise DataError(f"{name.capitalize()} {value!r} is not a value of {space}.") from None
 
 
+def _refuse_vector_env(env: Any) -> None:
+    if isinstance(env, gymnasium.vector.VectorEnv):
+        raise DataError(
+            "A recorder follows one episode at a time, and this is a vector environment. Give `record` a function "
+            "that makes it, or wrap each of its copies in RecordExperience."
+        )
+
+
 def _resets_itself(env: gymnasium.Env) -> bool:
     return any(isinstance(layer, gymnasium.wrappers.Autoreset) for layer in layers(env))
 
@@ -136,6 +144,7 @@ class Recorder:
         metadata = dict(metadata or {})
         if isinstance(metadata.get("env_args"), Mapping):
             metadata["env_args"] = stored_args(metadata["env_args"])
+        _refuse_vector_env(env)
         if env is not None:
             refuse_running_statistics(env)
             if _resets_itself(env) and not isinstance(env, RecordExperience):
@@ -282,6 +291,7 @@ class RecordExperience(gymnasium.Wrapper):
     """
 
     def __init__(self, env: gymnasium.Env, path: str | os.PathLike[str], **options: Any) -> None:
+        _refuse_vector_env(env)
         super().__init__(env)
         self.recorder = Recorder(path, self, **options)
         self._obs: Any = None
