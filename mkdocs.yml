@@ -27,7 +27,7 @@ extra_css: [site.css]
 
 markdown_extensions:
   - admonition
-  - pymdownx.highlight
+  - pymdownx.highlight: {pygments_lang_class: true}
   - pymdownx.superfences
   - toc:
       permalink: true

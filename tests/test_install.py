@@ -4,12 +4,13 @@ import sys
 import zipfile
 from pathlib import Path
 
+import offline_rl
 from tests.helpers import ROOT
 
 
 def test_the_wheel_holds_the_package_alone_and_works_outside_the_checkout():
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", Path.cwd()], cwd=ROOT, check=True)
-    with zipfile.ZipFile(next(Path().glob("*.whl"))) as wheel:
+    with zipfile.ZipFile(f"offline_rl-{offline_rl.__version__}-py3-none-any.whl") as wheel:
         assert {name.split("/")[0].split("-")[0] for name in wheel.namelist()} == {"offline_rl"}
         wheel.extractall("site")
     script = """

@@ -44,6 +44,16 @@ def on_page_markdown(markdown, page, **_):
     return re.sub("<!-- commands -->", lambda _: commands(), markdown)
 
 
+def on_page_content(html, page, files, **_):
+    """Docstrings name a page by its path, as in `docs/datasets.md`. In the reference, that becomes a link."""
+
+    def link(named):
+        file = files.get_file_from_path(named[1])
+        return f'<a href="{file.url_relative_to(page.file)}">{named[0]}</a>' if file else named[0]
+
+    return re.sub(r"<code>docs/([\w/-]+\.md)</code>", link, html) if page.url.startswith("reference/") else html
+
+
 def linked_path(file, link):
     """Where a link leads in the repository."""
     source = file.src_uri.removeprefix(OUTSIDE) if file.src_uri.startswith(OUTSIDE) else f"docs/{file.src_uri}"
@@ -64,11 +74,11 @@ def published(path):
 
 
 def with_public_members(directive):
-    """A class shows the constructor and the members that the pinned interface lists. Others are the package's own."""
+    """Where the pinned interface lists a class's members, the others are for the package's own use."""
     pinned = (ROOT / "tests/release/interface.txt").read_text()
-    options = {"merge_init_into_class": f"python {directive[1]}(" in pinned}
-    if members := re.findall(rf"^python {directive[1]}\.(\w+)$", pinned, re.MULTILINE):
-        options |= {"filters": [f"^({'|'.join(members)})$"], "inherited_members": True, "show_bases": False}
+    if not (members := re.findall(rf"^python {directive[1]}\.(\w+)$", pinned, re.MULTILINE)):
+        return directive[0]
+    options = {"filters": [f"^({'|'.join(members)})$"], "inherited_members": True, "show_bases": False}
     return f"{directive[0]}\n    options: {json.dumps(options)}"
 
 
