@@ -83,3 +83,12 @@ class PickingSupervisor:
             self.distances, self.steps_left = [], self.TAKEOVER
         self.steps_left -= 1
         return picker(obs)
+
+
+class FinishingSupervisor(PickingSupervisor):
+    """Takes over at the same moments, and lets go only once the block is at its goal."""
+
+    def __call__(self, obs):
+        if self.steps_left:
+            self.steps_left = 0 if np.linalg.norm(_situation(obs)[1]) < 0.04 else self.TAKEOVER
+        return super().__call__(obs)

@@ -28,12 +28,13 @@ class Task(NamedTuple):
     episodes_per_round: int
     evaluated: int
     idle_reward: float | None = None
-    """What a step pays once the goal is reached."""
+    """The reward of a step once the goal is reached."""
 
 
 TASKS = {
     "land": Task(tasks.Lander, tasks.pilot, tasks.LandingSupervisor, 1, 2, 100),
     "pick": Task(tasks.pick_and_place, tasks.picker, tasks.PickingSupervisor, 10, 10, 50, idle_reward=0),
+    "pick-finish": Task(tasks.pick_and_place, tasks.picker, tasks.FinishingSupervisor, 10, 10, 50, idle_reward=0),
 }
 
 
