@@ -1,8 +1,9 @@
 """CartPole as a vector environment in torch, whose tensors stay on a GPU from the step to the update.
 
-offline-rl train ppo --env examples.torch_cartpole:TorchCartPole --env-arg device=cuda --steps 2000000 --out run
+This script trains PPO in 4,096 copies, on a GPU if there is one. The run follows the environment to its device.
 """
 
+import argparse
 import math
 
 import gymnasium
@@ -10,6 +11,8 @@ import torch
 from gymnasium.spaces import Box, Discrete
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
+
+import offline_rl
 
 GRAVITY, FORCE, SECONDS = 9.8, 10.0, 0.02
 TOTAL_MASS, POLE_MASS, HALF_LENGTH = 1.1, 0.1, 0.5
@@ -49,3 +52,17 @@ class TorchCartPole(gymnasium.vector.VectorEnv):
 
     def _starts(self):
         return (torch.rand(self.num_envs, 4, generator=self.generator).to(self.device) - 0.5) / 10
+
+
+def main(steps, out, seed):
+    env_args = {"device": "cuda" if torch.cuda.is_available() else "cpu"}
+    offline_rl.train("ppo", env=TorchCartPole, env_args=env_args, steps=steps, out=out, seed=seed, overwrite=True)
+    print("Mean return in Gymnasium's CartPole:", offline_rl.evaluate(out, env="CartPole-v1").return_mean)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=2_000_000)
+    parser.add_argument("--out", default="runs/torch_cartpole")
+    parser.add_argument("--seed", type=int, default=0)
+    main(**vars(parser.parse_args()))

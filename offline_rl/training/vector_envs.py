@@ -8,7 +8,7 @@ import torch
 from offline_rl.algorithms.base import Algorithm
 from offline_rl.algorithms.config import OnlineConfig, RunConfig
 from offline_rl.core.environments import Environment, Facts, is_id
-from offline_rl.core.errors import OfflineRLError
+from offline_rl.core.errors import OfflineRLError, warn
 from offline_rl.core.tasks import EnvironmentWithTasks
 
 
@@ -37,6 +37,8 @@ def copies_option(
             f"num_envs is {given['num_envs']}, and {env} gives a vector environment of {facts.copies} copies. "
             "Leave the option out, or change the function."
         )
+    if given.get("evaluation_envs"):
+        warn(f"The option 'evaluation_envs' has no effect, because {env} decides the number of copies.")
     return {"num_envs": (facts.copies, "This is the number of copies in the vector environment.")}
 
 

@@ -176,3 +176,8 @@ def test_a_recorder_of_single_steps_refuses_one():
     for start in (lambda: offline_rl.Recorder("a.jsonl", poles()), lambda: offline_rl.RecordExperience(poles(), "a/")):
         with pytest.raises(OfflineRLError, match="this is a vector environment"):
             start()
+
+
+def test_the_function_decides_the_copies_for_evaluating_too():
+    with pytest.warns(offline_rl.OfflineRLWarning, match="'evaluation_envs' has no effect"):
+        offline_rl.train("ppo", env=poles, steps=16, options={"evaluation_envs": 2}, explain=True)
