@@ -76,7 +76,8 @@ class NumpyActor:
         self.input_angles: Any = standardize.angles
         self.action_angles: Any = model.action_angles[0]
         self.model = model
-        self.scalings = [[_row(part.shift), _row(part.scale), _view(part.limit)] for part in model.preprocess.parts]
+        parts: Any = model.preprocess.parts
+        self.scalings = [[_row(part.shift), _row(part.scale), _view(part.limit)] for part in parts]
         output = self.head.logits if isinstance(self.head, CategoricalHead) else self.head.mean
         self.encode = None if model.traceability is Traceability.BUILT_IN else self._encoded
         self.accelerator = Accelerator(model.actor.encoder, declared=True)

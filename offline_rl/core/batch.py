@@ -32,7 +32,7 @@ def named_leaves(tree: Tree, name: str = "") -> Iterator[tuple[str, Any]]:
 def leaves(tree: Tree) -> list[Any]:
     if not isinstance(tree, _BRANCHES):
         return [tree]
-    found = []
+    found: list[Any] = []
     for member in map(tree.__getitem__, sorted(tree)) if isinstance(tree, dict) else tree:
         found += leaves(member) if isinstance(member, _BRANCHES) else (member,)  # a call less for each leaf
     return found

@@ -26,10 +26,9 @@ class StackedLinear(nn.Module):
         self.bias = nn.Parameter(torch.zeros(count, 1, outputs))
 
     def forward(self, x: Tensor) -> Tensor:
-        weight, bias = self.weight, self.bias
-        if len(x) < len(weight):
-            weight, bias = weight[: len(x)], bias[: len(x)]
-        return torch.baddbmm(bias, x, weight)
+        if len(x) < len(self.weight):
+            return torch.baddbmm(self.bias[: len(x)], x, self.weight[: len(x)])
+        return torch.baddbmm(self.bias, x, self.weight)
 
 
 class Critics(nn.Module):

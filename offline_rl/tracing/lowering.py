@@ -198,7 +198,7 @@ def _only(wanted: Sequence[bool], *gradients: Tensor) -> tuple[Tensor | None, ..
     return tuple(gradient if is_wanted else None for gradient, is_wanted in zip(gradients, wanted))
 
 
-_OF_ANY_SIZE = {
+_OF_ANY_SIZE: dict[Any, Callable[..., Any]] = {
     aten.tanh.default: _tanh,
     aten.convolution.default: _convolution,
     aten.convolution_backward.default: _convolution_backward,
