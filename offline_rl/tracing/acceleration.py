@@ -102,11 +102,12 @@ class Accelerator:
         """Tracing leans on torch's private parts, so a replay has to reproduce the plain step before it is used."""
         try:
             with self._trial(inputs):
-                expected = _copy(self._watched(function, inputs) if self.declared else function(inputs))
+                expected = _copy(function(inputs))  # not watched: in a resumed run this call may set attributes up
+            watched = functools.partial(self._watched, function) if self.declared else function
+            with self._trial(inputs):
+                traced = trace(lambda *flat: leaves(watched(_refilled(example, flat))), _tensors(example))
             if not self._can_trace:
                 return None
-            with self._trial(inputs):
-                traced = trace(lambda *flat: leaves(function(_refilled(example, flat))), _tensors(example))
             self._checked(_stepwise, traced, inputs, expected, _TRACE_TOLERANCE)
             if self.compile:
                 try:
