@@ -81,7 +81,7 @@ def _overlaps(old: int, new: int) -> tuple[np.ndarray, np.ndarray | None]:
     first, last = starts // old_width, (starts + new_width - 1) // old_width
     pixels = first + np.arange((last - first).max() + 1)[:, None]
     covered = np.minimum((pixels + 1) * old_width, starts + new_width) - np.maximum(pixels * old_width, starts)
-    return np.minimum(pixels, last), None if old_width == 1 else np.float32(covered.clip(min=0))[..., None]
+    return np.minimum(pixels, last), None if old_width == 1 else covered.clip(min=0).astype(np.float32)[..., None]
 
 
 def shrink(pictures: np.ndarray, shape: Shape, small: Shape) -> np.ndarray:

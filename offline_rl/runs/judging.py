@@ -131,7 +131,7 @@ def action_errors(
     if not is_judged.any():
         raise DataError(f"The data has no step of the task {task!r}. It has {listed(_tasks_in(steps))}.")
     entries = ActionEntries.of(agent, steps["actions"], np.append(np.flatnonzero(steps["is_first"]), steps.count))
-    results = []
+    results: list[ActionErrors] = []
     for checkpoint in checkpoints:
         agent, own = untraced_policy(run, checkpoint) if results else agent, np.empty_like(steps["actions"])
         start = 0

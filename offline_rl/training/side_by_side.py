@@ -195,7 +195,8 @@ class _Runner:
                     trainer = remote = pickle.loads(order).unpacked(Path(stack.enter_context(scratch.folder())))
                 else:  # a worker that died may have begun the folder
                     has_begun = is_run(order["out"]) and not order["overwrite"]
-                    trainer = Trainer(**order | {"resume": order["resume"] or has_begun})
+                    order = order | {"resume": order["resume"] or has_begun}
+                    trainer = Trainer(**order)
                 with contextlib.closing(iter(trainer)) as rows:
                     for row in rows:
                         if (yield _News(row, changes=remote and remote.changes())):

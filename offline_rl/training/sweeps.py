@@ -185,7 +185,7 @@ def _check(jobs: Jobs, where: Placement) -> tuple[dict[str, Any], Scoring, dict[
         gamma=gammas.pop() if len(gammas) == 1 else _GAMMA,
         fqe_updates=max(config.fqe_updates for config in configs),
     )
-    terms = {"episodes": len(held_out.pop()), "gamma": scoring.gamma}
+    terms: dict[str, Any] = {"episodes": len(held_out.pop()), "gamma": scoring.gamma}
     if has_simulator(trainer.plan):
         terms = {"episodes": scoring.episodes, "gamma": None}
     shared = ("algorithm", "env", "env_args", "task", "demos_reading", "hold_out", "workers", "compile")
@@ -269,7 +269,7 @@ def _take_the_place(new: Sweep, old: Sweep) -> None:
         for folder in (*map((group := RunGroup(old.path / name)).folder, group.seeds), group.path):
             remove_run(folder)
     for each in new.runs:
-        for run in RunGroup(each).runs or [each]:
+        for run in each.runs if isinstance(each, RunGroup) else [each]:
             (place := old.path / run.path.relative_to(new.path)).mkdir(parents=True, exist_ok=True)
             replace_run(place, run.path, {})
     for name in (RANKING, SWEEP):

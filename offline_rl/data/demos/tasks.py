@@ -106,7 +106,7 @@ def _pools(demos: Dataset | Spool) -> Iterator[Dataset]:
 
 def _texts(data: Dataset) -> tuple[list[str | None], np.ndarray]:
     """The different tasks, and each step's place among them. A column of fractions or vectors names none."""
-    column = data.batch.get("task")
+    column: Any = data.batch.get("task")
     is_scalar = isinstance(column, np.ndarray) and column.size == len(column)
     if not is_scalar or (column.dtype.kind == "f" and (column % 1 > 0).any()):
         return [None], np.zeros(data.steps, np.int64)

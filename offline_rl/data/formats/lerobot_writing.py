@@ -122,7 +122,8 @@ class _Folder:
     def _add_episode(self, columns: dict[Feature, np.ndarray], tasks: list[str]) -> None:
         count, steps = len(tasks), np.arange(len(tasks))
         numbers = np.array([self.tasks.setdefault(task, len(self.tasks)) for task in tasks])
-        indices = (np.float32(steps / self.fps), steps, np.full(count, self.episodes), self.steps + steps, numbers)
+        times = (steps / self.fps).astype(np.float32)
+        indices = (times, steps, np.full(count, self.episodes), self.steps + steps, numbers)
         columns = columns | {Feature(name, name, "numbers"): x for name, x in zip(features.INDICES, indices)}
         row = {"episode_index": self.episodes, "tasks": list(dict.fromkeys(tasks)), "length": count}
         row |= {"dataset_from_index": self.steps, "dataset_to_index": self.steps + count}

@@ -89,7 +89,7 @@ def read(source: Source, reading: Reading) -> Contents:
         )
         if episode.get(_UNKNOWN_FINAL):
             batch["has_new_obs"] = np.arange(steps) < steps - 1
-        batch.update({name: episode[name] for name in late_columns.BLANKS if np.shape(episode.get(name)) == (steps,)})
+        batch.update({key: episode[key] for key in late_columns.BLANKS if np.shape(episode.get(key, 0)) == (steps,)})
         infos = episode.get("infos")
         if isinstance(infos, dict) and leaves(infos):  # the first row is the reset's
             batch["infos"] = layout.as_objects(tree_map(lambda x: x[len(x) - steps :], as_column(infos)))  # noqa: B023

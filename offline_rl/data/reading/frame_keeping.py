@@ -56,7 +56,8 @@ class FrameKeeper:
     def kept(self, fragment: Fragment, due: Collection[str] = ()) -> Fragment | None:
         """Under any names. The leaves whose paths are `due` are shrunk."""
         batch = Batch(fragment.batch)
-        chains = [("obs", "new_obs")] if _shapes(batch.get("obs", ())) == _shapes(batch.get("new_obs")) else []
+        is_chained = _shapes(batch.get("obs", ())) == _shapes(batch.get("new_obs"))
+        chains: list[tuple[str, ...]] = [("obs", "new_obs")] if is_chained else []
         chains += [(name,) for name in batch if not any(name in chain for chain in chains)]
         try:
             for names in chains:

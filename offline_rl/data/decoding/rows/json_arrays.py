@@ -53,7 +53,8 @@ class LineParser:
 
 def _flags(value: Any) -> Any:
     if isinstance(value, simdjson.Array) and len(value) >= _LEAST_ROWS:
-        codes = value.mini.replace(b"false", b"\0").replace(b"true", b"\1")[1::2]
+        text: Any = value.mini  # bytes, though its stub says str
+        codes = text.replace(b"false", b"\0").replace(b"true", b"\1")[1::2]
         if len(codes) == len(value) and not codes.translate(None, b"\0\1"):
             return np.frombuffer(codes, bool).copy()
     return _column(value, 0)
