@@ -54,6 +54,7 @@ plugins:
             merge_init_into_class: true
             separate_signature: true
             show_labels: false
+            show_overloads: false
             show_root_full_path: false
             show_root_heading: true
             show_source: false

@@ -13,7 +13,9 @@ ROOT = Path(__file__).parent.parent
 def floors():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = [
-        wanted for name, wanted in project["optional-dependencies"].items() if name not in ("all", "bench", "dev")
+        wanted
+        for name, wanted in project["optional-dependencies"].items()
+        if name not in ("all", "bench", "dev", "docs")
     ]
     for requirement in sorted(set(project["dependencies"]).union(*extras)):
         if not (match := re.fullmatch(r"([\w.-]+)(?:\[.*\])?\s*>=\s*([\w.]+)[^;]*(;.*)?", requirement)):
