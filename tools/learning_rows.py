@@ -150,10 +150,9 @@ CLONING = [
     from_logs("flow", "pixel_envs:Reach-v0", "reach", 3000, 0.9),
     LONG_PUSHT,
     without(FLOW_PUSHT, "smooth joins", {"model.chunks.smooth": False}),
-    SHORT_PUSHT := variant(FLOW_PUSHT, "less decay", options={"weight_decay": 0.01}),
-    without(SHORT_PUSHT, "chunks", {"model.chunks.length": 1}),
-    without(SHORT_PUSHT, "history", {"model.chunks.history": 1}),
-    without(SHORT_PUSHT, "the flow head", {"model.chunks.sampling_steps": 0}),
+    without(FLOW_PUSHT, "chunks", {"model.chunks.length": 1}),
+    without(FLOW_PUSHT, "history", {"model.chunks.history": 1}),
+    without(FLOW_PUSHT, "the flow head", {"model.chunks.sampling_steps": 0}),
 ]
 
 NEAREST = {"imitation.reward": "nearest"}

@@ -25,10 +25,19 @@ from offline_rl.models.model import Model
 from offline_rl.models.targets import Targets
 
 _WARM_UP = 0.05  # of the run
+_MOST_DECAY = 0.3
 _FEW_EPISODES = If(
     lambda task: task.demos is not None and task.demos.episodes < 5,
     {"validation_fraction": (0.0, "With fewer than five episodes, all of them are needed for training.")},
 )
+
+
+def _weight_decay(task: Task) -> float:
+    updates_per_step = task.steps / (task.demos.steps if task.demos is not None else 1)
+    return round(min(max(_MOST_DECAY * (updates_per_step / 1.5) ** 2, 0.01), _MOST_DECAY), 3)
+
+
+_DECAY = {"weight_decay": (_weight_decay, "Many passes over the data would overfit, and few need the full capacity.")}
 
 
 class FlowConfig(CloningConfig):
@@ -37,15 +46,16 @@ class FlowConfig(CloningConfig):
         "model.fcnet_hiddens": [],
         "model.vf_share_layers": True,
     }
-    fitted = (*CloningConfig.fitted, _FEW_EPISODES)
+    fitted = (*CloningConfig.fitted, _FEW_EPISODES, _DECAY)
     learns_chunks = True
 
     lr: PositiveFloat = 2e-3
     """The peak learning rate. The rate rises linearly over the first twentieth of the run, and then falls to 0 along a
     cosine."""
-    weight_decay: NonNegativeFloat = 0.3
-    """The weight decay of AdamW, which limits overfitting to a few episodes. It does not apply to parameters that a
-    subclass of `Model` adds. 0 turns it off."""
+    weight_decay: NonNegativeFloat = _MOST_DECAY
+    """The weight decay of AdamW, which limits overfitting. The default grows with the square of the updates per
+    demonstrated step, from 0.01 to 0.3 at 1.5 of them. It does not apply to parameters that a subclass of `Model` adds.
+    0 turns it off."""
     grad_clip: NonNegativeFloat = 0.0
     """The largest norm of each optimizer's gradient. Larger gradients are scaled down. 0 turns clipping off."""
     average_decay: float = Field(default=0.999, ge=0, lt=1)

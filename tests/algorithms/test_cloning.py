@@ -4,6 +4,7 @@ import torch
 
 import offline_rl
 from offline_rl import Dataset
+from tests.helpers import cli_json
 
 SMALL = {"model.chunks.length": 4, "model.chunks.width": 32, "model.chunks.blocks": 1, "train_batch_size": 64}
 
@@ -21,6 +22,13 @@ def test_flow_validates_on_episodes_that_it_never_saw_and_keeps_its_last_checkpo
     losses = [row["validation_loss"] for row in run.metrics()]
     assert losses[-1] > 5 * run.metrics()[-1]["policy_loss"]
     assert run.best()[1] == "steps" and run.steps_of("best") == 100
+
+
+@pytest.mark.parametrize(("updates", "decay"), [(6, 0.01), (45, 0.075), (1000, 0.3)])
+def test_flow_decays_its_weights_more_in_more_passes(updates, decay):
+    unrelated().save("demos.parquet")  # of 60 steps
+    command = ("train", "flow", "--demos", "demos.parquet", "--out", "run", "--steps", updates)
+    assert cli_json(*command, "--explain")["options"]["weight_decay"]["value"] == decay
 
 
 def test_validating_more_often_changes_neither_the_policy_nor_its_loss():
