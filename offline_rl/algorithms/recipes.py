@@ -181,7 +181,14 @@ _PLAY: Parts = [
     _RELATIVE_GOAL,
 ]
 _SMOOTH = "Random actions are mostly noise, and a small, smooth network overfits less to it."
-_RANDOM_PLAY = {"model.fcnet_hiddens": ([64, 64], _SMOOTH), "model.fcnet_activation": ("tanh", _SMOOTH)}
+_RANDOM_PLAY: Parts = [
+    {"model.fcnet_hiddens": ([64, 64], _SMOOTH), "model.fcnet_activation": ("tanh", _SMOOTH)},
+    {"final_lr_fraction": (0.0, "A decaying learning rate averages out the noise of random actions.")},
+    If(
+        lambda t: not tasks.has_pictures(t),
+        {"lr": (4e-3, "Near goals differ little from each other, and a lower rate is slow to tell them apart.")},
+    ),
+]
 CLONING = (Recipe("play", tasks.clones_play, _PLAY, needs=tasks.has_goals),)
 BC = (replace(CLONING[0], options=[*_PLAY, If(tasks.has_random_teacher, _RANDOM_PLAY)]),)
 
