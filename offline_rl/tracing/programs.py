@@ -52,7 +52,14 @@ class Branch:
             for spec in program.graph_signature.input_specs
             if spec.target
         ]
-        return torch.ops.higher_order.cond(condition, program.graph_module, _unchanged, (*lifted, *inputs))[0]
+        # The operator takes each tensor once, and cameras may share the weights of an encoder.
+        weights = {id(tensor): tensor for tensor in lifted}
+
+        def changed(*operands: Tensor) -> tuple[Tensor]:
+            given = dict(zip(weights, operands))
+            return program.graph_module(*(given[id(tensor)] for tensor in lifted), *operands[len(weights) :])
+
+        return torch.ops.higher_order.cond(condition, changed, _unchanged, (*weights.values(), *inputs))[0]
 
 
 def _unchanged(*operands: Tensor) -> tuple[Tensor]:
