@@ -74,7 +74,7 @@ def test_demonstrations_stay_demonstrations_through_a_merge(out):
 
 @pytest.mark.filterwarnings("ignore:One episode of each kind")
 def test_the_only_corrected_episode_is_never_held_out():
-    demos = Dataset.concatenate([episodes(0.1, 1), episodes(0.2, 1), supervised(1)])
+    demos = Dataset.concatenate([episodes(0.1, 1, seen=0.1), episodes(0.2, 1, seen=0.2), supervised(1)])
     for seed in range(4):
         run = offline_rl.train("bc", demos=demos, steps=1, seed=seed, out=f"run{seed}", options={"train_batch_size": 8})
         assert 2 in offline_rl.evaluate(run, demos=demos).training_episodes

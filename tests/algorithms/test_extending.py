@@ -74,7 +74,7 @@ def test_without_critics_the_hook_is_told_so():
 
 def test_train_spells_out_the_arguments_of_the_trainer():
     ours, theirs = (dict(inspect.signature(x).parameters) for x in (offline_rl.train, offline_rl.Trainer))
-    assert ours.pop("seeds") and ours.pop("explain") and ours == theirs
+    assert ours.pop("seeds") and ours.pop("sweep") and ours.pop("explain") and ours == theirs
 
 
 def test_an_algorithm_has_few_members():

@@ -133,7 +133,7 @@ def test_a_run_chooses_by_fqe_and_learns_as_it_would_without(name):
 @pytest.mark.parametrize("name", ["iql", "flow"])
 def test_a_run_on_a_gpu_is_judged_too(name):
     options = tiny(name, evaluation_interval=0, report_interval=2, select_by="fqe", fqe_updates=2)
-    logs = drifting(steps=300)
+    logs = drifting()
     logs = logs.with_columns(actions=np.random.default_rng(0).uniform(-1, 1, logs["actions"].shape).astype(np.float32))
     with contextlib.nullcontext() if torch.cuda.is_available() else pretend_gpus():  # any policy is near such logs
         run = offline_rl.train(name, demos=logs, steps=2, out="run", device="cuda", options=options)

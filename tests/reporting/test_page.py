@@ -54,7 +54,7 @@ def test_the_page_in_a_browser_at_desktop_and_phone_width(page):
             assert {"actions[0]", f"obs.{HOSTILE}", "obs.camera, at a random step"} <= set(titles)
             assert tab.get_by_text("bands span them").count() == 2
             hostile, seeds = tab.locator(".legend li").all_inner_texts()
-            assert hostile.endswith(HOSTILE) and seeds == "a0, a1"
+            assert hostile.endswith(f"{HOSTILE} (lr=0.002)") and seeds == "a0, a1 (lr=0.001)"
             caption = f"The dashed line is the demonstrations' mean return, {offline_rl.load(DEMOS).return_mean:.1f}."
             assert tab.locator("figure .note").first.inner_text() == caption
             assert tab.locator("#part-1 table").last.locator("td").all_inner_texts() == ["lr", "0.002", "0.001"]

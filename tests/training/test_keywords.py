@@ -14,7 +14,7 @@ DEMOS = ROOT / "datasets/cartpole-expert.parquet"
 
 def test_the_command_has_a_flag_for_each_keyword_and_no_other():
     keywords = inspect.signature(offline_rl.train).parameters.keys()
-    assert keywords - inspect.signature(offline_rl.Trainer).parameters.keys() == {"seeds", "explain"}
+    assert keywords - inspect.signature(offline_rl.Trainer).parameters.keys() == {"seeds", "sweep", "explain"}
     names = {each.name for each in main.commands["train"].params} - set(flags.READING)
     assert keywords - names == {"algorithm", "options", "progress"}
     assert names - keywords == {"algo", "config", "assignments", "as_json"}

@@ -32,8 +32,8 @@ def test_a_stuck_joint_is_found(sensor, rows):
     assert faults(recording(episodes)) == [("frozen", 5, pytest.approx(rows.start, abs=1), ["obs[1] (lift)"])]
 
 
-@pytest.mark.parametrize("episodes", [1, 8])
-@pytest.mark.parametrize("rows", [slice(25, 50), slice(35, None)], ids=str)
+# A joint that stops for good at its greatest value in a lone episode may have reached its limit.
+@pytest.mark.parametrize(("episodes", "rows"), [(1, slice(25, 50)), (8, slice(25, 50)), (8, slice(35, None))], ids=str)
 def test_a_stuck_joint_is_found_without_a_command_to_compare_it_with(episodes, rows):
     recorded = arm(episodes=episodes, control="velocity", noise=0.002)
     recorded[0][0][rows, 2] = recorded[0][0][rows.start, 2]
