@@ -16,7 +16,7 @@ def test_the_command_has_a_flag_for_each_keyword_and_no_other():
     keywords = inspect.signature(offline_rl.train).parameters.keys()
     assert keywords - inspect.signature(offline_rl.Trainer).parameters.keys() == {"seeds", "sweep", "explain"}
     names = {each.name for each in main.commands["train"].params} - set(flags.READING)
-    assert keywords - names == {"algorithm", "options", "progress"}
+    assert keywords - names == {"algorithm", "options", "progress", "on_row"}
     assert names - keywords == {"algo", "config", "assignments", "as_json"}
 
 
