@@ -34,13 +34,15 @@ class HighestReward(gymnasium.Wrapper):
         return obs, gain, terminated, truncated, {}
 
 
-def score(row, run, checkpoint):
+def evaluated(row, run, checkpoint):
     env = (lambda: HighestReward(gymnasium.make(row.env))) if row.by_highest_reward else row.env
     if run.options["model"]["chunks"]["length"]:  # the same starts, several times sooner
         envs = make_vector_env(run.environment(env, None), 10)
-        evaluation = scoring.score(envs, run.load_policy(checkpoint).for_env(envs), range(row.episodes))
-    else:
-        evaluation = offline_rl.evaluate(run, env, episodes=row.episodes, checkpoint=checkpoint)
+        return scoring.score(envs, run.load_policy(checkpoint).for_env(envs), range(row.episodes))
+    return offline_rl.evaluate(run, env, episodes=row.episodes, checkpoint=checkpoint)
+
+
+def score(evaluation):
     return evaluation.return_mean if evaluation.success_rate is None else evaluation.success_rate
 
 
@@ -67,16 +69,12 @@ def train(row, seed, demos, folder):
     checkpoints = {"best": run.best()[0]["steps"], "last": rows[-1]["steps"]}
     if rows[0]["steps"] == 0 and (row.target is not None or row.label == "nearest"):
         checkpoints["clone"] = 0
-    scores = {at: score(row, run, at) for at in set(checkpoints.values())}
-    result = {name: scores[at] for name, at in checkpoints.items()}
+    evaluations = {at: evaluated(row, run, at) for at in set(checkpoints.values())}
+    result = {name: score(evaluations[at]) for name, at in checkpoints.items()}
     result |= {"curve": [(each["steps"], each[measure]) for each in rows if measure in each], "seconds": seconds}
-    return result | {"teacher": teacher(demos, run, row)}
-
-
-def teacher(demos, run, row):
-    """A file's returns say nothing of its rate of success."""
-    is_return = row.target is None or not 0 < row.target <= 1
-    return run.settings.get("demos_return_mean") if demos and is_return and not row.by_highest_reward else None
+    # A file's returns say nothing of its rate of success.
+    is_return = not row.by_highest_reward and all(each.success_rate is None for each in evaluations.values())
+    return result | {"teacher": run.settings.get("demos_return_mean") if demos and is_return else None}
 
 
 def work(row, seed, demos, out):
