@@ -97,6 +97,7 @@ def train_all(jobs: Sequence[Job], where: Placement, judge: Callable[[Trainer], 
     given, waiting, busy, said = jobs[0].arguments, list(reversed(jobs)), dict[int, Job](), set[str]()
     is_watching = given["progress"] is None and is_watched()
     with contextlib.ExitStack() as stack:
+        stack.enter_context(_saying_how_to_resume())
         pool = _pool(jobs, where, judge, stack)
         bar = progress_bar("steps", given["steps"] * len(jobs)) if is_watching else None
         progress = stack.enter_context(bar) if bar else given["progress"]
@@ -136,6 +137,15 @@ def train_all(jobs: Sequence[Job], where: Placement, judge: Callable[[Trainer], 
                 job.result, job.failure = news.result, news.failure
                 idle.append(worker)
                 yield busy.pop(worker)
+
+
+@contextlib.contextmanager
+def _saying_how_to_resume() -> Iterator[None]:
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        log.info("Stopped. Each run is saved up to its last row of metrics. Go on with --resume.")
+        raise
 
 
 def _pool(jobs: Sequence[Job], where: Placement, judge: Any, stack: contextlib.ExitStack) -> Any:
