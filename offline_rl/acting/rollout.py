@@ -56,7 +56,7 @@ class Episodes(Rollout):
         self._seen = spaces.space_tree(actor.input_space) if isinstance(actor, Agent) else None
         self._answers: list[Any] = [None] * len(seeds)
         if hasattr(actor, "reset") and not isinstance(actor, Agent):  # whose memory is kept here
-            with _policy_failure():
+            with policy_failure():
                 actor.reset()
 
     def __iter__(self) -> Iterator[Step]:
@@ -78,7 +78,7 @@ class Episodes(Rollout):
                 self._answers[copy] = _as_row(envs, actor(envs.single_obs(copy)))
             return concatenate(self._answers), ()
         except Exception:
-            with _policy_failure():
+            with policy_failure():
                 raise
 
     def advance(self, actions: Tree, state: Sequence[np.ndarray]) -> Step:
@@ -102,7 +102,8 @@ def _as_row(envs: VectorEnv, action: Any) -> Tree:
 
 
 @contextlib.contextmanager
-def _policy_failure() -> Iterator[None]:
+def policy_failure() -> Iterator[None]:
+    """Report an error in a user's policy as a message that names its place."""
     try:
         yield
     except OfflineRLError:

@@ -1,7 +1,6 @@
 """What the evaluated policy would have done at each logged step."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Self
@@ -13,9 +12,10 @@ from gymnasium.spaces import Box, Discrete, Space
 from offline_rl.acting.answers import Answers
 from offline_rl.acting.model_policy import ModelPolicy
 from offline_rl.acting.policy import Actor, Agent, initial_state
+from offline_rl.acting.rollout import policy_failure
 from offline_rl.core import spaces
 from offline_rl.core.batch import Batch, Tree, concatenate, leaves, take, tree_map
-from offline_rl.core.errors import DataError, OfflineRLError, located
+from offline_rl.core.errors import DataError, OfflineRLError
 from offline_rl.core.pictures import Shrinker
 from offline_rl.core.tasks import tasks_of, without_task
 from offline_rl.data.dataset import Dataset
@@ -193,21 +193,11 @@ def asking(actor: Actor, logs: Dataset) -> Callable[[Tree], Tree]:
     words, sources = Answers(logs.action_space, logs.names), logs.names.obs_sources
 
     def ask(obs: Tree) -> Tree:
-        with _blaming_the_policy():
+        with policy_failure():
             answer = words.coded(actor(_NamedVector.of(obs, sources) if sources and obs.ndim else obs))
         return _as_action(answer, logs)
 
     return ask
-
-
-@contextlib.contextmanager
-def _blaming_the_policy() -> Iterator[None]:
-    try:
-        yield
-    except OfflineRLError:
-        raise
-    except Exception as error:
-        raise OfflineRLError(f"The policy failed with {located(error)}") from error
 
 
 def _of_callable(actor: Actor, logs: Dataset, rows: Choices) -> Batch:
@@ -219,7 +209,7 @@ def _of_callable(actor: Actor, logs: Dataset, rows: Choices) -> Batch:
     answers, previous = [], logs.steps
     for row in order.tolist():
         if reset and previous >= logs.steps:
-            with _blaming_the_policy():
+            with policy_failure():
                 reset()
         if not is_terminal[row]:
             action = ask(take(given, row))
